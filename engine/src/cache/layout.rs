@@ -1,0 +1,179 @@
+//! What a model caches, and where in memory each piece of it goes.
+
+use std::{fmt, ops::Range};
+
+use baton_kernels::{Paged, RowFormat};
+
+use crate::LoadError;
+
+const CACHE_LINE: usize = 64;
+
+/// Something that a model keeps for every few tokens.
+#[derive(Clone, Debug)]
+pub struct PoolSpec {
+    pub name: &'static str,
+    pub layers: usize,
+    pub tokens_per_entry: usize,
+    pub heads: usize,
+    pub row: RowFormat,
+}
+
+/// Something that a model keeps once for each request.
+#[derive(Clone, Debug)]
+pub struct StateSpec {
+    pub name: &'static str,
+    pub bytes: usize,
+}
+
+/// All that later tokens depend on. Paging, checksums and transfer know nothing else of a model.
+#[derive(Clone, Debug)]
+pub struct CacheSpec {
+    pub page_tokens: usize,
+    pub pools: Vec<PoolSpec>,
+    pub state: Vec<StateSpec>,
+}
+
+impl CacheSpec {
+    fn layer_bytes(&self, pool: &PoolSpec) -> usize {
+        self.page_tokens / pool.tokens_per_entry * pool.heads * pool.row.bytes()
+    }
+
+    /// One page of every pool.
+    pub fn page_bytes(&self) -> usize {
+        self.pools.iter().map(|pool| pool.layers * self.layer_bytes(pool)).sum()
+    }
+}
+
+/// The two things that the pool hands out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Page,
+    State,
+}
+
+/// All the pages of one pool, or every request's copy of one piece of state, side by side.
+#[derive(Clone, Debug)]
+struct Region {
+    name: &'static str,
+    kind: Kind,
+    offset: usize,
+    block_bytes: usize,
+}
+
+/// The unit of transfer and of checksums: one page of one pool, or one piece of state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// An index into [`Layout::names`].
+    pub pool: u32,
+    /// Which of its request's pages this is; 0 for state.
+    pub page: u32,
+    pub bytes: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    spec: CacheSpec,
+    regions: Vec<Region>,
+    pages: u32,
+    slots: u32,
+    bytes: usize,
+}
+
+impl Layout {
+    /// Room for `tokens` tokens, shared by at most `slots` requests.
+    pub(crate) fn new(spec: CacheSpec, tokens: usize, slots: usize) -> Result<Self, LoadError> {
+        Self::place(spec, tokens, slots).ok_or(LoadError::CacheTooLarge(tokens))
+    }
+
+    fn place(spec: CacheSpec, tokens: usize, slots: usize) -> Option<Self> {
+        let pages = u32::try_from(tokens.div_ceil(spec.page_tokens)).ok()?;
+        let slots = u32::try_from(slots).ok()?;
+        let pools =
+            spec.pools.iter().map(|p| (p.name, Kind::Page, p.layers * spec.layer_bytes(p), pages));
+        let state = spec.state.iter().map(|state| (state.name, Kind::State, state.bytes, slots));
+        let (mut regions, mut offset) = (Vec::new(), 0usize);
+        for (name, kind, block_bytes, count) in pools.chain(state) {
+            regions.push(Region { name, kind, offset, block_bytes });
+            let end = offset.checked_add(block_bytes.checked_mul(count as usize)?)?;
+            offset = end.checked_next_multiple_of(CACHE_LINE)?;
+        }
+        Some(Self { spec, regions, pages, slots, bytes: offset })
+    }
+
+    /// The pools, then the pieces of state.
+    pub fn names(&self) -> Vec<&'static str> {
+        self.regions.iter().map(|region| region.name).collect()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.pages as usize * self.page_tokens()
+    }
+
+    pub(crate) fn page_tokens(&self) -> usize {
+        self.spec.page_tokens
+    }
+
+    pub(crate) fn pages_for(&self, tokens: usize) -> usize {
+        tokens.div_ceil(self.page_tokens())
+    }
+
+    pub(super) fn count(&self, kind: Kind) -> u32 {
+        match kind {
+            Kind::Page => self.pages,
+            Kind::State => self.slots,
+        }
+    }
+
+    /// The bytes of the blocks `ids` in each region of their kind, with the region's number.
+    pub(super) fn ranges(
+        &self,
+        kind: Kind,
+        ids: Range<u32>,
+    ) -> impl Iterator<Item = (u32, Range<usize>)> {
+        let regions = (0..).zip(&self.regions).filter(move |(_, region)| region.kind == kind);
+        regions.filter(|(_, region)| region.block_bytes > 0).map(move |(number, region)| {
+            let at = |id: u32| region.offset + id as usize * region.block_bytes;
+            (number, at(ids.start)..at(ids.end))
+        })
+    }
+
+    /// Where the kernels find one layer of the pool declared at `pool`.
+    pub(crate) fn paged(&self, pool: usize, layer: usize) -> Paged {
+        let (spec, region) = (&self.spec.pools[pool], &self.regions[pool]);
+        assert!(layer < spec.layers);
+        Paged {
+            offset: region.offset + layer * self.spec.layer_bytes(spec),
+            page_bytes: region.block_bytes,
+            entries_per_page: self.page_tokens() / spec.tokens_per_entry,
+            tokens_per_entry: spec.tokens_per_entry,
+            heads: spec.heads,
+            row: spec.row,
+        }
+    }
+}
+
+/// What two workers must agree on; the size of the pool is no part of it.
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} tokens", self.page_tokens())?;
+        self.regions
+            .iter()
+            .try_for_each(|region| write!(f, ", {} {} B", region.name, region.block_bytes))
+    }
+}
+
+#[cfg(test)]
+impl Layout {
+    /// Four tokens to a page, with two pools and a piece of state.
+    pub(crate) fn tiny(pages: usize, slots: usize) -> Self {
+        let row = RowFormat { dtype: baton_kernels::CacheDtype::F32, width: 2, bf16_tail: 0 };
+        let pool = |name| PoolSpec { name, layers: 2, tokens_per_entry: 1, heads: 1, row };
+        let state = vec![StateSpec { name: "window", bytes: 24 }];
+        let spec = CacheSpec { page_tokens: 4, pools: vec![pool("kv"), pool("index_k")], state };
+        Self::new(spec, 4 * pages, slots).unwrap()
+    }
+}

@@ -1,0 +1,41 @@
+use std::{path::PathBuf, time::Duration};
+
+use baton_kernels::BackendError;
+
+/// Why a model cannot be served.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read {}: {source}", path.display())]
+    Read { path: PathBuf, source: std::io::Error },
+    #[error("{} is not valid: {reason}", path.display())]
+    Invalid { path: PathBuf, reason: String },
+    #[error("{} is not supported: {reason}", path.display())]
+    Unsupported { path: PathBuf, reason: String },
+    #[error("the checkpoint in {} has no tensor {name}", folder.display())]
+    MissingTensor { folder: PathBuf, name: String },
+    #[error("tensor {name} in {} {problem}", path.display())]
+    BadTensor { path: PathBuf, name: String, problem: String },
+    #[error("a cache of {0} tokens is too large to address")]
+    CacheTooLarge(usize),
+    #[error(transparent)]
+    Backend(#[from] BackendError),
+}
+
+/// Why one job ended without its answer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum JobError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{tokens} tokens do not fit in a context of {limit}")]
+    TooLong { tokens: usize, limit: usize },
+    #[error("the worker's queue is full")]
+    Overloaded,
+    #[error("no cache pages came free within {0:?}")]
+    QueueTimeout(Duration),
+    #[error("the reply went unread for {0:?}")]
+    Unread(Duration),
+    #[error("the model produced a NaN or an infinity at position {0}")]
+    NotFinite(usize),
+    #[error("the engine has stopped")]
+    Stopped,
+}

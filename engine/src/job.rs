@@ -1,0 +1,48 @@
+//! What the engine is asked for, and what it answers.
+
+use baton_kernels::Sampled;
+use tokio::sync::mpsc;
+
+use crate::{JobError, Sampling, Sealed};
+
+/// A job's results, which end with a last one or an error. Dropping it cancels the job.
+pub type Updates<T> = mpsc::Receiver<Result<T, JobError>>;
+
+/// A reply to generate, or to continue.
+#[derive(Clone, Debug)]
+pub struct Generation {
+    pub prompt: Vec<u32>,
+    /// What another worker has already generated. It counts towards `max_tokens` and penalties.
+    pub generated: Vec<u32>,
+    pub max_tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    pub sampling: Sampling,
+}
+
+impl Generation {
+    /// The tokens that must be cached before the first step: all but the last.
+    pub fn history(&self) -> Vec<u32> {
+        let mut tokens = [&self.prompt[..], &self.generated].concat();
+        tokens.pop();
+        tokens
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Stop,
+    Length,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub sampled: Sampled,
+    pub finish: Option<Finish>,
+}
+
+/// The pages that a step of a prefill finished. The last chunk also has frozen copies of the
+/// unfinished page and of the request's state.
+pub struct Chunk {
+    pub sealed: Vec<Sealed>,
+    pub last: bool,
+}

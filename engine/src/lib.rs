@@ -1,0 +1,27 @@
+//! Runs a model over a paged cache: checkpoints, models, pages, the scheduler and the sampler.
+//!
+//! The engine knows no network. Work goes in through [`Engine`] and comes out through channels,
+//! and dropping the receiving end cancels it.
+
+mod blueprint;
+mod cache;
+mod checkpoint;
+mod engine;
+mod error;
+mod fingerprint;
+mod job;
+mod loader;
+mod models;
+mod sampler;
+mod scheduler;
+
+pub use baton_kernels::{CacheDtype, CacheMemory, Device, Filter, HostMemory, Sampled};
+pub use blueprint::{Blueprint, Options};
+pub use cache::{
+    Checked, Exposed, Extent, Layout, PagePool, Quarantined, Reserved, Sealed, Usage, Verified,
+};
+pub use engine::Engine;
+pub use error::{JobError, LoadError};
+pub use fingerprint::Fingerprint;
+pub use job::{Chunk, Finish, Generation, Token, Updates};
+pub use sampler::Sampling;

@@ -1,0 +1,118 @@
+//! Causal attention over whole sequences, in blocks at absolute positions.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::{
+    Rows,
+    block::{Attention, BLOCK},
+    scratch::Scratch,
+    simd::{Isa, Simd, prefetch, vectorize},
+    threads::{Scattered, Threads},
+};
+use crate::{Batch, HostMemory, Paged};
+
+/// Queries that share one decoding of a block: enough to hide its cost, few enough to stay cached.
+const QUERIES_PER_TASK: usize = 96;
+
+pub struct Dense<'a> {
+    pub batch: &'a Batch,
+    pub memory: &'a HostMemory,
+    pub queries: &'a Rows,
+    pub keys: Paged,
+    pub values: Paged,
+}
+
+impl Dense<'_> {
+    /// `runs` is working space, for the rows that each task takes.
+    pub fn run(
+        &self,
+        isa: Isa,
+        threads: &mut Threads,
+        runs: &mut Vec<Range<usize>>,
+        out: &mut Rows,
+    ) {
+        assert_eq!(
+            (self.queries.width(), self.keys.row.width),
+            (out.width(), self.values.row.width)
+        );
+        let tokens = QUERIES_PER_TASK.div_ceil(self.group());
+        runs.clear();
+        for span in &self.batch.spans {
+            let starts = span.rows.clone().step_by(tokens);
+            runs.extend(starts.map(|start| start..span.rows.end.min(start + tokens)));
+        }
+        let (heads, out) = (self.keys.heads, Scattered::new(out.resize(self.queries.len())));
+        threads.run(runs.len() * heads, |task, scratch| {
+            let (rows, head) = (runs[task / heads].clone(), task % heads);
+            vectorize!(isa, |simd| self.attend(simd, rows, head, scratch, &out));
+        });
+    }
+
+    /// Query heads to a cached head.
+    fn group(&self) -> usize {
+        self.queries.width() / (self.keys.heads * self.keys.row.width)
+    }
+
+    #[inline(always)]
+    fn attend<S: Simd>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        head: usize,
+        scratch: &mut Scratch,
+        out: &Scattered<'_, f32>,
+    ) {
+        let (width, group, first) =
+            (self.keys.row.width, self.group(), self.batch.rows[rows.start]);
+        let place = |query: usize| {
+            let row = (rows.start + query / group) * self.queries.width();
+            let start = row + (head * group + query % group) * width;
+            start..start + width
+        };
+        let (count, scale) = (rows.len() * group, 1.0 / (width as f32).sqrt());
+        let mut attention = Attention::new(scratch, count, width, width);
+        for query in 0..count {
+            attention.set_query(query, &self.queries.values()[place(query)], scale);
+        }
+
+        let (pages, end) = (self.batch.pages(first.span), first.position + rows.len());
+        for start in (0..end).step_by(BLOCK) {
+            let (block, next) =
+                (start..end.min(start + BLOCK), start + BLOCK..end.min(start + 2 * BLOCK));
+            self.load(&mut attention, &self.keys, pages, head, block.clone(), next.clone());
+            attention.score(simd, block.len());
+            attention.weigh(|query| (first.position + query / group + 1).saturating_sub(start));
+            self.load(&mut attention, &self.values, pages, head, block.clone(), next);
+            attention.mix(simd, block.len());
+        }
+
+        for query in 0..count {
+            // SAFETY: these rows' heads of this group are this task's alone.
+            attention.finish(query, unsafe { out.claim(place(query)) });
+        }
+    }
+
+    /// Decodes the rows of `block`, and asks for those of `next`, whose pages may lie anywhere.
+    #[inline(always)]
+    fn load(
+        &self,
+        attention: &mut Attention<'_>,
+        from: &Paged,
+        pages: &[u32],
+        head: usize,
+        block: Range<usize>,
+        next: Range<usize>,
+    ) {
+        let mut slot = 0;
+        for run in from.runs(pages, head, block) {
+            for row in self.memory.read(run).chunks_exact(from.row.bytes()) {
+                attention.load(slot, from.row, row);
+                slot += 1;
+            }
+        }
+        for run in from.runs(pages, head, next) {
+            self.memory.read(run).chunks(64).for_each(|line| prefetch(line.as_ptr()));
+        }
+    }
+}

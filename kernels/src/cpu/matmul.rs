@@ -1,0 +1,154 @@
+//! Products of activations and packed weights.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{
+    Rows,
+    matrix::{Format, HALF_PANEL, Matrix, PANEL, with_format},
+    scratch::Scratch,
+    simd::{Isa, Simd, prefetch, tiles, vectorize, with_tile_rows},
+    threads::{Scattered, Threads},
+};
+
+/// How far ahead of a single pass over a panel its weights are asked for.
+const STREAM_AHEAD_BYTES: usize = 4096;
+
+/// One matrix, the interleaved rows to multiply by it, and where the result goes.
+struct Product<'a> {
+    input: &'a [f32],
+    matrix: &'a Matrix,
+    out: Scattered<'a, f32>,
+}
+
+pub fn matmul(
+    isa: Isa,
+    threads: &mut Threads,
+    staging: &mut Scratch,
+    input: &Rows,
+    products: &mut [(&Matrix, &mut Rows)],
+) {
+    let [staged] = staging.carve([input.values().len()]);
+    interleave(isa, threads, input, staged);
+    let products = products.iter_mut().map(|(matrix, out)| {
+        assert_eq!((matrix.inputs, matrix.outputs), (input.width(), out.width()));
+        Product { input: staged, matrix, out: Scattered::new(out.resize(input.len())) }
+    });
+    multiply(isa, threads, &products.collect::<SmallVec<[_; 8]>>());
+}
+
+fn tile_rows<S: Simd>(_: S) -> usize {
+    S::TILE_ROWS
+}
+
+/// Stores each tile of rows input by input, which is the order that a product reads them in.
+fn interleave(isa: Isa, threads: &mut Threads, input: &Rows, staged: &mut [f32]) {
+    let (width, most) = (input.width(), vectorize!(isa, |simd| tile_rows(simd)));
+    let staged = Scattered::new(staged);
+    threads.run(tiles(input.len(), most).len(), |tile, _| {
+        let rows = tiles(input.len(), most).nth(tile).unwrap_or_default();
+        // SAFETY: tiles do not overlap, and each is one task's.
+        let to = unsafe { staged.claim(rows.start * width..rows.end * width) };
+        with_tile_rows!(rows.len(), most, |ROWS| {
+            let rows: [_; ROWS] = std::array::from_fn(|row| &input.row(rows.start + row)[..width]);
+            for (column, to) in (0..width).zip(to.as_chunks_mut::<ROWS>().0) {
+                *to = std::array::from_fn(|row| rows[row][column]);
+            }
+        });
+    });
+}
+
+/// Runs all of `products` in one region, a panel to a task.
+fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
+    let panels = products.iter().map(|product| product.matrix.panels()).sum();
+    threads.run(panels, |mut panel, _| {
+        for product in products {
+            if panel < product.matrix.panels() {
+                return with_format!(product.matrix.encoding, |F| {
+                    vectorize!(isa, |simd| product.panel::<_, F>(simd, panel))
+                });
+            }
+            panel -= product.matrix.panels();
+        }
+    });
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    fn panel<S: Simd, F: Format>(&self, simd: S, panel: usize) {
+        let (weights, width) = (self.matrix.panel(panel), self.matrix.inputs);
+        let tiles = tiles(self.input.len() / width, S::TILE_ROWS);
+        let mut ahead = Ahead::new::<F>(weights, tiles.len() * HALF_PANEL / S::LANES);
+        for rows in tiles {
+            let input = &self.input[rows.start * width..rows.end * width];
+            with_tile_rows!(rows.len(), S::TILE_ROWS, |ROWS| {
+                let mut sums = [[0.0; PANEL]; ROWS];
+                for lane in (0..HALF_PANEL).step_by(S::LANES) {
+                    let input = input.as_chunks().0;
+                    tile::<S, F, ROWS>(simd, input, weights, lane, &mut ahead, &mut sums);
+                }
+                self.write(rows, panel, &sums);
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn write(&self, rows: Range<usize>, panel: usize, sums: &[[f32; PANEL]]) {
+        let (width, column) = (self.matrix.outputs, panel * PANEL);
+        for (row, sums) in rows.zip(sums) {
+            let start = row * width + column;
+            // SAFETY: these columns are this panel's alone, and a panel is one task's.
+            let to = unsafe { self.out.claim(start..start + PANEL.min(width - column)) };
+            match to.first_chunk_mut() {
+                Some(whole) => *whole = *sums,
+                None => to.copy_from_slice(&sums[..to.len()]),
+            }
+        }
+    }
+}
+
+/// Keeps memory busy while the processor multiplies. Several passes over a panel share out the
+/// fetching of the next one between them.
+struct Ahead {
+    address: *const u8,
+    step: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn new<F: Format>(panel: &[u8], passes: usize) -> Self {
+        let distance = if passes == 1 { STREAM_AHEAD_BYTES } else { panel.len() };
+        Self {
+            address: panel.as_ptr().wrapping_add(distance),
+            step: F::BYTES.div_ceil(passes.max(1)),
+        }
+    }
+}
+
+#[inline(always)]
+fn tile<S: Simd, F: Format, const ROWS: usize>(
+    simd: S,
+    input: &[[f32; ROWS]],
+    weights: &[u8],
+    lane: usize,
+    ahead: &mut Ahead,
+    out: &mut [[f32; PANEL]; ROWS],
+) {
+    assert!(lane <= HALF_PANEL - S::LANES);
+    let mut sums = [[simd.splat(0.0); 2]; ROWS];
+    for (input, packed) in input.iter().zip(weights.chunks_exact(F::BYTES)) {
+        prefetch(ahead.address);
+        ahead.address = ahead.address.wrapping_add(ahead.step);
+        let [low, high] = F::unpack(simd, packed, lane);
+        for row in 0..ROWS {
+            let x = simd.splat(input[row]);
+            sums[row] = [simd.mul_add(x, low, sums[row][0]), simd.mul_add(x, high, sums[row][1])];
+        }
+    }
+    for row in 0..ROWS {
+        simd.store(sums[row][0], &mut out[row][lane..]);
+        simd.store(sums[row][1], &mut out[row][HALF_PANEL + lane..]);
+    }
+}

@@ -1,0 +1,123 @@
+//! [`Simd`] for x86-64. Holding an `Avx2` or `Avx512` proves that the processor has it.
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::{__m256, __m512, _MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
+
+use bytemuck::cast;
+
+use super::simd::{Simd, first};
+
+pulp::simd_type!({
+    pub struct Avx2 {
+        pub sse2: f!("sse2"),
+        pub avx: f!("avx"),
+        pub avx2: f!("avx2"),
+        pub fma: f!("fma"),
+        pub f16c: f!("f16c"),
+    }
+
+    pub struct Avx512 {
+        pub avx: f!("avx"),
+        pub avx2: f!("avx2"),
+        pub fma: f!("fma"),
+        pub avx512f: f!("avx512f"),
+        pub avx512bw: f!("avx512bw"),
+        pub avx512dq: f!("avx512dq"),
+        pub avx512vl: f!("avx512vl"),
+    }
+});
+
+const HIGH_HALF: i32 = !0xFFFF;
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const TILE_ROWS: usize = 6;
+    type F32s = __m256;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m256 {
+        self.avx._mm256_set1_ps(value)
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m256, b: __m256, sum: __m256) -> __m256 {
+        self.fma._mm256_fmadd_ps(a, b, sum)
+    }
+
+    #[inline(always)]
+    fn bf16_pairs(self, bytes: &[u8]) -> [__m256; 2] {
+        let words = first(bytes);
+        let high = self.avx2._mm256_and_si256(words, self.avx._mm256_set1_epi32(HIGH_HALF));
+        [cast(self.avx2._mm256_slli_epi32::<16>(words)), cast(high)]
+    }
+
+    #[inline(always)]
+    fn f16s(self, bytes: &[u8]) -> __m256 {
+        // SAFETY: `self` proves that the processor has F16C, which pulp does not wrap.
+        unsafe { _mm256_cvtph_ps(first(bytes)) }
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
+        transpose(self.avx, square)
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const TILE_ROWS: usize = 12;
+    type F32s = __m512;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        self.avx512f._mm512_set1_ps(value)
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        self.avx512f._mm512_fmadd_ps(a, b, sum)
+    }
+
+    #[inline(always)]
+    fn bf16_pairs(self, bytes: &[u8]) -> [__m512; 2] {
+        let (avx, words) = (self.avx512f, first(bytes));
+        let high = avx._mm512_and_si512(words, avx._mm512_set1_epi32(HIGH_HALF));
+        [cast(avx._mm512_slli_epi32::<16>(words)), cast(high)]
+    }
+
+    #[inline(always)]
+    fn f16s(self, bytes: &[u8]) -> __m512 {
+        self.avx512f._mm512_cvtph_ps(first(bytes))
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
+        transpose(self.avx, square)
+    }
+}
+
+/// Swaps single values, then pairs, then halves between rows.
+#[inline(always)]
+fn transpose(avx: pulp::core_arch::x86::Avx, square: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
+    let rows: [__m256; 8] = cast(square);
+    let (mut pairs, mut quads, mut columns) = (rows, rows, rows);
+    for at in [0, 2, 4, 6] {
+        pairs[at] = avx._mm256_unpacklo_ps(rows[at], rows[at + 1]);
+        pairs[at + 1] = avx._mm256_unpackhi_ps(rows[at], rows[at + 1]);
+    }
+    for (to, from) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+        quads[to] = avx._mm256_shuffle_ps::<0x44>(pairs[from], pairs[from + 2]);
+        quads[to + 1] = avx._mm256_shuffle_ps::<0xEE>(pairs[from], pairs[from + 2]);
+    }
+    for at in 0..4 {
+        columns[at] = avx._mm256_permute2f128_ps::<0x20>(quads[at], quads[at + 4]);
+        columns[at + 4] = avx._mm256_permute2f128_ps::<0x31>(quads[at], quads[at + 4]);
+    }
+    cast(columns)
+}
+
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 has SSE, and a prefetch never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+}

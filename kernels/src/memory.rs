@@ -1,0 +1,138 @@
+//! The memory that holds the cache.
+#![allow(unsafe_code)]
+
+use std::{any::Any, ops::Range, ptr::NonNull, slice};
+
+use memmap2::{MmapMut, MmapOptions};
+use rustix::mm::{Advice, madvise};
+
+use crate::BackendError;
+
+/// What may be done to cache memory outside a step, from any thread.
+///
+/// Callers name only bytes of pages that they hold. A range outside the memory panics.
+pub trait CacheMemory: Send + Sync {
+    /// The CRC-32 (IEEE) of each range.
+    fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32>;
+
+    fn fill(&self, range: Range<usize>, byte: u8);
+
+    /// Lets the system take back the memory behind `range`, whose contents become unspecified.
+    fn discard(&self, range: Range<usize>);
+}
+
+/// A stretch of host memory that other threads and processes may also reach.
+///
+/// Nothing here keeps two users off the same bytes: the page pool does, by giving each page one
+/// writer at a time and no reader until it is done.
+pub struct HostMemory {
+    start: NonNull<u8>,
+    len: usize,
+    pinned: bool,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the memory is plain bytes with no thread affinity, and its owner is `Send + Sync`.
+unsafe impl Send for HostMemory {}
+// SAFETY: as above; the type's own documentation says what keeps accesses apart.
+unsafe impl Sync for HostMemory {}
+
+impl HostMemory {
+    /// Zeroed memory of this process alone, which becomes resident as it is touched.
+    pub fn private(len: usize) -> Result<Self, BackendError> {
+        let mut map = anonymous(len)?;
+        let start = NonNull::from(&mut map[..]).cast();
+        Ok(Self { start, len, pinned: false, _owner: Box::new(map) })
+    }
+
+    /// Wraps memory that someone else mapped. `pinned` says that a device has registered its
+    /// physical pages, which must then never be discarded.
+    ///
+    /// # Safety
+    ///
+    /// `start` must be valid for reads and writes of `len` bytes for as long as `owner` lives.
+    pub unsafe fn from_raw(
+        start: NonNull<u8>,
+        len: usize,
+        pinned: bool,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { start, len, pinned, _owner: owner }
+    }
+
+    #[inline(always)]
+    fn pointer(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.len, "range outside cache memory");
+        self.start.as_ptr().wrapping_add(range.start)
+    }
+
+    #[inline(always)]
+    pub(crate) fn read(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the range is in bounds, and the caller holds its page, so nobody writes it.
+        unsafe { slice::from_raw_parts(self.pointer(&range), range.len()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn write(&self, range: Range<usize>, write: impl FnOnce(&mut [u8])) {
+        // SAFETY: the range is in bounds, and the caller is its page's one writer.
+        write(unsafe { slice::from_raw_parts_mut(self.pointer(&range), range.len()) });
+    }
+}
+
+impl CacheMemory for HostMemory {
+    fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
+        ranges.iter().map(|range| crc32fast::hash(self.read(range.clone()))).collect()
+    }
+
+    fn fill(&self, range: Range<usize>, byte: u8) {
+        self.write(range, |bytes| bytes.fill(byte));
+    }
+
+    fn discard(&self, range: Range<usize>) {
+        let system_page = rustix::param::page_size();
+        let pointer = self.pointer(&range);
+        let skip = pointer.align_offset(system_page);
+        let len = range.len().saturating_sub(skip) / system_page * system_page;
+        if self.pinned || len == 0 {
+            return;
+        }
+        let start = pointer.wrapping_add(skip).cast();
+        // Shared mappings take the first advice and private ones the second. If neither is taken
+        // the memory merely stays resident.
+        let _ = [Advice::LinuxRemove, Advice::LinuxDontNeed].into_iter().find(|&advice| {
+            // SAFETY: these are whole system pages inside a range whose contents nobody needs.
+            unsafe { madvise(start, len, advice) }.is_ok()
+        });
+    }
+}
+
+/// Zeroed, page-aligned memory that costs nothing until it is touched.
+pub(crate) fn anonymous(bytes: usize) -> Result<MmapMut, BackendError> {
+    let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+    map.map_err(|source| BackendError::OutOfMemory { bytes, source })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_checksum_is_crc_32() {
+        let memory = HostMemory::private(16).unwrap();
+        memory.write(3..12, |bytes| bytes.copy_from_slice(b"123456789"));
+        assert_eq!(memory.checksums(&[3..12, 0..0]), [0xCBF4_3926, 0]);
+    }
+
+    #[test]
+    fn discarding_spares_the_bytes_around_the_range() {
+        let page = rustix::param::page_size();
+        let memory = HostMemory::private(4 * page).unwrap();
+        memory.fill(0..4 * page, 7);
+        memory.discard(page - 1..3 * page - 1);
+        assert!(memory.read(page..2 * page).iter().all(|&byte| byte == 0));
+        assert_eq!(
+            [memory.read(0..page)[page - 2], memory.read(0..3 * page)[3 * page - 1]],
+            [7; 2]
+        );
+    }
+}

@@ -1,0 +1,48 @@
+//! What goes into and comes out of the choice of one token.
+
+/// Shapes a distribution, in the order of its fields.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Filter {
+    /// Zero takes the likeliest token.
+    pub temperature: f32,
+    pub min_p: f32,
+    /// Zero keeps every token.
+    pub top_k: usize,
+    pub top_p: f32,
+}
+
+impl Filter {
+    pub const GREEDY: Self = Self { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 };
+}
+
+/// A change to one token's logit, in the order of its fields.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adjustment {
+    pub token: u32,
+    pub bias: f32,
+    /// Divides a positive logit and multiplies a negative one.
+    pub repetition: f32,
+    pub penalty: f32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Draw {
+    pub adjustments: Vec<Adjustment>,
+    pub filter: Filter,
+    /// The draw's one random number, in `[0, 1)`.
+    pub uniform: f64,
+    /// Asks for the token's logprob and this many of the likeliest.
+    pub logprobs: Option<usize>,
+}
+
+/// A chosen token. Logprobs are of the raw logits, before any adjustment or filter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampled {
+    pub token: u32,
+    pub logprob: Option<f32>,
+    pub top: Vec<(u32, f32)>,
+}
+
+/// The logits of one row held a NaN or an infinity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NotFinite;
