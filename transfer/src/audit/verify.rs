@@ -1,0 +1,240 @@
+//! Reads logs and compares what the two sides of each room wrote.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use serde::Serialize;
+
+use super::{Outcome, Record, Side, record::VERSION};
+
+/// Far longer than any record.
+const LONGEST_LINE_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum AuditError {
+    #[error("cannot read {path}: {source}")]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{path} has records of version {version}, and this program reads version {VERSION}")]
+    Newer { path: PathBuf, version: u64 },
+}
+
+/// Every record of some logs, by room.
+#[derive(Default)]
+pub struct Rooms {
+    records: BTreeMap<String, Vec<Record>>,
+    damaged_lines: usize,
+}
+
+/// Each room is counted under one of the five results.
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct Summary {
+    pub rooms: usize,
+    pub matched: usize,
+    pub repaired: usize,
+    pub aborted: usize,
+    pub mismatched: usize,
+    pub unpaired: usize,
+    pub damaged_lines: usize,
+    pub mismatched_rooms: Vec<Finding>,
+    pub unpaired_rooms: Vec<Finding>,
+}
+
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub room: String,
+    pub problem: String,
+}
+
+enum Judgement {
+    Matched,
+    Repaired,
+    Aborted,
+    Mismatched(String),
+    Unpaired(&'static str),
+}
+
+impl Rooms {
+    /// Each path is a log, a folder of logs, or a state folder with `audit` in it.
+    pub fn read(paths: &[PathBuf]) -> Result<Self, AuditError> {
+        let mut rooms = Self::default();
+        for path in paths {
+            let nested = path.join("audit");
+            let path = if nested.is_dir() { &nested } else { path };
+            let logs = if path.is_file() { Ok(vec![path.clone()]) } else { logs_in(path) };
+            for log in logs.map_err(unreadable(path))? {
+                rooms
+                    .read_log(&log, BufReader::new(File::open(&log).map_err(unreadable(&log))?))?;
+            }
+        }
+        Ok(rooms)
+    }
+
+    fn read_log(&mut self, path: &Path, mut log: impl BufRead) -> Result<(), AuditError> {
+        loop {
+            let mut line = Vec::new();
+            let read = log.by_ref().take(LONGEST_LINE_BYTES).read_until(b'\n', &mut line);
+            if read.map_err(unreadable(path))? == 0 {
+                return Ok(());
+            }
+            match serde_json::from_slice::<Record>(&line) {
+                Ok(record) if record.version == VERSION => self.add(record),
+                _ if line.trim_ascii().is_empty() => {}
+                _ => match version_of(&line).filter(|&version| version > VERSION.into()) {
+                    Some(version) => return Err(AuditError::Newer { path: path.into(), version }),
+                    None => self.damaged_lines += 1,
+                },
+            }
+        }
+    }
+
+    pub fn add(&mut self, record: Record) {
+        self.records.entry(record.room.clone()).or_default().push(record);
+    }
+
+    /// The records of the room, or of all rooms of the request, that has this id, oldest first.
+    pub fn story(&self, id: &str) -> Vec<&Record> {
+        let records = self.records.values().flatten();
+        let mut story: Vec<_> = records.filter(|r| r.room == id || r.request_id == id).collect();
+        story.sort_by_key(|record| record.time);
+        story
+    }
+
+    pub fn summary(&self) -> Summary {
+        let (rooms, damaged_lines) = (self.records.len(), self.damaged_lines);
+        let mut summary = Summary { rooms, damaged_lines, ..Summary::default() };
+        for (room, records) in &self.records {
+            let finding = |problem| Finding { room: room.clone(), problem };
+            match judge(records) {
+                Judgement::Matched => summary.matched += 1,
+                Judgement::Repaired => summary.repaired += 1,
+                Judgement::Aborted => summary.aborted += 1,
+                Judgement::Mismatched(problem) => summary.mismatched_rooms.push(finding(problem)),
+                Judgement::Unpaired(why) => summary.unpaired_rooms.push(finding(why.into())),
+            }
+        }
+        summary.mismatched = summary.mismatched_rooms.len();
+        summary.unpaired = summary.unpaired_rooms.len();
+        summary
+    }
+}
+
+fn judge(records: &[Record]) -> Judgement {
+    let of = |side| records.iter().filter(move |record| record.side == side);
+    let used: Vec<_> = of(Side::Receiver).filter(|r| r.outcome != Outcome::Aborted).collect();
+    let mut pairs = used.iter().flat_map(|&used| of(Side::Sender).map(move |sent| (sent, used)));
+    if let Some(problem) = pairs.find_map(|(sent, used)| disagreement(sent, used)) {
+        return Judgement::Mismatched(problem);
+    }
+    match used.first() {
+        None if records.iter().any(|r| r.outcome == Outcome::Aborted) => Judgement::Aborted,
+        None => Judgement::Unpaired("prefill sent it, and decode has no record"),
+        Some(_) if of(Side::Sender).next().is_none() => {
+            Judgement::Unpaired("decode used it, and prefill has no record")
+        }
+        Some(used) if used.outcome == Outcome::Repaired => Judgement::Repaired,
+        Some(_) => Judgement::Matched,
+    }
+}
+
+fn disagreement(sent: &Record, used: &Record) -> Option<String> {
+    let (Outcome::Sent, Some(sealed), Some(found)) = (sent.outcome, &sent.contents, &used.contents)
+    else {
+        return Some("decode used pages that prefill did not send".into());
+    };
+    let parties = |r: &Record| (r.request_id.clone(), r.sender.clone(), r.receiver.clone());
+    if let Some((pool, _)) = sealed.pools.iter().zip(&found.pools).find(|(a, b)| a != b) {
+        Some(format!("the sides differ on pool {:?}", pool.name))
+    } else if sealed != found {
+        Some(format!("prefill sent {}, and decode found {}", sealed.checksum, found.checksum))
+    } else {
+        (parties(sent) != parties(used)).then(|| "the sides name other peers or requests".into())
+    }
+}
+
+fn version_of(line: &[u8]) -> Option<u64> {
+    serde_json::from_slice::<serde_json::Value>(line).ok()?.get("version")?.as_u64()
+}
+
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> AuditError {
+    move |source| AuditError::Unreadable { path: path.into(), source }
+}
+
+pub(super) fn logs_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let paths = folder.read_dir()?.map(|entry| Ok(entry?.path()));
+    let mut logs = paths.collect::<io::Result<Vec<_>>>()?;
+    logs.retain(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
+    Ok(logs)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+
+    use super::{Outcome::*, Side::*, *};
+    use crate::{
+        audit::{Checksum, Contents},
+        room::RoomId,
+    };
+
+    fn record(number: u64, side: Side, outcome: Outcome, checksum: u32) -> Record {
+        let contents = Some(Contents { checksum: Checksum(checksum), pools: Vec::new() });
+        Record { outcome, contents, ..Record::new(side, RoomId { incarnation: 1, number }, "r") }
+    }
+
+    fn line(record: &Record) -> Vec<u8> {
+        format!("{}\n", serde_json::to_string(record).unwrap()).into()
+    }
+
+    fn read(log: &[u8]) -> Result<Rooms, AuditError> {
+        let mut rooms = Rooms::default();
+        rooms.read_log(Path::new("log"), log).map(|()| rooms)
+    }
+
+    #[test]
+    fn each_room_is_counted_once_by_what_its_sides_say() {
+        let rooms: [&[_]; 8] = [
+            &[(Sender, Sent, 7), (Receiver, Verified, 7)],
+            &[(Sender, Sent, 7), (Sender, Sent, 7), (Receiver, Repaired, 7)],
+            &[(Sender, Sent, 7), (Receiver, Aborted, 8)],
+            &[(Sender, Aborted, 7)],
+            &[(Sender, Sent, 7), (Receiver, Verified, 8)],
+            &[(Sender, Aborted, 7), (Receiver, Verified, 7)],
+            &[(Sender, Sent, 7)],
+            &[(Receiver, Verified, 7)],
+        ];
+        let mut log = Vec::new();
+        for (number, records) in (0..).zip(rooms) {
+            for &(side, outcome, checksum) in records {
+                log.extend(line(&record(number, side, outcome, checksum)));
+            }
+        }
+        let Summary { matched, repaired, aborted, mismatched_rooms, unpaired, .. } =
+            read(&log).unwrap().summary();
+        assert_eq!((matched, repaired, aborted, unpaired), (1, 1, 2, 2));
+        let named: Vec<_> = mismatched_rooms.iter().map(|finding| &finding.room).collect();
+        assert_eq!(named, ["0000000000000001-4", "0000000000000001-5"]);
+    }
+
+    #[test]
+    fn a_log_of_a_later_version_is_refused() {
+        assert!(matches!(read(b"{\"version\":2}\n"), Err(AuditError::Newer { version: 2, .. })));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_torn_line_costs_only_itself(cut: Index, noise in vec(128..=255u8, 0..9), id: String) {
+            let whole = Record { request_id: id, ..record(1, Sender, Sent, 7) };
+            let text = line(&whole);
+            let torn = &text[..1 + cut.index(text.len() - 2)];
+            let rooms = read(&[&text, torn, &noise, b"\n", &text, torn].concat()).unwrap();
+            prop_assert_eq!(rooms.story(&whole.room), [&whole, &whole]);
+            prop_assert_eq!(rooms.summary().damaged_lines, 2);
+        }
+    }
+}

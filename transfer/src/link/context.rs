@@ -1,0 +1,130 @@
+//! The UCX context and the one block of memory that is registered with it.
+#![allow(unsafe_code)]
+
+use std::{
+    error::Error,
+    ffi::{CStr, c_void},
+    ptr::{NonNull, null_mut},
+};
+
+use baton_ucx_sys::*;
+
+use super::LinkError;
+
+pub(super) struct Context {
+    pub api: Api,
+    pub handle: Handle,
+}
+
+/// A pool's memory. UCX allocates it, since peers on the same host can map only such memory.
+pub struct Mapping {
+    pub(super) context: Context,
+    handle: Handle,
+    start: NonNull<u8>,
+    bytes: usize,
+    /// Lets a peer write the pool.
+    pub(super) key: Vec<u8>,
+}
+
+// SAFETY: after `allocate` only the link's thread calls UCX, and it holds a reference until it has
+// destroyed its workers. Other threads read plain fields, or drop the last reference.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Context {
+    fn new() -> Result<Self, LinkError> {
+        let api = Api::load().map_err(|error| {
+            LinkError::Missing(error.source().map_or(error.to_string(), |cause| cause.to_string()))
+        })?;
+        let parameters = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES,
+            features: UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+            ..Default::default()
+        };
+        let ((major, minor), mut handle) = (API_VERSION, null_mut());
+        // SAFETY: the pointers outlive the call, and a null configuration means the environment's.
+        let status =
+            unsafe { (api.ucp_init_version)(major, minor, &parameters, null_mut(), &mut handle) };
+        check(&api, "start", status)?;
+        Ok(Self { api, handle })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: workers borrow the context and the mapping owns it, so all have gone.
+        unsafe { (self.api.ucp_cleanup)(self.handle) }
+    }
+}
+
+impl Mapping {
+    pub(super) fn allocate(bytes: usize) -> Result<Self, LinkError> {
+        let context = Context::new()?;
+        let api = &context.api;
+        let parameters = ucp_mem_map_params_t {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+            length: bytes,
+            flags: UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK,
+            ..Default::default()
+        };
+        let mut found =
+            ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS, ..Default::default() };
+        let (mut handle, mut packed, mut packed_bytes) = (null_mut(), null_mut(), 0);
+        // SAFETY: each call is given live handles, and pointers that outlive it. The packed key
+        // is `packed_bytes` long, and is copied before it is released.
+        let key = unsafe {
+            let mapped = (api.ucp_mem_map)(context.handle, &parameters, &mut handle);
+            check(api, "allocate the cache (see --cache-tokens and ulimit -l)", mapped)?;
+            check(api, "find the cache", (api.ucp_mem_query)(handle, &mut found))?;
+            let status =
+                (api.ucp_rkey_pack)(context.handle, handle, &mut packed, &mut packed_bytes);
+            check(api, "make a key to the cache", status)?;
+            let key = copied(packed, packed_bytes);
+            (api.ucp_rkey_buffer_release)(packed);
+            key
+        };
+        let start = NonNull::new(found.address.cast()).ok_or(LinkError::OutOfBounds)?;
+        Ok(Self { context, handle, start, bytes, key })
+    }
+
+    /// Valid for [`Self::bytes`] bytes for as long as the mapping lives.
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether the pages must stay where they are, even while they are unused.
+    pub fn is_pinned(&self) -> bool {
+        super::environment::may_use_rdma()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the handles are live, and every user of the memory holds the mapping.
+        unsafe { (self.context.api.ucp_mem_unmap)(self.context.handle, self.handle) };
+    }
+}
+
+pub(super) fn check(api: &Api, action: &'static str, status: Status) -> Result<(), LinkError> {
+    if status == UCS_OK {
+        return Ok(());
+    }
+    // SAFETY: UCX returns a static C string for any status.
+    let status = unsafe { CStr::from_ptr((api.ucs_status_string)(status)) };
+    Err(LinkError::Failed { action, status: status.to_string_lossy().into() })
+}
+
+/// # Safety
+/// Unless `bytes` is 0, `start` must point to that many readable bytes.
+pub(super) unsafe fn copied(start: *const c_void, bytes: usize) -> Vec<u8> {
+    match bytes {
+        0 => Vec::new(),
+        // SAFETY: the caller vouches for the range.
+        _ => unsafe { std::slice::from_raw_parts(start.cast(), bytes) }.to_vec(),
+    }
+}

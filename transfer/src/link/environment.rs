@@ -1,0 +1,46 @@
+//! The settings that UCX takes only from the environment. A value that the operator set stays.
+#![allow(unsafe_code)]
+
+use std::{env, fs};
+
+use super::LinkError;
+
+/// Where a link's peers may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    ThisHost,
+    Network,
+}
+
+const DEFAULTS: &[(&str, &str)] = &[
+    // UCX's signal handlers would freeze a crashed worker instead of letting it be restarted.
+    ("UCX_HANDLE_ERRORS", "none"),
+    ("UCX_DEBUG_SIGNO", "0"),
+    ("UCX_WARN_UNUSED_ENV_VARS", "n"),
+    // Endpoints that report a peer's failure leave out shared memory without these.
+    ("UCX_POSIX_ERROR_HANDLING", "y"),
+    ("UCX_SYSV_ERROR_HANDLING", "y"),
+    ("UCX_KEEPALIVE_INTERVAL", "1s"),
+    // A blocking connect to a lost host would hold up every other room.
+    ("UCX_TCP_CONN_NB", "y"),
+];
+
+pub fn prepare(reach: Reach) -> Result<(), LinkError> {
+    if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        return Err(LinkError::StartedLate);
+    }
+    let devices = (reach == Reach::ThisHost).then_some(&("UCX_NET_DEVICES", "lo"));
+    for (name, value) in DEFAULTS.iter().chain(devices) {
+        if env::var_os(name).is_none() {
+            // SAFETY: there is no other thread that could read the environment.
+            unsafe { env::set_var(name, value) };
+        }
+    }
+    Ok(())
+}
+
+/// Whether a network card may hold on to the pool's physical pages.
+pub fn may_use_rdma() -> bool {
+    let has_card = fs::read_dir("/sys/class/infiniband").is_ok_and(|cards| cards.count() > 0);
+    has_card && env::var("UCX_NET_DEVICES").as_deref() != Ok("lo")
+}

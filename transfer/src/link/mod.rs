@@ -1,0 +1,111 @@
+//! Rooms' connections on UCX. One thread owns every UCX object; the rest send it commands.
+//!
+//! A receiver gives each sender a UCX worker of its own, its *door*. Destroying that worker
+//! closes every socket and queue pair that leads to it, which is what fences a remote sender.
+
+mod context;
+mod endpoint;
+mod environment;
+mod inlet;
+mod outlet;
+mod thread;
+mod worker;
+
+use std::{collections::HashMap, os::fd::OwnedFd, sync::Arc};
+
+pub use context::Mapping;
+pub use environment::Reach;
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
+use thread::Command;
+use tokio::sync::{mpsc, oneshot};
+
+/// Commands that may wait for the link's thread before their senders have to.
+const QUEUED_COMMANDS: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum LinkError {
+    #[error("UCX 1.13 or later is needed (on Debian and Ubuntu, install libucx0): {0}")]
+    Missing(String),
+    #[error("UCX could not {action}: {status}")]
+    Failed { action: &'static str, status: String },
+    #[error("the link must start while its process has one thread, to set UCX's variables")]
+    StartedLate,
+    #[error("the connection is closed")]
+    Closed,
+    #[error("a put lies outside a pool")]
+    OutOfBounds,
+}
+
+/// A process's pool, and its connections to the pools of others.
+#[derive(Clone)]
+pub struct Link {
+    commands: Commands,
+    mapping: Arc<Mapping>,
+    /// The open door of each sender.
+    doors: Arc<tokio::sync::Mutex<HashMap<String, inlet::Doorway>>>,
+    transport: Arc<Mutex<Option<String>>>,
+}
+
+#[derive(Clone)]
+struct Commands {
+    queue: mpsc::Sender<Command>,
+    bell: Arc<OwnedFd>,
+}
+
+impl Link {
+    /// Allocates a pool that peers can write. Call it before the process starts any thread.
+    pub fn start(pool_bytes: usize, reach: Reach) -> Result<Self, LinkError> {
+        environment::prepare(reach)?;
+        let mapping = Arc::new(Mapping::allocate(pool_bytes)?);
+        let failed = |error: std::io::Error| LinkError::Failed {
+            action: "start its thread",
+            status: error.to_string(),
+        };
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bell = Arc::new(bell.map_err(|error| failed(error.into()))?);
+        let (queue, inbox) = mpsc::channel(QUEUED_COMMANDS);
+        let owned = (mapping.clone(), bell.clone());
+        std::thread::Builder::new()
+            .name("link".into())
+            .spawn(move || thread::run(&owned.0, inbox, &owned.1))
+            .map_err(failed)?;
+        let commands = Commands { queue, bell };
+        Ok(Self { commands, mapping, doors: Arc::default(), transport: Arc::default() })
+    }
+
+    pub fn mapping(&self) -> Arc<Mapping> {
+        self.mapping.clone()
+    }
+
+    /// The transport of the latest room, if there has been one.
+    pub fn transport(&self) -> Option<String> {
+        self.transport.lock().clone()
+    }
+
+    pub fn note_transport(&self, transport: crate::room::Transport) {
+        let mut latest = self.transport.lock();
+        if latest.as_ref() != Some(&transport.name) {
+            tracing::info!(transport = transport.name, "pages travel by");
+            *latest = Some(transport.name);
+        }
+    }
+}
+
+impl Commands {
+    /// If the thread has gone, the command is dropped, and so is any reply that it carries.
+    async fn tell(&self, command: Command) {
+        let _ = self.queue.send(command).await;
+        // The write fails only when the counter is full, and then the thread wakes anyway.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    async fn ask<T>(
+        &self,
+        command: impl FnOnce(thread::Reply<T>) -> Command,
+    ) -> Result<T, LinkError> {
+        let (reply, answer) = oneshot::channel();
+        self.tell(command(reply)).await;
+        answer.await.unwrap_or(Err(LinkError::Closed))
+    }
+}

@@ -1,0 +1,259 @@
+//! The side whose pages are written.
+
+use std::time::Duration;
+
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use super::{
+    Line, Part, RoomError, SILENCE, Station, by, manifest,
+    message::{self, *},
+    soon,
+};
+use crate::{
+    Identity,
+    audit::{Outcome, Record, Repair, Side},
+};
+
+/// How often damaged parts are asked for again before the room is given up.
+pub(super) const MOST_RESENDS: u32 = 2;
+/// How long a sender may take to drain before its door is closed, which fails its other rooms.
+const DRAIN_GRACE: Duration = Duration::from_secs(2);
+
+/// The pages of a room in each stage of their life. Only these functions move them on.
+pub trait Landing: Send {
+    type Exposed: Send;
+    type Verified: Send;
+    type Quarantined: Send;
+
+    fn parts(&self) -> Vec<Part>;
+
+    fn expose(self) -> Self::Exposed;
+
+    /// Gives the CRC-32 of each part as it lies in the pool, and the pages if all are as expected.
+    fn check(
+        pages: Self::Exposed,
+        expected: &[u32],
+    ) -> (Vec<u32>, Result<Self::Verified, Self::Exposed>);
+
+    fn quarantine(pages: Self::Exposed) -> Self::Quarantined;
+
+    fn release(pages: Self::Quarantined);
+}
+
+/// One room's share of a door.
+pub trait Inlet: Send + Sync {
+    fn door(&self) -> Door;
+
+    /// The next frame for this room, or `None` once the door has closed.
+    fn frame(&mut self) -> impl Future<Output = Option<Vec<u8>>> + Send;
+
+    /// Closes the door for all its rooms. Afterwards nothing from the network lands.
+    fn close(&self) -> impl Future<Output = ()> + Send;
+
+    /// Returns once the process has certainly gone.
+    fn exit_of(&self, sender: &Identity) -> impl Future<Output = ()> + Send;
+}
+
+/// The receiver's end of a room.
+pub struct Receiver<'a, I> {
+    station: &'a Station,
+    line: Line,
+    inlet: I,
+    room: RoomId,
+    record: Record,
+    opened: Instant,
+    drained: bool,
+}
+
+type Answer<L> = oneshot::Sender<Result<(<L as Landing>::Verified, Transport), RoomError>>;
+
+impl<'a, I: Inlet> Receiver<'a, I> {
+    pub fn invite(station: &'a Station, line: Line, inlet: I, room: RoomId, request: &str) -> Self {
+        let receiver = station.identity.clone();
+        let mut record = Record::new(Side::Receiver, room, request);
+        record.receiver = Some((&receiver).into());
+        line.say(&Invite { room, request_id: request.into(), receiver, door: inlet.door() });
+        Self { station, line, inlet, room, record, opened: Instant::now(), drained: false }
+    }
+
+    /// Has `pages` filled and answers with them, or with why not. Dropping the other end of
+    /// `answer` withdraws the request. Run this to its end, which comes when nobody can write to
+    /// abandoned pages any more: it frees them then.
+    pub async fn receive<L: Landing>(mut self, pages: L, mut answer: Answer<L>) {
+        let accepted = tokio::select! {
+            biased;
+            () = answer.closed() => Err(RoomError::Withdrawn),
+            accept = by(soon(), self.line.hear::<Accept>()) => accept,
+        };
+        let accept = match accepted {
+            Ok(accept) => accept,
+            Err(error) => return self.abandon::<L>(error, answer),
+        };
+        self.record.sender = Some((&accept.sender).into());
+        self.record.transport = Some(accept.transport.name.clone());
+
+        let parts = pages.parts();
+        let exposed = pages.expose();
+        self.line.say(&Destinations { parts: parts.iter().map(destination).collect() });
+        match self.fill::<L>(exposed, &parts, &accept.sender, &mut answer).await {
+            Ok(verified) => {
+                let repaired = self.record.repaired_parts > 0;
+                self.close(if repaired { Outcome::Repaired } else { Outcome::Verified });
+                let _ = answer.send(Ok((verified, accept.transport)));
+                // Hanging up first might cost the sender the verdict.
+                let _ = timeout(SILENCE, self.line.last_report()).await;
+            }
+            Err((error, exposed)) => {
+                let quarantined = L::quarantine(exposed);
+                self.abandon::<L>(error, answer);
+                self.last_write(&accept).await;
+                L::release(quarantined);
+            }
+        }
+    }
+
+    async fn fill<L: Landing>(
+        &mut self,
+        mut pages: L::Exposed,
+        parts: &[Part],
+        sender: &Identity,
+        answer: &mut Answer<L>,
+    ) -> Result<L::Verified, (RoomError, L::Exposed)> {
+        let mut round = 0;
+        loop {
+            let sentinel = tokio::select! {
+                biased;
+                () = answer.closed() => Err(RoomError::Withdrawn),
+                sentinel = self.sentinel(sender, round) => sentinel,
+            };
+            let expected = match sentinel.and_then(|sentinel| checksums(&sentinel, parts)) {
+                Ok(expected) => expected,
+                Err(error) => return Err((error, pages)),
+            };
+            let (found, checked) = L::check(pages, &expected);
+            self.record.contents =
+                Some(manifest::contents(&entries(parts, &found), &self.station.pools));
+            pages = match checked {
+                Ok(verified) => return Ok(verified),
+                Err(exposed) => exposed,
+            };
+
+            let damaged = (0..parts.len()).filter(|&at| found.get(at) != expected.get(at));
+            let damaged: Vec<u32> = damaged.map(|at| at as u32).collect();
+            metrics::counter!("baton_checksum_failures_total").increment(damaged.len() as u64);
+            if round == MOST_RESENDS {
+                return Err((RoomError::Damaged(damaged.len()), pages));
+            }
+            round += 1;
+            for part in damaged.iter().map(|&at| &parts[at as usize]) {
+                let pool = manifest::pool_name(&self.station.pools, part.pool);
+                self.record.note_repair(Repair { pool, page: part.page, round });
+            }
+            self.line.say(&Verdict { order: Some(Order::Resend(Resend { parts: damaged })) });
+        }
+    }
+
+    /// Waits for the sentinel of `round`, for as long as the sender shows signs of life.
+    async fn sentinel(&mut self, sender: &Identity, round: u32) -> Result<Sentinel, RoomError> {
+        let mut deadline = soon();
+        loop {
+            tokio::select! {
+                biased;
+                frame = self.inlet.frame() => {
+                    let sentinel: Sentinel = message::open(&frame.ok_or(RoomError::Fenced)?)?;
+                    let from = (sentinel.room, sentinel.sender_incarnation, sentinel.round);
+                    if from == (self.room, sender.incarnation, round) {
+                        return Ok(sentinel);
+                    }
+                }
+                report = self.line.hear::<Report>() => {
+                    let Report { drained, failure } = report?;
+                    self.drained |= drained;
+                    if let Some(failure) = failure {
+                        return Err(RoomError::HungUp(failure));
+                    }
+                    deadline = soon();
+                }
+                () = sleep_until(deadline) => return Err(RoomError::Silent),
+            }
+        }
+    }
+
+    /// Returns once the sender has drained or has been fenced. Time alone never ends it.
+    async fn last_write(&mut self, Accept { sender, transport }: &Accept) {
+        let drained = async {
+            if !self.drained && !self.line.last_report().await {
+                std::future::pending::<()>().await;
+            }
+        };
+        let fenced = async {
+            if transport.shares_memory {
+                self.inlet.exit_of(sender).await;
+            } else {
+                sleep(DRAIN_GRACE).await;
+                self.inlet.close().await;
+            }
+            metrics::counter!("baton_fences_total").increment(1);
+        };
+        tokio::select! {
+            biased;
+            () = drained => {}
+            () = fenced => {}
+        }
+    }
+
+    fn abandon<L: Landing>(&mut self, error: RoomError, answer: Answer<L>) {
+        self.record.reason = Some(error.to_string());
+        self.close(Outcome::Aborted);
+        let _ = answer.send(Err(error));
+    }
+
+    fn close(&mut self, outcome: Outcome) {
+        self.record.outcome = outcome;
+        self.record.stamp(self.opened.elapsed());
+        self.station.journal.write(&self.record);
+        self.line.say(&Verdict { order: Some(Order::Close(outcome != Outcome::Aborted)) });
+    }
+}
+
+impl Line {
+    /// Whether the sender said that it had drained, before the line ended.
+    async fn last_report(&mut self) -> bool {
+        loop {
+            match self.hear::<Report>().await {
+                Ok(Report { drained: true, .. }) => return true,
+                Err(RoomError::HungUp(_)) => return false,
+                _ => {}
+            }
+        }
+    }
+}
+
+fn destination(Part { pool, page, bytes }: &Part) -> Destination {
+    Destination { pool: *pool, page: *page, offset: bytes.start as u64, bytes: bytes.len() as u64 }
+}
+
+fn entries(parts: &[Part], checksums: &[u32]) -> Vec<Entry> {
+    let entry = |(part, &checksum): (&Part, &u32)| Entry {
+        pool: part.pool,
+        page: part.page,
+        bytes: part.bytes.len() as u64,
+        checksum,
+    };
+    parts.iter().zip(checksums).map(entry).collect()
+}
+
+/// The manifest's checksums, if it lists exactly the parts that were asked for.
+fn checksums(sentinel: &Sentinel, parts: &[Part]) -> Result<Vec<u32>, RoomError> {
+    let checksums: Vec<u32> = sentinel.manifest.iter().map(|entry| entry.checksum).collect();
+    if checksums.len() != parts.len() || entries(parts, &checksums) != sentinel.manifest {
+        return Err(RoomError::Protocol("the manifest does not list the parts asked for"));
+    }
+    if manifest::checksum(&sentinel.manifest) != sentinel.checksum {
+        return Err(RoomError::Protocol("the room's checksum does not match its manifest"));
+    }
+    Ok(checksums)
+}

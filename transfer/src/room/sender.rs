@@ -1,0 +1,303 @@
+//! The side that writes.
+
+use std::{collections::HashMap, ops::Range, pin::pin, time::Duration};
+
+use futures::{Stream, StreamExt};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    HEARTBEAT, Hold, Line, Part, RoomError, SLOWEST_BYTES_PER_SECOND, Station, by, manifest,
+    message::{self, *},
+    soon,
+};
+use crate::{
+    LinkError,
+    audit::{Outcome, Record, Repair, Side},
+};
+
+/// Parts that are final, each with its CRC-32.
+pub struct Parcel {
+    pub parts: Vec<(Part, u32)>,
+    pub hold: Hold,
+}
+
+/// A copy from this process's pool to an offset in the receiver's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Put {
+    pub from: Range<usize>,
+    pub to: u64,
+}
+
+pub trait Dialer {
+    type Outlet: Outlet;
+
+    fn dial(&self, door: &Door) -> impl Future<Output = Result<Self::Outlet, LinkError>> + Send;
+}
+
+/// A connection through one door. Once it has failed, it stays failed.
+pub trait Outlet: Send + Sync {
+    fn transport(&self) -> Transport;
+
+    /// Starts the copies, which land in any order and at any time before the next flush ends.
+    fn put(&self, puts: Vec<Put>, hold: Hold) -> impl Future<Output = ()> + Send;
+
+    fn flush(&self) -> impl Future<Output = Result<(), LinkError>> + Send;
+
+    /// Sends a frame, which may overtake puts.
+    fn notify(&self, room: RoomId, frame: Vec<u8>) -> impl Future<Output = ()> + Send;
+
+    /// Fails the connection. Afterwards only what the network already holds can still land.
+    fn sever(&self) -> impl Future<Output = ()> + Send;
+}
+
+/// The sender's end of a room that it has accepted.
+pub struct Sender<'a, O> {
+    station: &'a Station,
+    line: Line,
+    outlet: O,
+    invite: Invite,
+    record: Record,
+    opened: Instant,
+    /// What each part of the manifest was sent from, once it has been.
+    sent: Vec<Option<Sent>>,
+    unflushed_bytes: usize,
+}
+
+#[derive(Clone)]
+struct Sent {
+    entry: Entry,
+    put: Put,
+    hold: Hold,
+}
+
+impl<'a, O: Outlet> Sender<'a, O> {
+    /// Waits for the invitation and connects to its door.
+    pub async fn accept(
+        station: &'a Station,
+        mut line: Line,
+        dialer: &impl Dialer<Outlet = O>,
+    ) -> Result<Self, RoomError> {
+        let opened = Instant::now();
+        let invite: Invite = by(soon(), line.hear()).await?;
+        let outlet = by(soon(), dialer.dial(&invite.door)).await?;
+        // Connecting is lazy. It must be over before there is anything to write, or a late first
+        // put might find another door at the address of one that was closed.
+        if let Err(error) = by(soon(), outlet.flush()).await {
+            outlet.sever().await;
+            return Err(error);
+        }
+        let accept = Accept { sender: station.identity.clone(), transport: outlet.transport() };
+        line.say(&accept);
+        let mut record = Record::new(Side::Sender, invite.room, &invite.request_id);
+        record.receiver = Some((&invite.receiver).into());
+        record.sender = Some((&accept.sender).into());
+        record.transport = Some(accept.transport.name);
+        Ok(Self { station, line, outlet, invite, record, opened, sent: vec![], unflushed_bytes: 0 })
+    }
+
+    /// Sends what the receiver asks for out of `parcels`. Run it to its end: the receiver's pages
+    /// stay in quarantine until it hears that this side has drained.
+    pub async fn send(
+        mut self,
+        parcels: impl Stream<Item = Result<Parcel, String>>,
+    ) -> Result<(), RoomError> {
+        let result = self.deliver(parcels).await;
+        if let (Err(error), Outcome::Aborted) = (&result, self.record.outcome) {
+            self.record.reason = Some(error.to_string());
+            self.write_record();
+        }
+        let failure = result.as_ref().err().map(RoomError::to_string);
+        let drained = self.drain().await;
+        self.line.say(&Report { drained, failure });
+        result
+    }
+
+    async fn deliver(
+        &mut self,
+        parcels: impl Stream<Item = Result<Parcel, String>>,
+    ) -> Result<(), RoomError> {
+        let Destinations { parts } = by(soon(), self.line.hear()).await?;
+        self.put_all(&parts, parcels).await?;
+        let manifest: Vec<Entry> = self.sent.iter().flatten().map(|sent| sent.entry).collect();
+        let contents = manifest::contents(&manifest, &self.station.pools);
+        let bytes = contents.bytes();
+        let mut sentinel = Sentinel {
+            room: self.invite.room,
+            sender_incarnation: self.station.identity.incarnation,
+            round: 0,
+            checksum: contents.checksum.0,
+            manifest,
+        };
+        self.record.contents = Some(contents);
+        loop {
+            self.flush().await?;
+            self.record.outcome = Outcome::Sent;
+            self.write_record();
+            self.outlet.notify(sentinel.room, message::seal(&sentinel)).await;
+            match by(deadline_for(bytes), self.line.hear::<Verdict>()).await?.order {
+                Some(Order::Close(true)) => return Ok(()),
+                Some(Order::Resend(Resend { parts })) => {
+                    sentinel.round += 1;
+                    self.put_again(&parts, sentinel.round).await?;
+                }
+                _ => return Err(RoomError::Withdrawn),
+            }
+        }
+    }
+
+    async fn put_all(
+        &mut self,
+        destinations: &[Destination],
+        parcels: impl Stream<Item = Result<Parcel, String>>,
+    ) -> Result<(), RoomError> {
+        let mut missing = positions(destinations, &self.invite.door)?;
+        self.sent = vec![None; destinations.len()];
+        let (mut parcels, mut next_beat) = (pin!(parcels), Instant::now() + HEARTBEAT);
+        while !missing.is_empty() {
+            let parcel = tokio::select! {
+                biased;
+                verdict = self.line.hear::<Verdict>() => {
+                    return Err(verdict.err().unwrap_or(RoomError::Withdrawn));
+                }
+                () = sleep_until(next_beat) => {
+                    beat(&self.line.outgoing);
+                    next_beat = Instant::now() + HEARTBEAT;
+                    continue;
+                }
+                parcel = parcels.next() => parcel,
+            };
+            let parcel = parcel.ok_or(RoomError::Protocol("it asked for an unknown part"))?;
+            let Parcel { parts, hold } = parcel.map_err(RoomError::Source)?;
+            let mut puts = Vec::new();
+            for (Part { pool, page, bytes: from }, checksum) in parts {
+                let Some(position) = missing.remove(&(pool, page)) else { continue };
+                let Destination { offset, bytes, .. } = destinations[position];
+                if bytes != from.len() as u64 {
+                    return Err(RoomError::Protocol("a destination is not the size of its part"));
+                }
+                let (entry, put) =
+                    (Entry { pool, page, bytes, checksum }, Put { from, to: offset });
+                puts.push(put.clone());
+                self.sent[position] = Some(Sent { entry, put, hold: hold.clone() });
+            }
+            self.put(merged(puts), hold).await;
+        }
+        Ok(())
+    }
+
+    async fn put_again(&mut self, positions: &[u32], round: u32) -> Result<(), RoomError> {
+        if round > super::receiver::MOST_RESENDS || positions.len() > self.sent.len() {
+            return Err(RoomError::Protocol("it asked for too many parts again"));
+        }
+        for &position in positions {
+            let sent = self.sent.get(position as usize).cloned().flatten();
+            let Sent { entry, put, hold } =
+                sent.ok_or(RoomError::Protocol("it asked again for an unknown part"))?;
+            let pool = manifest::pool_name(&self.station.pools, entry.pool);
+            self.record.note_repair(Repair { pool, page: entry.page, round });
+            self.put(vec![put], hold).await;
+        }
+        Ok(())
+    }
+
+    async fn put(&mut self, puts: Vec<Put>, hold: Hold) {
+        self.unflushed_bytes += puts.iter().map(|put| put.from.len()).sum::<usize>();
+        self.outlet.put(puts, hold).await;
+    }
+
+    /// Returns once every put has landed. A connection that cannot say so in time is severed.
+    async fn flush(&mut self) -> Result<(), RoomError> {
+        let deadline = deadline_for(std::mem::take(&mut self.unflushed_bytes) as u64);
+        let flushed = {
+            let mut flushed = pin!(by(deadline, self.outlet.flush()));
+            loop {
+                match tokio::time::timeout(HEARTBEAT, &mut flushed).await {
+                    Ok(flushed) => break flushed,
+                    Err(_) => beat(&self.line.outgoing),
+                }
+            }
+        };
+        if flushed.is_err() {
+            self.outlet.sever().await;
+        }
+        flushed
+    }
+
+    /// Whether no write of this room can land any more.
+    async fn drain(&mut self) -> bool {
+        // Shared memory has no network to hold a write back, so severing is enough there.
+        self.flush().await.is_ok() || self.outlet.transport().shares_memory
+    }
+
+    fn write_record(&mut self) {
+        self.record.stamp(self.opened.elapsed());
+        self.station.journal.write(&self.record);
+    }
+}
+
+fn beat(line: &mpsc::Sender<Vec<u8>>) {
+    // Half of the line stays free, so that a receiver that was deaf still finds the last report.
+    if line.capacity() > Line::CAPACITY / 2 {
+        let _ = line.try_send(message::seal(&Report::default()));
+    }
+}
+
+fn deadline_for(bytes: u64) -> Instant {
+    soon() + Duration::from_secs_f64(bytes as f64 / SLOWEST_BYTES_PER_SECOND)
+}
+
+/// Where each pool and page stands in the list, once the list is known to be sound.
+fn positions(
+    destinations: &[Destination],
+    door: &Door,
+) -> Result<HashMap<(u32, u32), usize>, RoomError> {
+    let mut positions = HashMap::new();
+    for (position, part) in destinations.iter().enumerate() {
+        if part.offset.checked_add(part.bytes).is_none_or(|end| end > door.pool_bytes) {
+            return Err(RoomError::Protocol("a destination lies outside its pool"));
+        }
+        if positions.insert((part.pool, part.page), position).is_some() {
+            return Err(RoomError::Protocol("a part has two destinations"));
+        }
+    }
+    Ok(positions)
+}
+
+/// Joins the copies that are adjacent on both sides.
+fn merged(mut puts: Vec<Put>) -> Vec<Put> {
+    puts.sort_unstable_by_key(|put| put.from.start);
+    puts.dedup_by(|next, run| {
+        let adjacent = run.from.end == next.from.start && run.to + run.from.len() as u64 == next.to;
+        if adjacent {
+            run.from.end = next.from.end;
+        }
+        adjacent
+    });
+    puts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_merge_only_where_both_sides_are_adjacent() {
+        let put = |from, to| Put { from, to };
+        let puts = vec![put(8..12, 108), put(0..4, 100), put(12..16, 0), put(4..8, 104)];
+        assert_eq!(merged(puts), [put(0..12, 100), put(12..16, 0)]);
+        assert_eq!(merged(vec![put(0..4, 0), put(8..12, 4)]).len(), 2);
+    }
+
+    #[test]
+    fn destinations_outside_the_pool_or_named_twice_are_refused() {
+        let door = Door { pool_bytes: 100, ..Door::default() };
+        let part = |page, offset, bytes| Destination { pool: 0, page, offset, bytes };
+        assert!(positions(&[part(0, 0, 50), part(1, 50, 50)], &door).is_ok());
+        for bad in [part(1, 51, 50), part(1, u64::MAX, 2), part(0, 50, 50)] {
+            assert!(positions(&[part(0, 0, 50), bad], &door).is_err());
+        }
+    }
+}
