@@ -96,6 +96,10 @@ impl Engine {
         &self.pool
     }
 
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
     /// The most tokens in one sequence: the context, or the whole pool if that is smaller.
     pub fn max_context(&self) -> usize {
         self.max_context

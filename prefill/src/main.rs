@@ -1,1 +1,92 @@
-fn main() {}
+//! Computes prompts, and writes their pages into the pools of the decode workers that ask.
+
+use std::{pin::Pin, process::ExitCode, sync::Arc, time::Duration};
+
+use baton_engine::{Chunk, Fingerprint, Updates};
+use baton_proto::{
+    MESSAGE_BYTES, Open, Role, RoomReply, RoomRequest,
+    prefill_server::{Prefill, PrefillServer},
+    room_request::Message,
+};
+use baton_transfer::room::{Line, Parcel, SILENCE, Sender};
+use baton_worker::{Worker, part_of, status_of};
+use futures::{Stream, StreamExt, stream};
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Result, Status, Streaming, service::Routes};
+
+const STALL_CHECK: Duration = Duration::from_secs(1);
+
+struct Rooms(Arc<Worker>);
+
+fn main() -> ExitCode {
+    baton_worker::run(Role::Prefill, "Computes prompts for Baton's decode workers", |worker| {
+        Routes::new(PrefillServer::new(Rooms(worker)).max_decoding_message_size(MESSAGE_BYTES))
+    })
+}
+
+#[tonic::async_trait]
+impl Prefill for Rooms {
+    type OpenRoomStream = Pin<Box<dyn Stream<Item = Result<RoomReply>> + Send>>;
+
+    async fn open_room(
+        &self,
+        request: Request<Streaming<RoomRequest>>,
+    ) -> Result<Response<Self::OpenRoomStream>> {
+        let (worker, mut requests) = (self.0.clone(), request.into_inner());
+        let Open { tokens, fingerprint } = opening(&mut requests).await?;
+        if let Some(difference) = worker.engine.fingerprint().difference(&Fingerprint(fingerprint))
+        {
+            return Err(Status::failed_precondition(difference));
+        }
+        let link = worker.link.clone().ok_or_else(|| Status::internal("there is no link"))?;
+        let chunks = worker.engine.prefill(tokens).map_err(status_of)?;
+
+        let (outgoing, frames) = mpsc::channel(Line::CAPACITY);
+        let line = Line { outgoing, incoming: Box::new(requests.map(frame_of)) };
+        // In a task of its own, the room drains its puts even if the call is cancelled.
+        let room = tokio::spawn(async move {
+            let sender = Sender::accept(&worker.station, line, &link).await?;
+            sender.send(parcels(&worker, chunks)).await
+        });
+        let failure = stream::once(room)
+            .filter_map(async |ended| Some(Err(Status::aborted(ended.ok()?.err()?.to_string()))));
+        let frames = ReceiverStream::new(frames).map(|frame| Ok(RoomReply { frame }));
+        Ok(Response::new(Box::pin(frames.chain(failure))))
+    }
+}
+
+async fn opening(requests: &mut Streaming<RoomRequest>) -> Result<Open> {
+    let first = timeout(SILENCE, requests.message()).await;
+    match first.or(Err(Status::deadline_exceeded("the room was not opened in time")))?? {
+        Some(RoomRequest { message: Some(Message::Open(open)) }) => Ok(open),
+        _ => Err(Status::invalid_argument("a room's first message must be `open`")),
+    }
+}
+
+fn frame_of(request: Result<RoomRequest>) -> Result<Vec<u8>, String> {
+    match request.map_err(|status| baton_proto::describe(&status))?.message {
+        Some(Message::Frame(frame)) => Ok(frame),
+        _ => Err("a message is not a frame".into()),
+    }
+}
+
+/// Ends in an error if the engine stalls, since the room's heartbeats would hide that.
+fn parcels(worker: &Worker, chunks: Updates<Chunk>) -> impl Stream<Item = Result<Parcel, String>> {
+    stream::unfold(chunks, async |mut chunks| {
+        let parcel = loop {
+            match (timeout(STALL_CHECK, chunks.recv()).await, worker.fault()) {
+                (Ok(chunk), _) => break chunk?.map(parcel_of).map_err(|error| error.to_string()),
+                (Err(_), Some(fault)) => break Err(fault),
+                (Err(_), None) => {}
+            }
+        };
+        Some((parcel, chunks))
+    })
+}
+
+fn parcel_of(Chunk { sealed, .. }: Chunk) -> Parcel {
+    let parts = sealed.iter().flat_map(|sealed| sealed.parts());
+    let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
+    Parcel { parts, hold: Arc::new(sealed) }
+}

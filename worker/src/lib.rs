@@ -1,1 +1,61 @@
+//! What a prefill worker and a decode worker have in common: an engine whose pool is on a link,
+//! and a gRPC server that reports on both.
 
+mod landing;
+mod mapping;
+mod serve;
+mod start;
+mod status;
+
+use std::time::Duration;
+
+use baton_engine::{Engine, Extent, JobError};
+use baton_proto::{ClusterToken, Role};
+use baton_service::{Metrics, Sourced};
+use baton_transfer::{
+    Link,
+    room::{Part, Station},
+};
+pub use landing::Incoming;
+pub use serve::run;
+use tonic::Status;
+
+pub struct Worker {
+    pub settings: Sourced,
+    pub engine: Engine,
+    /// `None` in a cluster without prefill workers.
+    pub link: Option<Link>,
+    pub station: Station,
+    pub token: ClusterToken,
+    role: Role,
+    model_digest: String,
+    metrics: Metrics,
+}
+
+impl Worker {
+    /// Why the engine is doing no work, if that is so.
+    pub fn fault(&self) -> Option<String> {
+        let limit = Duration::from_secs(self.settings.stall_seconds.into());
+        match self.engine.silence() {
+            None => Some("its step loop has died".into()),
+            Some(silence) => (silence > limit)
+                .then(|| format!("its step loop has stalled for {} s", silence.as_secs())),
+        }
+    }
+}
+
+pub fn part_of(Extent { pool, page, bytes }: Extent) -> Part {
+    Part { pool, page, bytes }
+}
+
+pub fn status_of(error: JobError) -> Status {
+    let message = error.to_string();
+    match error {
+        JobError::Invalid(_) => Status::invalid_argument(message),
+        JobError::TooLong { .. } => Status::out_of_range(message),
+        JobError::Overloaded | JobError::QueueTimeout(_) => Status::resource_exhausted(message),
+        JobError::NotFinite(_) => Status::data_loss(message),
+        JobError::Unread(_) => Status::aborted(message),
+        JobError::Stopped => Status::unavailable(message),
+    }
+}

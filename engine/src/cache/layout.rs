@@ -117,7 +117,7 @@ impl Layout {
         self.spec.page_tokens
     }
 
-    pub(crate) fn pages_for(&self, tokens: usize) -> usize {
+    pub fn pages_for(&self, tokens: usize) -> usize {
         tokens.div_ceil(self.page_tokens())
     }
 

@@ -1,0 +1,155 @@
+//! One child process, from its start through its restarts to its end.
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    net::SocketAddr,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use baton_service::LISTENING_ON;
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, ChildStderr, Command},
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+
+use super::Error;
+
+const LISTEN_TIMEOUT: Duration = Duration::from_secs(30);
+const STOP_GRACE: Duration = Duration::from_secs(4);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+pub struct Launch {
+    pub role: &'static str,
+    pub name: String,
+    pub arguments: Vec<OsString>,
+    /// Once a daemon has a port it keeps it, since the others know it by that.
+    pub port: u16,
+    pub token: String,
+}
+
+pub struct Daemon {
+    pub address: SocketAddr,
+    launch: Launch,
+    process: Process,
+}
+
+struct Process {
+    child: Child,
+    /// Gives the line with which the process failed, if there was one.
+    log: JoinHandle<Option<String>>,
+}
+
+impl Daemon {
+    /// Returns when it has its port. It may still be loading then.
+    pub async fn start(mut launch: Launch) -> Result<Self, Error> {
+        let (process, address) = launch.spawn().await?;
+        launch.port = address.port();
+        Ok(Self { address, launch, process })
+    }
+
+    /// Resolves if it exits.
+    pub async fn stillbirth(&mut self) -> Error {
+        Error::Stillborn { reason: self.process.exit().await, name: self.launch.name.clone() }
+    }
+
+    pub async fn keep_alive(&mut self) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let started = Instant::now();
+            let reason = self.process.exit().await;
+            tracing::warn!("{} has stopped, and is being restarted: {reason}", self.launch.name);
+            // Only a process that fails by itself is a sign that the next one will.
+            let failed = self.process.child.wait().await.is_ok_and(|end| end.code() == Some(1));
+            if !failed && started.elapsed() > pause {
+                pause = FIRST_PAUSE;
+            }
+            self.process = loop {
+                sleep(pause).await;
+                pause = (pause * 2).min(LONGEST_PAUSE);
+                match self.launch.spawn().await {
+                    Ok((process, _)) => break process,
+                    Err(error) => tracing::warn!("{error}"),
+                }
+            };
+        }
+    }
+
+    pub async fn stop(&mut self) {
+        let child = &mut self.process.child;
+        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+            // A frozen process cannot obey until it is woken.
+            let _ = kill_process(pid, Signal::TERM).and(kill_process(pid, Signal::CONT));
+        }
+        if timeout(STOP_GRACE, child.wait()).await.is_err() {
+            let _ = child.kill().await;
+        }
+    }
+}
+
+impl Launch {
+    async fn spawn(&self) -> Result<(Process, SocketAddr), Error> {
+        let binary = format!("baton-{}", self.role);
+        let program = std::env::current_exe().unwrap_or_default().with_file_name(&binary);
+        let mut child = Command::new(&program)
+            .args(&self.arguments)
+            .args([format!("--port={}", self.port), format!("--supervisor={}", std::process::id())])
+            // Any user of the machine can read arguments.
+            .env("BATON_CLUSTER_TOKEN", &self.token)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            // Ctrl-C then reaches only the supervisor, which stops the others in order.
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()
+            .map_err(|source| Error::Spawn { program, source })?;
+        let (output, log) = (child.stdout.take(), tokio::spawn(relay(child.stderr.take(), binary)));
+        let mut process = Process { child, log };
+
+        let announced = timeout(LISTEN_TIMEOUT, async {
+            let mut lines = BufReader::new(output?).lines();
+            let address = lines.next_line().await.ok()??.strip_prefix(LISTENING_ON)?.parse().ok();
+            // UCX logs to standard output.
+            tokio::spawn(async move {
+                while let Ok(Some(line)) = lines.next_line().await {
+                    let _ = writeln!(io::stderr(), "{line}");
+                }
+            });
+            address
+        });
+        let reason = match announced.await {
+            Ok(Some(address)) => return Ok((process, address)),
+            Ok(None) => timeout(STOP_GRACE, process.exit()).await.ok(),
+            Err(_) => None,
+        };
+        let reason = reason.unwrap_or_else(|| "it did not say where it listens".into());
+        Err(Error::Stillborn { name: self.name.clone(), reason })
+    }
+}
+
+impl Process {
+    /// Waits for the process to end, and says why it did. It can finish only once.
+    async fn exit(&mut self) -> String {
+        let status = self.child.wait().await.map_or_else(|e| e.to_string(), |end| end.to_string());
+        (&mut self.log).await.ok().flatten().unwrap_or(status)
+    }
+}
+
+/// Copies a child's log to ours, but keeps back its last words: several children often share them.
+async fn relay(log: Option<ChildStderr>, binary: String) -> Option<String> {
+    let (mut lines, prefix, mut failure) = (BufReader::new(log?).split(b'\n'), binary + ": ", None);
+    while let Ok(Some(line)) = lines.next_segment().await {
+        let line = String::from_utf8_lossy(&line);
+        match line.strip_prefix(&prefix) {
+            Some(reason) => failure = Some(reason.to_owned()),
+            None => drop(writeln!(io::stderr(), "{line}")),
+        }
+    }
+    failure
+}

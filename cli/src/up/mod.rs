@@ -1,0 +1,124 @@
+//! `baton up`: a router and its workers as processes on this machine.
+
+mod daemon;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use baton_service::{Files, ModelError, ModelFolder, ROUTER_PORT, ServiceError, Sourced};
+use daemon::{Daemon, Launch};
+use futures::future::{join_all, select_all};
+
+const HEALTH_POLL: Duration = Duration::from_millis(25);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Service(#[from] ServiceError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error("cannot run {program}, which must be beside `baton`: {source}")]
+    Spawn { program: PathBuf, source: io::Error },
+    #[error("{name} did not start: {reason}")]
+    Stillborn { name: String, reason: String },
+    #[error("it starts its own workers; give --{0}-workers to baton-router instead")]
+    OtherWorkers(&'static str),
+}
+
+pub fn run(settings: Sourced) -> Result<(), Error> {
+    for (role, named) in
+        [("prefill", &settings.prefill_workers), ("decode", &settings.decode_workers)]
+    {
+        named.is_empty().then_some(()).ok_or(Error::OtherWorkers(role))?;
+    }
+    // Found out now, rather than after a download.
+    drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.api_key))?);
+    ModelFolder::find(&settings.model, Files::All)?;
+
+    // Children are told to die with the thread that started them, so that must be this one.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(ServiceError::from)?;
+    let result = runtime.block_on(async {
+        let (termination, mut daemons) = (baton_service::termination()?, Vec::new());
+        let result = tokio::select! {
+            result = supervise(&settings, &mut daemons) => result,
+            () = termination => Ok(()),
+        };
+        // The router goes first, so that it does not report its workers lost.
+        if let Some(mut last) = daemons.pop() {
+            last.stop().await;
+        }
+        join_all(daemons.iter_mut().map(Daemon::stop)).await;
+        result
+    });
+    runtime.shutdown_background();
+    result
+}
+
+/// Returns only if the cluster cannot start.
+async fn supervise(settings: &Sourced, daemons: &mut Vec<Daemon>) -> Result<(), Error> {
+    let token = settings.cluster_token.clone();
+    let token = token.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
+    let launch = |role, name, flags: Vec<String>, port| {
+        // Our own flags come first, so that those added here override them.
+        let inherited = std::env::args_os().skip(2);
+        let arguments = inherited.chain(flags.into_iter().map(OsString::from)).collect();
+        Daemon::start(Launch { role, name, arguments, port, token: token.clone() })
+    };
+
+    let mut router_flags = Vec::new();
+    for (role, count) in [("prefill", settings.prefill), ("decode", settings.decode)] {
+        for name in (0..count).map(|number| format!("{role}-{number}")) {
+            let flags = vec!["--host=127.0.0.1".into(), format!("--worker-id={name}")];
+            let worker = launch(role, name, flags, 0).await?;
+            router_flags.push(format!("--{role}-workers={}", worker.address));
+            daemons.push(worker);
+        }
+    }
+    let port = settings.port.unwrap_or(ROUTER_PORT);
+    let router = launch("router", "router".into(), router_flags, port).await?;
+    let url = format!("http://{}", reachable(router.address));
+    daemons.push(router);
+
+    let exits = select_all(daemons.iter_mut().map(|daemon| Box::pin(daemon.stillbirth())));
+    tokio::select! {
+        (error, ..) = exits => return Err(error),
+        () = healthy(&url) => welcome(&url, settings),
+    }
+    join_all(daemons.iter_mut().map(Daemon::keep_alive)).await;
+    Ok(())
+}
+
+async fn healthy(url: &str) {
+    loop {
+        let request = ureq::get(&format!("{url}/health")).timeout(Duration::from_secs(5));
+        if tokio::task::spawn_blocking(|| request.call().is_ok()).await.unwrap_or(false) {
+            return;
+        }
+        tokio::time::sleep(HEALTH_POLL).await;
+    }
+}
+
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    address
+}
+
+fn welcome(url: &str, settings: &Sourced) {
+    let key =
+        settings.api_key.as_ref().map_or("", |_| " -H \"Authorization: Bearer $BATON_API_KEY\"");
+    let body = r#"{"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 64}"#;
+    let _ = writeln!(
+        io::stdout(),
+        "Baton is ready at {url}\nTry:\n  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'",
+    );
+}

@@ -1,0 +1,123 @@
+//! Gets a prompt's pages from a prefill worker.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use baton_engine::{JobError, Verified};
+use baton_proto::Open;
+use baton_transfer::{
+    Link,
+    room::{Receiver, RoomError, RoomId},
+};
+use baton_worker::{Incoming, Worker};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::peer::Peer;
+
+/// How many prefill workers are tried for one prompt.
+const MOST_TRIES: usize = 2;
+/// Peers without rooms are forgotten when there are more than this.
+const MOST_PEERS: usize = 256;
+
+pub struct Rooms {
+    worker: Arc<Worker>,
+    peers: Mutex<HashMap<String, Arc<Peer>>>,
+    opened: AtomicU64,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    /// Computing the pages here would fail too.
+    #[error(transparent)]
+    Job(#[from] JobError),
+    #[error(transparent)]
+    Room(#[from] RoomError),
+}
+
+impl Rooms {
+    pub fn new(worker: Arc<Worker>) -> Self {
+        Self { worker, peers: Mutex::default(), opened: AtomicU64::new(0) }
+    }
+
+    /// The verified pages of `tokens`, or `None` if this worker is to compute them.
+    pub async fn fetch(
+        &self,
+        tokens: Vec<u32>,
+        addresses: &[String],
+        request_id: &str,
+    ) -> Result<Option<Verified>, JobError> {
+        let locally = |reason| {
+            metrics::counter!("baton_local_prefills_total", "reason" => reason).increment(1);
+            Ok(None)
+        };
+        if tokens.is_empty() || tokens.len() < self.worker.settings.local_prefill_below {
+            return locally("short_prompt");
+        }
+        let Some(link) = self.worker.link.as_ref().filter(|_| !addresses.is_empty()) else {
+            return locally("no_prefill_worker");
+        };
+        for address in addresses.iter().take(MOST_TRIES) {
+            match self.fetch_from(self.peer(address), link, &tokens, request_id).await {
+                Ok(pages) => return Ok(Some(pages)),
+                Err(Failure::Job(error)) => return Err(error),
+                Err(Failure::Room(error)) => {
+                    let error = error.to_string();
+                    tracing::warn!(request_id, prefill = address, error, "a room failed");
+                }
+            }
+        }
+        locally("room_failed")
+    }
+
+    async fn fetch_from(
+        &self,
+        peer: Arc<Peer>,
+        link: &Link,
+        tokens: &[u32],
+        request_id: &str,
+    ) -> Result<Verified, Failure> {
+        let (worker, request_id) = (self.worker.clone(), request_id.to_owned());
+        let page_count = worker.engine.pool().layout().pages_for(tokens.len());
+        let permit = peer.allow(page_count).await.ok_or(RoomError::Silent)?;
+        let pages = Incoming(worker.engine.reserve(tokens.len()).await?);
+
+        let number = self.opened.fetch_add(1, Ordering::Relaxed);
+        let room = RoomId { incarnation: worker.station.identity.incarnation, number };
+        let inlet = link.inlet(&peer.address, room).await.map_err(RoomError::from)?;
+        let open =
+            Open { tokens: tokens.into(), fingerprint: worker.engine.fingerprint().0.clone() };
+        let line = peer.line(open, &worker.token);
+        let line = line.map_err(|status| RoomError::HungUp(status.message().into()))?;
+
+        // The room outlives this call, for as long as its pages are in quarantine.
+        let (answer, answered) = oneshot::channel();
+        let receiving = tokio::spawn(async move {
+            let receiver = Receiver::invite(&worker.station, line, inlet, room, &request_id);
+            receiver.receive(pages, answer).await;
+            drop(permit);
+        });
+        let result = answered.await.unwrap_or(Err(RoomError::Withdrawn));
+        if matches!(result, Err(RoomError::Silent)) {
+            tokio::spawn(async move { peer.shun_during(receiving).await });
+        }
+        let (pages, transport) = result?;
+        link.note_transport(transport);
+        Ok(pages)
+    }
+
+    fn peer(&self, address: &str) -> Arc<Peer> {
+        let mut peers = self.peers.lock();
+        if peers.len() > MOST_PEERS {
+            peers.retain(|_, peer| Arc::strong_count(peer) > 1);
+        }
+        let most_pages = self.worker.engine.pool().usage().total.div_ceil(2);
+        let new = || Arc::new(Peer::new(address, most_pages));
+        peers.entry(address.into()).or_insert_with(new).clone()
+    }
+}

@@ -1,0 +1,138 @@
+//! Lets a request in, and reads its JSON.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::extract::{FromRequest, Request};
+use futures::StreamExt;
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::RequestId;
+use crate::{
+    Router,
+    error::{ApiError, clipped},
+};
+
+/// A million tokens of text take about 5 MB, and six times that if JSON escapes every character.
+const LARGEST_BODY: usize = 32 << 20;
+const BODY_SECONDS: u64 = 60;
+
+/// A request that has a place in the queue.
+pub struct Admitted {
+    pub router: Arc<Router>,
+    pub id: String,
+    pub place: OwnedSemaphorePermit,
+    body: Vec<u8>,
+}
+
+impl FromRequest<Arc<Router>> for Admitted {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, router: &Arc<Router>) -> Result<Self, ApiError> {
+        let id = request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
+        let place = router.take_place();
+        // A refused body is read too, or a client that is still sending would see only a reset.
+        let reading = read(request, if place.is_ok() { LARGEST_BODY } else { 0 });
+        let body = tokio::time::timeout(Duration::from_secs(BODY_SECONDS), reading).await;
+        let place = place?;
+        let body = body.or(Err(ApiError::BodyTooSlow(BODY_SECONDS)))??;
+        Ok(Self { router: router.clone(), id, place, body })
+    }
+}
+
+async fn read(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
+    let (mut chunks, mut body, mut seen) = (request.into_body().into_data_stream(), Vec::new(), 0);
+    while let Some(chunk) = chunks.next().await.filter(|_| seen <= 2 * LARGEST_BODY) {
+        let chunk = chunk.map_err(|error| ApiError::Body(format!("was cut off: {error}")))?;
+        seen += chunk.len();
+        if seen <= limit {
+            body.extend_from_slice(&chunk);
+        }
+    }
+    if seen <= limit { Ok(body) } else { Err(ApiError::BodyTooLarge(LARGEST_BODY)) }
+}
+
+impl Admitted {
+    /// Parses the body and runs `prepare` on it, on a thread that streams do not depend on.
+    pub async fn prepare<T: Send + 'static>(
+        &mut self,
+        prepare: fn(&Router, &Value) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let (router, body) = (self.router.clone(), std::mem::take(&mut self.body));
+        let turn = router.preparers.clone().acquire_owned().await;
+        let prepared = tokio::task::spawn_blocking(move || {
+            let (_turn, body) = (turn, parse(body)?);
+            check_model(&router, &body)?;
+            prepare(&router, &body)
+        });
+        prepared.await.unwrap_or_else(|error| Err(ApiError::Failed(error.to_string())))
+    }
+}
+
+/// Reads the fields that `T` has and ignores the rest. An error names its field.
+pub fn fields<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(body)
+        .map_err(|error| ApiError::field(error.path(), format!("is wrong: {}", error.inner())))
+}
+
+fn parse(mut body: Vec<u8>) -> Result<Value, ApiError> {
+    replace_lone_surrogates(&mut body);
+    match serde_json::from_slice(&body) {
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => Err(ApiError::Body("must be a JSON object".into())),
+        Err(error) => Err(ApiError::Body(format!("is not valid JSON: {error}"))),
+    }
+}
+
+/// JavaScript clients send half of a pair when they cut a string. It becomes U+FFFD.
+fn replace_lone_surrogates(json: &mut [u8]) {
+    let unit_at = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(skipped) = json.get(at..).and_then(|rest| rest.iter().position(|&b| b == b'\\'))
+    {
+        at += skipped;
+        at += match (unit_at(json, at), unit_at(json, at + 6)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => 12,
+            (Some(0xD800..0xE000), _) => {
+                json[at..at + 6].copy_from_slice(b"\\ufffd");
+                6
+            }
+            _ => 2,
+        };
+    }
+}
+
+fn check_model(router: &Router, body: &Value) -> Result<(), ApiError> {
+    #[derive(Deserialize)]
+    struct Named {
+        model: Option<String>,
+    }
+    match fields::<Named>(body)?.model {
+        Some(asked) if !asked.is_empty() => router.check_model_name(&asked),
+        _ => Ok(()),
+    }
+}
+
+impl Router {
+    pub(super) fn check_model_name(&self, asked: &str) -> Result<(), ApiError> {
+        if asked == self.model.name {
+            return Ok(());
+        }
+        Err(ApiError::UnknownModel { asked: clipped(asked), served: self.model.name.clone() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_lone_halves_of_surrogate_pairs_are_replaced() {
+        let body = parse(br#"{"a": "\ud83d\ud83d\ude42\\ud83d\ude42\u00e9"}"#.into()).unwrap();
+        assert_eq!(body["a"], "\u{FFFD}🙂\\ud83d\u{FFFD}é");
+    }
+}

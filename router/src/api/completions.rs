@@ -1,0 +1,102 @@
+//! `POST /v1/completions`.
+
+use axum::response::Response;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    body::{Admitted, fields},
+    options::{Asked, MOST_CHOICES, MOST_LOGPROBS, Options, at_most, token_ids, within},
+    respond::{Dialect, Passage, Wishes, Writer, respond},
+};
+use crate::{Router, cluster::Limits, error::ApiError, reply::Job};
+
+/// OpenAI's default for this route.
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+const DIALECT: Dialect = Dialect {
+    id_prefix: "cmpl",
+    whole_object: "text_completion",
+    event_object: "text_completion",
+    choice,
+    shares_prompt: false,
+};
+
+#[derive(Deserialize)]
+struct Request {
+    logprobs: Option<i64>,
+    add_special_tokens: Option<bool>,
+    best_of: Option<i64>,
+    n: Option<i64>,
+}
+
+pub async fn complete(mut request: Admitted) -> Result<Response, ApiError> {
+    let prepared = request.prepare(prepare).await?;
+    respond(request, prepared, &DIALECT).await
+}
+
+fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
+    let (options, limits) = (Options::read(body)?, router.cluster.limits()?);
+    let Request { logprobs, add_special_tokens, best_of, n } = fields(body)?;
+    if best_of.is_some_and(|best_of| best_of > n.unwrap_or(1)) {
+        return Err(ApiError::field("best_of", "is supported only if it equals `n`"));
+    }
+    let logprobs =
+        logprobs.map(|count| within("logprobs", count, 0..=MOST_LOGPROBS)).transpose()?;
+    let prompts = match &body["prompt"] {
+        Value::Array(batch) if batch.first().is_some_and(|first| !first.is_number()) => batch,
+        one => std::slice::from_ref(one),
+    };
+    at_most("prompt", prompts.len(), MOST_CHOICES)?;
+    let encode = |prompt| encode(router, limits, prompt, add_special_tokens != Some(false));
+    let asked = Asked {
+        prompts: prompts.iter().map(encode).collect::<Result<_, _>>()?,
+        prompt_field: "prompt",
+        default_max_tokens: DEFAULT_MAX_TOKENS,
+        logprobs: logprobs.map(|count| count as u32),
+        starts_text: false,
+    };
+    Ok((options.job(router, limits, asked)?, options.wishes()))
+}
+
+fn encode(
+    router: &Router,
+    limits: Limits,
+    prompt: &Value,
+    add_special_tokens: bool,
+) -> Result<Vec<u32>, ApiError> {
+    if let Some(text) = prompt.as_str() {
+        let encode = |text: &str| router.model.vocabulary.encode(text, add_special_tokens);
+        return limits.encode(router, "prompt", text, encode);
+    }
+    let rule = "must be a string, a list of token ids, or a list of either";
+    let ids = Vec::<i64>::deserialize(prompt).map_err(|_| ApiError::field("prompt", rule))?;
+    token_ids("prompt", &ids, limits.vocabulary)
+}
+
+fn choice(writer: &Writer, passage: &Passage) -> Value {
+    let logprobs = writer.job.sampling.logprobs.map(|_| logprobs(writer, passage));
+    json!({"text": passage.text, "logprobs": logprobs})
+}
+
+fn logprobs(writer: &Writer, Passage { tokens, offset, .. }: &Passage) -> Value {
+    let names: Vec<_> = tokens.iter().map(|token| writer.token_name(token.token)).collect();
+    let offsets = names
+        .iter()
+        .scan(*offset, |next, name| Some(std::mem::replace(next, *next + name.chars().count())));
+    let tops = tokens.iter().map(|token| {
+        let top = token.top.iter().map(|top| (top.token, top.logprob));
+        let mut named = serde_json::Map::new();
+        // Tokens that are not whole characters can share a name; the likeliest keeps it.
+        for (id, logprob) in top.chain([(token.token, token.logprob())]) {
+            named.entry(writer.token_name(id)).or_insert(logprob.into());
+        }
+        Value::Object(named)
+    });
+    json!({
+        "text_offset": offsets.collect::<Value>(),
+        "tokens": names,
+        "token_logprobs": tokens.iter().map(|token| token.logprob()).collect::<Value>(),
+        "top_logprobs": tops.collect::<Value>(),
+    })
+}

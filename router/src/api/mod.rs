@@ -1,0 +1,109 @@
+//! The HTTP routes, and what all of them share: the key, the request id and the shape of errors.
+
+mod body;
+mod chat;
+mod completions;
+mod exposition;
+mod messages;
+mod options;
+mod respond;
+mod status;
+mod tokens;
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{MatchedPath, Request, State},
+    http::{HeaderMap, HeaderValue, StatusCode, header},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use serde_json::{Value, json};
+use subtle::ConstantTimeEq;
+
+use crate::{Router, error::ApiError};
+
+const REQUEST_ID: &str = "x-request-id";
+const LONGEST_REQUEST_ID: usize = 128;
+
+/// The client's own if it sent a plain one, or else a new one.
+#[derive(Clone)]
+struct RequestId(String);
+
+pub fn routes(router: Arc<Router>) -> axum::Router {
+    axum::Router::new()
+        .route("/v1/chat/completions", post(chat::complete))
+        .route("/v1/completions", post(completions::complete))
+        .route("/v1/models", get(status::models))
+        .route("/v1/models/{*name}", get(status::model))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/workers", get(status::workers))
+        .route("/metrics", get(status::metrics))
+        .route("/server_info", get(status::server_info))
+        .route_layer(middleware::from_fn_with_state(router.clone(), authorize))
+        .route("/health", get(status::health))
+        .fallback(async || ApiError::NoRoute)
+        .method_not_allowed_fallback(async || ApiError::WrongMethod)
+        .layer(middleware::from_fn(identify))
+        .with_state(router)
+}
+
+async fn identify(mut request: Request, next: Next) -> Response {
+    let plain = |id: &&str| {
+        (1..=LONGEST_REQUEST_ID).contains(&id.len())
+            && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
+    };
+    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(plain);
+    let id = given.map_or_else(|| format!("{:032x}", rand::random::<u128>()), String::from);
+    let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str);
+    let route = route.to_owned();
+    request.extensions_mut().insert(RequestId(id.clone()));
+
+    let mut response = next.run(request).await;
+    let status = response.status().as_str().to_owned();
+    metrics::counter!("baton_requests_total", "route" => route, "status" => status).increment(1);
+    set_header(&mut response, REQUEST_ID, &id);
+    response
+}
+
+async fn authorize(State(router): State<Arc<Router>>, request: Request, next: Next) -> Response {
+    match &router.settings.api_key {
+        Some(key) if !carries_key(request.headers(), key) => ApiError::Unauthorized.into_response(),
+        _ => next.run(request).await,
+    }
+}
+
+fn carries_key(headers: &HeaderMap, key: &str) -> bool {
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
+    });
+    let given = [bearer, headers.get("x-api-key").map(HeaderValue::as_bytes)];
+    given.into_iter().flatten().any(|given| given.ct_eq(key.as_bytes()).into())
+}
+
+/// A value that a header cannot hold is left out.
+fn set_header(response: &mut Response, name: &'static str, value: &str) {
+    if let Ok(value) = HeaderValue::from_str(value) {
+        response.headers_mut().insert(name, value);
+    }
+}
+
+fn error_body(error: &ApiError) -> Value {
+    let (_, kind, code) = error.kind();
+    json!({"error": {"message": error.to_string(), "type": kind, "param": error.param(), "code": code}})
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let (status, ..) = self.kind();
+        let mut response = (status, Json(error_body(&self))).into_response();
+        if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status) {
+            set_header(&mut response, "retry-after", "1");
+        }
+        response
+    }
+}

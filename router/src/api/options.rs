@@ -1,0 +1,256 @@
+//! The fields that chat completions and plain completions share, and their limits.
+
+use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive};
+
+use baton_proto::Sampling;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::respond::Wishes;
+use crate::{Router, cluster::Limits, error::ApiError, reply::Job, text::Stops};
+
+pub const MOST_CHOICES: usize = 128;
+pub const MOST_LOGPROBS: i64 = 20;
+const MOST_STOPS: usize = 64;
+const LONGEST_STOP_BYTES: usize = 1024;
+const MOST_LISTED_TOKENS: usize = 4096;
+
+/// Fields of other servers that would change the reply, and so must not be ignored.
+const UNSUPPORTED: [&str; 14] = [
+    "allowed_token_ids",
+    "bad_words",
+    "continue_final_message",
+    "echo",
+    "guided_choice",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
+    "min_tokens",
+    "prompt_logprobs",
+    "structured_outputs",
+    "suffix",
+    "truncate_prompt_tokens",
+    "use_beam_search",
+];
+
+#[derive(Deserialize)]
+pub struct Options {
+    max_tokens: Option<i64>,
+    max_completion_tokens: Option<i64>,
+    n: Option<i64>,
+    seed: Option<serde_json::Number>,
+    temperature: Option<f64>,
+    top_p: Option<f64>,
+    top_k: Option<i64>,
+    min_p: Option<f64>,
+    presence_penalty: Option<f64>,
+    frequency_penalty: Option<f64>,
+    repetition_penalty: Option<f64>,
+    logit_bias: Option<BTreeMap<String, f64>>,
+    #[serde(default)]
+    stop: Value,
+    stop_token_ids: Option<Vec<i64>>,
+    ignore_eos: Option<bool>,
+    include_stop_str_in_output: Option<bool>,
+    skip_special_tokens: Option<bool>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    return_token_ids: Option<bool>,
+    return_tokens_as_token_ids: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+/// What an API has made of its own fields.
+pub struct Asked {
+    pub prompts: Vec<Vec<u32>>,
+    pub prompt_field: &'static str,
+    pub default_max_tokens: usize,
+    pub logprobs: Option<u32>,
+    pub starts_text: bool,
+}
+
+impl Options {
+    pub fn read(body: &Value) -> Result<Self, ApiError> {
+        let format = &body["response_format"];
+        if !format.is_null() && format["type"] != "text" {
+            return Err(ApiError::field("response_format", "is supported only with type \"text\""));
+        }
+        match UNSUPPORTED.into_iter().find(|field| is_set(&body[field])) {
+            Some(field) => Err(ApiError::field(field, "is not supported")),
+            None => super::body::fields(body),
+        }
+    }
+
+    pub fn wishes(&self) -> Wishes {
+        let usage = self.stream_options.as_ref().and_then(|options| options.include_usage);
+        Wishes {
+            stream: self.stream == Some(true),
+            streamed_usage: usage == Some(true),
+            token_ids: self.return_token_ids == Some(true),
+            tokens_as_ids: self.return_tokens_as_token_ids == Some(true),
+        }
+    }
+
+    pub fn job(&self, router: &Router, limits: Limits, asked: Asked) -> Result<Job, ApiError> {
+        let Asked { prompts, prompt_field, default_max_tokens, logprobs, starts_text } = asked;
+        prompts.iter().try_for_each(|prompt| limits.check_prompt(prompt_field, prompt.len()))?;
+        let most_choices = (MOST_CHOICES / prompts.len().max(1)) as i64;
+        let max_tokens = match (self.max_completion_tokens, self.max_tokens) {
+            (Some(tokens), _) => at_least_one("max_completion_tokens", tokens)?,
+            (None, Some(tokens)) => at_least_one("max_tokens", tokens)?,
+            (None, None) => default_max_tokens,
+        };
+        let listed = self.stop_token_ids.as_deref().unwrap_or_default();
+        at_most("stop_token_ids", listed.len(), MOST_LISTED_TOKENS)?;
+        let mut stop_tokens = token_ids("stop_token_ids", listed, limits.vocabulary)?;
+        if self.ignore_eos != Some(true) {
+            stop_tokens.extend(&router.model.end_tokens);
+        }
+        Ok(Job {
+            prompts,
+            choices_per_prompt: within("n", self.n.unwrap_or(1), 1..=most_choices)? as usize,
+            max_tokens,
+            context: limits.context,
+            sampling: Sampling { logprobs, ..self.sampling(router, limits)? },
+            stop_tokens,
+            stops: Stops::new(self.stop_strings()?, self.include_stop_str_in_output == Some(true)),
+            skips_special_tokens: self.skip_special_tokens != Some(false),
+            starts_text,
+        })
+    }
+
+    fn sampling(&self, router: &Router, limits: Limits) -> Result<Sampling, ApiError> {
+        let model = &router.model.defaults;
+        let number = |field, given: Option<f64>, default, range| {
+            within(field, given.unwrap_or(default), range).map(|value| value as f32)
+        };
+        let repetition_penalty = self.repetition_penalty.or(model.repetition_penalty);
+        let top_k = self.top_k.or(model.top_k).unwrap_or(0);
+        Ok(Sampling {
+            seed: self.seed()?,
+            temperature: number(
+                "temperature",
+                self.temperature.or(model.temperature),
+                1.,
+                0.0..=2.,
+            )?,
+            top_k: within("top_k", top_k, -1..=u32::MAX.into())?.max(0) as u32,
+            top_p: number("top_p", self.top_p.or(model.top_p), 1., 0.0..=1.)?,
+            min_p: number("min_p", self.min_p.or(model.min_p), 0., 0.0..=1.)?,
+            presence_penalty: number("presence_penalty", self.presence_penalty, 0., -2.0..=2.)?,
+            frequency_penalty: number("frequency_penalty", self.frequency_penalty, 0., -2.0..=2.)?,
+            repetition_penalty: number("repetition_penalty", repetition_penalty, 1., 0.01..=100.)?,
+            logit_bias: self.logit_bias(limits.vocabulary)?,
+            logprobs: None,
+        })
+    }
+
+    /// The router draws a missing seed, so that any worker can continue the reply.
+    fn seed(&self) -> Result<u64, ApiError> {
+        let Some(seed) = &self.seed else { return Ok(rand::random()) };
+        let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+        seed.ok_or_else(|| ApiError::field("seed", "must be an integer of at most 64 bits"))
+    }
+
+    fn logit_bias(&self, vocabulary: u32) -> Result<BTreeMap<u32, f32>, ApiError> {
+        const FIELD: &str = "logit_bias";
+        let Some(biases) = &self.logit_bias else { return Ok(BTreeMap::new()) };
+        at_most(FIELD, biases.len(), MOST_LISTED_TOKENS)?;
+        let entry = |(key, &bias): (&String, &f64)| {
+            let id =
+                key.parse().map_err(|_| ApiError::field(FIELD, "must have token ids as keys"))?;
+            Ok((token_id(FIELD, id, vocabulary)?, within(FIELD, bias, -100.0..=100.0)? as f32))
+        };
+        biases.iter().map(entry).collect()
+    }
+
+    fn stop_strings(&self) -> Result<Vec<String>, ApiError> {
+        let strings = match &self.stop {
+            Value::Null => &[],
+            Value::Array(strings) => strings.as_slice(),
+            one => std::slice::from_ref(one),
+        };
+        at_most("stop", strings.len(), MOST_STOPS)?;
+        let string = |value: &Value| {
+            let text = value.as_str().filter(|text| text.len() <= LONGEST_STOP_BYTES);
+            let rule = format!("must be strings of at most {LONGEST_STOP_BYTES} bytes");
+            text.map(String::from).ok_or_else(|| ApiError::field("stop", rule))
+        };
+        strings.iter().filter(|&value| value != "").map(string).collect()
+    }
+}
+
+impl Limits {
+    fn check_prompt(self, field: &'static str, tokens: usize) -> Result<(), ApiError> {
+        match tokens {
+            0 => Err(ApiError::field(field, "must have at least 1 token")),
+            _ if tokens < self.context => Ok(()),
+            _ => Err(ApiError::TooLong { field, tokens: tokens.to_string(), limit: self.context }),
+        }
+    }
+
+    /// Runs `encode`, unless the length of `text` already shows that it cannot fit.
+    pub fn encode(
+        self,
+        router: &Router,
+        field: &'static str,
+        text: &str,
+        encode: impl FnOnce(&str) -> Result<Vec<u32>, tokenizers::Error>,
+    ) -> Result<Vec<u32>, ApiError> {
+        let fewest = router.model.vocabulary.fewest_tokens(text);
+        if fewest > self.context {
+            let tokens = format!("at least {fewest}");
+            return Err(ApiError::TooLong { field, tokens, limit: self.context });
+        }
+        encode(text)
+            .map_err(|error| ApiError::field(field, format!("cannot be tokenized: {error}")))
+    }
+}
+
+/// Whether a client means anything by a value.
+pub fn is_set(value: &Value) -> bool {
+    !(value.is_null() || *value == false || *value == 0 || *value == "")
+        && value.as_array().is_none_or(|items| !items.is_empty())
+}
+
+pub fn within<T: PartialOrd + Display>(
+    field: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<T, ApiError> {
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    let (low, high) = range.into_inner();
+    Err(ApiError::field(field, format!("must be from {low} to {high}, and is {value}")))
+}
+
+pub fn at_most(field: &str, count: usize, limit: usize) -> Result<(), ApiError> {
+    if count <= limit {
+        return Ok(());
+    }
+    Err(ApiError::field(field, format!("may have at most {limit} entries, and has {count}")))
+}
+
+pub fn token_ids(field: &str, ids: &[i64], vocabulary: u32) -> Result<Vec<u32>, ApiError> {
+    ids.iter().map(|&id| token_id(field, id, vocabulary)).collect()
+}
+
+fn token_id(field: &str, id: i64, vocabulary: u32) -> Result<u32, ApiError> {
+    u32::try_from(id).ok().filter(|&id| id < vocabulary).ok_or_else(|| {
+        let last = vocabulary.saturating_sub(1);
+        let problem =
+            format!("has token {id}, but the vocabulary has {vocabulary} ids, 0 to {last}");
+        ApiError::field(field, problem)
+    })
+}
+
+fn at_least_one(field: &str, tokens: i64) -> Result<usize, ApiError> {
+    let positive = usize::try_from(tokens).ok().filter(|&tokens| tokens > 0);
+    positive.ok_or_else(|| ApiError::field(field, format!("must be at least 1, and is {tokens}")))
+}

@@ -1,0 +1,66 @@
+//! `POST /tokenize` and `POST /detokenize`, in vLLM's shapes.
+
+use axum::Json;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    body::{Admitted, fields},
+    options::token_ids,
+};
+use crate::{cluster::Limits, error::ApiError};
+
+/// Clients tokenize a text to learn by how much it is too long, so this many contexts may be.
+const CONTEXTS_TOKENIZED: usize = 4;
+
+#[derive(Deserialize)]
+struct Tokenize {
+    prompt: Option<String>,
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Detokenize {
+    tokens: Option<Vec<i64>>,
+}
+
+pub async fn tokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
+    let reply = request.prepare(|router, body| {
+        let (Tokenize { prompt, add_special_tokens }, real) =
+            (fields(body)?, router.cluster.limits()?);
+        let limits = Limits { context: real.context * CONTEXTS_TOKENIZED, ..real };
+        let tokens = match prompt {
+            Some(text) => limits.encode(router, "prompt", &text, |text| {
+                router.model.vocabulary.encode(text, add_special_tokens != Some(false))
+            }),
+            None if body["messages"].is_null() => {
+                Err(ApiError::field("prompt", "or `messages` must be given"))
+            }
+            None => super::messages::prompt(router, limits, body),
+        };
+        let tokens = tokens.map_err(|error| match error {
+            ApiError::TooLong { field, tokens, .. } => {
+                ApiError::TooLong { field, tokens, limit: real.context }
+            }
+            other => other,
+        })?;
+        Ok(json!({"count": tokens.len(), "max_model_len": real.context, "tokens": tokens}))
+    });
+    reply.await.map(Json)
+}
+
+pub async fn detokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
+    let reply = request.prepare(|router, body| {
+        let Detokenize { tokens } = fields(body)?;
+        let tokens =
+            tokens.ok_or_else(|| ApiError::field("tokens", "must be a list of token ids"))?;
+        let (limits, vocabulary) = (router.cluster.limits()?, &router.model.vocabulary);
+        super::options::at_most("tokens", tokens.len(), limits.context * CONTEXTS_TOKENIZED)?;
+        let ids = token_ids("tokens", &tokens, limits.vocabulary.max(vocabulary.size() as u32))?;
+        let first = ids.iter().take(1).map(|&id| vocabulary.first_bytes(id));
+        let pieces: Vec<_> =
+            first.chain(ids.iter().skip(1).map(|&id| vocabulary.bytes(id))).collect();
+        Ok(json!({"prompt": String::from_utf8_lossy(&pieces.concat())}))
+    });
+    reply.await.map(Json)
+}

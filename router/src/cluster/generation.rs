@@ -1,0 +1,105 @@
+//! One reply's tokens, from whichever decode workers it takes to finish it.
+
+use std::sync::Arc;
+
+use baton_proto::{
+    Finish, GenerateReply, GenerateRequest, Role, decode_client::DecodeClient, describe,
+};
+use tonic::{Code, Status, Streaming};
+
+use super::{Cluster, Fingerprint, Lease};
+use crate::error::ApiError;
+
+/// Calls in a row that may fail without a token. More would let one request kill every worker
+/// again and again.
+const MOST_FRUITLESS_CALLS: u32 = 8;
+
+pub struct Generation {
+    cluster: Cluster,
+    /// `generated` grows, so this is always the request that continues the reply.
+    request: GenerateRequest,
+    /// That of the worker that gave the first token. Only its like gives the same reply.
+    fingerprint: Option<Fingerprint>,
+    call: Call,
+    fruitless_calls: u32,
+}
+
+struct Call {
+    decode: Lease,
+    /// Held until the first token.
+    prefill: Option<Lease>,
+    replies: Option<Streaming<GenerateReply>>,
+}
+
+impl Generation {
+    /// Picks a worker. The work starts with the first call to [`Self::next`].
+    pub async fn place(cluster: &Cluster, request: GenerateRequest) -> Result<Self, ApiError> {
+        let call = Call { decode: cluster.decode(None).await?, prefill: None, replies: None };
+        Ok(Self { cluster: cluster.clone(), request, fingerprint: None, call, fruitless_calls: 0 })
+    }
+
+    /// The worker that has the reply now.
+    pub fn worker(&self) -> Arc<baton_proto::WorkerStatus> {
+        self.call.decode.status.clone()
+    }
+
+    /// Must not be called after a token that finishes the reply, nor after an error.
+    pub async fn next(&mut self) -> Result<GenerateReply, ApiError> {
+        loop {
+            match self.next_from_this_worker().await {
+                Ok(reply) => {
+                    let status = &self.call.decode.status;
+                    self.fingerprint.get_or_insert_with(|| status.fingerprint.clone());
+                    (self.call.prefill, self.fruitless_calls) = (None, 0);
+                    self.request.generated.push(reply.token);
+                    if reply.finish() != Finish::Unspecified {
+                        self.call.replies = None;
+                    }
+                    return Ok(reply);
+                }
+                Err(status) => self.move_on(&status).await?,
+            }
+        }
+    }
+
+    async fn next_from_this_worker(&mut self) -> Result<GenerateReply, Status> {
+        let Call { decode, prefill, replies } = &mut self.call;
+        let replies = match replies {
+            Some(replies) => replies,
+            None => {
+                let mut request = self.request.clone();
+                let tokens = request.prompt.len() + request.generated.len();
+                if let Some((lease, addresses)) = self.cluster.pick(Role::Prefill, None, tokens) {
+                    (*prefill, request.prefill_workers) = (Some(lease), addresses);
+                }
+                let mut client = DecodeClient::new(decode.member.connection());
+                replies.insert(decode.while_up(client.generate(request)).await?.into_inner())
+            }
+        };
+        let reply = decode.while_up(replies.message()).await?;
+        reply.ok_or_else(|| Status::unavailable("the reply ended early"))
+    }
+
+    /// Finds a worker to go on with, unless `failure` would only come again.
+    async fn move_on(&mut self, failure: &Status) -> Result<(), ApiError> {
+        let (worker, why) = (self.worker().id.clone(), describe(failure));
+        match failure.code() {
+            Code::InvalidArgument | Code::OutOfRange => return Err(ApiError::field("prompt", why)),
+            Code::ResourceExhausted => return Err(ApiError::Overloaded(why)),
+            Code::DataLoss => return Err(ApiError::Failed(why)),
+            // The worker gave up on a reply that its client was slow to read.
+            Code::Aborted => {}
+            _ => self.call.decode.member.suspect(),
+        }
+        self.fruitless_calls += 1;
+        if self.fruitless_calls >= MOST_FRUITLESS_CALLS {
+            return Err(ApiError::Unavailable(format!("{worker} was the last to fail: {why}")));
+        }
+        (self.call.prefill, self.call.replies) = (None, None);
+        self.call.decode = self.cluster.decode(self.fingerprint.as_ref()).await?;
+        metrics::counter!("baton_failovers_total").increment(1);
+        let (request_id, to) = (&self.request.request_id, &self.call.decode.status.id);
+        tracing::warn!(request_id, from = worker, to, why, "a reply moves");
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Why the router cannot start, and why a request gets no reply.
+
+use std::fmt::Display;
+
+use axum::http::StatusCode;
+use baton_service::{ModelError, ServiceError};
+
+/// A message may quote a client's value, which may be of any length.
+const LONGEST_PROBLEM_BYTES: usize = 400;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Service(#[from] ServiceError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error(transparent)]
+    Token(#[from] baton_proto::BadToken),
+    #[error("the model's {file} is not usable: {problem}")]
+    ModelFile { file: &'static str, problem: String },
+    #[error("name the decode workers with --decode-workers, or let `baton up` start everything")]
+    NoDecodeWorkers,
+    #[error("a worker's address is wrong: {0}")]
+    Address(String),
+}
+
+impl StartError {
+    pub fn in_file<E: Display>(file: &'static str) -> impl Fn(E) -> Self {
+        move |problem| Self::ModelFile { file, problem: problem.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ApiError {
+    #[error("the request's body {0}")]
+    Body(String),
+    #[error("the request's body is larger than {0} bytes")]
+    BodyTooLarge(usize),
+    #[error("the request's body did not arrive within {0} seconds")]
+    BodyTooSlow(u64),
+    #[error("`{field}` {problem}")]
+    Field { field: String, problem: String },
+    #[error(
+        "`{field}` is too long: this model's maximum context length is {limit} tokens, for the \
+         prompt and the reply together, and the prompt has {tokens}"
+    )]
+    TooLong { field: &'static str, tokens: String, limit: usize },
+    #[error("`model` must be {served:?}; {asked:?} is not served here")]
+    UnknownModel { asked: String, served: String },
+    #[error("the API key is wrong or missing; send it as `Authorization: Bearer KEY`")]
+    Unauthorized,
+    #[error("there is no such route")]
+    NoRoute,
+    #[error("this route does not take that method")]
+    WrongMethod,
+    #[error("the server is overloaded: {0}")]
+    Overloaded(String),
+    #[error("no worker can serve the request: {0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl ApiError {
+    pub fn field(field: impl Display, problem: impl Display) -> Self {
+        Self::Field { field: clipped(field), problem: clipped(problem) }
+    }
+
+    /// The HTTP status, and OpenAI's `type` and `code`.
+    pub fn kind(&self) -> (StatusCode, &'static str, &'static str) {
+        const INVALID: &str = "invalid_request_error";
+        match self {
+            Self::Body(_) => (StatusCode::BAD_REQUEST, INVALID, "invalid_json"),
+            Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, INVALID, "request_too_large"),
+            Self::BodyTooSlow(_) => (StatusCode::REQUEST_TIMEOUT, INVALID, "request_timeout"),
+            Self::Field { .. } => (StatusCode::BAD_REQUEST, INVALID, "invalid_value"),
+            Self::TooLong { .. } => (StatusCode::BAD_REQUEST, INVALID, "context_length_exceeded"),
+            Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, INVALID, "model_not_found"),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, INVALID, "invalid_api_key"),
+            Self::NoRoute => (StatusCode::NOT_FOUND, INVALID, "unknown_url"),
+            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, INVALID, "method_not_allowed"),
+            Self::Overloaded(_) => {
+                (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "overloaded")
+            }
+            Self::Unavailable(_) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "server_error", "unavailable")
+            }
+            Self::Failed(_) => {
+                (StatusCode::INTERNAL_SERVER_ERROR, "server_error", "internal_error")
+            }
+        }
+    }
+
+    pub fn param(&self) -> Option<&str> {
+        match self {
+            Self::Field { field, .. } => Some(field),
+            Self::TooLong { field, .. } => Some(field),
+            Self::UnknownModel { .. } => Some("model"),
+            _ => None,
+        }
+    }
+}
+
+/// Keeps both ends, since what was expected usually follows what was found.
+pub fn clipped(text: impl Display) -> String {
+    let (text, half) = (text.to_string(), LONGEST_PROBLEM_BYTES / 2);
+    if text.len() <= LONGEST_PROBLEM_BYTES {
+        return text;
+    }
+    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    format!("{}…{}", &text[..head], &text[tail..])
+}

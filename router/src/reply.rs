@@ -1,0 +1,176 @@
+//! The one request that every API is translated to, and the text that comes of it.
+
+use std::{sync::Arc, time::Instant};
+
+use baton_proto::{Finish, GenerateReply, GenerateRequest, Sampling, WorkerStatus};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::{
+    Router,
+    cluster::Generation,
+    error::ApiError,
+    text::{Stops, Utf8Decoder},
+};
+
+/// Checked work: every id is in the vocabulary, and every prompt leaves room for a token.
+pub struct Job {
+    pub prompts: Vec<Vec<u32>>,
+    pub choices_per_prompt: usize,
+    pub max_tokens: usize,
+    pub context: usize,
+    pub sampling: Sampling,
+    pub stop_tokens: Vec<u32>,
+    pub stops: Stops,
+    pub skips_special_tokens: bool,
+    /// The reply is a text of its own, rather than the rest of its prompt.
+    pub starts_text: bool,
+}
+
+/// One token of one choice.
+pub struct Delta {
+    pub choice: usize,
+    pub token: GenerateReply,
+    /// What the token has settled, which may be nothing.
+    pub text: String,
+    pub ending: Option<Ending>,
+    pub worker: Arc<WorkerStatus>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Stop,
+    Length,
+}
+
+pub struct Reply {
+    /// Where the first choice was placed.
+    pub worker: Option<Arc<WorkerStatus>>,
+    /// The choices' tokens as they come. Dropping it frees their work.
+    pub deltas: BoxStream<'static, Result<Delta, ApiError>>,
+}
+
+struct Choice {
+    router: Arc<Router>,
+    index: usize,
+    generation: Generation,
+    utf8: Utf8Decoder,
+    stops: Stops,
+    skips_special_tokens: bool,
+    at_start_of_text: bool,
+    began: Instant,
+    last_token: Option<Instant>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Job {
+    pub fn choices(&self) -> usize {
+        self.prompts.len() * self.choices_per_prompt
+    }
+
+    /// `place` is the one that the request was let in with. Further choices need their own.
+    pub async fn start(
+        &self,
+        router: &Arc<Router>,
+        request_id: &str,
+        place: OwnedSemaphorePermit,
+    ) -> Result<Reply, ApiError> {
+        let more = (1..self.choices()).map(|_| router.take_place());
+        let places = [Ok(place)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
+        let mut choices = Vec::new();
+        for (index, place) in places.into_iter().enumerate() {
+            choices.push(Choice {
+                router: router.clone(),
+                index,
+                began: Instant::now(),
+                generation: Generation::place(&router.cluster, self.request(index, request_id))
+                    .await?,
+                utf8: Utf8Decoder::default(),
+                stops: self.stops.clone(),
+                skips_special_tokens: self.skips_special_tokens,
+                at_start_of_text: self.starts_text,
+                last_token: None,
+                _place: place,
+            });
+        }
+        let tokens = self.prompts.iter().map(Vec::len).sum::<usize>() as u64;
+        metrics::counter!("baton_prompt_tokens_total").increment(tokens);
+        let worker = choices.first().map(|choice| choice.generation.worker());
+        Ok(Reply { worker, deltas: stream::select_all(choices.into_iter().map(deltas)).boxed() })
+    }
+
+    fn request(&self, choice: usize, request_id: &str) -> GenerateRequest {
+        let prompt = self.prompts[choice / self.choices_per_prompt].clone();
+        // A stride of 1 would make the second choice of one seed the first choice of the next.
+        let offset =
+            ((choice % self.choices_per_prompt) as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let seed = self.sampling.seed.wrapping_add(offset);
+        GenerateRequest {
+            request_id: request_id.into(),
+            max_tokens: self.max_tokens.min(self.context - prompt.len()) as u64,
+            prompt,
+            stop_tokens: self.stop_tokens.clone(),
+            sampling: Some(Sampling { seed, ..self.sampling.clone() }),
+            ..GenerateRequest::default()
+        }
+    }
+}
+
+impl Router {
+    pub fn take_place(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        let place = self.places.clone().try_acquire_owned();
+        place.map_err(|_| ApiError::Overloaded("too many requests are waiting".into()))
+    }
+}
+
+fn deltas(choice: Choice) -> BoxStream<'static, Result<Delta, ApiError>> {
+    let step = |choice: Option<Choice>| async move {
+        let mut choice = choice?;
+        let delta = choice.generation.next().await.map(|token| choice.read(token));
+        let goes_on = delta.as_ref().is_ok_and(|delta| delta.ending.is_none());
+        Some((delta, goes_on.then_some(choice)))
+    };
+    stream::unfold(Some(choice), step).boxed()
+}
+
+impl Choice {
+    fn read(&mut self, token: GenerateReply) -> Delta {
+        self.measure();
+        let (vocabulary, finish) = (&self.router.model.vocabulary, token.finish());
+        let hidden = self.skips_special_tokens && vocabulary.is_special(token.token);
+        let mut decoded = self.utf8.push(if finish == Finish::Stop || hidden {
+            &[]
+        } else if std::mem::take(&mut self.at_start_of_text) {
+            vocabulary.first_bytes(token.token)
+        } else {
+            vocabulary.bytes(token.token)
+        });
+        if finish != Finish::Unspecified {
+            decoded += &self.utf8.finish();
+        }
+
+        let (mut text, stopped) = self.stops.push(&decoded);
+        let ending = match finish {
+            _ if stopped => Some(Ending::Stop),
+            Finish::Stop => Some(Ending::Stop),
+            Finish::Length => Some(Ending::Length),
+            Finish::Unspecified => None,
+        };
+        if ending.is_some() {
+            text += &self.stops.finish();
+        }
+        Delta { choice: self.index, token, text, ending, worker: self.generation.worker() }
+    }
+
+    fn measure(&mut self) {
+        let (name, since) = match self.last_token.replace(Instant::now()) {
+            Some(last) => ("baton_inter_token_seconds", last),
+            None => ("baton_time_to_first_token_seconds", self.began),
+        };
+        metrics::histogram!(name).record(since.elapsed());
+        metrics::counter!("baton_generated_tokens_total").increment(1);
+    }
+}

@@ -1,0 +1,69 @@
+//! Ends a text at a stop string, and holds back what may yet become one.
+
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Stops {
+    strings: Arc<[String]>,
+    keeps_stop: bool,
+    held: String,
+}
+
+impl Stops {
+    /// None of `strings` may be empty.
+    pub fn new(strings: Vec<String>, keeps_stop: bool) -> Self {
+        Self { strings: strings.into(), keeps_stop, held: String::new() }
+    }
+
+    /// The text that is now settled, and whether a stop string has ended it. Of several, the one
+    /// that is complete first counts.
+    pub fn push(&mut self, text: &str) -> (String, bool) {
+        self.held.push_str(text);
+        let found = self
+            .strings
+            .iter()
+            .filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
+        if let Some((end, start)) = found.min() {
+            self.held.truncate(if self.keeps_stop { end } else { start });
+            return (self.finish(), true);
+        }
+        let may_grow = |&at: &usize| self.strings.iter().any(|s| s.starts_with(&self.held[at..]));
+        let open = self.held.char_indices().map(|(at, _)| at).find(may_grow);
+        (self.held.drain(..open.unwrap_or(self.held.len())).collect(), false)
+    }
+
+    pub fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_text_ends_before_the_first_whole_stop_however_it_is_cut(
+            pieces in vec("[abé]{0,3}", 0..10),
+            strings in vec("[abé]{2,5}", 0..3),
+        ) {
+            let whole = pieces.concat();
+            let wanted = (0..=whole.len()).filter_map(|end| whole.get(..end)).find_map(|prefix| {
+                strings.iter().filter_map(|stop| prefix.strip_suffix(stop)).min_by_key(|s| s.len())
+            });
+
+            let (mut stops, mut text) = (Stops::new(strings.clone(), false), String::new());
+            let stopped = pieces.iter().any(|piece| {
+                let (settled, stopped) = stops.push(piece);
+                text += &settled;
+                stopped
+            });
+            prop_assert_eq!(stopped, wanted.is_some());
+            prop_assert_eq!(text + &stops.finish(), wanted.unwrap_or(&whole));
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The tokenizer, and the difference between a marker that a format puts into a prompt and the
+//! same characters typed by a user.
+
+use std::collections::HashMap;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use serde_json::Value;
+use tokenizers::{Error, Tokenizer};
+
+/// A Unicode noncharacter. Inside a marker it says that the marker was typed; doubled, it is itself.
+const ESCAPE: char = '\u{FDD0}';
+const SENTENCEPIECE_SPACE: char = '▁';
+
+pub struct Vocabulary {
+    tokenizer: Tokenizer,
+    /// Reads markers as ordinary text.
+    literal: Tokenizer,
+    markers: AhoCorasick,
+    marker_ids: Vec<u32>,
+    pieces: Vec<Piece>,
+    longest_piece: usize,
+    /// SentencePiece starts a text with a space that is not part of it.
+    adds_space: bool,
+}
+
+#[derive(Clone, Default)]
+struct Piece {
+    bytes: Box<[u8]>,
+    special: bool,
+}
+
+impl Vocabulary {
+    pub fn parse(json: &str) -> Result<Self, Error> {
+        let mut tokenizer = Tokenizer::from_bytes(json)?;
+        tokenizer.with_truncation(None)?.with_padding(None);
+        let mut added: Vec<_> = tokenizer.get_added_tokens_decoder().into_iter().collect();
+        added.sort_by_key(|(id, _)| *id);
+
+        let decoder = serde_json::to_string(&tokenizer.get_decoder())?;
+        let byte_of = decoder.contains("ByteLevel").then(byte_alphabet);
+        let ordinary = tokenizer.get_vocab(false);
+        let ids = ordinary.values().chain(added.iter().map(|(id, _)| id));
+        let mut pieces = vec![Piece::default(); ids.max().map_or(0, |&id| id as usize + 1)];
+        for (text, id) in ordinary {
+            pieces[id as usize].bytes = bytes_of(&text, byte_of.as_ref()).into();
+        }
+        for (id, token) in &added {
+            let bytes = token.content.as_bytes().into();
+            pieces[*id as usize] = Piece { bytes, special: token.special };
+        }
+
+        added.retain(|(_, token)| token.special || is_markup(&token.content));
+        let marker_ids: Vec<u32> = added.iter().map(|(id, _)| *id).collect();
+        let markers = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(added.iter().map(|(_, token)| &token.content))?;
+        let mut literal = tokenizer.clone();
+        literal.add_special_tokens(added.into_iter().map(|(_, token)| token.special(true)))?;
+        literal.set_encode_special_tokens(true);
+
+        let longest_piece = pieces.iter().map(|piece| piece.bytes.len()).max().unwrap_or(1).max(1);
+        let adds_space = decoder.contains("Strip") || decoder.contains("Metaspace");
+        Ok(Self { tokenizer, literal, markers, marker_ids, pieces, longest_piece, adds_space })
+    }
+
+    /// Every marker in `text` becomes its token.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenizer.encode_fast(text, add_special_tokens)?.get_ids().into())
+    }
+
+    /// Readies a user's text to be put into a prompt for [`Self::encode_prompt`].
+    pub fn quote(&self, text: &str) -> String {
+        let text = text.replace(ESCAPE, &format!("{ESCAPE}{ESCAPE}"));
+        let (mut quoted, mut rest) = (String::with_capacity(text.len()), text.as_str());
+        while let Some(marker) = self.markers.find(rest) {
+            let (before, after) = rest.split_at(rest.ceil_char_boundary(marker.start() + 1));
+            quoted.push_str(before);
+            quoted.push(ESCAPE);
+            rest = after;
+        }
+        quoted + rest
+    }
+
+    /// Quotes every string and key.
+    pub fn quote_json(&self, value: Value) -> Value {
+        match value {
+            Value::String(text) => self.quote(&text).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.quote_json(item)).collect(),
+            Value::Object(fields) => {
+                let quoted = |(key, value): (String, _)| (self.quote(&key), self.quote_json(value));
+                fields.into_iter().map(quoted).collect()
+            }
+            other => other,
+        }
+    }
+
+    /// Markers become their tokens, except those in quoted text.
+    pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>, Error> {
+        if !prompt.contains(ESCAPE) {
+            return self.encode(prompt, false);
+        }
+        let (mut ids, mut done) = (Vec::new(), 0);
+        let literally = |text| self.literal.encode_fast(unquote(text), false);
+        for marker in self.markers.find_iter(prompt) {
+            ids.extend(literally(&prompt[done..marker.start()])?.get_ids());
+            ids.push(self.marker_ids[marker.pattern()]);
+            done = marker.end();
+        }
+        ids.extend(literally(&prompt[done..])?.get_ids());
+        Ok(ids)
+    }
+
+    /// A bound that costs nothing to find, for refusing a huge text before it is tokenized.
+    pub fn fewest_tokens(&self, text: &str) -> usize {
+        text.len() / self.longest_piece
+    }
+
+    pub fn id_of(&self, text: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(text)
+    }
+
+    /// Empty for an id that only pads the model's output.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
+    }
+
+    /// The bytes of a token that starts a text.
+    pub fn first_bytes(&self, id: u32) -> &[u8] {
+        let bytes = self.bytes(id);
+        bytes.strip_prefix(b" ").filter(|_| self.adds_space).unwrap_or(bytes)
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.pieces.get(id as usize).is_some_and(|piece| piece.special)
+    }
+
+    pub fn size(&self) -> usize {
+        self.pieces.len()
+    }
+}
+
+/// Tells tags such as `<think>` from added tokens that are only words or runs of spaces.
+fn is_markup(token: &str) -> bool {
+    token.chars().count() > 2 && token.starts_with(['<', '[', '｜'])
+}
+
+fn unquote(text: &str) -> String {
+    let (mut plain, mut characters) = (String::with_capacity(text.len()), text.chars());
+    while let Some(character) = characters.next() {
+        plain.extend(if character == ESCAPE { characters.next() } else { Some(character) });
+    }
+    plain
+}
+
+/// Byte-level BPE writes visible bytes as themselves, and the others as U+0100 onwards.
+fn byte_alphabet() -> HashMap<char, u8> {
+    let (visible, others): (Vec<u8>, Vec<u8>) =
+        (0..=255).partition(|byte| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..));
+    visible.into_iter().map(|byte| (byte.into(), byte)).chain(('\u{100}'..).zip(others)).collect()
+}
+
+fn bytes_of(piece: &str, byte_of: Option<&HashMap<char, u8>>) -> Vec<u8> {
+    if let Some(byte_of) = byte_of {
+        let bytes = piece.chars().map(|character| byte_of.get(&character).copied());
+        return bytes.collect::<Option<_>>().unwrap_or_else(|| piece.into());
+    }
+    let digits = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+        Some(byte) => vec![byte],
+        None => piece.replace(SENTENCEPIECE_SPACE, " ").into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
+    use super::*;
+
+    static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| {
+        let json = include_str!("../../../tests/fixtures/models/dsv4-tiny-bf16/tokenizer.json");
+        Vocabulary::parse(json).unwrap()
+    });
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn quoted_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
+            "<｜User｜>", "<think>", "</think>", "<｜end▁of▁sentence｜>", "｜DSML｜", "DSML｜", "<", "think>",
+            "\u{FDD0}", " é", "\n", "🙂",
+        ][..]), 0..12)) {
+            let (vocabulary, text) = (&*VOCABULARY, parts.concat());
+            let prompt = format!("<｜User｜>{}<think>", vocabulary.quote(&text));
+            let ids = vocabulary.encode_prompt(&prompt).unwrap();
+            let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
+            prop_assert_eq!(markers.count(), 2);
+            let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
+            prop_assert_eq!(String::from_utf8(bytes).unwrap(), format!("<｜User｜>{text}<think>"));
+        }
+    }
+
+    #[test]
+    fn sentencepiece_spaces_and_bytes_are_read() {
+        assert_eq!([bytes_of("▁a▁", None), bytes_of("<0xE2>", None)], [&b" a "[..], &[0xE2]]);
+    }
+}

@@ -1,0 +1,120 @@
+//! How a process starts, listens and ends.
+
+use std::{
+    env,
+    fmt::Display,
+    io::{self, Write},
+    net::{SocketAddr, TcpListener},
+    process::ExitCode,
+};
+
+use clap::Command;
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+use tokio::{
+    runtime::Runtime,
+    signal::unix::{SignalKind, signal},
+};
+
+use crate::{Settings, SettingsError, Sourced};
+
+pub const ROUTER_PORT: u16 = 30001;
+/// Starts the one line that a daemon prints on standard output. Its address follows.
+pub const LISTENING_ON: &str = "listening on ";
+/// Connections that may wait to be accepted. The standard library's 128 is less than one burst.
+const BACKLOG: i32 = 4096;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServiceError {
+    #[error("cannot listen on {address}: {source}; choose another with --port or --host")]
+    Listen { address: SocketAddr, source: io::Error },
+    #[error("{address} is reachable from other hosts: set --{secret}, or else --no-auth")]
+    Unguarded { address: SocketAddr, secret: &'static str },
+    #[error("cannot set the process up: {0}")]
+    System(#[from] io::Error),
+}
+
+/// Reads the settings, starts the log and runs `main`. A failure becomes one line and status 1.
+///
+/// `skipped` is the number of subcommands before the flags.
+pub fn run<E: Display>(
+    command: Command,
+    skipped: usize,
+    main: impl FnOnce(Sourced) -> Result<(), E>,
+) -> ExitCode {
+    let name = command.get_name().to_owned();
+    let arguments: Vec<_> = env::args_os().skip(skipped).collect();
+    let result = match Sourced::parse(command.bin_name(&name), &arguments) {
+        Ok(settings) if !prepare(&settings) => return ExitCode::FAILURE,
+        Ok(settings) => main(settings).map_err(|error| error.to_string()),
+        Err(SettingsError::Usage(usage)) => usage.exit(),
+        Err(error) => Err(error.to_string()),
+    };
+    result.map_or_else(
+        |error| {
+            let _ = writeln!(io::stderr(), "{name}: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Returns false if the process's supervisor has already gone.
+fn prepare(settings: &Settings) -> bool {
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false);
+    log.with_max_level(settings.log_level).log_internal_errors(false).init();
+
+    // Each client takes a descriptor, and the usual soft limit is 1,024.
+    let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let Some(supervisor) = settings.supervisor else {
+        Sourced::stray_variables().iter().for_each(|stray| tracing::warn!("{stray}"));
+        return true;
+    };
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).is_ok()
+        && Pid::as_raw(rustix::process::getppid()) == supervisor
+}
+
+/// Takes the daemon's port and says which it is.
+pub fn listen(
+    settings: &Settings,
+    default_port: u16,
+    secret: (&'static str, &Option<String>),
+) -> Result<TcpListener, ServiceError> {
+    let listener = bind(settings, default_port, secret)?;
+    let _ = writeln!(io::stdout(), "{LISTENING_ON}{}", listener.local_addr()?);
+    Ok(listener)
+}
+
+/// `secret` is the setting that guards the port, by its name and value.
+pub fn bind(
+    settings: &Settings,
+    default_port: u16,
+    secret: (&'static str, &Option<String>),
+) -> Result<TcpListener, ServiceError> {
+    let address = SocketAddr::new(settings.host, settings.port.unwrap_or(default_port));
+    if !address.ip().is_loopback() && secret.1.is_none() && !settings.no_auth {
+        return Err(ServiceError::Unguarded { address, secret: secret.0 });
+    }
+    let listener =
+        TcpListener::bind(address).map_err(|source| ServiceError::Listen { address, source })?;
+    rustix::net::listen(&listener, BACKLOG).map_err(io::Error::from)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub fn runtime(threads: usize) -> Result<Runtime, ServiceError> {
+    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?)
+}
+
+/// Catches SIGINT and SIGTERM from now on, and resolves at the first of them.
+pub fn termination() -> Result<impl Future<Output = ()>, ServiceError> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,193 @@
+//! Every setting of every process. A process ignores those that are for another.
+
+use std::{
+    env,
+    net::IpAddr,
+    num::{NonZeroU64, NonZeroUsize},
+    path::PathBuf,
+};
+
+use clap::{ArgAction, Args, ValueEnum, builder::NonEmptyStringValueParser, value_parser};
+
+#[derive(Args, Clone)]
+pub struct Settings {
+    /// A TOML file whose keys are these flags' names
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// A Hugging Face id or a folder
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model: String,
+
+    /// The model's name in the API [default: as --model]
+    #[arg(long, value_name = "NAME")]
+    pub served_model_name: Option<String>,
+
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: IpAddr,
+
+    /// 0 takes a free port [default: 30001 for the router, 30002 for prefill, 30003 for decode]
+    #[arg(long)]
+    pub port: Option<u16>,
+
+    /// The key that clients must send. It is needed beyond loopback
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    pub api_key: Option<String>,
+
+    /// The secret between the router and the workers. Workers need it beyond loopback
+    #[arg(long, value_name = "TOKEN", value_parser = NonEmptyStringValueParser::new())]
+    pub cluster_token: Option<String>,
+
+    /// Listen beyond loopback without a key or a token
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = false, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub no_auth: bool,
+
+    /// How many prefill workers `baton up` starts. With 0, decode computes prompts itself
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(..=64))]
+    pub prefill: u16,
+
+    /// How many decode workers `baton up` starts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
+    pub decode: u16,
+
+    /// Where the router finds prefill workers
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    pub prefill_workers: Vec<String>,
+
+    /// Where the router finds decode workers
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    pub decode_workers: Vec<String>,
+
+    /// A worker's name in logs, metrics and the audit log [default: its role, host and port]
+    #[arg(long, value_name = "NAME")]
+    pub worker_id: Option<String>,
+
+    /// What computes the model
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    pub device: Device,
+
+    /// How many ranks share one worker's model
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub tp: NonZeroUsize,
+
+    /// Compute threads of each worker [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// The format of cached keys and values
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = Dtype::Bf16)]
+    pub cache_dtype: Dtype,
+
+    /// The format of cached index keys [default: bf16, or f32 if the cache is f32]
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    pub index_dtype: Option<Dtype>,
+
+    /// Tokens in each worker's cache [default: what fits in an eighth of the memory]
+    #[arg(long, value_name = "N")]
+    pub cache_tokens: Option<NonZeroUsize>,
+
+    /// The most tokens in a prompt and its reply [default: the model's own limit]
+    #[arg(long, value_name = "N")]
+    pub max_context: Option<NonZeroUsize>,
+
+    /// The most prompt tokens in one step
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=65536))]
+    pub chunk_tokens: u32,
+
+    /// The most requests that one worker computes at once
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u16).range(1..=4096))]
+    pub max_running: u16,
+
+    /// The most requests that may wait for each decode worker; more are answered 429
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    pub max_queued: u16,
+
+    /// How long a request may wait for pages
+    #[arg(long, value_name = "N", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
+    pub queue_seconds: u32,
+
+    /// A worker whose step has lasted this long is unhealthy
+    #[arg(long, value_name = "N", default_value_t = 60, value_parser = value_parser!(u32).range(2..))]
+    pub stall_seconds: u32,
+
+    /// Decode computes a prompt itself if it lacks fewer tokens than this. 0 means never
+    #[arg(long, value_name = "TOKENS", default_value_t = 0)]
+    pub local_prefill_below: usize,
+
+    /// Holds the audit log [default: $XDG_STATE_HOME/baton, or ~/.local/state/baton]
+    #[arg(long, value_name = "FOLDER")]
+    pub state_dir: Option<PathBuf>,
+
+    /// The oldest audit logs are removed once their folder is larger than this
+    #[arg(long, value_name = "N", default_value = "1024")]
+    pub audit_mb: NonZeroU64,
+
+    /// One of error, warn, info, debug and trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+
+    /// Fills new pages with NaN, so that a read of an unwritten row fails its request
+    #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
+    pub poison_pages: bool,
+
+    /// The process that started this one, and without which it stops
+    #[arg(long, hide = true, value_name = "PID")]
+    pub supervisor: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Dtype {
+    F32,
+    Bf16,
+    Fp8,
+}
+
+impl Settings {
+    /// Names whose values are never shown.
+    pub(crate) const SECRETS: [&str; 2] = ["api-key", "cluster-token"];
+
+    pub fn model_name(&self) -> &str {
+        self.served_model_name.as_deref().unwrap_or(&self.model)
+    }
+
+    pub fn threads(&self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.threads.map_or_else(cores, usize::from)
+    }
+
+    pub fn index_dtype(&self) -> Dtype {
+        let implied = if self.cache_dtype == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 };
+        self.index_dtype.unwrap_or(implied)
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(default_state_dir)
+    }
+
+    /// The value in force of a setting whose default depends on others or on the machine.
+    pub(crate) fn derived(&self, name: &str) -> Option<String> {
+        match name {
+            "served-model-name" => Some(self.model_name().into()),
+            "threads" => Some(self.threads().to_string()),
+            "index-dtype" => Some(self.index_dtype().to_possible_value()?.get_name().into()),
+            "state-dir" => Some(self.state_dir().display().to_string()),
+            _ => None,
+        }
+    }
+}
+
+pub fn default_state_dir() -> PathBuf {
+    let named = env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty());
+    let usual = || env::home_dir().unwrap_or_default().join(".local/state");
+    named.map_or_else(usual, PathBuf::from).join("baton")
+}

@@ -1,0 +1,206 @@
+//! Takes each setting from its flag, or else `BATON_*`, or else the `--config` file.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    ffi::OsString,
+    fs, io,
+    ops::Deref,
+    path::{Path, PathBuf},
+};
+
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
+
+use crate::Settings;
+
+const PREFIX: &str = "BATON_";
+
+/// The settings, and where each came from.
+#[derive(Clone)]
+pub struct Sourced {
+    settings: Settings,
+    pub effective: Vec<Effective>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Effective {
+    pub name: String,
+    /// A secret's is masked.
+    pub value: Option<String>,
+    pub source: &'static str,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SettingsError {
+    #[error(transparent)]
+    Usage(#[from] clap::Error),
+    #[error("cannot read {path}: {source}")]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{path}: {problem}")]
+    Config { path: PathBuf, problem: String },
+}
+
+impl Sourced {
+    /// `command` with every setting as a flag and a variable.
+    pub fn command(command: Command) -> Command {
+        Settings::augment_args(command).args_override_self(true).mut_args(|arg| {
+            let variable = variable_of(name_of(&arg));
+            arg.env(variable).hide_env_values(true)
+        })
+    }
+
+    /// The first of `arguments` is the program's name.
+    pub fn parse(command: Command, arguments: &[OsString]) -> Result<Self, SettingsError> {
+        let command = Self::command(command);
+        let first_pass = command.clone().try_get_matches_from(arguments)?;
+        let config = first_pass.get_one::<PathBuf>("config");
+        let filed = config.map(|path| read_config(path, &command)).transpose()?.unwrap_or_default();
+        let command = command.mut_args(|arg| match filed.get(name_of(&arg)) {
+            Some(value) => arg.default_value(value),
+            None => arg,
+        });
+        let matches = command.clone().try_get_matches_from(arguments)?;
+        let settings = Settings::from_arg_matches(&matches)?;
+        let shown = command.get_arguments().filter(|arg| !arg.is_hide_set());
+        let effective = shown.map(|arg| effective(arg, &matches, &settings, &filed)).collect();
+        Ok(Self { settings, effective })
+    }
+
+    /// A line for each `BATON_*` variable that is no setting.
+    pub fn stray_variables() -> Vec<String> {
+        let command = Self::command(Command::new(""));
+        let known: Vec<_> = command.get_arguments().map(|arg| variable_of(name_of(arg))).collect();
+        let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        names
+            .filter(|name| name.starts_with(PREFIX) && !known.contains(name))
+            .map(|name| unknown(&name, known.iter().map(String::as_str)))
+            .collect()
+    }
+}
+
+impl Deref for Sourced {
+    type Target = Settings;
+
+    fn deref(&self) -> &Settings {
+        &self.settings
+    }
+}
+
+fn effective(
+    arg: &Arg,
+    matches: &ArgMatches,
+    settings: &Settings,
+    filed: &BTreeMap<String, String>,
+) -> Effective {
+    let (id, name) = (arg.get_id().as_str(), name_of(arg));
+    let source = match matches.value_source(id) {
+        Some(ValueSource::CommandLine) => "flag",
+        Some(ValueSource::EnvVariable) => "environment",
+        _ if filed.contains_key(name) => "config",
+        _ => "default",
+    };
+    let given = matches.get_raw(id).map(|values| match Settings::SECRETS.contains(&name) {
+        true => "(hidden)".into(),
+        false => values.map(|value| value.to_string_lossy()).collect::<Vec<_>>().join(","),
+    });
+    Effective { name: name.into(), value: given.or_else(|| settings.derived(name)), source }
+}
+
+/// Each key as a flag's name, with its value as it would be typed.
+fn read_config(path: &Path, command: &Command) -> Result<BTreeMap<String, String>, SettingsError> {
+    let text = fs::read_to_string(path)
+        .map_err(|source| SettingsError::Unreadable { path: path.into(), source })?;
+    let bad = |problem| SettingsError::Config { path: path.into(), problem };
+    let table: toml::Table = toml::from_str(&text).map_err(|error| {
+        let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();
+        bad(format!("line {}: {}", before.matches('\n').count() + 1, error.message()))
+    })?;
+    let args = || command.get_arguments().filter(|arg| name_of(arg) != "config");
+    let mut filed = BTreeMap::new();
+    for (key, value) in table {
+        let name = key.replace('_', "-");
+        let arg = args().find(|arg| name_of(arg) == name);
+        let arg = arg.ok_or_else(|| bad(unknown(&key, args().map(name_of))))?;
+        let value = typed(&value, arg.get_value_delimiter().is_some())
+            .ok_or_else(|| bad(format!("{key} cannot be a value of type {}", value.type_str())))?;
+        if value.is_empty() && arg.get_value_delimiter().is_some() {
+            continue;
+        }
+        let alone = Command::new("").arg(arg.clone());
+        alone.try_get_matches_from(["", &format!("--{name}={value}")]).map_err(|error| {
+            let error = error.to_string();
+            bad(error.lines().next().unwrap_or_default().trim_start_matches("error: ").into())
+        })?;
+        if filed.insert(name, value).is_some() {
+            return Err(bad(format!("{key} is set twice")));
+        }
+    }
+    Ok(filed)
+}
+
+fn typed(value: &toml::Value, may_be_list: bool) -> Option<String> {
+    match value {
+        toml::Value::String(text) => Some(text.clone()),
+        toml::Value::Integer(number) => Some(number.to_string()),
+        toml::Value::Boolean(switch) => Some(switch.to_string()),
+        toml::Value::Array(items) if may_be_list => {
+            Some(items.iter().map(|item| typed(item, false)).collect::<Option<Vec<_>>>()?.join(","))
+        }
+        _ => None,
+    }
+}
+
+fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let nearest = known.min_by_key(|known| strsim::damerau_levenshtein(name, known));
+    format!("{name:?} is not a setting; the nearest is {}", nearest.unwrap_or_default())
+}
+
+fn name_of(arg: &Arg) -> &str {
+    arg.get_long().unwrap_or_default()
+}
+
+fn variable_of(name: &str) -> String {
+    format!("{PREFIX}{}", name.to_uppercase().replace('-', "_"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(config: &str, flags: &[&str]) -> Result<Sourced, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, config).unwrap();
+        let mut arguments = vec!["baton".into(), "--config".into(), file.path().into()];
+        arguments.extend(flags.iter().map(OsString::from));
+        Sourced::parse(Command::new("baton"), &arguments).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_flag_beats_the_file_and_each_source_is_told() {
+        let config = "port = 1\nmax_queued = 2\ndecode-workers = ['a:1', 'b:2']\napi-key = 'k'";
+        let settings = parse(config, &["--port", "3", "--cache-dtype", "f32"]).unwrap();
+        assert_eq!((settings.port, settings.max_queued), (Some(3), 2));
+        assert_eq!(settings.decode_workers, ["a:1", "b:2"]);
+        let shown = |name| {
+            let setting = settings.effective.iter().find(|setting| setting.name == name).unwrap();
+            (setting.value.as_deref().unwrap(), setting.source)
+        };
+        assert_eq!(shown("port"), ("3", "flag"));
+        assert_eq!(shown("api-key"), ("(hidden)", "config"));
+        assert_eq!(shown("index-dtype"), ("f32", "default"));
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_in_one_line_that_says_what_is_wrong() {
+        for (config, complaint) in [
+            ("prot = 1", "the nearest is port"),
+            ("port = 70000", "70000"),
+            ("port = [1]", "port cannot be a value of type array"),
+            ("\nport = ", "line 2"),
+            ("max-queued = 1\nmax_queued = 2", "set twice"),
+        ] {
+            let error = parse(config, &[]).err().unwrap();
+            assert!(error.contains(complaint) && !error.contains('\n'), "{error}");
+        }
+    }
+}

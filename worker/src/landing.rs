@@ -1,0 +1,38 @@
+//! The engine's pages as a room's receiver sees them.
+
+use baton_engine::{Checked, Exposed, Quarantined, Reserved, Verified};
+use baton_transfer::room::{Landing, Part};
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+pub struct Incoming(pub Reserved);
+
+impl Landing for Incoming {
+    type Exposed = Exposed;
+    type Verified = Verified;
+    type Quarantined = Quarantined;
+
+    fn parts(&self) -> Vec<Part> {
+        self.0.extents().into_iter().map(crate::part_of).collect()
+    }
+
+    fn expose(self) -> Exposed {
+        self.0.expose()
+    }
+
+    fn check(pages: Exposed, expected: &[u32]) -> (Vec<u32>, Result<Verified, Exposed>) {
+        // A large room takes a while to read, and other replies must keep flowing meanwhile.
+        let Checked { checksums, pages } = match Handle::current().runtime_flavor() {
+            RuntimeFlavor::MultiThread => tokio::task::block_in_place(|| pages.check(expected)),
+            _ => pages.check(expected),
+        };
+        (checksums, pages)
+    }
+
+    fn quarantine(pages: Exposed) -> Quarantined {
+        pages.quarantine()
+    }
+
+    fn release(pages: Quarantined) {
+        pages.release();
+    }
+}
