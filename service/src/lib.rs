@@ -1,5 +1,6 @@
 //! What every Baton process needs: settings, the model's files, logs, metrics and a life cycle.
 
+mod hub;
 mod metrics;
 mod model;
 mod process;

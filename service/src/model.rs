@@ -6,10 +6,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use hf_hub::{
-    Cache,
-    api::sync::{ApiBuilder, ApiError, ApiRepo},
-};
+use crate::hub::Repository;
 
 const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
 const OPTIONAL: [&str; 3] =
@@ -41,14 +38,29 @@ impl ModelFolder {
         if Path::new(model).is_dir() {
             return Ok(Self(model.into()));
         }
-        if !is_hub_id(model) {
-            return Err(ModelError::NotFound(model.into()));
+        let repository = Repository::named(model).ok_or(ModelError::NotFound(model.into()))?;
+        if let Some(cached) = repository.cached().map(Self).filter(|folder| folder.has(files)) {
+            return Ok(cached);
         }
-        let cached = Cache::from_env().model(model.into()).get(REQUIRED[0]);
-        match cached.as_deref().and_then(Self::around).filter(|folder| folder.has(files)) {
-            Some(folder) => Ok(folder),
-            None => Hub::open(model)?.download(files),
+        let failed = |file: &str, reason| ModelError::Download {
+            model: model.into(),
+            file: file.into(),
+            reason,
+        };
+        let snapshot = repository.latest(REQUIRED[0]).map_err(|why| failed(REQUIRED[0], why))?;
+        let fetch = |file: &str, required| match snapshot.fetch(file) {
+            Ok(false) if required => Err(failed(file, "the hub does not have it".into())),
+            Ok(_) => Ok(()),
+            Err(error) => Err(failed(file, error.to_string())),
+        };
+        // The optional files come first, so that the required ones mark them as done.
+        OPTIONAL.into_iter().chain([WEIGHT_INDEX]).try_for_each(|file| fetch(file, false))?;
+        REQUIRED.into_iter().try_for_each(|file| fetch(file, true))?;
+        let folder = Self(snapshot.folder.clone());
+        if files == Files::All {
+            folder.shards().iter().try_for_each(|file| fetch(file, true))?;
         }
+        Ok(folder)
     }
 
     pub fn path(&self) -> &Path {
@@ -73,10 +85,6 @@ impl ModelFolder {
         Ok(hasher.finalize().to_hex()[..32].into())
     }
 
-    fn around(file: &Path) -> Option<Self> {
-        file.parent().map(|folder| Self(folder.into()))
-    }
-
     fn has(&self, files: Files) -> bool {
         let present = |name: &str| self.0.join(name).exists();
         REQUIRED.into_iter().all(present)
@@ -92,70 +100,4 @@ impl ModelFolder {
             |name: &&str| Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
         names.filter_map(|name| name.as_str()).filter(plain).map(String::from).collect()
     }
-}
-
-struct Hub<'a> {
-    model: &'a str,
-    repository: ApiRepo,
-}
-
-impl<'a> Hub<'a> {
-    fn open(model: &'a str) -> Result<Self, ModelError> {
-        let token = std::env::var("HF_TOKEN").ok().or_else(|| Cache::from_env().token());
-        let api = ApiBuilder::from_env().with_token(token).with_retries(3).build();
-        let api = api.map_err(|error| failure(model, REQUIRED[0], &error))?;
-        Ok(Self { model, repository: api.model(model.into()) })
-    }
-
-    fn download(&self, files: Files) -> Result<ModelFolder, ModelError> {
-        let config = self.get(REQUIRED[0])?;
-        let folder = ModelFolder::around(&config);
-        let folder = folder.ok_or_else(|| ModelError::NotFound(self.model.into()))?;
-        for name in OPTIONAL.into_iter().chain([WEIGHT_INDEX]) {
-            self.get_if_present(name)?;
-        }
-        // The tokenizer follows the optional files, so that it marks them as done.
-        self.get(REQUIRED[1])?;
-        if files == Files::All {
-            folder.shards().iter().try_for_each(|name| self.get(name).map(drop))?;
-        }
-        Ok(folder)
-    }
-
-    fn get(&self, name: &str) -> Result<PathBuf, ModelError> {
-        self.repository.get(name).map_err(|error| failure(self.model, name, &error))
-    }
-
-    fn get_if_present(&self, name: &str) -> Result<(), ModelError> {
-        match self.repository.get(name) {
-            Err(error) if status_of(&error) != Some(404) => Err(failure(self.model, name, &error)),
-            _ => Ok(()),
-        }
-    }
-}
-
-fn is_hub_id(model: &str) -> bool {
-    let plain = |part: &str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    model.split_once('/').is_some_and(|(owner, name)| plain(owner) && plain(name))
-}
-
-fn status_of(error: &ApiError) -> Option<u16> {
-    match error {
-        ApiError::RequestError(request) => match **request {
-            ureq::Error::Status(status, _) => Some(status),
-            ureq::Error::Transport(_) => None,
-        },
-        _ => None,
-    }
-}
-
-fn failure(model: &str, file: &str, error: &ApiError) -> ModelError {
-    let reason = match status_of(error) {
-        Some(401 | 403 | 404) => "the hub has no such file, or it needs HF_TOKEN".into(),
-        _ => error.to_string(),
-    };
-    ModelError::Download { model: model.into(), file: file.into(), reason }
 }
