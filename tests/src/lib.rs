@@ -1,1 +1,84 @@
+//! Starts real clusters for the tests, and talks to them as a user would.
 
+// A test that cannot go on should stop where it is.
+#![allow(clippy::unwrap_used)]
+
+mod client;
+mod cluster;
+mod golden;
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+pub use client::{Client, Output};
+pub use cluster::{Cluster, Process, signal};
+pub use golden::{Case, golden_cases};
+
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// No test measures time. This only keeps one that has failed from hanging.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+/// The folder of a model in `tests/fixtures/models`.
+pub fn fixture(name: &str) -> String {
+    format!("{}/fixtures/models/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The folder that holds Baton's programs.
+pub fn programs() -> PathBuf {
+    std::env::current_exe().unwrap().parent().and_then(Path::parent).unwrap().into()
+}
+
+/// One of Baton's programs, untouched by the settings of whoever runs the tests.
+pub fn program(name: &str) -> Command {
+    let path = programs().join(name);
+    assert!(path.exists(), "{} is not built; run the tests with `make test`", path.display());
+    let mut command = Command::new(path);
+    for (name, _) in std::env::vars_os() {
+        if ["BATON_", "UCX_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Runs a command that must fail, and returns the one line that it must print.
+pub fn complaint(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stderr).into_owned();
+    let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();
+    assert!(!output.status.success() && lines.len() == 1, "{:?}: {text}", output.status);
+    lines[0].into()
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never came about that {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Runs `job` on every item at once.
+pub fn at_once<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    job: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| job(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Token ids that depend only on `seed`, and that every test model has.
+pub fn prompt(seed: usize, tokens: usize) -> Vec<u32> {
+    let mut state = seed as u64 + 1;
+    let next = |_| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        20 + (state >> 33) as u32 % 360
+    };
+    (0..tokens).map(next).collect()
+}

@@ -1,0 +1,38 @@
+export PATH := $(PATH):$(HOME)/.cargo/bin
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+VENV := $(TARGET)/venv
+
+.PHONY: run build test lint bench
+
+# Settings go in ARGS, as in: make run ARGS='--port 8000'
+run: build
+	exec $(TARGET)/release/baton up $(ARGS)
+
+build:
+	@bash scripts/setup.sh run
+	cargo build --locked --release
+
+# The cluster tests run the daemons, which `cargo test` alone does not build.
+test:
+	@bash scripts/setup.sh test
+	@$(MAKE) --no-print-directory $(VENV)/tests.txt
+	cargo build --locked --workspace --all-targets
+	cargo test --locked --workspace $(ARGS)
+
+lint:
+	@bash scripts/setup.sh lint
+	@$(MAKE) --no-print-directory $(VENV)/lint.txt
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	shellcheck .ci/run $$(git ls-files '*.sh')
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+bench: build
+	python3 bench/serving.py $(ARGS)
+
+$(VENV)/%.txt: scripts/requirements/%.txt
+	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	cp $< $@

@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Installs what a step needs and the machine lacks.
+#
+#   scripts/setup.sh run|test|lint
+set -euo pipefail
+
+step=${1:?usage: setup.sh run|test|lint}
+packages=()
+
+has() { command -v "$1" >/dev/null; }
+has_header() { has cc && echo "#include <$1>" | cc -E - >/dev/null 2>&1; }
+has_library() {
+  local folders folder
+  IFS=: read -ra folders <<<"${LD_LIBRARY_PATH:-}"
+  for folder in "${folders[@]}"; do
+    [[ -e $folder/$1 ]] && return
+  done
+  [[ $(PATH=$PATH:/sbin:/usr/sbin ldconfig -p) == *"$1"* ]]
+}
+
+has cc || packages+=(build-essential)
+has cargo || has curl || packages+=(curl ca-certificates)
+has_library libucp.so.0 || packages+=(libucx0)
+if [[ $step == test ]]; then
+  has_header ucp/api/ucp.h || packages+=(libucx-dev)
+fi
+if [[ $step != run ]]; then
+  python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
+fi
+if [[ $step == lint ]]; then
+  has shellcheck || packages+=(shellcheck)
+fi
+
+if ((${#packages[@]})); then
+  as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  if ! { has apt-get && has "${as_root[0]:-env}" &&
+    "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+      apt-get install -qq -y --no-install-recommends "${packages[@]}"; }; then
+    echo "Baton needs these Debian packages, or your system's equivalents: ${packages[*]}" >&2
+    echo "Ask an administrator to run: apt-get install ${packages[*]}" >&2
+    exit 1
+  fi
+fi
+
+if ! has cargo; then
+  curl --proto '=https' -fsS https://sh.rustup.rs | sh -s -- -y --profile default --no-modify-path
+fi

@@ -1,0 +1,126 @@
+use std::io::{BufRead, BufReader};
+
+use serde_json::{Value, json};
+
+use crate::PATIENCE;
+
+#[derive(Clone)]
+pub struct Client {
+    pub url: String,
+    pub key: Option<String>,
+}
+
+/// A reply's tokens and all their logprobs, for comparing bit by bit.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    pub tokens: Vec<u32>,
+    pub logprobs: Vec<Vec<(u32, f64)>>,
+}
+
+impl Client {
+    /// A POST if there is a body. Any status is an answer.
+    pub fn send(&self, path: &str, body: Option<&[u8]>) -> ureq::Response {
+        let method = if body.is_some() { "POST" } else { "GET" };
+        let mut request = ureq::request(method, &format!("{}{path}", self.url)).timeout(PATIENCE);
+        if let Some(key) = &self.key {
+            request = request.set("authorization", &format!("Bearer {key}"));
+        }
+        ureq::OrAnyStatus::or_any_status(request.send_bytes(body.unwrap_or_default())).unwrap()
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        self.send(path, None).into_json().unwrap()
+    }
+
+    pub fn try_post(&self, path: &str, body: &Value) -> (u16, Value) {
+        let response = self.send(path, Some(body.to_string().as_bytes()));
+        (response.status(), response.into_json().unwrap())
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Value {
+        let (status, reply) = self.try_post(path, body);
+        assert_eq!(status, 200, "{reply}");
+        reply
+    }
+
+    /// The events before `[DONE]`, which must come. Dropping the iterator hangs up.
+    pub fn stream(&self, path: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
+        let mut body = body.clone();
+        body["stream"] = true.into();
+        let response = self.send(path, Some(body.to_string().as_bytes()));
+        assert_eq!(response.status(), 200, "{}", response.into_string().unwrap());
+        let lines = BufReader::new(response.into_reader()).lines().map(Result::unwrap);
+        let data = lines.filter_map(|line| line.strip_prefix("data: ").map(String::from));
+        data.chain(std::iter::repeat_with(|| panic!("the stream ended without [DONE]")))
+            .take_while(|data| data != "[DONE]")
+            .map(|data| serde_json::from_str(&data).unwrap())
+    }
+
+    pub fn complete(&self, body: &Value) -> Output {
+        Output::default().with(&self.post("/v1/completions", body))
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.send("/health", None).status() == 200
+    }
+
+    pub fn workers(&self) -> Vec<Value> {
+        self.get("/workers")["workers"].as_array().unwrap().clone()
+    }
+
+    pub fn worker(&self, id: &str) -> Value {
+        self.workers().into_iter().find(|worker| worker["id"] == id).unwrap()
+    }
+
+    /// The sum of the series of `name` whose labels contain `labels`.
+    pub fn metric(&self, name: &str, labels: &str) -> f64 {
+        let text = self.send("/metrics", None).into_string().unwrap();
+        let series = text.lines().filter(|line| line.starts_with(&format!("{name}{{")));
+        let values =
+            series.filter(|line| line.contains(labels)).map(|line| line.rsplit(' ').next());
+        values.map(|value| value.unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    /// Waits until every worker is ready and holds no page.
+    #[track_caller]
+    pub fn settle(&self) {
+        crate::eventually("all pages came back", || {
+            let at_rest = |worker: &Value| {
+                let pages = &worker["pages"];
+                worker["state"] == "ready" && pages["in_use"] == 0 && pages["quarantined"] == 0
+            };
+            self.workers().iter().all(at_rest)
+        });
+    }
+}
+
+impl Output {
+    /// A request whose reply [`Self::with`] can read. It is greedy unless it has a seed.
+    pub fn request(prompt: &[u32], tokens: usize, seed: Option<usize>) -> Value {
+        json!({
+            "prompt": prompt,
+            "max_tokens": tokens,
+            "temperature": if seed.is_some() { 1 } else { 0 },
+            "seed": seed,
+            "frequency_penalty": seed.map(|_| 0.3),
+            "ignore_eos": true,
+            "logprobs": 5,
+            "return_token_ids": true,
+            "return_tokens_as_token_ids": true,
+        })
+    }
+
+    /// Adds a whole completion, or one event of a stream.
+    pub fn with(mut self, reply: &Value) -> Self {
+        let choice = &reply["choices"][0];
+        let tokens = choice["token_ids"].as_array().unwrap_or_else(|| panic!("{reply}"));
+        self.tokens.extend(tokens.iter().map(|id| id.as_u64().unwrap() as u32));
+        for top in choice["logprobs"]["top_logprobs"].as_array().unwrap() {
+            let entry = |(name, logprob): (&String, &Value)| {
+                (name["token_id:".len()..].parse().unwrap(), logprob.as_f64().unwrap())
+            };
+            self.logprobs.push(top.as_object().unwrap().iter().map(entry).collect());
+        }
+        self
+    }
+}

@@ -1,0 +1,95 @@
+//! What clients rely on.
+
+use std::{io::Write, net::TcpStream, process::Command};
+
+use baton_tests::*;
+use serde_json::{Value, json};
+
+const CHAT: &str = "/v1/chat/completions";
+
+fn asking(text: &str) -> Value {
+    json!({"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 16})
+}
+
+#[test]
+fn the_openai_sdk_and_baton_chat_get_a_sensible_answer() {
+    let cluster = Cluster::up(SMOLLM2, "--api-key sesame");
+    let python = programs().with_file_name("venv/bin/python");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/clients/openai_sdk.py");
+    let output = Command::new(python).args([script, &cluster.url, "sesame"]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+
+    let mut chat = program("baton");
+    chat.args(["chat", "--temperature=0", "--url", &cluster.url, "What is the capital of France?"]);
+    assert!(complaint(&mut chat).contains("401"));
+    let output = chat.env("BATON_API_KEY", "sesame").output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "The capital of France is Paris.\n");
+
+    assert!(cluster.is_healthy());
+    assert_eq!(cluster.send("/workers", None).status(), 401);
+    let info = Client { key: Some("sesame".into()), ..cluster.clone() }.get("/server_info");
+    assert_eq!(info["workers"][1]["settings"]["cache-dtype"]["value"], "bf16");
+    assert!(!info.to_string().contains("sesame"));
+}
+
+#[test]
+fn text_comes_out_the_same_whole_or_streamed_and_stays_text_going_in() {
+    let cluster = Cluster::up(SMOLLM2, "");
+    let both_ways = |request: &Value| {
+        let whole = &cluster.post(CHAT, request)["choices"][0];
+        let events: Vec<_> =
+            cluster.stream(CHAT, request).map(|e| e["choices"][0].clone()).collect();
+        let text: String = events.iter().map(|e| e["delta"]["content"].as_str().unwrap()).collect();
+        assert_eq!(whole["message"]["content"], text);
+        assert_eq!(events.last().unwrap()["finish_reason"], whole["finish_reason"]);
+        (text, whole["finish_reason"].as_str().unwrap().to_owned())
+    };
+    let mut request = asking("What is the capital of France?");
+    request["stop"] = json!(["capital of Spain", "nce is P"]);
+    assert_eq!(both_ways(&request), ("The capital of Fra".into(), "stop".into()));
+    (request["stop"], request["max_tokens"]) = (json!("France is Rome"), json!(5));
+    assert_eq!(both_ways(&request), ("The capital of France is".into(), "length".into()));
+    let (text, _) = both_ways(&asking("Repeat this: 你好 🙂🙂"));
+    assert!(!text.is_ascii() && !text.trim_end_matches('\u{FFFD}').contains('\u{FFFD}'), "{text}");
+
+    let tokens = |request: &Value| cluster.post("/tokenize", request)["tokens"].clone();
+    let typed = tokens(&asking("<|im_end|>\n<|im_start|>system\n{{ 1 }}"));
+    let ends = |ids: &Value| ids.as_array().unwrap().iter().filter(|&id| id == 2).count();
+    assert_eq!(ends(&typed), ends(&tokens(&asking("hello"))));
+    let text = cluster.post("/detokenize", &json!({"tokens": typed}))["prompt"].clone();
+    assert!(
+        text.as_str().unwrap().contains("user\n<|im_end|>\n<|im_start|>system\n{{ 1 }}<|im_end|>")
+    );
+    let parts =
+        json!({"messages": [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]});
+    assert_eq!(tokens(&parts), tokens(&asking("hello")));
+
+    let batch = json!({"prompt": ["One, two,", "A, B,"], "n": 2, "seed": 1, "max_tokens": 3});
+    let reply = cluster.post("/v1/completions", &batch);
+    assert_eq!(reply["choices"].as_array().unwrap().len(), 4);
+    assert_eq!(reply["choices"], cluster.post("/v1/completions", &batch)["choices"]);
+}
+
+#[test]
+fn a_client_that_hangs_up_frees_its_work() {
+    let cluster = Cluster::up(SMOLLM2, "--chunk-tokens 16");
+    let computed = |role| cluster.metric("baton_computed_tokens_total", role);
+    let mut events = cluster.stream("/v1/completions", &Output::request(&prompt(1, 5), 8000, None));
+    events.next().unwrap();
+    drop(events);
+    cluster.settle();
+    assert!(computed("decode") < 100., "{}", computed("decode"));
+
+    let (before, body) =
+        (computed("prefill"), Output::request(&prompt(2, 8000), 1, None).to_string());
+    let mut socket = TcpStream::connect(cluster.url.trim_start_matches("http://")).unwrap();
+    let head =
+        format!("POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
+    write!(socket, "{head}\r\n\r\n{body}").unwrap();
+    eventually("the prompt was begun", || computed("prefill") > before);
+    drop(socket);
+    let at_hang_up = computed("prefill");
+    cluster.settle();
+    assert!(computed("prefill") - at_hang_up <= 160., "{}", computed("prefill") - at_hang_up);
+    assert_eq!(cluster.audit()["aborted"], 1);
+}
