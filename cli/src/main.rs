@@ -2,6 +2,8 @@
 
 mod audit;
 mod chat;
+mod inspect;
+mod trace;
 mod up;
 
 use std::{
@@ -12,12 +14,19 @@ use std::{
 use baton_service::Sourced;
 use clap::{Command, CommandFactory, FromArgMatches, Parser};
 
+/// The typed errors of several crates, of which a command only prints the message.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
 /// A prefill/decode serving cluster for language models
 #[derive(Parser)]
 #[command(name = "baton", version)]
 enum Cli {
     /// Talk to a running cluster
     Chat(chat::Arguments),
+    /// Check a model's config and headers, and say how much memory it needs
+    Inspect(inspect::Arguments),
+    /// Run a prompt and show each operation's results. Exits 1 if there is a NaN
+    Trace(trace::Arguments),
     /// Read the audit log
     #[command(subcommand)]
     Audit(audit::Arguments),
@@ -32,8 +41,10 @@ fn main() -> ExitCode {
     let matches =
         Cli::command().subcommand(Sourced::command(up("up")).display_order(0)).get_matches();
     let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit()) {
-        Cli::Chat(arguments) => chat::run(arguments).map_err(|error| error.to_string()),
-        Cli::Audit(arguments) => audit::run(arguments).map_err(|error| error.to_string()),
+        Cli::Chat(arguments) => chat::run(arguments).map_err(Failure::from),
+        Cli::Inspect(arguments) => inspect::run(arguments),
+        Cli::Trace(arguments) => trace::run(arguments),
+        Cli::Audit(arguments) => audit::run(arguments).map_err(Failure::from),
     };
     result.unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "baton: {error}");

@@ -34,6 +34,24 @@ pub struct Options {
     pub blank_byte: u8,
 }
 
+impl Options {
+    /// For one sequence of `tokens`, with the default formats.
+    pub fn for_one_sequence(tokens: usize, threads: usize) -> Self {
+        Self {
+            threads,
+            cache_dtype: CacheDtype::Bf16,
+            index_dtype: CacheDtype::Bf16,
+            cache_tokens: Some(tokens),
+            max_context: None,
+            chunk_tokens: 256,
+            max_running: 1,
+            max_queued: 0,
+            queue_timeout: Duration::MAX,
+            blank_byte: 0xFF,
+        }
+    }
+}
+
 pub struct Blueprint {
     pub(crate) options: Options,
     pub(crate) architecture: Architecture,
@@ -49,16 +67,17 @@ impl Blueprint {
         let architecture = Architecture::parse(&config)?;
         let checkpoint = Checkpoint::open(folder)?;
 
-        let own_context = architecture.max_positions();
+        let own_context = architecture.outline.max_position_embeddings;
         let max_context = options.max_context.unwrap_or(own_context);
         if max_context > own_context {
             tracing::warn!("--max-context {max_context} exceeds the model's own {own_context}");
         }
         let cache = architecture.cache(&options);
         let tokens = options.cache_tokens.unwrap_or_else(|| {
-            let pages = host_memory_bytes() / DEFAULT_MEMORY_SHARE / cache.page_bytes() as u64;
+            let pages =
+                host_memory_bytes() / DEFAULT_MEMORY_SHARE / cache.page_bytes().max(1) as u64;
             let useful = max_context.saturating_mul(options.max_running);
-            useful.min(pages as usize * cache.page_tokens).max(1)
+            useful.min((pages as usize).saturating_mul(cache.page_tokens)).max(1)
         });
         let layout = Layout::new(cache, tokens, options.max_running)?;
         let max_context = max_context.min(layout.tokens());

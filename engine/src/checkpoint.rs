@@ -50,6 +50,15 @@ impl JsonFile {
         if holds { Ok(()) } else { Err(self.invalid(rule)) }
     }
 
+    /// Refuses a file that sets `key` to anything but `value`.
+    pub fn only(&self, key: &str, value: impl Into<serde_json::Value>) -> Result<(), LoadError> {
+        let (found, value) = (&self.value[key], value.into());
+        if found.is_null() || *found == value {
+            return Ok(());
+        }
+        Err(self.unsupported(format!("{key} is {found}, not {value}")))
+    }
+
     pub fn invalid(&self, reason: impl ToString) -> LoadError {
         LoadError::Invalid { path: self.path.clone(), reason: reason.to_string() }
     }
@@ -108,6 +117,10 @@ impl Checkpoint {
         Ok(Tensor { name, shard: &self.shards[*shard], info })
     }
 
+    pub fn tensor_count(&self) -> usize {
+        self.tensors.len()
+    }
+
     /// The bytes of all tensors.
     pub fn bytes(&self) -> u64 {
         self.shards.iter().map(|shard| (shard.map.len() - shard.data_start) as u64).sum()
@@ -145,6 +158,10 @@ fn explain(error: &SafeTensorError) -> String {
 impl Tensor<'_> {
     pub fn dtype(&self) -> Dtype {
         self.info.dtype
+    }
+
+    pub fn dimensions(&self) -> usize {
+        self.info.shape.len()
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -17,7 +17,7 @@ use crate::{
     Blueprint, Chunk, Fingerprint, Generation, JobError, LoadError, PagePool, Reserved, Token,
     Updates, Verified,
     loader::Loader,
-    models::{Capacity, Model},
+    models::{Capacity, Model, Pass},
     scheduler::{Job, Scheduler, Sequence, Step},
 };
 
@@ -57,7 +57,7 @@ impl Engine {
         let pool = PagePool::new(layout.clone(), backend.adopt(memory), options.blank_byte);
         let sequences = options.max_running;
         let capacity = Capacity { tokens: options.chunk_tokens + sequences, sequences };
-        let mut loader = Loader::new(checkpoint, &mut backend, progress);
+        let mut loader = Loader::new(checkpoint, &mut backend, Some(progress));
         let model = architecture.load(&mut loader, layout, capacity)?;
         let fingerprint = blueprint.fingerprint(loader.digest(), device);
 
@@ -80,7 +80,7 @@ impl Engine {
             .name("engine".into())
             .spawn(run)
             .map_err(BackendError::Thread)?;
-        let (vocabulary, max_context) = (architecture.vocabulary(), blueprint.max_context);
+        let (vocabulary, max_context) = (architecture.outline.vocab_size, blueprint.max_context);
         Ok(Self { jobs, pool, fingerprint, device, vocabulary, max_context, last_turn, thread })
     }
 
@@ -180,7 +180,7 @@ impl Engine {
 
 struct StepLoop<B: Backend> {
     backend: B,
-    model: Box<dyn Model<B>>,
+    model: Model<B>,
     scheduler: Scheduler,
     pool: PagePool,
     inbox: mpsc::Receiver<Job>,
@@ -216,7 +216,8 @@ impl<B: Backend> StepLoop<B> {
 
     fn compute(&mut self, step: &Step) -> Result<(), BackendError> {
         self.backend.begin(&step.batch);
-        let logits = self.model.forward(&mut self.backend, step.batch.wants_logits());
+        let logits =
+            self.model.forward(&mut Pass::new(&mut self.backend, step.batch.wants_logits(), None));
         let drawn = self.backend.sample(logits, &step.draws)?;
         metrics::counter!("baton_steps_total").increment(1);
         metrics::counter!("baton_computed_tokens_total").increment(step.batch.tokens() as u64);

@@ -9,11 +9,13 @@ mod checkpoint;
 mod engine;
 mod error;
 mod fingerprint;
+mod inspect;
 mod job;
 mod loader;
 mod models;
 mod sampler;
 mod scheduler;
+mod trace;
 
 pub use baton_kernels::{CacheDtype, CacheMemory, Device, Filter, HostMemory, Sampled};
 pub use blueprint::{Blueprint, Options};
@@ -23,5 +25,7 @@ pub use cache::{
 pub use engine::Engine;
 pub use error::{JobError, LoadError};
 pub use fingerprint::Fingerprint;
+pub use inspect::{Holding, Inspection};
 pub use job::{Chunk, Finish, Generation, Token, Updates};
 pub use sampler::Sampling;
+pub use trace::{Observation, TraceError};

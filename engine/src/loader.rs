@@ -1,6 +1,8 @@
-//! Moves tensors from a checkpoint to a backend, one at a time, checking each.
+//! Moves tensors from a checkpoint to a device, one at a time, checking each.
 
-use baton_kernels::{Backend, Encoding, Weights};
+use std::collections::BTreeMap;
+
+use baton_kernels::{Allocator, Encoding, ScaleEncoding, Scales, Weights};
 use safetensors::Dtype;
 
 use crate::{
@@ -8,42 +10,115 @@ use crate::{
     checkpoint::{Checkpoint, Tensor},
 };
 
-pub struct Loader<'a, B> {
+const FP8_BLOCK: [usize; 2] = [128, 128];
+const MXFP4_BLOCK: [usize; 2] = [1, 32];
+const NVFP4_BLOCK: [usize; 2] = [1, 16];
+
+pub struct Loader<'a, A> {
     checkpoint: &'a Checkpoint,
-    pub backend: &'a mut B,
+    pub device: &'a mut A,
+    /// Told how many bytes have been loaded. Without it, only headers are read.
+    progress: Option<&'a mut dyn FnMut(u64)>,
     digest: blake3::Hasher,
-    /// Told how many bytes have been loaded.
-    progress: &'a mut dyn FnMut(u64),
+    /// The bytes that the model uses, by format, with their scales.
+    pub formats: BTreeMap<String, u64>,
 }
 
-impl<'a, B: Backend> Loader<'a, B> {
+impl<'a, A: Allocator> Loader<'a, A> {
     pub fn new(
         checkpoint: &'a Checkpoint,
-        backend: &'a mut B,
-        progress: &'a mut dyn FnMut(u64),
+        device: &'a mut A,
+        progress: Option<&'a mut dyn FnMut(u64)>,
     ) -> Self {
-        Self { checkpoint, backend, digest: blake3::Hasher::new(), progress }
+        Self {
+            checkpoint,
+            device,
+            progress,
+            digest: blake3::Hasher::new(),
+            formats: BTreeMap::new(),
+        }
     }
 
-    /// Loads `<name>.weight`.
+    /// Loads `<name>.weight`, with whatever scales it has.
     pub fn matrix(
         &mut self,
         name: &str,
         outputs: usize,
         inputs: usize,
-    ) -> Result<B::Matrix, LoadError> {
-        let tensor = self.take(&format!("{name}.weight"), &[outputs, inputs])?;
-        let weights =
-            Weights { outputs, inputs, encoding: floats(&tensor)?, bytes: tensor.bytes() };
-        Ok(self.backend.matrix(&weights)?)
+    ) -> Result<A::Matrix, LoadError> {
+        self.views(name, [outputs, inputs], |device, weights| device.matrix(weights))
     }
 
-    pub fn vector(&mut self, name: &str, len: usize) -> Result<B::Vector, LoadError> {
-        let tensor = self.take(name, &[len])?;
-        let weights =
-            Weights { outputs: 1, inputs: len, encoding: floats(&tensor)?, bytes: tensor.bytes() };
-        let values: Vec<f32> = (0..len).map(|at| weights.value(0, at)).collect();
-        Ok(self.backend.vector(&values)?)
+    /// As [`Self::matrix`], for a tensor that is several matrices.
+    pub fn views<T, E: Into<LoadError>>(
+        &mut self,
+        name: &str,
+        shape @ [rows, columns]: [usize; 2],
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+    ) -> Result<T, LoadError> {
+        let codes = self.checkpoint.tensor(&format!("{name}.weight"))?;
+        let Some((encoding, suffix, block)) = self.quantization(name, &codes) else {
+            return self.floats(codes, &shape, pack);
+        };
+        let stored_columns = if encoding == Encoding::Fp8 { columns } else { columns / 2 };
+        if encoding != Encoding::Fp8 && !columns.is_multiple_of(block[1]) {
+            return Err(codes.bad(format!("is {encoding}, so its rows must be whole blocks")));
+        }
+        let codes = self.take(codes, &[rows, stored_columns], encoding)?;
+        let scales = self.checkpoint.tensor(&format!("{name}.{suffix}"))?;
+        let scales =
+            self.take(scales, &[rows.div_ceil(block[0]), columns.div_ceil(block[1])], encoding)?;
+        let scales = Scales {
+            encoding: scale_encoding(encoding, &scales)?,
+            bytes: scales.bytes(),
+            block_rows: block[0],
+            block_columns: block[1],
+            overall: if encoding == Encoding::NvFp4 { self.overall_scale(name)? } else { 1.0 },
+        };
+        let weights = Weights::new(shape, encoding, codes.bytes(), Some(scales));
+        pack(self.device, &weights).map_err(Into::into)
+    }
+
+    /// Loads a matrix that is never quantised, by its whole name.
+    pub fn plain_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<A::Matrix, LoadError> {
+        self.floats(self.checkpoint.tensor(name)?, &shape, |device, weights| device.matrix(weights))
+    }
+
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<A::Vector, LoadError> {
+        let reads = self.progress.is_some();
+        self.floats(self.checkpoint.tensor(name)?, shape, |device, weights| {
+            let row = |row| (0..weights.inputs()).map(move |column| weights.value(row, column));
+            device.vector(&Vec::from_iter((0..weights.outputs()).filter(|_| reads).flat_map(row)))
+        })
+    }
+
+    /// Loads `<name>.weight` as the gain of a norm.
+    pub fn gain(&mut self, name: &str, width: usize) -> Result<A::Vector, LoadError> {
+        self.vector(&format!("{name}.weight"), &[width])
+    }
+
+    /// Loads lists of ids, which must all be below `limit`.
+    pub fn table(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        limit: usize,
+    ) -> Result<A::Picks, LoadError> {
+        let tensor = self.checkpoint.tensor(name)?;
+        let dtype = tensor.dtype();
+        let tensor = self.take(tensor, &shape, dtype)?;
+        let bytes = if self.progress.is_some() { tensor.bytes() } else { &[] };
+        let ids: Vec<i64> = match dtype {
+            Dtype::I64 => bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id)).collect(),
+            Dtype::I32 => {
+                bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).into()).collect()
+            }
+            other => return Err(tensor.bad(format!("is {other}, where I64 or I32 is needed"))),
+        };
+        if let Some(id) = ids.iter().find(|id| !(0..limit as i64).contains(id)) {
+            return Err(tensor.bad(format!("names expert {id}, and there are {limit}")));
+        }
+        Ok(self.device.table(&Vec::from_iter(ids.into_iter().map(|id| id as u32)), shape[1])?)
     }
 
     /// Identifies every byte that was loaded.
@@ -51,19 +126,78 @@ impl<'a, B: Backend> Loader<'a, B> {
         self.digest.finalize()
     }
 
-    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor<'a>, LoadError> {
-        let tensor = self.checkpoint.tensor(name)?.with_shape(shape)?;
-        self.digest.update(tensor.bytes());
-        (self.progress)(self.digest.count());
+    /// A quantised tensor's encoding, the name of its scales and the block that each one covers.
+    /// They follow from its type and its siblings: a release's config does not tell them all.
+    fn quantization(
+        &self,
+        name: &str,
+        codes: &Tensor<'_>,
+    ) -> Option<(Encoding, &'static str, [usize; 2])> {
+        let has = |suffix| self.checkpoint.tensor(&format!("{name}.{suffix}")).is_ok();
+        Some(match codes.dtype() {
+            Dtype::F8_E4M3 if has("weight_scale_inv") => {
+                (Encoding::Fp8, "weight_scale_inv", FP8_BLOCK)
+            }
+            Dtype::F8_E4M3 => (Encoding::Fp8, "scale", FP8_BLOCK),
+            Dtype::I8 => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
+            Dtype::U8 if has("scale") => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
+            Dtype::U8 => (Encoding::NvFp4, "weight_scale", NVFP4_BLOCK),
+            _ => return None,
+        })
+    }
+
+    fn overall_scale(&mut self, name: &str) -> Result<f32, LoadError> {
+        let tensor = self.checkpoint.tensor(&format!("{name}.weight_scale_2"))?;
+        let shape = vec![1; tensor.dimensions().min(1)];
+        let tensor = self.take(tensor, &shape, Encoding::NvFp4)?;
+        match (tensor.dtype(), self.progress.is_some()) {
+            (Dtype::F32, true) => Ok(f32::from_le_bytes(tensor.bytes().as_chunks().0[0])),
+            (Dtype::F32, false) => Ok(1.0),
+            (other, _) => Err(tensor.bad(format!("is {other}, where F32 is needed"))),
+        }
+    }
+
+    fn floats<T, E: Into<LoadError>>(
+        &mut self,
+        tensor: Tensor<'a>,
+        shape: &[usize],
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+    ) -> Result<T, LoadError> {
+        let encoding = match tensor.dtype() {
+            Dtype::F32 => Encoding::F32,
+            Dtype::F16 => Encoding::F16,
+            Dtype::BF16 => Encoding::Bf16,
+            other => {
+                return Err(tensor.bad(format!("is {other}, where BF16, F16 or F32 is needed")));
+            }
+        };
+        let tensor = self.take(tensor, shape, encoding)?;
+        let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
+        let weights =
+            Weights::new([rows.iter().product(), columns], encoding, tensor.bytes(), None);
+        pack(self.device, &weights).map_err(Into::into)
+    }
+
+    fn take(
+        &mut self,
+        tensor: Tensor<'a>,
+        shape: &[usize],
+        format: impl ToString,
+    ) -> Result<Tensor<'a>, LoadError> {
+        let tensor = tensor.with_shape(shape)?;
+        *self.formats.entry(format.to_string()).or_default() += tensor.bytes().len() as u64;
+        if let Some(progress) = &mut self.progress {
+            progress(self.digest.update(tensor.bytes()).count());
+        }
         Ok(tensor)
     }
 }
 
-fn floats(tensor: &Tensor<'_>) -> Result<Encoding, LoadError> {
-    match tensor.dtype() {
-        Dtype::F32 => Ok(Encoding::F32),
-        Dtype::F16 => Ok(Encoding::F16),
-        Dtype::BF16 => Ok(Encoding::Bf16),
-        other => Err(tensor.bad(format!("is {other}, where BF16, F16 or F32 is needed"))),
+fn scale_encoding(codes: Encoding, scales: &Tensor<'_>) -> Result<ScaleEncoding, LoadError> {
+    match (codes, scales.dtype()) {
+        (Encoding::Fp8, Dtype::F32) => Ok(ScaleEncoding::F32),
+        (Encoding::Fp8 | Encoding::MxFp4, Dtype::F8_E8M0) => Ok(ScaleEncoding::E8M0),
+        (Encoding::NvFp4, Dtype::F8_E4M3) => Ok(ScaleEncoding::E4M3),
+        (_, other) => Err(scales.bad(format!("is {other}, which cannot scale {codes} weights"))),
     }
 }

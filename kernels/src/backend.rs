@@ -1,6 +1,9 @@
 use std::sync::Arc;
 
-use crate::{Batch, CacheMemory, Draw, HostMemory, NotFinite, Paged, Sampled, Weights};
+use crate::{
+    Batch, CacheMemory, Carry, Draw, HostMemory, Latent, Mixer, NotFinite, Paged, Rope, Routing,
+    Sampled, Unit, Weights, Window,
+};
 
 /// Why a device could not do what it was asked.
 #[derive(Debug, thiserror::Error)]
@@ -20,21 +23,23 @@ pub struct Device {
     pub kernels: &'static str,
 }
 
-/// Which channels rotate together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    /// Channel `2i` with `2i + 1`.
-    Adjacent,
-    /// Channel `i` with the one half the rotary width further on.
-    Halves,
-}
+/// Makes a device's buffers. This is all that loading a model needs.
+pub trait Allocator: Sized + Send + 'static {
+    /// A weight matrix, packed as the device likes it.
+    type Matrix: Send;
+    /// A few f32 weights.
+    type Vector: Send;
+    /// One row of activations for each token. An operation sets how many rows its output holds.
+    type Rows: Send;
+    /// One list of at most so many entries or experts for each token.
+    type Picks: Send;
 
-/// Where the rotary channels lie in a row of heads.
-#[derive(Clone, Copy, Debug)]
-pub struct Rope {
-    pub head_width: usize,
-    pub first_channel: usize,
-    pub pairing: Pairing,
+    fn matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix, BackendError>;
+    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError>;
+    fn picks(&mut self, capacity: usize, width: usize) -> Result<Self::Picks, BackendError>;
+    /// Full lists of `width`, one after the other.
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<Self::Picks, BackendError>;
 }
 
 /// Coarse operations on opaque device buffers.
@@ -44,19 +49,8 @@ pub struct Rope {
 /// so a device may run them asynchronously; `sample` is the one point that waits for it.
 ///
 /// Shapes are the model's responsibility, and a mismatch panics.
-pub trait Backend: Send + 'static {
-    /// A weight matrix, packed as the device likes it.
-    type Matrix: Send;
-    /// A few f32 weights.
-    type Vector: Send;
-    /// One row of activations for each token. An operation sets how many rows its output holds.
-    type Rows: Send;
-
+pub trait Backend: Allocator {
     fn device(&self) -> Device;
-
-    fn matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix, BackendError>;
-    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
-    fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError>;
 
     /// Takes `memory` as the cache, and returns a handle to it that other threads may use.
     fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory>;
@@ -69,6 +63,18 @@ pub trait Backend: Send + 'static {
     /// Multiplies one input by each of several matrices.
     fn matmul(&mut self, input: &Self::Rows, products: &mut [(&Self::Matrix, &mut Self::Rows)]);
 
+    /// Multiplies each equal share of the input by a matrix of its own, and joins the results.
+    fn matmul_groups(&mut self, input: &Self::Rows, groups: &[Self::Matrix], out: &mut Self::Rows);
+
+    /// Cuts each of `heads` into a first and a second part, as wide as those of the outputs.
+    fn split(&mut self, input: &Self::Rows, heads: usize, parts: [&mut Self::Rows; 2]);
+
+    /// The reverse of [`split`](Self::split).
+    fn join(&mut self, parts: [&Self::Rows; 2], heads: usize, out: &mut Self::Rows);
+
+    /// Fills each row with copies of the input's.
+    fn repeat(&mut self, input: &Self::Rows, out: &mut Self::Rows);
+
     /// `rows += other`.
     fn add(&mut self, rows: &mut Self::Rows, other: &Self::Rows);
 
@@ -77,23 +83,92 @@ pub trait Backend: Send + 'static {
 
     fn rms_norm(&mut self, input: &Self::Rows, gain: &Self::Vector, eps: f32, out: &mut Self::Rows);
 
-    /// `gate = silu(gate) * up`.
-    fn swiglu(&mut self, gate: &mut Self::Rows, up: &Self::Rows);
+    /// Divides each head by its root mean square.
+    fn normalize_heads(&mut self, rows: &mut Self::Rows, head_width: usize, eps: f32);
 
-    /// Writes a cosine and a sine for each frequency, at each token's position.
-    fn angles(&mut self, frequencies: &Self::Vector, out: &mut Self::Rows);
+    /// Takes each row's mean from it.
+    fn centre(&mut self, rows: &mut Self::Rows);
+
+    /// `gate = silu(min(gate, limit)) * clamp(up, -limit, limit)`.
+    fn swiglu(&mut self, gate: &mut Self::Rows, up: &Self::Rows, limit: f32);
+
+    /// Writes a cosine and a sine for each frequency, at the first position of each token's group
+    /// of `group_tokens`.
+    fn angles(&mut self, frequencies: &Self::Vector, group_tokens: usize, out: &mut Self::Rows);
 
     /// Turns every head of `rows` by [`angles`](Self::angles).
     fn rope(&mut self, rows: &mut Self::Rows, angles: &Self::Rows, rope: Rope);
 
-    /// Rounds rows to the cache's format and writes them to their pages.
+    /// Turns `numbers`, which a product with `streams` gave, into weights, and reads the streams.
+    fn read_streams(
+        &mut self,
+        streams: &Self::Rows,
+        mixer: &Mixer<Self>,
+        numbers: &mut Self::Rows,
+        out: &mut Self::Rows,
+    );
+
+    /// Mixes the streams and adds `update`, by the weights that `read_streams` left.
+    fn write_streams(
+        &mut self,
+        streams: &mut Self::Rows,
+        weights: &Self::Rows,
+        update: &Self::Rows,
+    );
+
+    /// Gives each token the pooled values of its group so far, each channel weighted by a softmax
+    /// of its gates plus `bias`, which has a row for each place in a group.
+    fn compress(
+        &mut self,
+        values: &Self::Rows,
+        gates: &Self::Rows,
+        bias: &Self::Vector,
+        carry: Carry,
+        out: &mut Self::Rows,
+    );
+
+    /// Rounds the rows that complete an entry to the cache's format, and writes them.
     fn store(&mut self, rows: &Self::Rows, to: Paged);
+
+    /// Rounds rows and writes them to their windows, once attention has read what they replace.
+    fn store_window(&mut self, rows: &Self::Rows, to: Window);
+
+    /// Picks the entries with the highest sums over heads of `weight * max(0, query · key)`, or
+    /// all if they fit. Of equal scores the earlier wins. A NaN among them spoils the token.
+    fn select(
+        &mut self,
+        queries: &Self::Rows,
+        weights: &Self::Rows,
+        keys: Paged,
+        out: &mut Self::Picks,
+    );
+
+    fn attend_latent(&mut self, attention: &Latent<'_, Self>, out: &mut Self::Rows);
+
+    /// Picks each token's experts, and replaces their logits by their weights.
+    fn route(&mut self, logits: &mut Self::Rows, routing: &Routing<Self>, out: &mut Self::Picks);
+
+    /// Adds each token's experts to `out`, by the weights that `route` left and in its order.
+    fn add_experts(
+        &mut self,
+        input: &Self::Rows,
+        routes: (&Self::Picks, &Self::Rows),
+        experts: &[Unit<Self>],
+        limit: f32,
+        out: &mut Self::Rows,
+    );
 
     /// Causal attention over the whole of each sequence, with grouped query heads.
     fn attend(&mut self, queries: &Self::Rows, keys: Paged, values: Paged, out: &mut Self::Rows);
 
     /// Keeps the rows of the tokens that the batch wants logits for.
     fn select_outputs(&mut self, input: &Self::Rows, out: &mut Self::Rows);
+
+    /// Waits for the step so far, and copies the rows out. It is for tracing.
+    fn read(&mut self, rows: &Self::Rows) -> Result<Vec<f32>, BackendError>;
+
+    /// As [`read`](Self::read), with each token's list.
+    fn read_picks(&mut self, picks: &Self::Picks) -> Result<Vec<Vec<u32>>, BackendError>;
 
     /// Waits for the step, and draws one token from the first rows of `logits`, one for each draw.
     fn sample(

@@ -20,6 +20,8 @@ pub(crate) struct Row {
 #[derive(Clone, Debug)]
 pub(crate) struct Span {
     pub rows: Range<usize>,
+    /// Which copy of the per-request state is this sequence's.
+    pub slot: u32,
     pages: Range<usize>,
 }
 
@@ -36,14 +38,18 @@ impl Batch {
         &mut self,
         tokens: &[u32],
         first_position: usize,
+        slot: u32,
         pages: impl IntoIterator<Item = u32>,
     ) {
         let (first_row, first_page, span) = (self.rows.len(), self.pages.len(), self.spans.len());
         let rows = tokens.iter().zip(first_position..);
         self.rows.extend(rows.map(|(&token, position)| Row { token, position, span }));
         self.pages.extend(pages);
-        self.spans
-            .push(Span { rows: first_row..self.rows.len(), pages: first_page..self.pages.len() });
+        self.spans.push(Span {
+            rows: first_row..self.rows.len(),
+            slot,
+            pages: first_page..self.pages.len(),
+        });
     }
 
     /// Asks for the logits that follow the token pushed last.
@@ -61,6 +67,14 @@ impl Batch {
 
     pub(crate) fn pages(&self, span: usize) -> &[u32] {
         &self.pages[self.spans[span].pages.clone()]
+    }
+
+    /// Cuts the rows into runs of at most `most`, each of one sequence.
+    pub(crate) fn runs(&self, most: usize, out: &mut Vec<Range<usize>>) {
+        out.clear();
+        for Span { rows, .. } in &self.spans {
+            out.extend(rows.clone().step_by(most).map(|start| start..rows.end.min(start + most)));
+        }
     }
 
     /// Becomes a copy of `other` in the space it already has.

@@ -86,6 +86,53 @@ impl Paged {
     }
 }
 
+/// One layer's share of a piece of per-request state.
+#[derive(Clone, Copy, Debug)]
+pub struct Slotted {
+    /// Where this layer begins in slot 0.
+    pub offset: usize,
+    pub slot_bytes: usize,
+}
+
+impl Slotted {
+    #[inline(always)]
+    pub(crate) fn locate(&self, slot: u32, skipped: usize, bytes: usize) -> Range<usize> {
+        let start = self.offset + slot as usize * self.slot_bytes + skipped;
+        start..start + bytes
+    }
+}
+
+/// The rows of a sequence's latest `tokens`, in a ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub place: Slotted,
+    pub tokens: usize,
+    pub row: RowFormat,
+}
+
+impl Window {
+    #[inline(always)]
+    pub(crate) fn locate(&self, slot: u32, position: usize) -> Range<usize> {
+        self.place.locate(slot, position % self.tokens * self.row.bytes(), self.row.bytes())
+    }
+}
+
+/// What a compressor keeps of tokens whose entry is not complete: for each channel, the largest
+/// gate, the sum of weights and the weighted sum of a running softmax.
+#[derive(Clone, Copy, Debug)]
+pub struct Carry {
+    pub place: Slotted,
+    pub group_tokens: usize,
+    /// Rows are twice as wide as an entry, and their first halves go to the next group's entry.
+    pub overlaps: bool,
+}
+
+impl Carry {
+    pub fn bytes(entry_width: usize, overlaps: bool) -> usize {
+        (1 + usize::from(overlaps)) * 3 * entry_width * size_of::<f32>()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

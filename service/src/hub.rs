@@ -6,8 +6,8 @@
 use std::{
     env,
     fs::{self, File},
-    io::{self, Seek},
-    path::PathBuf,
+    io::{self, Read, Seek, Write},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -15,6 +15,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ureq::{Agent, RedirectAuthHeaders, Request};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// The format's own limit.
+const LARGEST_HEADER: u64 = 100_000_000;
 const TRIES: usize = 4;
 const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {eta}";
 /// Smaller files come too fast to be worth a bar.
@@ -103,6 +105,21 @@ impl Snapshot<'_> {
         } else {
             fs::remove_file(partial).map(|()| false)
         }
+    }
+
+    /// Makes `to` as long as the safetensors `file`, with only its header filled in.
+    pub fn fetch_header(&self, file: &str, to: &Path) -> io::Result<()> {
+        let request = self.repository.request("GET", &self.commit, file);
+        let response = request.call().map_err(|error| io::Error::other(explain(error)))?;
+        let length = response.header("content-length").and_then(|length| length.parse().ok());
+        let length =
+            length.ok_or_else(|| io::Error::other("the hub did not say how long it is"))?;
+        let (mut body, mut header_bytes, mut out) =
+            (response.into_reader(), [0; 8], File::create(to)?);
+        body.read_exact(&mut header_bytes)?;
+        out.write_all(&header_bytes)?;
+        io::copy(&mut body.take(u64::from_le_bytes(header_bytes).min(LARGEST_HEADER)), &mut out)?;
+        out.set_len(length)
     }
 
     fn append(&self, file: &str, out: &mut File) -> io::Result<bool> {

@@ -6,7 +6,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use crate::hub::Repository;
+use crate::hub::{Repository, Snapshot};
 
 const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
 const OPTIONAL: [&str; 3] =
@@ -35,32 +35,55 @@ pub enum ModelError {
 impl ModelFolder {
     /// The hub is asked only if its cache on this machine lacks some of the files.
     pub fn find(model: &str, files: Files) -> Result<Self, ModelError> {
-        if Path::new(model).is_dir() {
-            return Ok(Self(model.into()));
+        if let Some(folder) = Self::on_this_machine(model, files) {
+            return Ok(folder);
         }
         let repository = Repository::named(model).ok_or(ModelError::NotFound(model.into()))?;
-        if let Some(cached) = repository.cached().map(Self).filter(|folder| folder.has(files)) {
-            return Ok(cached);
-        }
-        let failed = |file: &str, reason| ModelError::Download {
-            model: model.into(),
-            file: file.into(),
-            reason,
-        };
-        let snapshot = repository.latest(REQUIRED[0]).map_err(|why| failed(REQUIRED[0], why))?;
-        let fetch = |file: &str, required| match snapshot.fetch(file) {
-            Ok(false) if required => Err(failed(file, "the hub does not have it".into())),
-            Ok(_) => Ok(()),
-            Err(error) => Err(failed(file, error.to_string())),
-        };
-        // The optional files come first, so that the required ones mark them as done.
-        OPTIONAL.into_iter().chain([WEIGHT_INDEX]).try_for_each(|file| fetch(file, false))?;
-        REQUIRED.into_iter().try_for_each(|file| fetch(file, true))?;
-        let folder = Self(snapshot.folder.clone());
+        let (snapshot, folder) = Self::download_small_files(model, &repository)?;
         if files == Files::All {
-            folder.shards().iter().try_for_each(|file| fetch(file, true))?;
+            folder.shards().iter().try_for_each(|file| fetch_required(model, &snapshot, file))?;
         }
         Ok(folder)
+    }
+
+    /// As [`Self::find`], but of weights that are not here only the headers are downloaded. They
+    /// go into `scratch`, as files with holes where their weights would be.
+    pub fn find_headers(model: &str, scratch: &Path) -> Result<Self, ModelError> {
+        if let Some(whole) = Self::on_this_machine(model, Files::All) {
+            return Ok(whole);
+        }
+        let repository = Repository::named(model).ok_or(ModelError::NotFound(model.into()))?;
+        let (snapshot, folder) = Self::download_small_files(model, &repository)?;
+        for file in
+            [REQUIRED[0], WEIGHT_INDEX].into_iter().filter(|file| folder.0.join(file).exists())
+        {
+            fs::copy(folder.0.join(file), scratch.join(file)).map_err(failed(model, file))?;
+        }
+        for file in folder.shards() {
+            snapshot.fetch_header(&file, &scratch.join(&file)).map_err(failed(model, &file))?;
+        }
+        Ok(Self(scratch.into()))
+    }
+
+    fn on_this_machine(model: &str, files: Files) -> Option<Self> {
+        if Path::new(model).is_dir() {
+            return Some(Self(model.into()));
+        }
+        Repository::named(model)?.cached().map(Self).filter(|folder| folder.has(files))
+    }
+
+    fn download_small_files<'a>(
+        model: &str,
+        repository: &'a Repository,
+    ) -> Result<(Snapshot<'a>, Self), ModelError> {
+        let snapshot = repository.latest(REQUIRED[0]).map_err(failed(model, REQUIRED[0]))?;
+        // The optional files come first, so that the required ones mark them as done.
+        for file in OPTIONAL.into_iter().chain([WEIGHT_INDEX]) {
+            snapshot.fetch(file).map_err(failed(model, file))?;
+        }
+        REQUIRED.into_iter().try_for_each(|file| fetch_required(model, &snapshot, file))?;
+        let folder = Self(snapshot.folder.clone());
+        Ok((snapshot, folder))
     }
 
     pub fn path(&self) -> &Path {
@@ -99,5 +122,18 @@ impl ModelFolder {
         let plain =
             |name: &&str| Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
         names.filter_map(|name| name.as_str()).filter(plain).map(String::from).collect()
+    }
+}
+
+fn fetch_required(model: &str, snapshot: &Snapshot<'_>, file: &str) -> Result<(), ModelError> {
+    let found = snapshot.fetch(file).map_err(failed(model, file))?;
+    found.then_some(()).ok_or("the hub does not have it").map_err(failed(model, file))
+}
+
+fn failed<E: ToString>(model: &str, file: &str) -> impl Fn(E) -> ModelError {
+    |reason| ModelError::Download {
+        model: model.into(),
+        file: file.into(),
+        reason: reason.to_string(),
     }
 }

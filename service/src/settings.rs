@@ -152,6 +152,13 @@ pub enum Dtype {
     Fp8,
 }
 
+impl Dtype {
+    /// The default for index keys in a cache of this format. In fp8 they cost long-range recall.
+    pub fn of_index_keys(self) -> Self {
+        if self == Self::F32 { Self::F32 } else { Self::Bf16 }
+    }
+}
+
 impl Settings {
     /// Names whose values are never shown.
     pub(crate) const SECRETS: [&str; 2] = ["api-key", "cluster-token"];
@@ -166,8 +173,7 @@ impl Settings {
     }
 
     pub fn index_dtype(&self) -> Dtype {
-        let implied = if self.cache_dtype == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 };
-        self.index_dtype.unwrap_or(implied)
+        self.index_dtype.unwrap_or(self.cache_dtype.of_index_keys())
     }
 
     pub fn state_dir(&self) -> PathBuf {

@@ -3,6 +3,7 @@
 // A test that cannot go on should stop where it is.
 #![allow(clippy::unwrap_used)]
 
+mod checkpoint;
 mod client;
 mod cluster;
 mod golden;
@@ -13,11 +14,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use checkpoint::Checkpoint;
 pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
-pub use golden::{Case, golden_cases};
+pub use golden::{Case, Step, golden_cases};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const TINY_V4: &str = "dsv4-tiny-bf16";
+pub const TINY_MODELS: [&str; 5] =
+    [TINY_V4, "dsv4-tiny-native", "dsv4-tiny-nvfp4", "glm5-tiny-bf16", "glm52-tiny-bf16"];
 /// No test measures time. This only keeps one that has failed from hanging.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 

@@ -18,6 +18,7 @@ use baton_transfer::{
 };
 pub use landing::Incoming;
 pub use serve::run;
+pub use start::{StartError, cache_dtype, check_device};
 use tonic::Status;
 
 pub struct Worker {

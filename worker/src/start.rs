@@ -90,22 +90,32 @@ fn load(blueprint: Blueprint, memory: HostMemory, id: &str) -> Result<Engine, Lo
     Ok(engine)
 }
 
-fn options(settings: &Settings) -> Result<Options, StartError> {
-    if settings.device == Device::Cuda {
-        return Err(StartError::Unsupported("--device cuda: this build has no CUDA backend"));
+pub fn check_device(device: Device) -> Result<(), StartError> {
+    match device {
+        Device::Auto | Device::Cpu => Ok(()),
+        Device::Cuda => {
+            Err(StartError::Unsupported("--device cuda: this build has no CUDA backend"))
+        }
     }
-    if settings.tp.get() > 1 {
-        return Err(StartError::Unsupported("--tp must be 1: this build does not split a model"));
-    }
-    let dtype = |dtype| match dtype {
+}
+
+pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
+    match dtype {
         Dtype::F32 => CacheDtype::F32,
         Dtype::Bf16 => CacheDtype::Bf16,
         Dtype::Fp8 => CacheDtype::Fp8,
-    };
+    }
+}
+
+fn options(settings: &Settings) -> Result<Options, StartError> {
+    check_device(settings.device)?;
+    if settings.tp.get() > 1 {
+        return Err(StartError::Unsupported("--tp must be 1: this build does not split a model"));
+    }
     Ok(Options {
         threads: settings.threads(),
-        cache_dtype: dtype(settings.cache_dtype),
-        index_dtype: dtype(settings.index_dtype()),
+        cache_dtype: cache_dtype(settings.cache_dtype),
+        index_dtype: cache_dtype(settings.index_dtype()),
         cache_tokens: settings.cache_tokens.map(NonZeroUsize::get),
         max_context: settings.max_context.map(NonZeroUsize::get),
         chunk_tokens: settings.chunk_tokens as usize,

@@ -74,6 +74,11 @@ impl Context {
         true
     }
 
+    /// Which copy of the per-request state is this sequence's.
+    pub fn slot(&self) -> u32 {
+        self.state.id
+    }
+
     pub fn page_table(&self) -> impl Iterator<Item = u32> {
         self.sealed.iter().map(|sealed| &sealed.0.0).chain(&self.open).map(|page| page.id)
     }

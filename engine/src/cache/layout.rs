@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use baton_kernels::{Paged, RowFormat};
+use baton_kernels::{Paged, RowFormat, Slotted};
 
 use crate::LoadError;
 
@@ -139,6 +139,16 @@ impl Layout {
             let at = |id: u32| region.offset + id as usize * region.block_bytes;
             (number, at(ids.start)..at(ids.end))
         })
+    }
+
+    pub(crate) fn row(&self, pool: usize) -> RowFormat {
+        self.spec.pools[pool].row
+    }
+
+    /// Where the kernels find what lies `skipped` bytes into the state declared at `state`.
+    pub(crate) fn slotted(&self, state: usize, skipped: usize) -> Slotted {
+        let region = &self.regions[self.spec.pools.len() + state];
+        Slotted { offset: region.offset + skipped, slot_bytes: region.block_bytes }
     }
 
     /// Where the kernels find one layer of the pool declared at `pool`.

@@ -19,6 +19,6 @@ mod pool;
 pub(crate) use context::Context;
 pub use context::Sealed;
 pub use incoming::{Checked, Exposed, Quarantined, Verified};
-pub(crate) use layout::{CacheSpec, PoolSpec};
+pub(crate) use layout::{CacheSpec, PoolSpec, StateSpec};
 pub use layout::{Extent, Layout};
 pub use pool::{PagePool, Reserved, Usage};

@@ -1,9 +1,9 @@
 //! The Llama family: grouped-query attention and a gated MLP in every layer.
 
-use baton_kernels::{Backend, Paged, Pairing, Rope, RowFormat};
+use baton_kernels::{Allocator, Backend, Paged, Pairing, Rope, RowFormat};
 use serde::Deserialize;
 
-use super::{Capacity, Model, rope::Rotary, size};
+use super::{Outline, Pass, rope::Rotary, size};
 use crate::{
     Layout, LoadError, Options,
     cache::{CacheSpec, PoolSpec},
@@ -15,34 +15,19 @@ const KEYS: usize = 0;
 const VALUES: usize = 1;
 
 #[derive(Deserialize)]
-pub struct Keys {
-    #[serde(deserialize_with = "size")]
-    pub vocab_size: usize,
-    #[serde(deserialize_with = "size")]
-    pub max_position_embeddings: usize,
-    #[serde(deserialize_with = "size")]
-    hidden_size: usize,
+struct Keys {
     #[serde(deserialize_with = "size")]
     intermediate_size: usize,
-    #[serde(deserialize_with = "size")]
-    num_hidden_layers: usize,
-    #[serde(deserialize_with = "size")]
-    num_attention_heads: usize,
     num_key_value_heads: Option<u16>,
     head_dim: Option<u16>,
-    rms_norm_eps: f32,
-    hidden_act: Option<String>,
     sliding_window: Option<usize>,
-    #[serde(default)]
-    tie_word_embeddings: bool,
-    #[serde(default)]
-    attention_bias: bool,
     #[serde(default)]
     mlp_bias: bool,
 }
 
 pub struct Config {
-    pub keys: Keys,
+    outline: Outline,
+    keys: Keys,
     kv_heads: usize,
     head_width: usize,
     rotary: Rotary,
@@ -50,28 +35,25 @@ pub struct Config {
 
 impl Config {
     pub fn parse(file: &JsonFile) -> Result<Self, LoadError> {
-        let keys: Keys = file.parse()?;
-        let heads = keys.num_attention_heads;
+        let (outline, keys): (Outline, Keys) = (file.parse()?, file.parse()?);
+        let heads = outline.num_attention_heads;
         let kv_heads = keys.num_key_value_heads.map_or(heads, usize::from);
-        let head_width = keys.head_dim.map_or(keys.hidden_size / heads, usize::from);
+        let head_width = keys.head_dim.map_or(outline.hidden_size / heads, usize::from);
         file.require(
             heads.is_multiple_of(kv_heads),
             "num_key_value_heads must divide num_attention_heads",
         )?;
         file.require(head_width > 0 && head_width.is_multiple_of(2), "head_dim must be even")?;
-        if let Some(activation) = keys.hidden_act.as_ref().filter(|name| *name != "silu") {
-            return Err(file.unsupported(format!("hidden_act is {activation:?}, not silu")));
-        }
-        if keys.sliding_window.is_some_and(|window| window < keys.max_position_embeddings) {
+        if keys.sliding_window.is_some_and(|window| window < outline.max_position_embeddings) {
             return Err(file.unsupported("it has a sliding_window"));
         }
-        Ok(Self { keys, kv_heads, head_width, rotary: Rotary::parse(file)? })
+        Ok(Self { outline, keys, kv_heads, head_width, rotary: Rotary::parse_without_yarn(file)? })
     }
 
     pub fn cache(&self, options: &Options) -> CacheSpec {
         let pool = |name| PoolSpec {
             name,
-            layers: self.keys.num_hidden_layers,
+            layers: self.outline.num_hidden_layers,
             tokens_per_entry: 1,
             heads: self.kv_heads,
             row: RowFormat { dtype: options.cache_dtype, width: self.head_width, bf16_tail: 0 },
@@ -80,7 +62,7 @@ impl Config {
     }
 
     fn query_width(&self) -> usize {
-        self.keys.num_attention_heads * self.head_width
+        self.outline.num_attention_heads * self.head_width
     }
 
     fn kv_width(&self) -> usize {
@@ -88,53 +70,52 @@ impl Config {
     }
 }
 
-struct Linear<B: Backend> {
-    matrix: B::Matrix,
-    bias: Option<B::Vector>,
+struct Linear<A: Allocator> {
+    matrix: A::Matrix,
+    bias: Option<A::Vector>,
 }
 
 /// Applies several linear maps to one input.
 fn project<B: Backend, const N: usize>(
-    backend: &mut B,
+    pass: &mut Pass<'_, B>,
     input: &B::Rows,
     mut maps: [(&Linear<B>, &mut B::Rows); N],
 ) {
-    backend.matmul(input, &mut maps.each_mut().map(|(linear, out)| (&linear.matrix, &mut **out)));
+    pass.matmul(input, &mut maps.each_mut().map(|(linear, out)| (&linear.matrix, &mut **out)));
     for (linear, out) in maps {
         if let Some(bias) = &linear.bias {
-            backend.add_bias(out, bias);
+            pass.add_bias(out, bias);
         }
     }
 }
 
-struct Layer<B: Backend> {
-    attention_norm: B::Vector,
-    query: Linear<B>,
-    key: Linear<B>,
-    value: Linear<B>,
-    output: Linear<B>,
-    mlp_norm: B::Vector,
-    gate: Linear<B>,
-    up: Linear<B>,
-    down: Linear<B>,
+struct Layer<A: Allocator> {
+    attention_norm: A::Vector,
+    query: Linear<A>,
+    key: Linear<A>,
+    value: Linear<A>,
+    output: Linear<A>,
+    mlp_norm: A::Vector,
+    gate: Linear<A>,
+    up: Linear<A>,
+    down: Linear<A>,
     keys: Paged,
     values: Paged,
 }
 
-impl<B: Backend> Layer<B> {
+impl<A: Allocator> Layer<A> {
     fn load(
         config: &Config,
-        loader: &mut Loader<'_, B>,
+        loader: &mut Loader<'_, A>,
         layout: &Layout,
         layer: usize,
     ) -> Result<Self, LoadError> {
-        let Keys {
-            hidden_size: hidden, intermediate_size: inner, attention_bias, mlp_bias, ..
-        } = config.keys;
+        let Outline { hidden_size: hidden, attention_bias, .. } = config.outline;
+        let Keys { intermediate_size: inner, mlp_bias, .. } = config.keys;
         let at = format!("model.layers.{layer}");
         let mut linear = |name: &str, outputs, inputs, biased: bool| {
             let matrix = loader.matrix(&format!("{at}.{name}"), outputs, inputs)?;
-            let bias = biased.then(|| loader.vector(&format!("{at}.{name}.bias"), outputs));
+            let bias = biased.then(|| loader.vector(&format!("{at}.{name}.bias"), &[outputs]));
             Ok::<_, LoadError>(Linear { matrix, bias: bias.transpose()? })
         };
         Ok(Self {
@@ -145,134 +126,103 @@ impl<B: Backend> Layer<B> {
             gate: linear("mlp.gate_proj", inner, hidden, mlp_bias)?,
             up: linear("mlp.up_proj", inner, hidden, mlp_bias)?,
             down: linear("mlp.down_proj", hidden, inner, mlp_bias)?,
-            attention_norm: loader.vector(&format!("{at}.input_layernorm.weight"), hidden)?,
-            mlp_norm: loader.vector(&format!("{at}.post_attention_layernorm.weight"), hidden)?,
+            attention_norm: loader.gain(&format!("{at}.input_layernorm"), hidden)?,
+            mlp_norm: loader.gain(&format!("{at}.post_attention_layernorm"), hidden)?,
             keys: layout.paged(KEYS, layer),
             values: layout.paged(VALUES, layer),
         })
     }
 }
 
-struct Buffers<B: Backend> {
-    residual: B::Rows,
-    normed: B::Rows,
-    update: B::Rows,
-    angles: B::Rows,
-    query: B::Rows,
-    key: B::Rows,
-    value: B::Rows,
-    attended: B::Rows,
-    gate: B::Rows,
-    up: B::Rows,
-    logits: B::Rows,
-}
-
-pub struct Llama<B: Backend> {
-    embedding: B::Matrix,
-    layers: Vec<Layer<B>>,
-    norm: B::Vector,
-    /// Absent when the embedding serves as the head.
-    head: Option<B::Matrix>,
-    frequencies: B::Vector,
+pub struct Llama<A: Allocator> {
+    layers: Vec<Layer<A>>,
+    frequencies: A::Vector,
     rope: Rope,
     eps: f32,
-    buffers: Buffers<B>,
+    normed: A::Rows,
+    update: A::Rows,
+    angles: A::Rows,
+    query: A::Rows,
+    key: A::Rows,
+    value: A::Rows,
+    attended: A::Rows,
+    gate: A::Rows,
+    up: A::Rows,
 }
 
-impl<B: Backend> Llama<B> {
+impl<A: Allocator> Llama<A> {
     pub fn load(
         config: &Config,
-        loader: &mut Loader<'_, B>,
+        loader: &mut Loader<'_, A>,
         layout: &Layout,
-        capacity: Capacity,
+        tokens: usize,
     ) -> Result<Self, LoadError> {
-        let Keys { vocab_size, hidden_size: hidden, intermediate_size: inner, .. } = config.keys;
-        let embedding = loader.matrix("model.embed_tokens", vocab_size, hidden)?;
-        let layers = (0..config.keys.num_hidden_layers)
-            .map(|layer| Layer::load(config, loader, layout, layer))
-            .collect::<Result<_, _>>()?;
-        let norm = loader.vector("model.norm.weight", hidden)?;
-        let untied = !config.keys.tie_word_embeddings;
-        let head = untied.then(|| loader.matrix("lm_head", vocab_size, hidden)).transpose()?;
-
-        let backend = &mut *loader.backend;
-        let mut rows = |width| backend.rows(capacity.tokens, width);
-        let buffers = Buffers {
-            residual: rows(hidden)?,
-            normed: rows(hidden)?,
-            update: rows(hidden)?,
-            angles: rows(config.head_width)?,
+        let Config { outline, keys, head_width, .. } = config;
+        let layers =
+            (0..outline.num_hidden_layers).map(|at| Layer::load(config, loader, layout, at));
+        let layers = layers.collect::<Result<_, _>>()?;
+        let frequencies = loader.device.vector(&config.rotary.frequencies(*head_width))?;
+        let mut rows = |width| loader.device.rows(tokens, width);
+        Ok(Self {
+            layers,
+            frequencies,
+            rope: Rope {
+                head_width: *head_width,
+                first_channel: 0,
+                pairing: Pairing::Halves,
+                backwards: false,
+            },
+            eps: outline.rms_norm_eps,
+            normed: rows(outline.hidden_size)?,
+            update: rows(outline.hidden_size)?,
+            angles: rows(*head_width)?,
             query: rows(config.query_width())?,
             key: rows(config.kv_width())?,
             value: rows(config.kv_width())?,
             attended: rows(config.query_width())?,
-            gate: rows(inner)?,
-            up: rows(inner)?,
-            logits: backend.rows(capacity.sequences, vocab_size)?,
-        };
-        Ok(Self {
-            embedding,
-            layers,
-            norm,
-            head,
-            frequencies: backend.vector(&config.rotary.frequencies(config.head_width))?,
-            rope: Rope {
-                head_width: config.head_width,
-                first_channel: 0,
-                pairing: Pairing::Halves,
-            },
-            eps: config.keys.rms_norm_eps,
-            buffers,
+            gate: rows(keys.intermediate_size)?,
+            up: rows(keys.intermediate_size)?,
         })
     }
 }
 
-impl<B: Backend> Model<B> for Llama<B> {
-    fn forward(&mut self, backend: &mut B, wants_logits: bool) -> &B::Rows {
-        let Buffers {
-            residual,
-            normed,
-            update,
-            angles,
-            query,
-            key,
-            value,
-            attended,
-            gate,
-            up,
-            logits,
-        } = &mut self.buffers;
-        backend.embed(&self.embedding, residual);
-        backend.angles(&self.frequencies, angles);
-
-        for (number, layer) in (1..).zip(&self.layers) {
-            backend.rms_norm(residual, &layer.attention_norm, self.eps, normed);
+impl<B: Backend> Llama<B> {
+    pub fn forward(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
+        let Self { normed, update, angles, query, key, value, attended, gate, up, .. } = self;
+        pass.angles(&self.frequencies, 1, angles);
+        for (number, layer) in self.layers.iter().enumerate() {
+            pass.enter_layer(number, self.layers.len());
+            pass.rms_norm(residual, &layer.attention_norm, self.eps, normed);
+            pass.trace("attention input", normed);
             project(
-                backend,
+                pass,
                 normed,
                 [(&layer.query, query), (&layer.key, key), (&layer.value, value)],
             );
-            backend.rope(query, angles, self.rope);
-            backend.rope(key, angles, self.rope);
-            backend.store(key, layer.keys);
-            backend.store(value, layer.values);
-            if number == self.layers.len() && !wants_logits {
-                return logits;
+            pass.rope(query, angles, self.rope);
+            pass.rope(key, angles, self.rope);
+            for (name, rows) in [("query", &*query), ("key", key), ("value", value)] {
+                pass.trace(name, rows);
             }
-            backend.attend(query, layer.keys, layer.values, attended);
-            project(backend, attended, [(&layer.output, update)]);
-            backend.add(residual, update);
+            pass.store(key, layer.keys);
+            pass.store(value, layer.values);
+            if pass.ends_with_cache() {
+                return;
+            }
+            pass.attend(query, layer.keys, layer.values, attended);
+            pass.trace("attention", attended);
+            project(pass, attended, [(&layer.output, update)]);
+            pass.trace("attention output", update);
+            pass.add(residual, update);
 
-            backend.rms_norm(residual, &layer.mlp_norm, self.eps, normed);
-            project(backend, normed, [(&layer.gate, gate), (&layer.up, up)]);
-            backend.swiglu(gate, up);
-            project(backend, gate, [(&layer.down, update)]);
-            backend.add(residual, update);
+            pass.rms_norm(residual, &layer.mlp_norm, self.eps, normed);
+            pass.trace("mlp input", normed);
+            project(pass, normed, [(&layer.gate, gate), (&layer.up, up)]);
+            pass.swiglu(gate, up, f32::INFINITY);
+            project(pass, gate, [(&layer.down, update)]);
+            pass.trace("mlp", update);
+            pass.add(residual, update);
+            pass.trace("residual", residual);
         }
-
-        backend.select_outputs(residual, update);
-        backend.rms_norm(update, &self.norm, self.eps, normed);
-        backend.matmul(normed, &mut [(self.head.as_ref().unwrap_or(&self.embedding), logits)]);
-        logits
     }
 }

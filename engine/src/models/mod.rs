@@ -1,18 +1,17 @@
 //! The model families, each written once against [`Backend`].
 
+mod glm;
 mod llama;
+mod mlp;
+mod pass;
 mod rope;
+mod v4;
 
-use baton_kernels::Backend;
+use baton_kernels::{Allocator, Backend};
+pub use pass::Pass;
 use serde::Deserialize;
 
 use crate::{Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, loader::Loader};
-
-pub trait Model<B: Backend>: Send {
-    /// Runs the batch that the backend has begun, and returns the logits that it asks for. If it
-    /// `wants_logits` for no token, work that leaves nothing in the cache may be left out.
-    fn forward(&mut self, backend: &mut B, wants_logits: bool) -> &B::Rows;
-}
 
 /// The most that one step holds.
 #[derive(Clone, Copy)]
@@ -30,51 +29,141 @@ fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<usize, D::E
     }
 }
 
-pub enum Architecture {
+/// What the config of every family says.
+#[derive(Clone, Deserialize)]
+pub struct Outline {
+    pub model_type: String,
+    #[serde(deserialize_with = "size")]
+    pub vocab_size: usize,
+    #[serde(deserialize_with = "size")]
+    pub max_position_embeddings: usize,
+    #[serde(deserialize_with = "size")]
+    pub hidden_size: usize,
+    #[serde(deserialize_with = "size")]
+    pub num_hidden_layers: usize,
+    #[serde(deserialize_with = "size")]
+    pub num_attention_heads: usize,
+    rms_norm_eps: f32,
+    #[serde(default)]
+    tie_word_embeddings: bool,
+    #[serde(default)]
+    attention_bias: bool,
+}
+
+pub struct Architecture {
+    pub outline: Outline,
+    family: Family,
+}
+
+enum Family {
     Llama(llama::Config),
+    V4(v4::Config),
+    Glm(glm::Config),
+}
+
+/// A model's weights and buffers on a device.
+pub struct Model<A: Allocator> {
+    embedding: A::Matrix,
+    trunk: Trunk<A>,
+    norm: A::Vector,
+    /// Absent when the embedding serves as the head.
+    head: Option<A::Matrix>,
+    eps: f32,
+    hidden: A::Rows,
+    outputs: A::Rows,
+    logits: A::Rows,
+}
+
+enum Trunk<A: Allocator> {
+    Llama(Box<llama::Llama<A>>),
+    V4(Box<v4::V4<A>>),
+    Glm(Box<glm::Glm<A>>),
 }
 
 impl Architecture {
-    pub fn parse(config: &JsonFile) -> Result<Self, LoadError> {
+    pub fn parse(file: &JsonFile) -> Result<Self, LoadError> {
         #[derive(Deserialize)]
         struct Kind {
             model_type: String,
         }
 
-        match config.parse::<Kind>()?.model_type.as_str() {
-            "llama" | "mistral" => llama::Config::parse(config).map(Self::Llama),
+        let family = match file.parse::<Kind>()?.model_type.as_str() {
+            "llama" | "mistral" => Family::Llama(llama::Config::parse(file)?),
+            "deepseek_v4" => Family::V4(v4::Config::parse(file)?),
+            "glm_moe_dsa" => Family::Glm(glm::Config::parse(file)?),
             other => {
-                Err(config.unsupported(format!("model_type is {other:?}, not llama or mistral")))
+                let known = "deepseek_v4, glm_moe_dsa, llama and mistral";
+                return Err(
+                    file.unsupported(format!("model_type is {other:?}; Baton runs {known}"))
+                );
             }
-        }
-    }
-
-    pub fn vocabulary(&self) -> usize {
-        match self {
-            Self::Llama(config) => config.keys.vocab_size,
-        }
-    }
-
-    pub fn max_positions(&self) -> usize {
-        match self {
-            Self::Llama(config) => config.keys.max_position_embeddings,
-        }
+        };
+        file.only("hidden_act", "silu")?;
+        let outline: Outline = file.parse()?;
+        file.require(outline.rms_norm_eps > 0.0, "rms_norm_eps must be positive")?;
+        Ok(Self { outline, family })
     }
 
     pub fn cache(&self, options: &Options) -> CacheSpec {
-        match self {
-            Self::Llama(config) => config.cache(options),
+        match &self.family {
+            Family::Llama(config) => config.cache(options),
+            Family::V4(config) => config.cache(options),
+            Family::Glm(config) => config.cache(options),
         }
     }
 
-    pub fn load<B: Backend>(
+    pub fn load<A: Allocator>(
         &self,
-        loader: &mut Loader<'_, B>,
+        loader: &mut Loader<'_, A>,
         layout: &Layout,
         capacity: Capacity,
-    ) -> Result<Box<dyn Model<B>>, LoadError> {
-        Ok(match self {
-            Self::Llama(config) => Box::new(llama::Llama::load(config, loader, layout, capacity)?),
+    ) -> Result<Model<A>, LoadError> {
+        let Outline { vocab_size, hidden_size, rms_norm_eps, tie_word_embeddings, .. } =
+            self.outline;
+        let [embedding, norm, head] = match self.family {
+            Family::V4(_) => ["embed", "norm", "head"],
+            Family::Llama(_) | Family::Glm(_) => ["model.embed_tokens", "model.norm", "lm_head"],
+        };
+        let tokens = capacity.tokens;
+        Ok(Model {
+            embedding: loader.matrix(embedding, vocab_size, hidden_size)?,
+            trunk: match &self.family {
+                Family::Llama(c) => {
+                    Trunk::Llama(llama::Llama::load(c, loader, layout, tokens)?.into())
+                }
+                Family::V4(c) => Trunk::V4(v4::V4::load(c, loader, layout, tokens)?.into()),
+                Family::Glm(c) => Trunk::Glm(glm::Glm::load(c, loader, layout, tokens)?.into()),
+            },
+            norm: loader.gain(norm, hidden_size)?,
+            head: (!tie_word_embeddings)
+                .then(|| loader.matrix(head, vocab_size, hidden_size))
+                .transpose()?,
+            eps: rms_norm_eps,
+            hidden: loader.device.rows(tokens, hidden_size)?,
+            outputs: loader.device.rows(capacity.sequences, hidden_size)?,
+            logits: loader.device.rows(capacity.sequences, vocab_size)?,
         })
+    }
+}
+
+impl<B: Backend> Model<B> {
+    /// Runs the batch that the backend has begun, and returns the logits that it asks for.
+    pub fn forward(&mut self, pass: &mut Pass<'_, B>) -> &B::Rows {
+        pass.embed(&self.embedding, &mut self.hidden);
+        pass.trace("embedding", &self.hidden);
+        match &mut self.trunk {
+            Trunk::Llama(trunk) => trunk.forward(pass, &mut self.hidden),
+            Trunk::V4(trunk) => trunk.forward(pass, &mut self.hidden),
+            Trunk::Glm(trunk) => trunk.forward(pass, &mut self.hidden),
+        }
+        pass.leave_layers();
+        if !pass.ends_with_cache() {
+            pass.select_outputs(&self.hidden, &mut self.outputs);
+            pass.rms_norm(&self.outputs, &self.norm, self.eps, &mut self.hidden);
+            let head = self.head.as_ref().unwrap_or(&self.embedding);
+            pass.matmul(&self.hidden, &mut [(head, &mut self.logits)]);
+            pass.trace("logits", &self.logits);
+        }
+        &self.logits
     }
 }

@@ -22,6 +22,8 @@ struct Parameters {
     original_max_position_embeddings: Option<f32>,
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
+    beta_fast: Option<f32>,
+    beta_slow: Option<f32>,
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +31,7 @@ enum Scaling {
     None,
     Linear { factor: f32 },
     Llama3 { factor: f32, original: f32, low: f32, high: f32 },
+    Yarn { factor: f32, original: f32, fast: f32, slow: f32 },
 }
 
 #[derive(Clone, Copy)]
@@ -45,22 +48,45 @@ impl Rotary {
             let error = || config.invalid(format!("RoPE needs a positive {key}"));
             value.filter(|value| *value > 0.0).ok_or_else(error)
         };
+        let original =
+            || positive(given.original_max_position_embeddings, "original_max_position_embeddings");
         let scaling = match given.rope_type.or(given.r#type).as_deref() {
             None | Some("default") => Scaling::None,
             Some("linear") => Scaling::Linear { factor: positive(given.factor, "factor")? },
             Some("llama3") => Scaling::Llama3 {
                 factor: positive(given.factor, "factor")?,
-                original: positive(
-                    given.original_max_position_embeddings,
-                    "original_max_position_embeddings",
-                )?,
+                original: original()?,
                 low: positive(given.low_freq_factor, "low_freq_factor")?,
                 high: positive(given.high_freq_factor, "high_freq_factor")?,
+            },
+            Some("yarn") => Scaling::Yarn {
+                factor: positive(given.factor, "factor")?,
+                original: original()?,
+                fast: positive(given.beta_fast.or(Some(32.0)), "beta_fast")?,
+                slow: positive(given.beta_slow.or(Some(1.0)), "beta_slow")?,
             },
             Some(other) => return Err(config.unsupported(format!("RoPE scaling is {other:?}"))),
         };
         let theta = given.rope_theta.or(keys.rope_theta).or(Some(10_000.0));
         Ok(Self { theta: positive(theta, "rope_theta")?, scaling })
+    }
+
+    /// For families whose YaRN would also change the size of the logits, as V4's does not.
+    pub fn parse_without_yarn(config: &JsonFile) -> Result<Self, LoadError> {
+        match Self::parse(config)? {
+            Self { scaling: Scaling::Yarn { .. }, .. } => {
+                Err(config.unsupported("RoPE scaling is yarn"))
+            }
+            rotary => Ok(rotary),
+        }
+    }
+
+    pub fn unscaled(self) -> Self {
+        Self { scaling: Scaling::None, ..self }
+    }
+
+    pub fn with_theta(self, theta: f32) -> Self {
+        Self { theta, ..self }
     }
 
     /// One frequency for each pair of `width` channels.
@@ -73,6 +99,19 @@ impl Rotary {
                 Scaling::Llama3 { factor, original, low, high } => {
                     let kept = ((original * base / TAU - low) / (high - low)).clamp(0.0, 1.0);
                     (1.0 - kept) * base / factor + kept * base
+                }
+                Scaling::Yarn { factor, original, fast, slow } => {
+                    let pair_with = |turns: f32| {
+                        width as f32 * libm::logf(original / (TAU * turns))
+                            / (2.0 * libm::logf(self.theta))
+                    };
+                    let low = pair_with(fast).floor().max(0.0);
+                    let high = pair_with(slow).ceil().min(width as f32 - 1.0);
+                    let kept =
+                        1.0 - ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
+                    let slowed =
+                        1.0 / (factor * libm::powf(self.theta, (2 * pair) as f32 / width as f32));
+                    slowed * (1.0 - kept) + base * kept
                 }
             }
         };

@@ -184,7 +184,12 @@ impl Scheduler {
 impl Step {
     fn add(&mut self, age: u64, sequence: &Sequence, fed: usize) {
         let Some(context) = &sequence.context else { return };
-        self.batch.push(&sequence.uncached()[..fed], context.tokens(), context.page_table());
+        self.batch.push(
+            &sequence.uncached()[..fed],
+            context.tokens(),
+            context.slot(),
+            context.page_table(),
+        );
         let draw = sequence.draw_after(fed);
         self.members.push(Member { age, fed, draws: draw.is_some() });
         if let Some(draw) = draw {

@@ -65,6 +65,12 @@ impl<'a> Attention<'a> {
         }
     }
 
+    /// Gives a query a logit that takes weight and adds nothing, before any block.
+    #[inline(always)]
+    pub fn set_sink(&mut self, query: usize, logit: f32) {
+        (self.totals[query][0], self.totals[query][PARTIALS]) = (1.0, logit);
+    }
+
     /// Decodes a cached row into a slot of the block.
     #[inline(always)]
     pub fn load(&mut self, slot: usize, format: RowFormat, row: &[u8]) {
@@ -87,6 +93,12 @@ impl<'a> Attention<'a> {
             transpose(simd, keys, slots, channels, self.transposed);
             accumulate(simd, queries, &self.transposed[..channels], slots, self.scores);
         }
+    }
+
+    /// For each query, what [`score`](Self::score) found.
+    #[inline(always)]
+    pub fn scores(&self) -> &[Line] {
+        self.scores
     }
 
     /// Turns scores into weights. A query sees the first `visible(query)` slots; a block that it

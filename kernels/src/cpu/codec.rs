@@ -3,7 +3,7 @@
 use float8::F8E4M3;
 use half::bf16;
 
-use crate::{CacheDtype, RowFormat};
+use crate::{CacheDtype, RowFormat, weights::e8m0};
 
 const GROUP: usize = RowFormat::FP8_GROUP;
 const E4M3_MAX: f32 = 448.0;
@@ -80,11 +80,6 @@ fn decode_bf16(bytes: &[u8], to: &mut [f32]) {
     for (to, bytes) in to.iter_mut().zip(bytes) {
         *to = f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
     }
-}
-
-#[inline(always)]
-fn e8m0(exponent: u8) -> f32 {
-    if exponent == E8M0_NAN { f32::NAN } else { f32::from_bits(u32::from(exponent) << 23) }
 }
 
 /// Branch-free, unlike `float8`'s, and leaves NaN to the scale.

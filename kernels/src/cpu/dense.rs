@@ -36,12 +36,7 @@ impl Dense<'_> {
             (self.queries.width(), self.keys.row.width),
             (out.width(), self.values.row.width)
         );
-        let tokens = QUERIES_PER_TASK.div_ceil(self.group());
-        runs.clear();
-        for span in &self.batch.spans {
-            let starts = span.rows.clone().step_by(tokens);
-            runs.extend(starts.map(|start| start..span.rows.end.min(start + tokens)));
-        }
+        self.batch.runs(QUERIES_PER_TASK.div_ceil(self.group()), runs);
         let (heads, out) = (self.keys.heads, Scattered::new(out.resize(self.queries.len())));
         threads.run(runs.len() * heads, |task, scratch| {
             let (rows, head) = (runs[task / heads].clone(), task % heads);

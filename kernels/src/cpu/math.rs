@@ -29,10 +29,35 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
 /// The larger of the two, or `most` if `value` is NaN.
 #[inline(always)]
 pub fn larger(most: f32, value: f32) -> f32 {
     if value > most { value } else { most }
+}
+
+/// Orders as `score` does, and then by the lower `index`, which [`index_of`] gives back.
+#[inline(always)]
+pub fn rank(score: f32, index: usize) -> u64 {
+    // Adding zero makes the two zeros one.
+    let bits = (score + 0.0).to_bits();
+    let ordered = if bits >> 31 == 1 { !bits } else { bits | 1 << 31 };
+    u64::from(ordered) << 32 | u64::from(!(index as u32))
+}
+
+#[inline(always)]
+pub fn index_of(rank: u64) -> u32 {
+    !(rank as u32)
+}
+
+/// Moves the `count` highest ranks to the front, the lowest of them last.
+pub fn keep_highest(ranks: &mut [u64], count: usize) -> &mut [u64] {
+    ranks.select_nth_unstable_by(count - 1, |a, b| b.cmp(a));
+    &mut ranks[..count]
 }
 
 /// Folds `values` into [`PARTIALS`] partial results by position, then merges those as a tree.

@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 
 use super::{
     Rows,
-    matrix::{Format, HALF_PANEL, Matrix, PANEL, with_format},
+    formats::{Format, HALF_PANEL, PANEL, widen, with_format},
+    matrix::Matrix,
     scratch::Scratch,
     simd::{Isa, Simd, prefetch, tiles, vectorize, with_tile_rows},
     threads::{Scattered, Threads},
@@ -17,10 +18,14 @@ use super::{
 const STREAM_AHEAD_BYTES: usize = 4096;
 
 /// One matrix, the interleaved rows to multiply by it, and where the result goes.
-struct Product<'a> {
-    input: &'a [f32],
-    matrix: &'a Matrix,
-    out: Scattered<'a, f32>,
+pub struct Product<'a> {
+    pub input: &'a [f32],
+    pub matrix: &'a Matrix,
+    /// No two products of one call may name the same values of it.
+    pub out: Scattered<'a, f32>,
+    /// Where in `out` the first row begins, and how far apart the rows are.
+    pub start: usize,
+    pub stride: usize,
 }
 
 pub fn matmul(
@@ -30,13 +35,36 @@ pub fn matmul(
     input: &Rows,
     products: &mut [(&Matrix, &mut Rows)],
 ) {
-    let [staged] = staging.carve([input.values().len()]);
-    interleave(isa, threads, input, staged);
+    let ([staged], all) = (staging.carve([input.values().len()]), 0..input.len());
+    interleave(isa, threads, [all].into_iter(), input.width(), |row| input.row(row), staged);
     let products = products.iter_mut().map(|(matrix, out)| {
         assert_eq!((matrix.inputs, matrix.outputs), (input.width(), out.width()));
-        Product { input: staged, matrix, out: Scattered::new(out.resize(input.len())) }
+        let out = Scattered::new(out.resize(input.len()));
+        Product { input: staged, matrix, out, start: 0, stride: matrix.outputs }
     });
     multiply(isa, threads, &products.collect::<SmallVec<[_; 8]>>());
+}
+
+pub fn matmul_groups(
+    isa: Isa,
+    threads: &mut Threads,
+    staging: &mut Scratch,
+    input: &Rows,
+    groups: &[Matrix],
+    out: &mut Rows,
+) {
+    let (len, stride) = (input.len(), out.width());
+    let (inputs, outputs) = (input.width() / groups.len(), stride / groups.len());
+    let [staged] = staging.carve([input.values().len()]);
+    let runs = (0..groups.len()).map(|group| group * len..(group + 1) * len);
+    interleave(isa, threads, runs, inputs, |at| &input.row(at % len)[at / len * inputs..], staged);
+    let out = Scattered::new(out.resize(len));
+    let products = groups.iter().enumerate().map(|(group, matrix)| {
+        assert_eq!((matrix.inputs, matrix.outputs), (inputs, outputs));
+        let input = &staged[group * len * inputs..][..len * inputs];
+        Product { input, matrix, out, start: group * outputs, stride }
+    });
+    multiply(isa, threads, &products.collect::<SmallVec<[_; 16]>>());
 }
 
 fn tile_rows<S: Simd>(_: S) -> usize {
@@ -44,15 +72,28 @@ fn tile_rows<S: Simd>(_: S) -> usize {
 }
 
 /// Stores each tile of rows input by input, which is the order that a product reads them in.
-fn interleave(isa: Isa, threads: &mut Threads, input: &Rows, staged: &mut [f32]) {
-    let (width, most) = (input.width(), vectorize!(isa, |simd| tile_rows(simd)));
-    let staged = Scattered::new(staged);
-    threads.run(tiles(input.len(), most).len(), |tile, _| {
-        let rows = tiles(input.len(), most).nth(tile).unwrap_or_default();
+///
+/// Each of `runs`, which must ascend, is the rows of one product. They keep their places.
+pub fn interleave<'a>(
+    isa: Isa,
+    threads: &mut Threads,
+    runs: impl Iterator<Item = Range<usize>>,
+    width: usize,
+    row: impl Fn(usize) -> &'a [f32] + Sync,
+    staged: &mut [f32],
+) {
+    let (most, staged) = (vectorize!(isa, |simd| tile_rows(simd)), Scattered::new(staged));
+    let of_run = |run: Range<usize>| {
+        tiles(run.len(), most).map(move |tile| run.start + tile.start..run.start + tile.end)
+    };
+    let tiles: SmallVec<[_; 64]> = runs.flat_map(of_run).collect();
+    assert!(tiles.is_sorted_by(|before, after| before.end <= after.start));
+    threads.run(tiles.len(), |tile, _| {
+        let rows = tiles[tile].clone();
         // SAFETY: tiles do not overlap, and each is one task's.
         let to = unsafe { staged.claim(rows.start * width..rows.end * width) };
         with_tile_rows!(rows.len(), most, |ROWS| {
-            let rows: [_; ROWS] = std::array::from_fn(|row| &input.row(rows.start + row)[..width]);
+            let rows: [_; ROWS] = std::array::from_fn(|at| &row(rows.start + at)[..width]);
             for (column, to) in (0..width).zip(to.as_chunks_mut::<ROWS>().0) {
                 *to = std::array::from_fn(|row| rows[row][column]);
             }
@@ -61,7 +102,7 @@ fn interleave(isa: Isa, threads: &mut Threads, input: &Rows, staged: &mut [f32])
 }
 
 /// Runs all of `products` in one region, a panel to a task.
-fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
+pub fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
     let panels = products.iter().map(|product| product.matrix.panels()).sum();
     threads.run(panels, |mut panel, _| {
         for product in products {
@@ -87,7 +128,14 @@ impl Product<'_> {
                 let mut sums = [[0.0; PANEL]; ROWS];
                 for lane in (0..HALF_PANEL).step_by(S::LANES) {
                     let input = input.as_chunks().0;
-                    tile::<S, F, ROWS>(simd, input, weights, lane, &mut ahead, &mut sums);
+                    tile::<S, F, ROWS>(
+                        simd,
+                        input,
+                        (self.matrix, weights),
+                        lane,
+                        &mut ahead,
+                        &mut sums,
+                    );
                 }
                 self.write(rows, panel, &sums);
             });
@@ -98,8 +146,8 @@ impl Product<'_> {
     fn write(&self, rows: Range<usize>, panel: usize, sums: &[[f32; PANEL]]) {
         let (width, column) = (self.matrix.outputs, panel * PANEL);
         for (row, sums) in rows.zip(sums) {
-            let start = row * width + column;
-            // SAFETY: these columns are this panel's alone, and a panel is one task's.
+            let start = self.start + row * self.stride + column;
+            // SAFETY: these values are this product's and this panel's alone, and a panel is one task's.
             let to = unsafe { self.out.claim(start..start + PANEL.min(width - column)) };
             match to.first_chunk_mut() {
                 Some(whole) => *whole = *sums,
@@ -131,20 +179,24 @@ impl Ahead {
 fn tile<S: Simd, F: Format, const ROWS: usize>(
     simd: S,
     input: &[[f32; ROWS]],
-    weights: &[u8],
+    (matrix, panel): (&Matrix, &[u8]),
     lane: usize,
     ahead: &mut Ahead,
     out: &mut [[f32; PANEL]; ROWS],
 ) {
     assert!(lane <= HALF_PANEL - S::LANES);
     let mut sums = [[simd.splat(0.0); 2]; ROWS];
-    for (input, packed) in input.iter().zip(weights.chunks_exact(F::BYTES)) {
-        prefetch(ahead.address);
-        ahead.address = ahead.address.wrapping_add(ahead.step);
-        let [low, high] = F::unpack(simd, packed, lane);
-        for row in 0..ROWS {
-            let x = simd.splat(input[row]);
-            sums[row] = [simd.mul_add(x, low, sums[row][0]), simd.mul_add(x, high, sums[row][1])];
+    for (input, (scales, weights)) in input.chunks(matrix.run).zip(matrix.runs::<F>(panel)) {
+        let scales = F::scales(simd, scales, lane, matrix.overall_scale);
+        ahead.address = ahead.address.wrapping_add(ahead.step * F::SCALE_BYTES / F::BYTES);
+        for (input, packed) in input.iter().zip(weights.chunks_exact(F::BYTES)) {
+            prefetch(ahead.address);
+            ahead.address = ahead.address.wrapping_add(ahead.step);
+            let [low, high] = widen::<S, F>(simd, packed, lane, scales);
+            for row in 0..ROWS {
+                let (x, [a, b]) = (simd.splat(input[row]), sums[row]);
+                sums[row] = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
+            }
         }
     }
     for row in 0..ROWS {

@@ -6,107 +6,37 @@
 use memmap2::{Advice, MmapMut};
 
 use super::{
-    simd::{Simd, first},
+    formats::{Format, HALF_PANEL, PANEL, is_e4m3_nan, widen, with_format},
+    simd::Simd,
     threads::Threads,
 };
-use crate::{BackendError, Encoding, Weights, memory::anonymous};
-
-pub const PANEL: usize = 32;
-pub const HALF_PANEL: usize = PANEL / 2;
-
-/// How one input's 32 weights are laid out in a panel.
-pub trait Format {
-    const BYTES: usize;
-
-    fn pack(bits: [u32; PANEL], to: &mut [u8]);
-
-    /// The weights of outputs `lane..` and of outputs `16 + lane..`.
-    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2];
-}
-
-pub struct F32;
-
-impl Format for F32 {
-    const BYTES: usize = 4 * PANEL;
-
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        to.copy_from_slice(bytemuck::bytes_of(&bits));
-    }
-
-    #[inline(always)]
-    fn unpack<S: Simd>(_: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
-        [first(&packed[4 * lane..]), first(&packed[4 * (HALF_PANEL + lane)..])]
-    }
-}
-
-pub struct F16;
-
-impl Format for F16 {
-    const BYTES: usize = 2 * PANEL;
-
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        to.copy_from_slice(bytemuck::bytes_of(&bits.map(|bits| bits as u16)));
-    }
-
-    #[inline(always)]
-    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
-        [simd.f16s(&packed[2 * lane..]), simd.f16s(&packed[2 * (HALF_PANEL + lane)..])]
-    }
-}
-
-/// Outputs `j` and `16 + j` share a word, so a shift and a mask widen them.
-pub struct Bf16;
-
-impl Format for Bf16 {
-    const BYTES: usize = 2 * PANEL;
-
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        let words: [u32; HALF_PANEL] =
-            std::array::from_fn(|j| bits[j] | bits[HALF_PANEL + j] << 16);
-        to.copy_from_slice(bytemuck::bytes_of(&words));
-    }
-
-    #[inline(always)]
-    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
-        simd.bf16_pairs(&packed[4 * lane..])
-    }
-}
-
-/// Runs `$body` with `$name` as the [`Format`] of `$encoding`.
-macro_rules! with_format {
-    ($encoding:expr, |$name:ident| $body:expr) => {
-        with_format!(@each $encoding, $name, $body, F32 F16 Bf16)
-    };
-    (@each $encoding:expr, $name:ident, $body:expr, $($format:ident)*) => {
-        match $encoding {
-            $($crate::Encoding::$format => {
-                type $name = $crate::cpu::matrix::$format;
-                $body
-            })*
-        }
-    };
-}
-pub(super) use with_format;
+use crate::{BackendError, Encoding, ScaleEncoding, Scales, Weights, memory::anonymous};
 
 pub struct Matrix {
     pub(super) outputs: usize,
     pub(super) inputs: usize,
     pub(super) encoding: Encoding,
+    /// A panel is runs of this many inputs, each after its scales.
+    pub(super) run: usize,
+    pub(super) overall_scale: f32,
     panel_bytes: usize,
     panels: MmapMut,
 }
 
 impl Matrix {
     pub(super) fn pack(weights: &Weights<'_>, threads: &mut Threads) -> Result<Self, BackendError> {
-        let &Weights { outputs, inputs, encoding, .. } = weights;
-        let panel_bytes = inputs * with_format!(encoding, |F| F::BYTES);
+        let (outputs, inputs, encoding) = (weights.outputs(), weights.inputs(), weights.encoding);
+        let run = weights.inputs_per_scale();
+        let panel_bytes =
+            with_format!(encoding, |F| inputs * F::BYTES + inputs.div_ceil(run) * F::SCALE_BYTES);
         let mut panels = anonymous(outputs.div_ceil(PANEL) * panel_bytes)?;
         // Only a hint: without huge pages the weights stream a little more slowly.
         let _ = panels.advise(Advice::HugePage);
         threads.for_chunks(&mut panels, panel_bytes, 1, |panel, to, _| {
-            with_format!(encoding, |F| pack_panel::<F>(weights, panel * PANEL, to));
+            with_format!(encoding, |F| pack_panel::<F>(weights, panel * PANEL, run, to));
         });
-        Ok(Self { outputs, inputs, encoding, panel_bytes, panels })
+        let overall_scale = weights.scales.map_or(1.0, overall_scale);
+        Ok(Self { outputs, inputs, encoding, run, overall_scale, panel_bytes, panels })
     }
 
     pub(super) fn panels(&self) -> usize {
@@ -118,26 +48,51 @@ impl Matrix {
         &self.panels[panel * self.panel_bytes..][..self.panel_bytes]
     }
 
+    /// The scales and the weights of each run of `panel`.
+    #[inline(always)]
+    pub(super) fn runs<'a, F: Format>(
+        &self,
+        panel: &'a [u8],
+    ) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        panel.chunks(F::SCALE_BYTES + self.run * F::BYTES).map(|run| run.split_at(F::SCALE_BYTES))
+    }
+
     /// Unpacks one output's weights, so that a tied embedding needs no copy of its own.
     #[inline(always)]
     pub(super) fn read_output<S: Simd>(&self, simd: S, output: usize, to: &mut [f32]) {
         let (half, lane) = (output % PANEL / HALF_PANEL, output % HALF_PANEL);
-        let (first_lane, mut lanes) = (lane - lane % S::LANES, [0.0; HALF_PANEL]);
+        let (first, mut lanes) = (lane - lane % S::LANES, [0.0; HALF_PANEL]);
         with_format!(self.encoding, |F| {
-            for (packed, to) in self.panel(output / PANEL).chunks_exact(F::BYTES).zip(to) {
-                simd.store(F::unpack(simd, packed, first_lane)[half], &mut lanes);
-                *to = lanes[lane - first_lane];
+            let runs = self.runs::<F>(self.panel(output / PANEL));
+            for ((scales, weights), to) in runs.zip(to.chunks_mut(self.run)) {
+                let scales = F::scales(simd, scales, first, self.overall_scale);
+                for (packed, to) in weights.chunks_exact(F::BYTES).zip(to) {
+                    simd.store(widen::<S, F>(simd, packed, first, scales)[half], &mut lanes);
+                    *to = lanes[lane - first];
+                }
             }
         });
     }
 }
 
-fn pack_panel<F: Format>(weights: &Weights<'_>, first_output: usize, to: &mut [u8]) {
-    for (input, to) in to.chunks_exact_mut(F::BYTES).enumerate() {
-        let mut bits = [0; PANEL];
-        for (bits, output) in bits.iter_mut().zip(first_output..weights.outputs) {
-            *bits = weights.bits(output, input);
+/// The kernels widen an E4M3 NaN as a number, so a scale that is one spoils the whole matrix.
+fn overall_scale(Scales { encoding, bytes, overall, .. }: Scales<'_>) -> f32 {
+    let spoilt = encoding == ScaleEncoding::E4M3 && bytes.iter().copied().any(is_e4m3_nan);
+    if spoilt { f32::NAN } else { overall }
+}
+
+fn pack_panel<F: Format>(weights: &Weights<'_>, first_output: usize, run: usize, to: &mut [u8]) {
+    let outputs = first_output..weights.outputs().min(first_output + PANEL);
+    for (start, to) in (0..).step_by(run).zip(to.chunks_mut(F::SCALE_BYTES + run * F::BYTES)) {
+        let (scales, to) = to.split_at_mut(F::SCALE_BYTES);
+        let inputs = start..start + to.len() / F::BYTES;
+        outputs.clone().for_each(|output| F::pack_scale(weights, output, inputs.clone(), scales));
+        for (input, to) in inputs.zip(to.chunks_exact_mut(F::BYTES)) {
+            let mut bits = [0; PANEL];
+            for (bits, output) in bits.iter_mut().zip(outputs.clone()) {
+                *bits = weights.bits(output, input);
+            }
+            F::pack(bits, to);
         }
-        F::pack(bits, to);
     }
 }

@@ -2,15 +2,22 @@
 
 mod block;
 mod codec;
+mod compress;
 mod dense;
+mod experts;
+mod formats;
+mod latent;
 mod math;
 mod matmul;
 mod matrix;
+mod picks;
 mod pointwise;
 mod rows;
 mod sample;
 mod scratch;
+mod select;
 mod simd;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -22,14 +29,15 @@ use std::{ops::Range, sync::Arc};
 use self::{
     dense::Dense,
     matrix::Matrix,
+    picks::Picks,
     rows::Rows,
     scratch::Scratch,
     simd::{Isa, vectorize},
     threads::Threads,
 };
 use crate::{
-    Backend, BackendError, Batch, CacheMemory, Device, Draw, HostMemory, NotFinite, Paged, Rope,
-    Sampled, Weights,
+    Allocator, Backend, BackendError, Batch, CacheMemory, Carry, Device, Draw, HostMemory, Latent,
+    Mixer, NotFinite, Paged, Rope, Routing, Sampled, Unit, Weights, Window,
 };
 
 pub struct Cpu {
@@ -63,14 +71,11 @@ macro_rules! each_row {
     }};
 }
 
-impl Backend for Cpu {
+impl Allocator for Cpu {
     type Matrix = Matrix;
     type Vector = Box<[f32]>;
     type Rows = Rows;
-
-    fn device(&self) -> Device {
-        Device { kind: "cpu", kernels: self.isa.name() }
-    }
+    type Picks = Picks;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
         Matrix::pack(weights, &mut self.threads)
@@ -82,6 +87,20 @@ impl Backend for Cpu {
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows, BackendError> {
         Rows::new(capacity, width)
+    }
+
+    fn picks(&mut self, capacity: usize, width: usize) -> Result<Picks, BackendError> {
+        Picks::new(capacity, width)
+    }
+
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<Picks, BackendError> {
+        Picks::of(ids, width)
+    }
+}
+
+impl Backend for Cpu {
+    fn device(&self) -> Device {
+        Device { kind: "cpu", kernels: self.isa.name() }
     }
 
     fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory> {
@@ -104,6 +123,31 @@ impl Backend for Cpu {
         matmul::matmul(self.isa, &mut self.threads, &mut self.staging, input, products);
     }
 
+    fn matmul_groups(&mut self, input: &Rows, groups: &[Matrix], out: &mut Rows) {
+        matmul::matmul_groups(self.isa, &mut self.threads, &mut self.staging, input, groups, out);
+    }
+
+    fn split(&mut self, input: &Rows, heads: usize, parts: [&mut Rows; 2]) {
+        assert_eq!(input.width(), parts[0].width() + parts[1].width());
+        for (skipped, out) in [0, parts[0].width() / heads].into_iter().zip(parts) {
+            each_row!(self, out, input.len(), |at, row| {
+                pointwise::take_part(input.row(at), heads, skipped, row)
+            });
+        }
+    }
+
+    fn join(&mut self, parts: [&Rows; 2], heads: usize, out: &mut Rows) {
+        each_row!(self, out, parts[0].len(), |at, row| {
+            pointwise::join(parts.map(|part| part.row(at)), heads, row)
+        });
+    }
+
+    fn repeat(&mut self, input: &Rows, out: &mut Rows) {
+        each_row!(self, out, input.len(), |at, row| {
+            row.chunks_mut(input.width()).for_each(|copy| copy.copy_from_slice(input.row(at)))
+        });
+    }
+
     fn add(&mut self, rows: &mut Rows, other: &Rows) {
         each_row!(self, rows, other.len(), |at, row| pointwise::add(row, other.row(at)));
     }
@@ -121,14 +165,25 @@ impl Backend for Cpu {
         ));
     }
 
-    fn swiglu(&mut self, gate: &mut Rows, up: &Rows) {
-        each_row!(self, gate, up.len(), |at, row| pointwise::swiglu(row, up.row(at)));
+    fn normalize_heads(&mut self, rows: &mut Rows, head_width: usize, eps: f32) {
+        each_row!(self, rows, rows.len(), |_, row| pointwise::normalize_heads(
+            row, head_width, eps
+        ));
     }
 
-    fn angles(&mut self, frequencies: &Box<[f32]>, out: &mut Rows) {
+    fn centre(&mut self, rows: &mut Rows) {
+        each_row!(self, rows, rows.len(), |_, row| pointwise::centre(row));
+    }
+
+    fn swiglu(&mut self, gate: &mut Rows, up: &Rows, limit: f32) {
+        each_row!(self, gate, up.len(), |at, row| pointwise::swiglu(row, up.row(at), limit));
+    }
+
+    fn angles(&mut self, frequencies: &Box<[f32]>, group_tokens: usize, out: &mut Rows) {
         let rows = &self.batch.rows;
         each_row!(self, out, rows.len(), |at, row| {
-            pointwise::angles(frequencies, rows[at].position as f32, row)
+            let position = rows[at].position / group_tokens * group_tokens;
+            pointwise::angles(frequencies, position as f32, row)
         });
     }
 
@@ -136,9 +191,81 @@ impl Backend for Cpu {
         each_row!(self, rows, rows.len(), |at, row| pointwise::rope(row, angles.row(at), rope));
     }
 
+    fn read_streams(
+        &mut self,
+        from: &Rows,
+        mixer: &Mixer<Self>,
+        numbers: &mut Rows,
+        out: &mut Rows,
+    ) {
+        let count = from.width() / out.width();
+        each_row!(self, numbers, from.len(), |at, row| streams::weigh(
+            from.row(at),
+            count,
+            mixer,
+            row
+        ));
+        each_row!(self, out, from.len(), |at, row| streams::read(
+            from.row(at),
+            numbers.row(at),
+            row
+        ));
+    }
+
+    fn write_streams(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
+        let (isa, width) = (self.isa, to.width());
+        self.threads.for_rows(to.resize(update.len()), width, |at, row, scratch| {
+            vectorize!(isa, |_| streams::write(row, weights.row(at), update.row(at), scratch));
+        });
+    }
+
+    fn compress(
+        &mut self,
+        values: &Rows,
+        gates: &Rows,
+        bias: &Box<[f32]>,
+        carry: Carry,
+        out: &mut Rows,
+    ) {
+        compress::compress(self, [values, gates], bias, carry, out);
+    }
+
+    fn store_window(&mut self, rows: &Rows, to: Window) {
+        for span in &self.batch.spans {
+            for at in span.rows.clone().rev().take(to.tokens) {
+                let place = to.locate(span.slot, self.batch.rows[at].position);
+                self.memory.write(place, |bytes| codec::encode(to.row, rows.row(at), bytes));
+            }
+        }
+    }
+
+    fn select(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
+        select::select(self, queries, weights, keys, out);
+    }
+
+    fn attend_latent(&mut self, attention: &Latent<'_, Self>, out: &mut Rows) {
+        latent::attend(self, attention, out);
+    }
+
+    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut Picks) {
+        experts::route(self, logits, routing, out);
+    }
+
+    fn add_experts(
+        &mut self,
+        input: &Rows,
+        routes: (&Picks, &Rows),
+        experts: &[Unit<Self>],
+        limit: f32,
+        out: &mut Rows,
+    ) {
+        experts::add(self, input, routes, experts, limit, out);
+    }
+
     fn store(&mut self, rows: &Rows, to: Paged) {
         assert_eq!(rows.width(), to.heads * to.row.width);
-        for (at, row) in self.batch.rows.iter().enumerate() {
+        let completes = |position: usize| (position + 1).is_multiple_of(to.tokens_per_entry);
+        for (at, row) in self.batch.rows.iter().enumerate().filter(|(_, r)| completes(r.position)) {
             let (pages, entry) = (self.batch.pages(row.span), row.position / to.tokens_per_entry);
             for (head, values) in rows.row(at).chunks(to.row.width).enumerate() {
                 let place = to.locate(pages, head, entry);
@@ -155,6 +282,14 @@ impl Backend for Cpu {
     fn select_outputs(&mut self, input: &Rows, out: &mut Rows) {
         let outputs = &self.batch.outputs;
         each_row!(self, out, outputs.len(), |at, row| row.copy_from_slice(input.row(outputs[at])));
+    }
+
+    fn read(&mut self, rows: &Rows) -> Result<Vec<f32>, BackendError> {
+        Ok(rows.values().into())
+    }
+
+    fn read_picks(&mut self, picks: &Picks) -> Result<Vec<Vec<u32>>, BackendError> {
+        Ok((0..self.batch.rows.len()).map(|at| picks.list(at).unwrap_or_default().into()).collect())
     }
 
     fn sample(

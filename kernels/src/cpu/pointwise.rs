@@ -1,6 +1,6 @@
 //! Operations on one token's row.
 
-use super::math::{inverse_rms, silu};
+use super::math::{inverse_rms, silu, sum};
 use crate::{Pairing, Rope};
 
 #[inline(always)]
@@ -19,9 +19,46 @@ pub fn rms_norm(row: &[f32], gain: &[f32], eps: f32, out: &mut [f32]) {
 }
 
 #[inline(always)]
-pub fn swiglu(gate: &mut [f32], up: &[f32]) {
+pub fn normalize_heads(row: &mut [f32], head_width: usize, eps: f32) {
+    for head in row.chunks_exact_mut(head_width) {
+        let scale = inverse_rms(head, eps);
+        head.iter_mut().for_each(|value| *value *= scale);
+    }
+}
+
+#[inline(always)]
+pub fn centre(row: &mut [f32]) {
+    let mean = sum(row) / row.len() as f32;
+    row.iter_mut().for_each(|value| *value -= mean);
+}
+
+#[inline(always)]
+pub fn add_scaled(row: &mut [f32], other: &[f32], scale: f32) {
+    assert_eq!(row.len(), other.len());
+    row.iter_mut().zip(other).for_each(|(value, other)| *value = other.mul_add(scale, *value));
+}
+
+/// Clamping lets a NaN through, where `min` would hide it.
+#[inline(always)]
+pub fn swiglu(gate: &mut [f32], up: &[f32], limit: f32) {
     for (gate, up) in gate.iter_mut().zip(up) {
-        *gate = silu(*gate) * up;
+        *gate = silu(gate.clamp(f32::NEG_INFINITY, limit)) * up.clamp(-limit, limit);
+    }
+}
+
+/// Fills `out` with the share of each head of `row` that begins `skipped` channels in.
+pub fn take_part(row: &[f32], heads: usize, skipped: usize, out: &mut [f32]) {
+    let width = out.len() / heads;
+    for (head, out) in row.chunks(row.len() / heads).zip(out.chunks_mut(width)) {
+        out.copy_from_slice(&head[skipped..][..width]);
+    }
+}
+
+pub fn join([first, second]: [&[f32]; 2], heads: usize, out: &mut [f32]) {
+    let parts = first.chunks(first.len() / heads).zip(second.chunks(second.len() / heads));
+    for ((first, second), out) in parts.zip(out.chunks_mut(out.len() / heads)) {
+        out[..first.len()].copy_from_slice(first);
+        out[first.len()..].copy_from_slice(second);
     }
 }
 
@@ -36,7 +73,8 @@ pub fn angles(frequencies: &[f32], position: f32, out: &mut [f32]) {
 #[inline(always)]
 pub fn rope(row: &mut [f32], angles: &[f32], rope: Rope) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
-    let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+    let turn = |a: &mut f32, b: &mut f32, (cos, &sin): (&f32, &f32)| {
+        let sin = if rope.backwards { -sin } else { sin };
         (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
     };
     for head in row.chunks_exact_mut(rope.head_width) {

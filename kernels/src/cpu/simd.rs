@@ -5,6 +5,11 @@
 
 use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 
+use crate::weights::E2M1;
+
+/// The bits of an f16 that a sign-extended E4M3 code fills once it is shifted by 7.
+pub const E4M3_IN_F16: i16 = !0x407F;
+
 pub trait Simd: Copy {
     const LANES: usize;
     /// Rows of a two-vector-wide tile whose sums all fit in registers.
@@ -12,10 +17,17 @@ pub trait Simd: Copy {
     type F32s: Pod;
 
     fn splat(self, value: f32) -> Self::F32s;
+    fn mul(self, a: Self::F32s, b: Self::F32s) -> Self::F32s;
     fn mul_add(self, a: Self::F32s, b: Self::F32s, sum: Self::F32s) -> Self::F32s;
     /// Widens the low and the high bf16 of each of the first `LANES` words.
     fn bf16_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     fn f16s(self, bytes: &[u8]) -> Self::F32s;
+    /// Widens `LANES` finite E4M3 codes, to 1/256 of their values: they are read as f16.
+    fn e4m3s(self, bytes: &[u8]) -> Self::F32s;
+    /// Widens `LANES` E8M0 codes. The code for NaN gives infinity.
+    fn e8m0s(self, bytes: &[u8]) -> Self::F32s;
+    /// Widens the low and the high E2M1 code of each of the first `LANES` bytes.
+    fn e2m1_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8];
 
     #[inline(always)]
@@ -159,6 +171,28 @@ impl Simd for Portable {
     #[inline(always)]
     fn f16s(self, bytes: &[u8]) -> [f32; 8] {
         first::<[u16; 8]>(bytes).map(|bits| half::f16::from_bits(bits).to_f32())
+    }
+
+    #[inline(always)]
+    fn mul(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
+        std::array::from_fn(|lane| a[lane] * b[lane])
+    }
+
+    #[inline(always)]
+    fn e4m3s(self, bytes: &[u8]) -> [f32; 8] {
+        let halves = first::<[i8; 8]>(bytes).map(|code| i16::from(code) << 7 & E4M3_IN_F16);
+        self.f16s(bytes_of(&halves))
+    }
+
+    #[inline(always)]
+    fn e8m0s(self, bytes: &[u8]) -> [f32; 8] {
+        first::<[u8; 8]>(bytes).map(|code| f32::from_bits(u32::from(code) << 23))
+    }
+
+    #[inline(always)]
+    fn e2m1_pairs(self, bytes: &[u8]) -> [[f32; 8]; 2] {
+        [0, 4]
+            .map(|shift| first::<[u8; 8]>(bytes).map(|pair| E2M1[usize::from(pair >> shift & 15)]))
     }
 
     #[inline(always)]

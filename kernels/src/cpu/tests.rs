@@ -4,7 +4,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::{CacheDtype, Encoding, RowFormat};
+use crate::{CacheDtype, Encoding, RowFormat, ScaleEncoding, Scales, Slotted};
 
 fn noise(seed: u64, count: usize) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
@@ -42,7 +42,7 @@ fn dot(a: impl IntoIterator<Item = f32>, b: &[f32]) -> f64 {
 }
 
 fn check_matmul(weights: &Weights<'_>) {
-    let &Weights { outputs, inputs, .. } = weights;
+    let (outputs, inputs) = (weights.outputs(), weights.inputs());
     let input = noise(2, 29 * inputs);
     let product = |row, output| dot((0..inputs).map(|input| weights.value(output, input)), row);
     let expected: Vec<_> =
@@ -58,7 +58,7 @@ fn check_matmul(weights: &Weights<'_>) {
 
     for mut cpu in backends() {
         let (matrix, mut out) = (cpu.matrix(weights).unwrap(), cpu.rows(outputs, inputs).unwrap());
-        cpu.batch.push(&Vec::from_iter(0..outputs as u32), 0, []);
+        cpu.batch.push(&Vec::from_iter(0..outputs as u32), 0, 0, []);
         cpu.embed(&matrix, &mut out);
         let plain = (0..outputs * inputs).map(|at| weights.value(at / inputs, at % inputs));
         assert_eq!(out.values(), Vec::from_iter(plain));
@@ -75,8 +75,160 @@ fn matmul_and_embed_read_every_float_encoding() {
         (Encoding::Bf16, bytes(|value| half::bf16::from_f32(value).to_le_bytes().into())),
     ];
     for (encoding, bytes) in &encodings {
-        check_matmul(&Weights { outputs: 77, inputs: 45, encoding: *encoding, bytes });
+        check_matmul(&Weights::new([77, 45], *encoding, bytes, None));
     }
+}
+
+#[test]
+fn matmul_and_embed_read_every_packed_encoding_in_part_or_transposed() {
+    let mut random = ChaCha8Rng::seed_from_u64(3);
+    let codes: Vec<u8> = (0..200 * 160)
+        .map(|_| random.random::<u8>() & !(random.random::<u8>() & 1 | 0x20))
+        .collect();
+    let mut bytes =
+        |range: Range<u8>| Vec::from_iter((0..2000).map(|_| random.random_range(range.clone())));
+    let (powers, e4m3s, floats) =
+        (bytes(116..122), bytes(0..0x40), noise(4, 4).iter().map(|x| x / 64.).collect::<Vec<_>>());
+    for (encoding, scale_encoding, bytes, block_rows, block_columns, overall) in [
+        (Encoding::Fp8, ScaleEncoding::E8M0, &powers[..], 128, 128, 1.0),
+        (Encoding::Fp8, ScaleEncoding::F32, bytemuck::cast_slice(&floats), 128, 128, 1.0),
+        (Encoding::MxFp4, ScaleEncoding::E8M0, &powers, 1, 32, 1.0),
+        (Encoding::NvFp4, ScaleEncoding::E4M3, &e4m3s, 1, 16, 0.3),
+    ] {
+        let scales = Scales { encoding: scale_encoding, bytes, block_rows, block_columns, overall };
+        let weights = Weights::new([200, 160], encoding, &codes, Some(scales));
+        check_matmul(&weights.rows(100..177));
+        check_matmul(&weights.rows(104..150).transposed());
+    }
+}
+
+#[test]
+fn every_fp8_code_is_its_value_and_a_nan_spoils_only_its_own_output() {
+    let (codes, encoding) = (Vec::from_iter(0..=255), ScaleEncoding::E8M0);
+    let scales =
+        Scales { encoding, bytes: &[127; 2], block_rows: 128, block_columns: 128, overall: 1.0 };
+    let weights = Weights::new([256, 1], Encoding::Fp8, &codes, Some(scales));
+    for mut cpu in backends() {
+        let (matrix, mut out) = (cpu.matrix(&weights).unwrap(), cpu.rows(1, 256).unwrap());
+        cpu.matmul(&rows_of(&[1.0], 1), &mut [(&matrix, &mut out)]);
+        for (code, value) in out.values().iter().enumerate() {
+            assert!(*value == weights.value(code, 0) || value.is_nan() && code & 0x7F == 0x7F);
+        }
+        assert!(out.values()[0x7F].is_nan() && out.values()[0xFF].is_nan());
+    }
+}
+
+/// One layer of one head, with 16 entries to a page.
+fn entries(row: RowFormat, tokens_per_entry: usize) -> Paged {
+    Paged {
+        offset: 0,
+        page_bytes: 16 * row.bytes(),
+        entries_per_page: 16,
+        tokens_per_entry,
+        heads: 1,
+        row,
+    }
+}
+
+#[test]
+fn the_indexer_picks_the_best_entries_and_of_equals_the_earliest() {
+    const TOKENS: usize = 700;
+    let (heads, width, count) = (3, 8, 9);
+    // Small whole numbers make exact ties common.
+    let whole = |seed, n| Vec::from_iter(noise(seed, TOKENS * n).iter().map(|x| x.round()));
+    let (queries, keys, weights) = (whole(1, heads * width), whole(2, width), whole(3, heads));
+    let paged = entries(RowFormat { dtype: CacheDtype::Bf16, width, bf16_tail: 0 }, 2);
+    let mut expected = Vec::new();
+    for token in 0..TOKENS {
+        let score = |&entry: &u32| {
+            let (key, query) =
+                (&keys[(2 * entry as usize + 1) * width..], &queries[token * heads * width..]);
+            let dots =
+                query.chunks(width).take(heads).map(|q| dot(q.iter().copied(), key).max(0.) as f32);
+            -dot(dots, &weights[token * heads..]) as i64
+        };
+        let mut best = Vec::from_iter(0..(token as u32).div_ceil(2));
+        best.sort_by_key(score);
+        best.truncate(count);
+        best.sort();
+        expected.push(best);
+    }
+
+    for (mut cpu, chunk) in backends().zip([1, 7, 130, TOKENS].into_iter().cycle()) {
+        let memory = cpu.adopt(HostMemory::private(22 * paged.page_bytes).unwrap());
+        memory.fill(0..22 * paged.page_bytes, 0xFF);
+        let mut picks = cpu.picks(chunk, count).unwrap();
+        let mut step = |start: usize, stores: bool| {
+            let end = TOKENS.min(start + chunk);
+            let part = |values: &[f32], n| rows_of(&values[start * n..end * n], n);
+            cpu.batch.clear();
+            cpu.batch.push(&vec![0; end - start], start, 0, (0..22).rev());
+            stores.then(|| cpu.store(&part(&keys, width), paged));
+            cpu.select(&part(&queries, heads * width), &part(&weights, heads), paged, &mut picks);
+            cpu.read_picks(&picks).unwrap()
+        };
+        assert_eq!(
+            Vec::from_iter((0..TOKENS).step_by(chunk).flat_map(|at| step(at, true))),
+            expected
+        );
+
+        memory.fill(20 * paged.page_bytes..20 * paged.page_bytes + 2, 0xFF);
+        assert_eq!(step(TOKENS - 1, false), [[0; 0]], "a NaN key must not merely lose");
+    }
+}
+
+#[test]
+fn latent_attention_sees_its_window_its_entries_and_its_sink() {
+    const TOKENS: usize = 150;
+    let (heads, width, window_tokens, scale) = (17, 70, 66, 0.125);
+    let (queries, rows, sinks) =
+        (noise(1, TOKENS * heads * width), noise(2, TOKENS * width), noise(3, heads));
+    let row = RowFormat { dtype: CacheDtype::Fp8, width, bf16_tail: 6 };
+    let (cached, paged) = (rounded(&rows, row), entries(row, 4));
+    let mut expected = Vec::new();
+    for (at, query) in queries.chunks(width).enumerate() {
+        let end = at / heads + 1;
+        let seen = (end.saturating_sub(window_tokens)..end).chain((3..end).step_by(4));
+        let weighted =
+            |t: usize| (t, (dot(query.iter().copied(), &cached[t * width..]) * scale).exp());
+        let weights: Vec<_> = seen.map(weighted).collect();
+        let total =
+            weights.iter().map(|(_, w)| w).sum::<f64>() + f64::from(sinks[at % heads]).exp();
+        expected.extend((0..width).map(|channel| {
+            weights.iter().map(|(t, w)| w * f64::from(cached[t * width + channel])).sum::<f64>()
+                / total
+        }));
+    }
+
+    let place = Slotted { offset: 3 * paged.page_bytes, slot_bytes: window_tokens * row.bytes() };
+    let (window, bytes) =
+        (Window { place, tokens: window_tokens, row }, place.offset + 2 * place.slot_bytes);
+    check(&expected, &[1, 67, TOKENS], |cpu, chunk| {
+        cpu.adopt(HostMemory::private(bytes).unwrap()).fill(0..bytes, 0xFF);
+        let (mut out, sinks) = (cpu.rows(chunk, heads * width).unwrap(), sinks[..].into());
+        let step = |start: usize| {
+            let end = TOKENS.min(start + chunk);
+            let part = |values: &[f32], n| rows_of(&values[start * n..end * n], n);
+            let (queries, fresh) = (&part(&queries, heads * width), &part(&rows, width));
+            cpu.batch.clear();
+            cpu.batch.push(&vec![0; end - start], start, 1, [2, 0, 1]);
+            cpu.store(fresh, paged);
+            let (entries, sinks, scale) = (Some(paged), Some(&sinks), scale as f32);
+            let latent = Latent {
+                queries,
+                heads,
+                scale,
+                window: Some((window, fresh)),
+                entries,
+                picks: None,
+                sinks,
+            };
+            cpu.attend_latent(&latent, &mut out);
+            cpu.store_window(fresh, window);
+            out.values().to_vec()
+        };
+        (0..TOKENS).step_by(chunk).flat_map(step).collect()
+    });
 }
 
 /// Rows as the cache will hold them.
@@ -131,7 +283,7 @@ fn attention_is_causal_and_never_reads_an_unused_slot() {
             let step = |start: usize| {
                 let end = TOKENS.min(start + chunk);
                 cpu.batch.clear();
-                cpu.batch.push(&vec![0; end - start], start, pages);
+                cpu.batch.push(&vec![0; end - start], start, 0, pages);
                 cpu.store(&rows_of(&keys[start * cached..end * cached], cached), paged(0));
                 cpu.store(&rows_of(&values[start * cached..end * cached], cached), paged(half));
                 let queries = rows_of(&queries[start * wide..end * wide], wide);
@@ -157,7 +309,7 @@ fn norm_and_activation_agree_on_every_processor() {
     check(&expected, &[1], |cpu, _| {
         let (input, mut out) = (rows_of(&input, width), cpu.rows(4, width).unwrap());
         cpu.rms_norm(&input, &gain[..].into(), 1e-5, &mut out);
-        cpu.swiglu(&mut out, &input);
+        cpu.swiglu(&mut out, &input, f32::INFINITY);
         out.values().to_vec()
     });
 }

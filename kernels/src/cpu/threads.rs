@@ -179,6 +179,7 @@ impl Drop for AbortOnPanic {
 }
 
 /// A slice that several tasks write, each in places of its own.
+#[derive(Clone, Copy)]
 pub struct Scattered<'a, T> {
     start: *mut T,
     len: usize,

@@ -1,11 +1,12 @@
 //! [`Simd`] for x86-64. Holding an `Avx2` or `Avx512` proves that the processor has it.
 #![allow(unsafe_code)]
 
-use std::arch::x86_64::{__m256, __m512, _MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
+use std::arch::x86_64::{__m256, __m256i, __m512, _MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
 
-use bytemuck::cast;
+use bytemuck::{bytes_of, cast};
 
-use super::simd::{Simd, first};
+use super::simd::{E4M3_IN_F16, Simd, first};
+use crate::weights::E2M1;
 
 pulp::simd_type!({
     pub struct Avx2 {
@@ -58,8 +59,43 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn mul(self, a: __m256, b: __m256) -> __m256 {
+        self.avx._mm256_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn e4m3s(self, bytes: &[u8]) -> __m256 {
+        let (sse, codes) = (self.sse2, cast([first::<u64>(bytes), 0]));
+        let halves = sse._mm_srai_epi16::<1>(sse._mm_unpacklo_epi8(sse._mm_setzero_si128(), codes));
+        self.f16s(bytes_of(&sse._mm_and_si128(halves, sse._mm_set1_epi16(E4M3_IN_F16))))
+    }
+
+    #[inline(always)]
+    fn e8m0s(self, bytes: &[u8]) -> __m256 {
+        let codes = self.avx2._mm256_cvtepu8_epi32(cast([first::<u64>(bytes), 0]));
+        cast(self.avx2._mm256_slli_epi32::<23>(codes))
+    }
+
+    #[inline(always)]
+    fn e2m1_pairs(self, bytes: &[u8]) -> [__m256; 2] {
+        let pairs = self.avx2._mm256_cvtepu8_epi32(cast([first::<u64>(bytes), 0]));
+        [self.e2m1s(pairs), self.e2m1s(self.avx2._mm256_srli_epi32::<4>(pairs))]
+    }
+
+    #[inline(always)]
     fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
         transpose(self.avx, square)
+    }
+}
+
+impl Avx2 {
+    /// Looks each lane's magnitude up by its low three bits, and takes its sign from the fourth.
+    #[inline(always)]
+    fn e2m1s(self, codes: __m256i) -> __m256 {
+        let (avx, avx2) = (self.avx, self.avx2);
+        let magnitudes = avx2._mm256_permutevar8x32_ps(first(bytes_of(&E2M1)), codes);
+        let signs = avx._mm256_and_ps(cast(avx2._mm256_slli_epi32::<28>(codes)), self.splat(-0.0));
+        avx._mm256_or_ps(magnitudes, signs)
     }
 }
 
@@ -88,6 +124,31 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn f16s(self, bytes: &[u8]) -> __m512 {
         self.avx512f._mm512_cvtph_ps(first(bytes))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m512, b: __m512) -> __m512 {
+        self.avx512f._mm512_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn e4m3s(self, bytes: &[u8]) -> __m512 {
+        let halves = self.avx2._mm256_slli_epi16::<7>(self.avx2._mm256_cvtepi8_epi16(first(bytes)));
+        let mask = self.avx._mm256_set1_epi16(E4M3_IN_F16);
+        self.avx512f._mm512_cvtph_ps(self.avx2._mm256_and_si256(halves, mask))
+    }
+
+    #[inline(always)]
+    fn e8m0s(self, bytes: &[u8]) -> __m512 {
+        cast(self.avx512f._mm512_slli_epi32::<23>(self.avx512f._mm512_cvtepu8_epi32(first(bytes))))
+    }
+
+    #[inline(always)]
+    fn e2m1_pairs(self, bytes: &[u8]) -> [__m512; 2] {
+        let (avx, values) = (self.avx512f, cast(E2M1));
+        let pairs = avx._mm512_cvtepu8_epi32(first(bytes));
+        let high = avx._mm512_srli_epi32::<4>(pairs);
+        [avx._mm512_permutexvar_ps(pairs, values), avx._mm512_permutexvar_ps(high, values)]
     }
 
     #[inline(always)]

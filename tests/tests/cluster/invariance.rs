@@ -27,3 +27,63 @@ fn smollm2_gives_the_same_bits_in_any_company_chunking_or_topology() {
         cluster.settle();
     }
 }
+
+/// The harness fills new pages with NaN, so a read of an unused slot would fail its request.
+#[test]
+fn each_model_and_cache_format_gives_the_same_bits_on_each_side_of_every_boundary() {
+    // A room holds all of a prompt but its last token, hence the two lengths past each boundary.
+    let boundaries = [4, 8, 48, 64, 96, 128, 256].into_iter().flat_map(|at| at - 1..=at + 2);
+    let requests = requests([1, 2, 120, 250].into_iter().chain(boundaries), 10);
+    let formats = ["f32", "bf16", "fp8", "fp8 --index-dtype fp8", "f32 --index-dtype fp8"];
+    let pairs = TINY_MODELS.into_iter().flat_map(|model| formats.map(|format| (model, format)));
+    for (model, format) in pairs {
+        let up = |flags| Cluster::up(&fixture(model), &format!("--cache-dtype {format} {flags}"));
+        let cluster = up("--prefill 0 --threads 1 --chunk-tokens 512");
+        let alone: Vec<_> = requests.iter().map(|request| cluster.complete(request)).collect();
+        let cluster = up("--threads 2 --chunk-tokens 37");
+        assert_eq!(
+            at_once(&requests, |request| cluster.complete(request)),
+            alone,
+            "{model} {format}"
+        );
+        assert_eq!(cluster.audit()["matched"], requests.len() - 1);
+    }
+}
+
+#[test]
+fn a_reply_that_is_preempted_and_computed_again_keeps_its_bits() {
+    let requests = requests(100..108, 200);
+    for model in [TINY_V4, "glm5-tiny-bf16"] {
+        let [roomy, tight] =
+            ["", "--cache-tokens 640"].map(|flags| Cluster::up(&fixture(model), flags));
+        let [wanted, found] =
+            [&roomy, &tight].map(|cluster| at_once(&requests, |r| cluster.complete(r)));
+        assert_eq!(found, wanted);
+        assert!(tight.metric("baton_preemptions_total", "") > 0.);
+        tight.settle();
+    }
+}
+
+#[test]
+fn the_whole_state_of_an_80_000_token_prompt_crosses_in_a_room() {
+    let cluster = Cluster::up(&fixture("dsv4-tiny-agent"), "--max-context 81000");
+    assert_eq!(cluster.complete(&Output::request(&prompt(0, 80_000), 4, None)).tokens.len(), 4);
+
+    assert_eq!(cluster.audit()["matched"], 1);
+    let pools = cluster.records()[0]["contents"]["pools"].take();
+    let pools = pools
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|pool| (pool["name"].as_str().unwrap(), pool["pages"].as_u64().unwrap()));
+    assert_eq!(
+        Vec::from_iter(pools),
+        [
+            ("csa_kv", 625),
+            ("index_k", 625),
+            ("hca_kv", 625),
+            ("window", 1),
+            ("compressor_carry", 1)
+        ]
+    );
+}

@@ -3,6 +3,7 @@
 
 mod api;
 mod bad_requests;
+mod checkpoints;
 mod goldens;
 mod invariance;
 mod life_cycle;

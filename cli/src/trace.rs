@@ -1,0 +1,113 @@
+//! `baton trace`.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use baton_engine::{Blueprint, Observation, Options};
+use baton_service::{Device, Dtype, Files, ModelFolder};
+use baton_worker::{cache_dtype, check_device};
+
+use crate::Failure;
+
+/// Give --device, --cache-dtype or --index-dtype two values, as in `--cache-dtype f32,fp8`, to
+/// compare two runs.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A Hugging Face id or a folder
+    model: String,
+    /// The text to run, as it is
+    #[arg(long, default_value = "The quick brown fox jumps over the lazy dog.")]
+    prompt: String,
+    /// Token ids to run instead
+    #[arg(long, value_name = "ID,...", value_delimiter = ',', conflicts_with = "prompt")]
+    tokens: Vec<u32>,
+    /// What computes the model
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "auto")]
+    device: Vec<Device>,
+    /// The format of cached keys and values
+    #[arg(long, value_enum, value_name = "FORMAT", value_delimiter = ',', default_value = "bf16")]
+    cache_dtype: Vec<Dtype>,
+    /// The format of cached index keys [default: bf16, or f32 if the cache is f32]
+    #[arg(long, value_enum, value_name = "FORMAT", value_delimiter = ',')]
+    index_dtype: Vec<Dtype>,
+    /// The relative distance beyond which two runs have parted
+    #[arg(long, default_value_t = 1e-5)]
+    tolerance: f64,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+    let runs =
+        arguments.device.len().max(arguments.cache_dtype.len()).max(arguments.index_dtype.len());
+    if runs > 2 {
+        return Err("at most two runs can be compared".into());
+    }
+    arguments.device.iter().try_for_each(|&device| check_device(device))?;
+    let folder = ModelFolder::find(&arguments.model, Files::All)?;
+    let tokens = match arguments.tokens.clone() {
+        tokens if !tokens.is_empty() => tokens,
+        _ => {
+            let tokenizer = tokenizers::Tokenizer::from_bytes(folder.read("tokenizer.json")?)?;
+            tokenizer.encode_fast(arguments.prompt.as_str(), true)?.get_ids().into()
+        }
+    };
+    let trace = |run| -> Result<_, Failure> {
+        Ok(Blueprint::read(folder.path(), arguments.options(run, tokens.len()))?.trace(&tokens)?)
+    };
+    let (first, second) = (trace(0)?, (runs == 2).then(|| trace(1)).transpose()?);
+    print(&first, second.as_deref(), arguments.tolerance)?;
+    let spoilt = first.iter().chain(second.iter().flatten()).any(is_spoilt);
+    Ok(if spoilt { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+impl Arguments {
+    fn options(&self, run: usize, tokens: usize) -> Options {
+        let of_run = |values: &[Dtype]| values.get(run).or(values.first()).copied();
+        let cache = of_run(&self.cache_dtype).unwrap_or(Dtype::Bf16);
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        Options {
+            cache_dtype: cache_dtype(cache),
+            index_dtype: cache_dtype(of_run(&self.index_dtype).unwrap_or(cache.of_index_keys())),
+            ..Options::for_one_sequence(tokens.max(1), threads)
+        }
+    }
+}
+
+fn print(first: &[Observation], second: Option<&[Observation]>, tolerance: f64) -> io::Result<()> {
+    let distances: Vec<_> =
+        first.iter().zip(second.unwrap_or_default()).map(|(a, b)| a.distance(b)).collect();
+    let mut out = io::stdout().lock();
+    let compared = if second.is_some() { "    distance" } else { "" };
+    writeln!(out, "layer  operation                 rms     largest     NaN     inf{compared}")?;
+    for (at, seen @ Observation { operation, largest, nans, infinities, .. }) in
+        first.iter().enumerate()
+    {
+        let layer = seen.layer.map(|layer| layer.to_string()).unwrap_or_default();
+        let distance = distances.get(at).map(|d| format!("{d:>12.2e}")).unwrap_or_default();
+        let rms = seen.rms();
+        writeln!(
+            out,
+            "{layer:>5}  {operation:<17}{rms:>12.4e}{largest:>12.4e}{nans:>8}{infinities:>8}{distance}"
+        )?;
+    }
+    if let Some(seen) = first.iter().chain(second.unwrap_or_default()).find(|seen| is_spoilt(seen))
+    {
+        writeln!(out, "The first NaN or infinity is in {}.", name(seen))?;
+    }
+    match first.iter().zip(&distances).find(|(_, distance)| **distance > tolerance) {
+        Some((seen, distance)) => {
+            writeln!(out, "The runs first part at {}, by {distance:.2e}.", name(seen))
+        }
+        None if second.is_some() => writeln!(out, "The runs agree to within {tolerance:e}."),
+        None => Ok(()),
+    }
+}
+
+fn is_spoilt(seen: &Observation) -> bool {
+    seen.nans + seen.infinities > 0
+}
+
+fn name(Observation { layer, operation, .. }: &Observation) -> String {
+    layer.map_or(format!("the {operation}"), |layer| format!("layer {layer}'s {operation}"))
+}

@@ -1,0 +1,64 @@
+//! One forward pass's hold on its backend.
+
+use std::ops::{Deref, DerefMut};
+
+use baton_kernels::{Backend, BackendError};
+
+/// Told the layer, the name and the values of each traced result.
+pub type Observer<'a> =
+    &'a mut dyn FnMut(Option<usize>, &'static str, Result<Vec<f32>, BackendError>);
+
+pub struct Pass<'a, B> {
+    backend: &'a mut B,
+    wants_logits: bool,
+    observer: Option<Observer<'a>>,
+    layer: Option<usize>,
+    in_last_layer: bool,
+}
+
+impl<'a, B: Backend> Pass<'a, B> {
+    pub fn new(backend: &'a mut B, wants_logits: bool, observer: Option<Observer<'a>>) -> Self {
+        Self { backend, wants_logits, observer, layer: None, in_last_layer: false }
+    }
+
+    pub fn enter_layer(&mut self, layer: usize, of: usize) {
+        (self.layer, self.in_last_layer) = (Some(layer), layer + 1 == of);
+    }
+
+    pub fn leave_layers(&mut self) {
+        self.layer = None;
+    }
+
+    /// Whether the pass may end once this layer has filled its cache.
+    pub fn ends_with_cache(&self) -> bool {
+        self.in_last_layer && !self.wants_logits && self.observer.is_none()
+    }
+
+    pub fn trace(&mut self, name: &'static str, rows: &B::Rows) {
+        if let Some(observer) = &mut self.observer {
+            observer(self.layer, name, self.backend.read(rows));
+        }
+    }
+
+    pub fn trace_picks(&mut self, name: &'static str, picks: &B::Picks) {
+        if let Some(observer) = &mut self.observer {
+            let numbers =
+                |lists: Vec<Vec<u32>>| lists.concat().iter().map(|&id| id as f32).collect();
+            observer(self.layer, name, self.backend.read_picks(picks).map(numbers));
+        }
+    }
+}
+
+impl<B> Deref for Pass<'_, B> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
+        self.backend
+    }
+}
+
+impl<B> DerefMut for Pass<'_, B> {
+    fn deref_mut(&mut self) -> &mut B {
+        self.backend
+    }
+}

@@ -1,0 +1,168 @@
+//! DeepSeek-V4: several residual streams, compressed attention, and experts in every layer.
+
+mod attention;
+mod compressor;
+mod config;
+
+use attention::Attention;
+use baton_kernels::{Allocator, Backend, Choice, Mixer, Pairing, Rope, Scoring};
+pub use config::Config;
+
+use super::{Pass, mlp, mlp::Mlp};
+use crate::{Layout, LoadError, loader::Loader};
+
+pub struct V4<A: Allocator> {
+    layers: Vec<Layer<A>>,
+    head: Connection<A>,
+    eps: f32,
+    streams: A::Rows,
+    weights: A::Rows,
+    head_weights: A::Rows,
+    normed: A::Rows,
+    attention: attention::Buffers<A>,
+    mlp: mlp::Buffers<A>,
+}
+
+struct Layer<A: Allocator> {
+    attention_connection: Connection<A>,
+    attention_norm: A::Vector,
+    attention: Attention<A>,
+    mlp_connection: Connection<A>,
+    mlp_norm: A::Vector,
+    mlp: Mlp<A>,
+}
+
+/// What joins a block to the streams.
+struct Connection<A: Allocator> {
+    numbers: A::Matrix,
+    mixer: Mixer<A>,
+}
+
+/// The last `rotary_width` channels of each head turn.
+fn rope_of(head_width: usize, rotary_width: usize) -> Rope {
+    let first_channel = head_width - rotary_width;
+    Rope { head_width, first_channel, pairing: Pairing::Adjacent, backwards: false }
+}
+
+impl Config {
+    fn streams(&self) -> usize {
+        self.keys.hc_mult.into()
+    }
+
+    /// The numbers that read the streams, write to them and move between them.
+    fn block_numbers(&self) -> usize {
+        self.streams() * (2 + self.streams())
+    }
+
+    fn connection<A: Allocator>(
+        &self,
+        loader: &mut Loader<'_, A>,
+        at: &str,
+        [numbers, scales]: [usize; 2],
+    ) -> Result<Connection<A>, LoadError> {
+        let inputs = self.streams() * self.outline.hidden_size;
+        Ok(Connection {
+            numbers: loader.plain_matrix(&format!("{at}_fn"), [numbers, inputs])?,
+            mixer: Mixer {
+                base: loader.vector(&format!("{at}_base"), &[numbers])?,
+                scale: loader.vector(&format!("{at}_scale"), &[scales])?,
+                norm_eps: self.outline.rms_norm_eps,
+                eps: self.keys.hc_eps,
+                sinkhorn_rounds: self.keys.hc_sinkhorn_iters.into(),
+            },
+        })
+    }
+
+    fn layer<A: Allocator>(
+        &self,
+        loader: &mut Loader<'_, A>,
+        layout: &Layout,
+        layer: usize,
+    ) -> Result<Layer<A>, LoadError> {
+        let (at, hidden, sizes) =
+            (format!("layers.{layer}"), self.outline.hidden_size, [self.block_numbers(), 3]);
+        let experts = self.mlp.n_routed_experts;
+        let choice = if layer < self.keys.num_hash_layers {
+            let shape = [self.outline.vocab_size, self.mlp.num_experts_per_tok];
+            Choice::ByToken(loader.table(&format!("{at}.ffn.gate.tid2eid"), shape, experts)?)
+        } else {
+            let bias = loader.vector(&format!("{at}.ffn.gate.bias"), &[experts])?;
+            Choice::Best { bias, groups: 1, kept_groups: 1 }
+        };
+        let (names, scoring) = (["w1", "w3", "w2"], Scoring::SqrtSoftplus);
+        Ok(Layer {
+            attention_connection: self.connection(loader, &format!("{at}.hc_attn"), sizes)?,
+            attention_norm: loader.gain(&format!("{at}.attn_norm"), hidden)?,
+            attention: Attention::load(self, loader, layout, layer)?,
+            mlp_connection: self.connection(loader, &format!("{at}.hc_ffn"), sizes)?,
+            mlp_norm: loader.gain(&format!("{at}.ffn_norm"), hidden)?,
+            mlp: self.mlp.load_routed(loader, &format!("{at}.ffn"), names, scoring, choice)?,
+        })
+    }
+}
+
+impl<A: Allocator> V4<A> {
+    pub fn load(
+        config: &Config,
+        loader: &mut Loader<'_, A>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<Self, LoadError> {
+        let layers =
+            (0..config.outline.num_hidden_layers).map(|at| config.layer(loader, layout, at));
+        let layers = layers.collect::<Result<_, _>>()?;
+        let head = config.connection(loader, "hc_head", [config.streams(), 1])?;
+        let (device, hidden) = (&mut *loader.device, config.outline.hidden_size);
+        Ok(Self {
+            layers,
+            head,
+            eps: config.outline.rms_norm_eps,
+            streams: device.rows(tokens, config.streams() * hidden)?,
+            weights: device.rows(tokens, config.block_numbers())?,
+            head_weights: device.rows(tokens, config.streams())?,
+            normed: device.rows(tokens, hidden)?,
+            attention: attention::Buffers::new(config, device, tokens)?,
+            mlp: config.mlp.buffers(device, tokens, config.mlp.shared_width())?,
+        })
+    }
+}
+
+impl<B: Backend> Connection<B> {
+    fn read(
+        &self,
+        pass: &mut Pass<'_, B>,
+        streams: &B::Rows,
+        weights: &mut B::Rows,
+        out: &mut B::Rows,
+    ) {
+        pass.matmul(streams, &mut [(&self.numbers, weights)]);
+        pass.read_streams(streams, &self.mixer, weights, out);
+    }
+}
+
+impl<B: Backend> V4<B> {
+    pub fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
+        let Self { streams, weights, normed, .. } = self;
+        pass.repeat(hidden, streams);
+        self.attention.begin(pass);
+        for (number, layer) in self.layers.iter().enumerate() {
+            pass.enter_layer(number, self.layers.len());
+            layer.attention_connection.read(pass, streams, weights, hidden);
+            pass.rms_norm(hidden, &layer.attention_norm, self.eps, normed);
+            pass.trace("attention input", normed);
+            layer.attention.forward(pass, normed, &mut self.attention, hidden);
+            if pass.ends_with_cache() {
+                return;
+            }
+            pass.write_streams(streams, weights, hidden);
+
+            layer.mlp_connection.read(pass, streams, weights, hidden);
+            pass.rms_norm(hidden, &layer.mlp_norm, self.eps, normed);
+            pass.trace("mlp input", normed);
+            layer.mlp.forward(pass, normed, &mut self.mlp, hidden);
+            pass.write_streams(streams, weights, hidden);
+            pass.trace("residual", streams);
+        }
+        self.head.read(pass, streams, &mut self.head_weights, hidden);
+    }
+}

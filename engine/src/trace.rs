@@ -1,0 +1,132 @@
+//! Runs one prompt and sums up the result of each operation.
+
+use baton_kernels::{Backend, BackendError, Batch, Cpu, HostMemory};
+
+use crate::{
+    Blueprint, JobError, LoadError, PagePool,
+    cache::Context,
+    loader::Loader,
+    models::{Capacity, Pass},
+};
+
+const SKETCH: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TraceError {
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    #[error(transparent)]
+    Prompt(#[from] JobError),
+    #[error(transparent)]
+    Backend(#[from] BackendError),
+}
+
+/// One operation's results for all the tokens.
+pub struct Observation {
+    pub layer: Option<usize>,
+    pub operation: &'static str,
+    pub nans: usize,
+    pub infinities: usize,
+    /// Of the finite values.
+    pub largest: f32,
+    count: usize,
+    squares: f64,
+    /// Sums of the values under scattered signs. The distance between two runs' sketches is about
+    /// that between their values, which a large model has too many of to keep.
+    sketch: Box<[f64; SKETCH]>,
+}
+
+impl Blueprint {
+    pub fn trace(&self, tokens: &[u32]) -> Result<Vec<Observation>, TraceError> {
+        self.check_prompt(tokens)?;
+        let (mut backend, mut quiet) = (Cpu::new(self.options.threads)?, |_| ());
+        let memory = backend.adopt(HostMemory::private(self.cache_bytes())?);
+        let pool = PagePool::new(self.layout.clone(), memory, self.options.blank_byte);
+        let capacity = Capacity { tokens: self.options.chunk_tokens, sequences: 1 };
+        let mut loader = Loader::new(&self.checkpoint, &mut backend, Some(&mut quiet));
+        let mut model = self.architecture.load(&mut loader, &self.layout, capacity)?;
+
+        let mut context = Context::from(pool.reserve(tokens.len(), 0).ok_or(JobError::Overloaded)?);
+        let (mut observations, mut failure) = (Vec::<Observation>::new(), Ok(()));
+        for chunk in tokens.chunks(capacity.tokens) {
+            let mut batch = Batch::default();
+            context.prepare(chunk.len());
+            batch.push(chunk, context.tokens(), context.slot(), context.page_table());
+            batch.want_logits();
+            backend.begin(&batch);
+            let mut next = 0;
+            let mut observer = |layer, operation, values: Result<Vec<f32>, _>| {
+                if next == observations.len() {
+                    observations.push(Observation::new(layer, operation));
+                }
+                match values {
+                    Ok(values) => observations[next].add(&values),
+                    Err(error) => failure = Err(error),
+                }
+                next += 1;
+            };
+            model.forward(&mut Pass::new(&mut backend, true, Some(&mut observer)));
+            context.commit(chunk.len());
+        }
+        Ok(failure.map(|()| observations)?)
+    }
+
+    fn check_prompt(&self, tokens: &[u32]) -> Result<(), JobError> {
+        let vocabulary = self.architecture.outline.vocab_size;
+        if tokens.is_empty() || tokens.iter().any(|&id| id as usize >= vocabulary) {
+            Err(JobError::Invalid(format!("the prompt must be at least one id below {vocabulary}")))
+        } else if tokens.len() > self.max_context {
+            Err(JobError::TooLong { tokens: tokens.len(), limit: self.max_context })
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Observation {
+    fn new(layer: Option<usize>, operation: &'static str) -> Self {
+        let sketch = Box::new([0.0; SKETCH]);
+        Self {
+            layer,
+            operation,
+            nans: 0,
+            infinities: 0,
+            largest: 0.0,
+            count: 0,
+            squares: 0.0,
+            sketch,
+        }
+    }
+
+    fn add(&mut self, values: &[f32]) {
+        for &value in values {
+            self.count += 1;
+            self.nans += usize::from(value.is_nan());
+            self.infinities += usize::from(value.is_infinite());
+            if value.is_finite() {
+                let hash = (self.count as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+                let hash = (hash ^ hash >> 32).wrapping_mul(0xD6E8_FEB8_6659_FD93) >> 32;
+                let signed = if hash >> 31 == 0 { value } else { -value };
+                self.sketch[hash as usize % SKETCH] += f64::from(signed);
+                self.squares += f64::from(value).powi(2);
+                self.largest = self.largest.max(value.abs());
+            }
+        }
+    }
+
+    /// The root mean square of the finite values.
+    pub fn rms(&self) -> f64 {
+        (self.squares / (self.count - self.nans - self.infinities).max(1) as f64).sqrt()
+    }
+
+    /// An estimate of `|self - other| / |self|`. It is exactly 0 for equal values, and infinite if
+    /// one has more NaNs or infinities.
+    pub fn distance(&self, other: &Self) -> f64 {
+        if (self.count, self.nans, self.infinities) != (other.count, other.nans, other.infinities) {
+            return f64::INFINITY;
+        }
+        let squares: f64 =
+            self.sketch.iter().zip(*other.sketch).map(|(a, b)| (a - b).powi(2)).sum();
+        (squares / self.squares.max(f64::MIN_POSITIVE)).sqrt()
+    }
+}

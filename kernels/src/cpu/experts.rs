@@ -1,0 +1,167 @@
+//! Routes tokens to experts, and runs each expert once on all of its tokens.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::{
+    Cpu, Picks, Rows,
+    math::{index_of, keep_highest, rank, sigmoid},
+    matmul::{Product, interleave, multiply},
+    matrix::Matrix,
+    picks, pointwise,
+    simd::vectorize,
+    threads::Scattered,
+};
+use crate::{Choice, Routing, Scoring, Unit};
+
+/// Above this, softplus is its argument to within f32's precision.
+const SOFTPLUS_LINEAR: f32 = 20.0;
+
+pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut Picks) {
+    let (tokens, experts, count) = (logits.len(), logits.width(), out.width());
+    let (rows, lists) = (&cpu.batch.rows, Scattered::new(out.lists(tokens)));
+    cpu.threads.for_rows(logits.resize(tokens), experts, |token, scores, scratch| {
+        scores.iter_mut().for_each(|score| *score = routing.scoring.of(*score));
+        // SAFETY: each token's list is written by the one task that has its row.
+        let list = unsafe { lists.claim(token * (count + 1)..(token + 1) * (count + 1)) };
+        let chosen = match &routing.choice {
+            Choice::ByToken(table) => {
+                let ids = table.list(rows[token].token as usize).unwrap_or_default();
+                picks::fill(list, ids.iter().copied())
+            }
+            Choice::Best { bias, groups, kept_groups } => {
+                let [ranks, group_ranks] = scratch.carve([experts, *groups]);
+                let biased = |expert: usize| scores[expert] + bias[expert];
+                (0..experts).for_each(|expert| ranks[expert] = rank(biased(expert), expert));
+                drop_worst_groups(ranks, group_ranks, *kept_groups, biased);
+                picks::fill(list, keep_highest(ranks, count).iter().copied().map(index_of))
+            }
+        };
+        let sum: f32 = chosen.iter().map(|&expert| scores[expert as usize]).sum();
+        let divisor = if routing.normalised { sum + 1e-20 } else { 1.0 };
+        // A NaN that lost the choice must not go unnoticed.
+        let factor =
+            if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { routing.factor };
+        scores.iter_mut().for_each(|score| *score = *score / divisor * factor);
+    });
+}
+
+fn drop_worst_groups(
+    ranks: &mut [u64],
+    groups: &mut [u64],
+    kept: usize,
+    score: impl Fn(usize) -> f32,
+) {
+    if kept == groups.len() {
+        return;
+    }
+    let size = ranks.len() / groups.len();
+    for (group, members) in ranks.chunks_mut(size).enumerate() {
+        let best_two = keep_highest(members, 2).iter().map(|&rank| score(index_of(rank) as usize));
+        groups[group] = rank(best_two.sum(), group);
+    }
+    keep_highest(groups, kept);
+    for &group in &groups[kept..] {
+        ranks[index_of(group) as usize * size..][..size].fill(0);
+    }
+}
+
+impl Scoring {
+    fn of(self, logit: f32) -> f32 {
+        match self {
+            Self::Sigmoid => sigmoid(logit),
+            Self::SqrtSoftplus if logit > SOFTPLUS_LINEAR => logit.sqrt(),
+            Self::SqrtSoftplus => libm::log1pf(libm::expf(logit)).sqrt(),
+        }
+    }
+}
+
+/// Every pair of a token and one of its experts, in the order of the experts.
+struct Visits<'a> {
+    /// The expert and the token of each.
+    pairs: Vec<(u32, usize)>,
+    /// Each expert that is visited, and its stretch of `pairs`.
+    runs: Vec<(&'a Unit<Cpu>, Range<usize>)>,
+}
+
+impl<'a> Visits<'a> {
+    fn new(picks: &Picks, tokens: usize, experts: &'a [Unit<Cpu>]) -> Self {
+        let of_token = |token| picks.list(token).into_iter().flatten().map(move |&e| (e, token));
+        let mut pairs: Vec<_> = (0..tokens).flat_map(of_token).collect();
+        pairs.sort_unstable();
+        let mut end = 0;
+        let runs = pairs.chunk_by(|a, b| a.0 == b.0).map(|run| {
+            end += run.len();
+            (&experts[run[0].0 as usize], end - run.len()..end)
+        });
+        Self { runs: runs.collect(), pairs }
+    }
+
+    fn stretches(&self) -> impl Iterator<Item = Range<usize>> {
+        self.runs.iter().map(|(_, run)| run.clone())
+    }
+
+    fn products<'b>(
+        &'b self,
+        staged: &'b [f32],
+        matrix_of: fn(&Unit<Cpu>) -> &Matrix,
+        out: &'b mut [f32],
+    ) -> impl Iterator<Item = Product<'b>> {
+        let out = Scattered::new(out);
+        self.runs.iter().map(move |(expert, run)| {
+            let matrix = matrix_of(expert);
+            let input = &staged[run.start * matrix.inputs..run.end * matrix.inputs];
+            Product {
+                input,
+                matrix,
+                out,
+                start: run.start * matrix.outputs,
+                stride: matrix.outputs,
+            }
+        })
+    }
+}
+
+pub fn add(
+    cpu: &mut Cpu,
+    input: &Rows,
+    (picks, weights): (&Picks, &Rows),
+    experts: &[Unit<Cpu>],
+    limit: f32,
+    out: &mut Rows,
+) {
+    let (Cpu { isa, threads, staging, .. }, visits) =
+        (cpu, Visits::new(picks, input.len(), experts));
+    let (isa, count, width, inner) =
+        (*isa, visits.pairs.len(), input.width(), experts[0].up.outputs);
+    assert!(
+        experts
+            .iter()
+            .all(|e| [e.gate.outputs, e.up.outputs, e.down.outputs] == [inner, inner, width])
+    );
+    let [staged, gates, ups, results] =
+        staging.carve([width.max(inner), inner, inner, width].map(|wide| count * wide));
+
+    interleave(isa, threads, visits.stretches(), width, |at| input.row(visits.pairs[at].1), staged);
+    let products = visits.products(staged, |expert| &expert.gate, gates);
+    let products = products.chain(visits.products(staged, |expert| &expert.up, ups));
+    multiply(isa, threads, &Vec::from_iter(products));
+    threads.for_rows(gates, inner, |at, gate, _| {
+        vectorize!(isa, |_| pointwise::swiglu(gate, &ups[at * inner..][..inner], limit));
+    });
+    interleave(isa, threads, visits.stretches(), inner, |at| &gates[at * inner..], staged);
+    multiply(
+        isa,
+        threads,
+        &Vec::from_iter(visits.products(staged, |expert| &expert.down, results)),
+    );
+
+    threads.for_rows(out.resize(input.len()), width, |token, out, _| {
+        for &expert in picks.list(token).unwrap_or_default() {
+            let at = visits.pairs.partition_point(|&pair| pair < (expert, token));
+            let (result, weight) =
+                (&results[at * width..][..width], weights.row(token)[expert as usize]);
+            vectorize!(isa, |_| pointwise::add_scaled(out, result, weight));
+        }
+    });
+}

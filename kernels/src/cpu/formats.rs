@@ -1,0 +1,176 @@
+//! How each encoding lies in a panel, and how it is widened in registers.
+
+use std::ops::Range;
+
+use super::simd::{Simd, first};
+use crate::Weights;
+
+pub const PANEL: usize = 32;
+pub const HALF_PANEL: usize = PANEL / 2;
+/// What [`Simd::e4m3s`] leaves to be made up.
+const E4M3_SHORTFALL: f32 = 256.0;
+
+/// How one input's 32 weights are laid out in a panel.
+pub trait Format {
+    const BYTES: usize;
+    /// The bytes of 32 scales, which go before each run of inputs that share them.
+    const SCALE_BYTES: usize = 0;
+
+    fn pack(bits: [u32; PANEL], to: &mut [u8]);
+
+    /// The weights of outputs `lane..` and of outputs `16 + lane..`.
+    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2];
+
+    /// Packs the scales of `inputs` for one output of a panel.
+    fn pack_scale(_: &Weights<'_>, _output: usize, _inputs: Range<usize>, _to: &mut [u8]) {}
+
+    /// What [`unpack`](Self::unpack)'s values must be multiplied by, if anything.
+    #[inline(always)]
+    fn scales<S: Simd>(_: S, _packed: &[u8], _lane: usize, _overall: f32) -> Option<[S::F32s; 2]> {
+        None
+    }
+}
+
+pub struct F32;
+
+impl Format for F32 {
+    const BYTES: usize = 4 * PANEL;
+
+    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+        to.copy_from_slice(bytemuck::bytes_of(&bits));
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(_: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
+        [first(&packed[4 * lane..]), first(&packed[4 * (HALF_PANEL + lane)..])]
+    }
+}
+
+pub struct F16;
+
+impl Format for F16 {
+    const BYTES: usize = 2 * PANEL;
+
+    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+        to.copy_from_slice(bytemuck::bytes_of(&bits.map(|bits| bits as u16)));
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
+        [simd.f16s(&packed[2 * lane..]), simd.f16s(&packed[2 * (HALF_PANEL + lane)..])]
+    }
+}
+
+/// Outputs `j` and `16 + j` share a word, so a shift and a mask widen them.
+pub struct Bf16;
+
+impl Format for Bf16 {
+    const BYTES: usize = 2 * PANEL;
+
+    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+        let words: [u32; HALF_PANEL] =
+            std::array::from_fn(|j| bits[j] | bits[HALF_PANEL + j] << 16);
+        to.copy_from_slice(bytemuck::bytes_of(&words));
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
+        simd.bf16_pairs(&packed[4 * lane..])
+    }
+}
+
+/// Scales are kept as f32, since there are few of them.
+pub struct Fp8;
+
+impl Format for Fp8 {
+    const BYTES: usize = PANEL;
+    const SCALE_BYTES: usize = 4 * PANEL;
+
+    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+        to.copy_from_slice(&bits.map(|bits| bits as u8));
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
+        [simd.e4m3s(&packed[lane..]), simd.e4m3s(&packed[HALF_PANEL + lane..])]
+    }
+
+    fn pack_scale(weights: &Weights<'_>, output: usize, mut inputs: Range<usize>, to: &mut [u8]) {
+        let scale = weights.scale(output, inputs.start) * E4M3_SHORTFALL;
+        // The kernels widen a NaN as a number, so the scale spoils its output instead.
+        let spoilt = inputs.any(|input| is_e4m3_nan(weights.bits(output, input) as u8));
+        to.as_chunks_mut().0[output % PANEL] = if spoilt { f32::NAN } else { scale }.to_ne_bytes();
+    }
+
+    #[inline(always)]
+    fn scales<S: Simd>(simd: S, packed: &[u8], lane: usize, _: f32) -> Option<[S::F32s; 2]> {
+        Some(F32::unpack(simd, packed, lane))
+    }
+}
+
+/// Outputs `j` and `16 + j` share a byte. Scales stay the bytes that they were.
+pub struct Fp4<const E4M3_SCALES: bool>;
+pub type MxFp4 = Fp4<false>;
+pub type NvFp4 = Fp4<true>;
+
+impl<const E4M3_SCALES: bool> Format for Fp4<E4M3_SCALES> {
+    const BYTES: usize = HALF_PANEL;
+    const SCALE_BYTES: usize = PANEL;
+
+    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+        (0..HALF_PANEL).for_each(|j| to[j] = (bits[j] | bits[HALF_PANEL + j] << 4) as u8);
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
+        simd.e2m1_pairs(&packed[lane..])
+    }
+
+    fn pack_scale(weights: &Weights<'_>, output: usize, inputs: Range<usize>, to: &mut [u8]) {
+        to[output % PANEL] = weights.scale_bits(output, inputs.start) as u8;
+    }
+
+    #[inline(always)]
+    fn scales<S: Simd>(simd: S, packed: &[u8], lane: usize, overall: f32) -> Option<[S::F32s; 2]> {
+        let (low, high) = (&packed[lane..], &packed[HALF_PANEL + lane..]);
+        if !E4M3_SCALES {
+            return Some([simd.e8m0s(low), simd.e8m0s(high)]);
+        }
+        let overall = simd.splat(overall * E4M3_SHORTFALL);
+        Some([simd.mul(simd.e4m3s(low), overall), simd.mul(simd.e4m3s(high), overall)])
+    }
+}
+
+pub fn is_e4m3_nan(code: u8) -> bool {
+    code & 0x7F == 0x7F
+}
+
+/// The values of the weights that [`Format::unpack`] names.
+#[inline(always)]
+pub fn widen<S: Simd, F: Format>(
+    simd: S,
+    packed: &[u8],
+    lane: usize,
+    scales: Option<[S::F32s; 2]>,
+) -> [S::F32s; 2] {
+    match (F::unpack(simd, packed, lane), scales) {
+        ([low, high], Some([a, b])) => [simd.mul(low, a), simd.mul(high, b)],
+        (values, None) => values,
+    }
+}
+
+/// Runs `$body` with `$name` as the [`Format`] of `$encoding`.
+macro_rules! with_format {
+    ($encoding:expr, |$name:ident| $body:expr) => {
+        with_format!(@each $encoding, $name, $body, F32 F16 Bf16 Fp8 MxFp4 NvFp4)
+    };
+    (@each $encoding:expr, $name:ident, $body:expr, $($format:ident)*) => {
+        match $encoding {
+            $($crate::Encoding::$format => {
+                type $name = $crate::cpu::formats::$format;
+                $body
+            })*
+        }
+    };
+}
+pub(super) use with_format;

@@ -1,0 +1,142 @@
+//! Attention of all of a token's heads over one list of rows: its window, then its entries.
+//!
+//! Blocks are counted from the start of that list, which no batch or chunk can change.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::{
+    Cpu, Rows,
+    block::{Attention, BLOCK},
+    codec,
+    scratch::Scratch,
+    simd::{Simd, prefetch, vectorize},
+    threads::Scattered,
+};
+use crate::{Batch, HostMemory, Latent, RowFormat};
+
+/// With fewer tokens than this their heads are shared out too, or most threads would be idle.
+const FEW_TOKENS: usize = 4;
+const HEADS_PER_SHARE: usize = 16;
+
+struct Reader<'a> {
+    batch: &'a Batch,
+    memory: &'a HostMemory,
+    latent: &'a Latent<'a, Cpu>,
+    /// This step's window rows, rounded as later steps will find them.
+    fresh: &'a [u8],
+    value_width: usize,
+}
+
+/// The rows that one token sees.
+struct Seen<'a> {
+    token: usize,
+    positions: Range<usize>,
+    entries: usize,
+    picked: Option<&'a [u32]>,
+}
+
+pub fn attend(cpu: &mut Cpu, latent: &Latent<'_, Cpu>, out: &mut Rows) {
+    let Cpu { isa, threads, batch, memory, staging, .. } = cpu;
+    let (tokens, heads) = (latent.queries.len(), latent.heads);
+    let [fresh] = staging.carve([latent.window.map_or(0, |(ring, _)| tokens * ring.row.bytes())]);
+    if let Some((ring, rows)) = latent.window {
+        threads.for_rows(fresh, ring.row.bytes(), |at, to, _| {
+            codec::encode(ring.row, rows.row(at), to)
+        });
+    }
+
+    let value_width = out.width() / heads;
+    let reader = Reader { batch, memory, latent, fresh, value_width };
+    let share = if tokens < FEW_TOKENS { HEADS_PER_SHARE } else { heads };
+    let (shares, out) = (heads.div_ceil(share), Scattered::new(out.resize(tokens)));
+    threads.run(tokens * shares, |task, scratch| {
+        let (token, first) = (task / shares, task % shares * share);
+        let own = first..heads.min(first + share);
+        let place = |head| (token * heads + head) * value_width;
+        // SAFETY: these heads of this token are this task's alone.
+        let out = unsafe { out.claim(place(own.start)..place(own.end)) };
+        match reader.seen_by(token) {
+            Some(seen) => vectorize!(*isa, |simd| reader.attend(simd, &seen, own, scratch, out)),
+            None => out.fill(f32::NAN),
+        }
+    });
+}
+
+impl Reader<'_> {
+    /// `None` if the token's picks are spoilt.
+    fn seen_by(&self, token: usize) -> Option<Seen<'_>> {
+        let (Latent { window, entries, picks, .. }, end) =
+            (self.latent, self.batch.rows[token].position + 1);
+        let positions = end.saturating_sub(window.map_or(0, |(ring, _)| ring.tokens))..end;
+        let picked = match picks {
+            Some(picks) => Some(picks.list(token)?),
+            None => None,
+        };
+        let complete = entries.map_or(0, |paged| end / paged.tokens_per_entry);
+        Some(Seen { token, positions, entries: picked.map_or(complete, <[u32]>::len), picked })
+    }
+
+    #[inline(always)]
+    fn attend<S: Simd>(
+        &self,
+        simd: S,
+        seen: &Seen<'_>,
+        heads: Range<usize>,
+        scratch: &mut Scratch,
+        out: &mut [f32],
+    ) {
+        let Latent { queries, scale, sinks, .. } = self.latent;
+        let width = queries.width() / self.latent.heads;
+        let mut attention = Attention::new(scratch, heads.len(), width, self.value_width);
+        for (query, head) in heads.enumerate() {
+            attention.set_query(query, &queries.row(seen.token)[head * width..][..width], *scale);
+            if let Some(sinks) = sinks {
+                attention.set_sink(query, sinks[head]);
+            }
+        }
+
+        let count = seen.positions.len() + seen.entries;
+        for start in (0..count).step_by(BLOCK) {
+            let slots = BLOCK.min(count - start);
+            for slot in 0..slots {
+                let (format, row) = self.row(seen, start + slot);
+                attention.load(slot, format, row);
+                // Picked rows lie anywhere, so the processor cannot guess the next.
+                if let ahead = start + BLOCK + slot
+                    && ahead < count
+                    && seen.picked.is_some()
+                {
+                    self.row(seen, ahead).1.chunks(64).for_each(|line| prefetch(line.as_ptr()));
+                }
+            }
+            attention.score(simd, slots);
+            attention.weigh(|_| slots);
+            attention.mix(simd, slots);
+        }
+        for (query, out) in out.chunks_mut(self.value_width).enumerate() {
+            attention.finish(query, out);
+        }
+    }
+
+    #[inline(always)]
+    fn row(&self, seen: &Seen<'_>, at: usize) -> (RowFormat, &[u8]) {
+        let token = self.batch.rows[seen.token];
+        match (self.latent.window, self.latent.entries, at.checked_sub(seen.positions.len())) {
+            (Some((ring, _)), _, None) => {
+                let (span, position) = (&self.batch.spans[token.span], seen.positions.start + at);
+                let in_step = seen.token.checked_sub(token.position - position);
+                let bytes = match in_step.filter(|&row| row >= span.rows.start) {
+                    Some(row) => &self.fresh[row * ring.row.bytes()..][..ring.row.bytes()],
+                    None => self.memory.read(ring.locate(span.slot, position)),
+                };
+                (ring.row, bytes)
+            }
+            (_, Some(paged), Some(at)) => {
+                let entry = seen.picked.map_or(at, |picked| picked[at] as usize);
+                (paged.row, self.memory.read(paged.locate(self.batch.pages(token.span), 0, entry)))
+            }
+            _ => unreachable!("a token sees only its window and its entries"),
+        }
+    }
+}

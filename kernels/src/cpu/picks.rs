@@ -1,0 +1,58 @@
+use memmap2::MmapMut;
+
+use crate::{BackendError, memory::anonymous};
+
+/// The length of a list that was chosen from scores with a NaN among them.
+const SPOILT: u32 = u32::MAX;
+
+/// A list of ids for each token. Each is stored as its length, and then room for `width` ids.
+pub struct Picks {
+    memory: MmapMut,
+    width: usize,
+}
+
+impl Picks {
+    pub(super) fn new(capacity: usize, width: usize) -> Result<Self, BackendError> {
+        let bytes = capacity.saturating_mul(width + 1).saturating_mul(size_of::<u32>());
+        Ok(Self { memory: anonymous(bytes)?, width })
+    }
+
+    pub(super) fn of(ids: &[u32], width: usize) -> Result<Self, BackendError> {
+        let mut table = Self::new(ids.len() / width, width)?;
+        for (list, ids) in
+            table.lists(ids.len() / width).chunks_mut(width + 1).zip(ids.chunks(width))
+        {
+            fill(list, ids.iter().copied());
+        }
+        Ok(table)
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.width
+    }
+
+    /// `None` if the list is spoilt.
+    #[inline(always)]
+    pub(super) fn list(&self, token: usize) -> Option<&[u32]> {
+        let list: &[u32] = &bytemuck::cast_slice(&self.memory)[token * (self.width + 1)..];
+        (list[0] != SPOILT).then(|| &list[1..][..list[0] as usize])
+    }
+
+    /// The first `count` lists as they are stored, each to be given to [`fill`] or [`spoil`].
+    pub(super) fn lists(&mut self, count: usize) -> &mut [u32] {
+        &mut bytemuck::cast_slice_mut(&mut self.memory)[..count * (self.width + 1)]
+    }
+}
+
+/// Stores `ids` in ascending order, which no way of finding them can change.
+pub fn fill(list: &mut [u32], ids: impl ExactSizeIterator<Item = u32>) -> &[u32] {
+    list[0] = ids.len() as u32;
+    let list = &mut list[1..][..ids.len()];
+    list.iter_mut().zip(ids).for_each(|(to, id)| *to = id);
+    list.sort_unstable();
+    list
+}
+
+pub fn spoil(list: &mut [u32]) {
+    list[0] = SPOILT;
+}

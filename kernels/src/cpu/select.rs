@@ -1,0 +1,146 @@
+//! The indexer: scores a sequence's entries a block at a time, and keeps only the best so far.
+//!
+//! Its work follows the entries that there are, and its scratch only the number to be picked.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::{
+    Cpu, Picks, Rows,
+    block::{Attention, BLOCK, Line},
+    math::{index_of, keep_highest, rank},
+    picks,
+    scratch::Scratch,
+    simd::{Simd, vectorize},
+    threads::Scattered,
+};
+use crate::{Batch, HostMemory, Paged};
+
+/// Queries that share one decoding of a block of keys.
+const QUERIES_PER_TASK: usize = 192;
+
+struct Selection<'a> {
+    batch: &'a Batch,
+    memory: &'a HostMemory,
+    queries: &'a Rows,
+    weights: &'a Rows,
+    keys: Paged,
+    count: usize,
+}
+
+/// The highest ranks seen, among others that have not been weeded out yet.
+struct Best {
+    count: usize,
+    ranks: Vec<u64>,
+    /// At least `count` ranks are this high.
+    floor: u64,
+    spoilt: bool,
+}
+
+pub fn select(cpu: &mut Cpu, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
+    let Cpu { isa, threads, batch, memory, runs, .. } = cpu;
+    assert_eq!(queries.width(), weights.width() * keys.row.width);
+    batch.runs(QUERIES_PER_TASK.div_ceil(weights.width()), runs);
+    let selection = Selection { batch, memory, queries, weights, keys, count: out.width() };
+    let (stride, lists) = (out.width() + 1, Scattered::new(out.lists(queries.len())));
+    threads.run(runs.len(), |run, scratch| {
+        let rows = runs[run].clone();
+        // SAFETY: runs do not overlap, and each is one task's.
+        let lists = unsafe { lists.claim(rows.start * stride..rows.end * stride) };
+        vectorize!(*isa, |simd| selection.pick(simd, rows, scratch, lists));
+    });
+}
+
+impl Selection<'_> {
+    fn visible(&self, row: usize) -> usize {
+        (self.batch.rows[row].position + 1) / self.keys.tokens_per_entry
+    }
+
+    #[inline(always)]
+    fn pick<S: Simd>(
+        &self,
+        simd: S,
+        mut rows: Range<usize>,
+        scratch: &mut Scratch,
+        lists: &mut [u32],
+    ) {
+        let mut lists = lists.chunks_mut(self.count + 1);
+        while !rows.is_empty() && self.visible(rows.start) <= self.count {
+            lists.next().map(|list| picks::fill(list, 0..self.visible(rows.start) as u32));
+            rows.start += 1;
+        }
+        if !rows.is_empty() {
+            let best = self.score(simd, rows, scratch);
+            best.into_iter().zip(lists).for_each(|(best, list)| best.store(list));
+        }
+    }
+
+    #[inline(always)]
+    fn score<S: Simd>(&self, simd: S, rows: Range<usize>, scratch: &mut Scratch) -> Vec<Best> {
+        let (heads, format) = (self.weights.width(), self.keys.row);
+        let mut scorer = Attention::new(scratch, rows.len() * heads, format.width, 0);
+        let queries = rows.clone().flat_map(|row| self.queries.row(row).chunks(format.width));
+        for (query, channels) in queries.enumerate() {
+            scorer.set_query(query, channels, 1.0);
+        }
+        let mut best: Vec<_> = rows.clone().map(|_| Best::new(self.count)).collect();
+        let pages = self.batch.pages(self.batch.rows[rows.start].span);
+        let end = self.visible(rows.end - 1);
+        for start in (0..end).step_by(BLOCK) {
+            let mut slots = 0;
+            for run in self.keys.runs(pages, 0, start..end.min(start + BLOCK)) {
+                for key in self.memory.read(run).chunks_exact(format.bytes()) {
+                    scorer.load(slots, format, key);
+                    slots += 1;
+                }
+            }
+            scorer.score(simd, slots);
+            for ((row, dots), best) in
+                rows.clone().zip(scorer.scores().chunks(heads)).zip(&mut best)
+            {
+                let seen = self.visible(row).saturating_sub(start).min(BLOCK);
+                best.offer(start, &sum_of_heads(dots, self.weights.row(row))[..seen]);
+            }
+        }
+        best
+    }
+}
+
+#[inline(always)]
+fn sum_of_heads(dots: &[Line], weights: &[f32]) -> Line {
+    let mut scores = [0.0; BLOCK];
+    for (dots, &weight) in dots.iter().zip(weights) {
+        for (score, &dot) in scores.iter_mut().zip(dots) {
+            // Unlike `max`, this lets a NaN through.
+            *score = weight.mul_add(if dot < 0.0 { 0.0 } else { dot }, *score);
+        }
+    }
+    scores
+}
+
+impl Best {
+    fn new(count: usize) -> Self {
+        Self { count, ranks: Vec::with_capacity(2 * count + BLOCK), floor: 0, spoilt: false }
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, first_entry: usize, scores: &[f32]) {
+        let ranks = scores.iter().zip(first_entry..).map(|(&score, entry)| rank(score, entry));
+        self.spoilt |= scores.iter().fold(false, |spoilt, score| spoilt | score.is_nan());
+        // Late in a long sequence most blocks have nothing to offer, and this test vectorises.
+        if ranks.clone().fold(false, |any, rank| any | (rank > self.floor)) {
+            self.ranks.extend(ranks.filter(|&rank| rank > self.floor));
+        }
+        if self.ranks.len() >= 2 * self.count {
+            self.floor = keep_highest(&mut self.ranks, self.count)[self.count - 1];
+            self.ranks.truncate(self.count);
+        }
+    }
+
+    fn store(mut self, list: &mut [u32]) {
+        if self.spoilt {
+            return picks::spoil(list);
+        }
+        picks::fill(list, keep_highest(&mut self.ranks, self.count).iter().copied().map(index_of));
+    }
+}

@@ -1,0 +1,69 @@
+//! Hyper-connections: one token's several residual streams, and the weights between them.
+
+use super::{
+    Cpu,
+    math::{exp, inverse_rms, larger, sigmoid},
+    pointwise::add_scaled,
+    scratch::Scratch,
+};
+use crate::Mixer;
+
+#[inline(always)]
+pub fn weigh(streams: &[f32], count: usize, mixer: &Mixer<Cpu>, numbers: &mut [f32]) {
+    // The norm is a single factor, so it can follow the product that gave the numbers.
+    let norm = inverse_rms(streams, mixer.norm_eps);
+    for (at, (number, base)) in numbers.iter_mut().zip(&mixer.base).enumerate() {
+        *number = *number * norm * mixer.scale[(at / count).min(2)] + base;
+    }
+    let (reads, rest) = numbers.split_at_mut(count);
+    reads.iter_mut().for_each(|weight| *weight = sigmoid(*weight) + mixer.eps);
+    if let Some((writes, moves)) = rest.split_at_mut_checked(count) {
+        writes.iter_mut().for_each(|weight| *weight = 2.0 * sigmoid(*weight));
+        sinkhorn(moves, count, mixer.eps, mixer.sinkhorn_rounds);
+    }
+}
+
+/// Turns a square of logits into weights whose rows and columns each sum to about 1.
+#[inline(always)]
+fn sinkhorn(square: &mut [f32], side: usize, eps: f32, rounds: usize) {
+    for row in square.chunks_exact_mut(side) {
+        let most = row.iter().copied().fold(f32::MIN, larger);
+        row.iter_mut().for_each(|logit| *logit = exp(*logit - most));
+        let total: f32 = row.iter().sum();
+        row.iter_mut().for_each(|weight| *weight = *weight / total + eps);
+    }
+    let mut divide = |between_lines: usize, within_line: usize| {
+        for line in 0..side {
+            let places = (0..side).map(|at| line * between_lines + at * within_line);
+            let total = places.clone().map(|at| square[at]).sum::<f32>() + eps;
+            places.for_each(|at| square[at] /= total);
+        }
+    };
+    divide(1, side);
+    for _ in 1..rounds {
+        divide(side, 1);
+        divide(1, side);
+    }
+}
+
+#[inline(always)]
+pub fn read(streams: &[f32], weights: &[f32], out: &mut [f32]) {
+    out.fill(0.0);
+    for (stream, &weight) in streams.chunks_exact(out.len()).zip(weights) {
+        add_scaled(out, stream, weight);
+    }
+}
+
+#[inline(always)]
+pub fn write(streams: &mut [f32], weights: &[f32], update: &[f32], scratch: &mut Scratch) {
+    let (width, count) = (update.len(), streams.len() / update.len());
+    let [before] = scratch.carve([streams.len()]);
+    before.copy_from_slice(streams);
+    let (writes, moves) = weights[count..].split_at(count);
+    for (to, stream) in streams.chunks_exact_mut(width).enumerate() {
+        stream.iter_mut().zip(update).for_each(|(value, update)| *value = writes[to] * update);
+        for (from, source) in before.chunks_exact(width).enumerate() {
+            add_scaled(stream, source, moves[from * count + to]);
+        }
+    }
+}

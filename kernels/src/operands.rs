@@ -1,0 +1,80 @@
+//! What the operations of a [`Backend`](crate::Backend) are told besides their buffers.
+
+use crate::{Allocator, Paged, Window};
+
+/// Which channels rotate together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Channel `2i` with `2i + 1`.
+    Adjacent,
+    /// Channel `i` with the one half the rotary width further on.
+    Halves,
+}
+
+/// Where the rotary channels lie in a row of heads, and which way they turn.
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    pub head_width: usize,
+    pub first_channel: usize,
+    pub pairing: Pairing,
+    pub backwards: bool,
+}
+
+/// Turns a token's raw mixing numbers into the weights between its residual streams.
+///
+/// For `n` streams there are `n` numbers for reading them and then, except in the model's head,
+/// `n` for writing to them and `n * n` for moving between them.
+pub struct Mixer<A: Allocator> {
+    /// One for each number.
+    pub base: A::Vector,
+    /// One for each kind of number.
+    pub scale: A::Vector,
+    pub norm_eps: f32,
+    pub eps: f32,
+    pub sinkhorn_rounds: usize,
+}
+
+/// Attention in which all heads share one row for each entry, as key and as value.
+///
+/// Where a result is narrower than a query, it takes the first channels of each row.
+pub struct Latent<'a, A: Allocator> {
+    pub queries: &'a A::Rows,
+    pub heads: usize,
+    pub scale: f32,
+    /// The latest rows, with those of this step, which are not yet in it.
+    pub window: Option<(Window, &'a A::Rows)>,
+    pub entries: Option<Paged>,
+    /// Which of the entries each token sees, if not all that are complete.
+    pub picks: Option<&'a A::Picks>,
+    /// For each head, a logit that takes weight and adds nothing.
+    pub sinks: Option<&'a A::Vector>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+/// How a token's experts are chosen and weighed.
+pub struct Routing<A: Allocator> {
+    pub scoring: Scoring,
+    pub choice: Choice<A>,
+    /// Whether the chosen scores are divided by their sum.
+    pub normalised: bool,
+    pub factor: f32,
+}
+
+pub enum Choice<A: Allocator> {
+    /// The best by score plus bias, from the `kept_groups` groups whose best two sum highest.
+    Best { bias: A::Vector, groups: usize, kept_groups: usize },
+    /// The row of a table that the token's id names.
+    ByToken(A::Picks),
+}
+
+/// `down · swiglu(gate · x, up · x)`.
+pub struct Unit<A: Allocator> {
+    pub gate: A::Matrix,
+    pub up: A::Matrix,
+    pub down: A::Matrix,
+}
