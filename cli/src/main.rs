@@ -1,6 +1,7 @@
 //! The command that starts a cluster on one machine, talks to it and checks its records.
 
 mod audit;
+mod bench;
 mod chat;
 mod inspect;
 mod trace;
@@ -27,6 +28,9 @@ enum Cli {
     Inspect(inspect::Arguments),
     /// Run a prompt and show each operation's results. Exits 1 if there is a NaN
     Trace(trace::Arguments),
+    /// Measure a part of Baton
+    #[command(subcommand)]
+    Bench(bench::Arguments),
     /// Read the audit log
     #[command(subcommand)]
     Audit(audit::Arguments),
@@ -44,6 +48,7 @@ fn main() -> ExitCode {
         Cli::Chat(arguments) => chat::run(arguments).map_err(Failure::from),
         Cli::Inspect(arguments) => inspect::run(arguments),
         Cli::Trace(arguments) => trace::run(arguments),
+        Cli::Bench(arguments) => bench::run(arguments),
         Cli::Audit(arguments) => audit::run(arguments).map_err(Failure::from),
     };
     result.unwrap_or_else(|error| {

@@ -20,7 +20,8 @@ mod trace;
 pub use baton_kernels::{CacheDtype, CacheMemory, Device, Filter, HostMemory, Sampled};
 pub use blueprint::{Blueprint, Options};
 pub use cache::{
-    Checked, Exposed, Extent, Layout, PagePool, Quarantined, Reserved, Sealed, Usage, Verified,
+    Checked, Context, Exposed, Extent, Layout, PagePool, Quarantined, Reserved, Sealed, Usage,
+    Verified,
 };
 pub use engine::Engine;
 pub use error::{JobError, LoadError};

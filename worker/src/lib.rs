@@ -17,6 +17,7 @@ use baton_transfer::{
     room::{Part, Station},
 };
 pub use landing::Incoming;
+pub use mapping::memory_of;
 pub use serve::run;
 pub use start::{StartError, cache_dtype, check_device};
 use tonic::Status;

@@ -176,14 +176,14 @@ impl fmt::Display for Layout {
     }
 }
 
-#[cfg(test)]
 impl Layout {
-    /// Four tokens to a page, with two pools and a piece of state.
-    pub(crate) fn tiny(pages: usize, slots: usize) -> Self {
+    /// Four tokens to a page, with two pools and a piece of state, for tests that have no model.
+    #[doc(hidden)]
+    pub fn tiny(pages: u8, slots: u8) -> Option<Self> {
         let row = RowFormat { dtype: baton_kernels::CacheDtype::F32, width: 2, bf16_tail: 0 };
         let pool = |name| PoolSpec { name, layers: 2, tokens_per_entry: 1, heads: 1, row };
         let state = vec![StateSpec { name: "window", bytes: 24 }];
         let spec = CacheSpec { page_tokens: 4, pools: vec![pool("kv"), pool("index_k")], state };
-        Self::new(spec, 4 * pages, slots).unwrap()
+        Self::place(spec, 4 * usize::from(pages), slots.into())
     }
 }

@@ -16,8 +16,7 @@ mod incoming;
 mod layout;
 mod pool;
 
-pub(crate) use context::Context;
-pub use context::Sealed;
+pub use context::{Context, Sealed};
 pub use incoming::{Checked, Exposed, Quarantined, Verified};
 pub(crate) use layout::{CacheSpec, PoolSpec, StateSpec};
 pub use layout::{Extent, Layout};

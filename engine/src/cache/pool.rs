@@ -184,7 +184,7 @@ impl Reserved {
 #[cfg(test)]
 impl PagePool {
     pub(crate) fn tiny(pages: usize, slots: usize) -> (Self, Arc<dyn CacheMemory>) {
-        let layout = Layout::tiny(pages, slots);
+        let layout = Layout::tiny(pages as u8, slots as u8).unwrap();
         let memory = Arc::new(baton_kernels::HostMemory::private(layout.bytes()).unwrap());
         (Self::new(layout, memory.clone(), 0), memory)
     }

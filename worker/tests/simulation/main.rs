@@ -1,0 +1,86 @@
+//! Runs the daemons' own room and pool code in a hostile world, on a virtual clock.
+//!
+//! `SEEDS=N` sets how many worlds are run, and `SEED=N` replays one with its story.
+#![allow(clippy::unwrap_used)]
+
+mod fabric;
+mod memory;
+mod nodes;
+mod process;
+mod world;
+
+use std::collections::BTreeMap;
+
+use world::{Defect, Report, simulate};
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name).ok().filter(|text| !text.is_empty()).map(|text| text.parse().unwrap())
+}
+
+#[test]
+fn no_seed_breaks_a_promise() {
+    if let Some(seed) = variable("SEED") {
+        let Report { story, violations, .. } = simulate(seed, None);
+        story
+            .iter()
+            .for_each(|(time, event, room)| println!("{time:>12.3?} request {room:?}: {event}"));
+        return assert_eq!(violations, [""; 0]);
+    }
+    let seeds = variable("SEEDS").unwrap_or(4000);
+    let threads = std::thread::available_parallelism().unwrap().get();
+    let share = |first: usize| {
+        let mut counts = BTreeMap::<&str, u64>::new();
+        for seed in (first as u64..seeds).step_by(threads) {
+            let Report { story, violations, .. } = simulate(seed, None);
+            assert!(violations.is_empty(), "{violations:?}; replay with `make sim SEED={seed}`");
+            story.iter().for_each(|(_, event, _)| *counts.entry(event).or_default() += 1);
+        }
+        counts
+    };
+    let mut counts = BTreeMap::<&str, u64>::new();
+    std::thread::scope(|scope| {
+        for thread in Vec::from_iter((0..threads).map(|first| scope.spawn(move || share(first)))) {
+            thread
+                .join()
+                .unwrap()
+                .into_iter()
+                .for_each(|(event, n)| *counts.entry(event).or_default() += n);
+        }
+    });
+    println!("{seeds} seeds: {counts:#?}");
+    for event in [
+        "verified",
+        "repaired",
+        "gave up on damage",
+        "found the peer silent",
+        "withdrawn",
+        "a late write landed in quarantine",
+        "a write met a closed door",
+        "the sender's exit was seen",
+        "decode crashed",
+    ] {
+        assert!(counts.get(event).is_some_and(|&count| count > seeds / 100), "{event} is too rare");
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_story() {
+    for seed in 0..200 {
+        assert_eq!(simulate(seed, None).story, simulate(seed, None).story, "seed {seed}");
+    }
+}
+
+#[test]
+fn each_known_defect_is_caught() {
+    for (defect, symptom) in [
+        (Defect::SentinelBeforeFlush, "a write landed after its room's pages were verified"),
+        (Defect::IndexKeysUnchecked, "verified pages do not hold what was computed"),
+        (Defect::QuarantineEndsOnTimer, "a write landed on another request's pages"),
+    ] {
+        let caught =
+            (0..2000).filter(|&seed| simulate(seed, Some(defect)).violations.contains(&symptom));
+        let first: Vec<_> = caught.take(3).collect();
+        println!("{defect:?} is caught by seeds {first:?}");
+        assert_eq!(first.len(), 3, "{defect:?}");
+    }
+}
