@@ -2,7 +2,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VENV := $(TARGET)/venv
 
-.PHONY: run build test lint bench
+.PHONY: run build test test-namespaces test-rdma sim lint bench bench-transfer bench-context
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -19,6 +19,19 @@ test:
 	cargo build --locked --workspace --all-targets
 	cargo test --locked --workspace $(ARGS)
 
+test-namespaces:
+	@bash scripts/setup.sh test
+	cargo build --locked --workspace --all-targets
+	cargo test --locked --workspace --test cluster -- --ignored --show-output namespaces::
+
+test-rdma: build
+	bash scripts/rdma/run.sh $(TARGET)
+
+# A million seeds, or one with its story, as in: make sim SEED=42
+sim:
+	SEEDS=$(or $(SEEDS),1000000) SEED=$(SEED) \
+		cargo test --locked --release --workspace --test simulation -- --nocapture
+
 lint:
 	@bash scripts/setup.sh lint
 	@$(MAKE) --no-print-directory $(VENV)/lint.txt
@@ -31,6 +44,12 @@ lint:
 
 bench: build
 	python3 bench/serving.py $(ARGS)
+
+bench-transfer: build
+	python3 bench/transfer.py $(ARGS)
+
+bench-context: build
+	python3 bench/context.py
 
 $(VENV)/%.txt: scripts/requirements/%.txt
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)

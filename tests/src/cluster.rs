@@ -95,13 +95,8 @@ impl Cluster {
         self.worker(worker)["pid"].as_u64().unwrap() as u32
     }
 
-    /// The summary of `baton audit verify`, which must pass.
     pub fn audit(&self) -> Value {
-        let output =
-            program("baton").args(["audit", "verify", "--json"]).arg(self.state()).output();
-        let output = output.unwrap();
-        assert!(output.status.success(), "{output:?}");
-        serde_json::from_slice(&output.stdout).unwrap()
+        crate::audit([self.state().into()])
     }
 
     /// Every record of the audit log.

@@ -6,7 +6,9 @@
 mod checkpoint;
 mod client;
 mod cluster;
+mod fleet;
 mod golden;
+mod sessions;
 
 use std::{
     path::{Path, PathBuf},
@@ -17,7 +19,9 @@ use std::{
 pub use checkpoint::Checkpoint;
 pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
+pub use fleet::Fleet;
 pub use golden::{Case, Step, golden_cases};
+pub use sessions::Sessions;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const TINY_V4: &str = "dsv4-tiny-bf16";
@@ -42,11 +46,19 @@ pub fn program(name: &str) -> Command {
     assert!(path.exists(), "{} is not built; run the tests with `make test`", path.display());
     let mut command = Command::new(path);
     for (name, _) in std::env::vars_os() {
-        if ["BATON_", "UCX_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+        if name.to_string_lossy().starts_with("BATON_") {
             command.env_remove(name);
         }
     }
     command
+}
+
+/// The summary of `baton audit verify`, which must pass.
+pub fn audit(folders: impl IntoIterator<Item = PathBuf>) -> serde_json::Value {
+    let output =
+        program("baton").args(["audit", "verify", "--json"]).args(folders).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
 }
 
 /// Runs a command that must fail, and returns the one line that it must print.

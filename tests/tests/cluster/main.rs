@@ -2,8 +2,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod audit_log;
 mod bad_requests;
+mod chaos;
 mod checkpoints;
+mod failover;
 mod goldens;
 mod invariance;
 mod life_cycle;
+mod namespaces;
+mod overload;
+mod rooms;

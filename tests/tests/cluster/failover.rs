@@ -1,0 +1,119 @@
+//! Workers that come, go, freeze and disagree.
+
+use baton_tests::*;
+use rustix::process::Signal;
+use serde_json::Value;
+
+const COMPLETIONS: &str = "/v1/completions";
+
+fn fleet_of(workers: &[&str]) -> Fleet {
+    let mut fleet = Fleet::plan(&fixture(TINY_V4), workers, "--cluster-token shibboleth");
+    workers.iter().for_each(|worker| fleet.start(worker, "", &[]));
+    fleet.settle();
+    fleet
+}
+
+#[test]
+fn a_stream_goes_on_with_the_same_bits_when_its_worker_dies_or_freezes() {
+    let mut fleet = fleet_of(&["prefill", "decode-a", "decode-b", "decode-c"]);
+    let request = Output::request(&prompt(0, 50), 2500, Some(7));
+    let wanted = fleet.complete(&request);
+    let mut found = Output::default();
+    for (count, event) in fleet.stream(COMPLETIONS, &request).enumerate() {
+        found = found.with(&event);
+        let busy = |worker: &&Value| {
+            worker["role"] == "decode"
+                && worker["state"] == "ready"
+                && worker["pages"]["in_use"] != 0
+        };
+        let moves = || fleet.metric("baton_failovers_total", "");
+        if count == 3 {
+            for (stop, times) in [(Signal::KILL, 1.), (Signal::STOP, 2.)] {
+                let mut id = None;
+                eventually("a worker had the reply", || {
+                    id = fleet
+                        .workers()
+                        .iter()
+                        .find(busy)
+                        .map(|worker| worker["id"].as_str().unwrap().to_owned());
+                    id.is_some()
+                });
+                fleet.signal(&id.unwrap(), stop);
+                eventually("the reply moved", || moves() == times);
+            }
+        }
+    }
+    assert_eq!(found, wanted);
+    fleet.kill("prefill");
+    assert_eq!(
+        fleet.complete(&Output::request(&prompt(0, 50), 9, Some(7))).tokens,
+        wanted.tokens[..9]
+    );
+}
+
+#[test]
+fn workers_start_leave_and_return_in_any_order_and_an_outage_is_told() {
+    let mut fleet = Fleet::plan(&fixture(TINY_V4), &["prefill", "decode"], "");
+    let request = Output::request(&prompt(0, 50), 5, None);
+    assert_eq!(fleet.try_post(COMPLETIONS, &request).0, 503);
+    fleet.start("decode", "", &[]);
+    fleet.wait_until("decode", "ready");
+    let wanted = fleet.complete(&request);
+    assert!(!fleet.is_healthy(), "prefill has never been ready");
+    fleet.start("prefill", "", &[]);
+    eventually("the cluster was healthy", || fleet.is_healthy());
+
+    let mut events = fleet.stream(COMPLETIONS, &Output::request(&prompt(1, 50), 60_000, None));
+    events.next().unwrap();
+    fleet.kill("decode");
+    assert_eq!(events.last().unwrap()["error"]["code"], "unavailable");
+    let trouble = fleet.get("/health")["error"]["message"].take();
+    assert!(trouble.as_str().unwrap().contains("decode worker decode is down"), "{trouble}");
+
+    fleet.start("decode", "", &[]);
+    assert_eq!(fleet.complete(&request), wanted);
+    assert_eq!(fleet.metric("baton_rooms_total", "verified"), 1.);
+}
+
+#[test]
+fn workers_that_differ_refuse_to_pair_and_say_why() {
+    let mut fleet = fleet_of(&["prefill", "decode"]);
+    let request = Output::request(&prompt(0, 200), 5, None);
+    let wanted = fleet.complete(&request);
+    let other =
+        Checkpoint::copy_of(TINY_V4).edit("layers.2.attn.attn_sink", |_, bytes| bytes[0] ^= 1);
+    for (flags, reason) in [
+        ("--index-dtype fp8".into(), "index-dtype is fp8 here and bf16 on the peer"),
+        (format!("--model {}", other.path()), "weights is "),
+        ("--max-context 128".into(), "199 tokens do not fit in a context of 128"),
+    ] {
+        fleet.kill("prefill");
+        fleet.wait_until("prefill", "down");
+        fleet.start("prefill", &flags, &[]);
+        fleet.wait_until("prefill", "ready");
+        assert_eq!(fleet.complete(&request), wanted);
+        assert!(fleet.log("decode").contains(reason), "{reason}");
+    }
+    assert_eq!(fleet.metric("baton_local_prefills_total", "room_failed"), 3.);
+
+    for (flags, reason) in [
+        ("--cluster-token other".into(), "cluster token is wrong"),
+        (format!("--model {}", fixture("glm5-tiny-bf16")), "is not the router's"),
+    ] {
+        fleet.kill("decode");
+        fleet.start("decode", &flags, &[]);
+        eventually(reason, || {
+            fleet.listing("decode")["problem"].as_str().is_some_and(|why| why.contains(reason))
+        });
+        assert!(!fleet.is_healthy());
+    }
+}
+
+#[test]
+fn a_worker_whose_step_does_not_end_is_unhealthy_although_it_answers() {
+    let cluster =
+        Cluster::up(SMOLLM2, "--prefill 0 --threads 1 --chunk-tokens 8000 --stall-seconds 2");
+    let _events = cluster.stream(COMPLETIONS, &Output::request(&prompt(0, 8000), 1, None));
+    eventually("the stall was told", || cluster.get("/health").to_string().contains("stalled"));
+    assert_eq!(cluster.worker("decode-0")["state"], "down");
+}

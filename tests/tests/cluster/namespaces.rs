@@ -1,0 +1,155 @@
+//! Tests that need a network or a disk of their own. Each runs itself again in new namespaces.
+
+use std::{fs, process::Command, thread, time::Duration};
+
+use baton_tests::*;
+use rustix::process::Signal;
+
+const INSIDE: &str = "TEST_IS_INSIDE_NAMESPACES";
+/// UCX finds a namespace's devices only in a `/sys` that was mounted from inside it.
+const NEW_HOST: &str = "mount -t sysfs sysfs /sys; ip link set lo up";
+/// The two hosts' devices and addresses. The test and the router are on the first.
+const HOSTS: [(&str, &str); 2] = [("near", "10.77.0.1"), ("far", "10.77.0.2")];
+
+/// Whether this is the run that does the work.
+fn is_inside() -> bool {
+    if std::env::var_os(INSIDE).is_some() {
+        sh(NEW_HOST);
+        return true;
+    }
+    let mut again = Command::new("unshare");
+    again.args(["--map-root-user", "--net", "--mount"]).arg(std::env::current_exe().unwrap());
+    again.args(["--ignored", "--nocapture", "--exact", thread::current().name().unwrap()]);
+    let output = again.env(INSIDE, "1").output().unwrap();
+    let text = [output.stdout, output.stderr]
+        .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        .concat();
+    println!("{text}");
+    assert!(output.status.success() && text.contains("1 passed"));
+    false
+}
+
+fn sh(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
+#[test]
+#[ignore = "needs user namespaces: run it with `make test-namespaces`"]
+fn across_a_partition_no_reply_differs_and_no_page_leaks() {
+    if !is_inside() {
+        return;
+    }
+    let script = format!("{NEW_HOST}; echo made; exec sleep 900");
+    let mut far =
+        Process::start(Command::new("unshare").args(["--net", "--mount", "sh", "-ec", &script]));
+    far.announcement("made");
+    let ([(_, near_address), (_, far_address)], far) = (HOSTS, far.pid());
+    let on_far = |script: String| sh(&format!("nsenter --target {far} --net sh -ec '{script}'"));
+    sh(&format!("ip link add name near type veth peer name far netns {far}"));
+    sh(&format!("ip address add {near_address}/24 dev near; ip link set near up"));
+    on_far(format!("ip address add {far_address}/24 dev far; ip link set far up"));
+    eventually("the devices were up", || {
+        fs::read_to_string("/sys/class/net/near/operstate").unwrap() == "up\n"
+    });
+
+    let (model, state) = (fixture(TINY_V4), tempfile::tempdir().unwrap());
+    let start = |role: &str, host: usize, port: u16, flags: &str| {
+        let ((device, address), mut command) = (HOSTS[host], Command::new("nsenter"));
+        command
+            .args(["--net", "--mount", "--target", &[std::process::id(), far][host].to_string()])
+            .arg(programs().join(format!("baton-{role}")));
+        command.args(
+            format!("--host={address} --port={port} --worker-id={role}-{device} {flags}")
+                .split_whitespace(),
+        );
+        command.args([
+            "--threads=1",
+            "--chunk-tokens=32",
+            "--poison-pages=true",
+            "--no-auth",
+            "--model",
+            &model,
+        ]);
+        command.envs([
+            ("UCX_TLS", "tcp"),
+            ("UCX_NET_DEVICES", device),
+            ("BATON_CLUSTER_TOKEN", "shibboleth"),
+        ]);
+        let mut process = Process::start(command.arg("--state-dir").arg(state.path()));
+        process.announcement("listening on ");
+        process
+    };
+    let _near = [start("prefill", 0, 30002, ""), start("decode", 0, 30003, "")];
+    let mut far_workers = [start("prefill", 1, 30002, ""), start("decode", 1, 30003, "")];
+    let named = HOSTS
+        .map(|(_, host)| format!("--prefill-workers={host}:30002 --decode-workers={host}:30003"));
+    let _router = start("router", 0, 30001, &named.join(" "));
+    let client = Client { url: format!("http://{near_address}:30001"), key: None };
+    client.settle();
+
+    let sessions = Sessions::record(&Cluster::up(&model, "--prefill 0"));
+    let far_are = |state: &str, busy: bool| {
+        let fits = |id| {
+            client.worker(id)["state"] == state
+                && (!busy || client.worker(id)["pages"]["in_use"] != 0)
+        };
+        eventually(state, || ["prefill-far", "decode-far"].into_iter().all(fits));
+    };
+    let replies = sessions.replay(&client, || {
+        for round in 0..3 {
+            far_are("ready", true);
+            // Packets for a hardware address that nobody has vanish, and no sender is told.
+            let neighbours = |verb, rest| {
+                sh(&format!("ip neighbour {verb} {far_address} dev near {rest}"));
+                on_far(format!("ip neighbour {verb} {near_address} dev far {rest}"));
+            };
+            neighbours("replace", "lladdr 02:00:00:00:00:99 nud permanent");
+            far_are("down", false);
+            thread::sleep(Duration::from_secs(2 + 3 * round));
+            if round == 1 {
+                far_workers[0].stop(Signal::KILL);
+                far_workers[0] = start("prefill", 1, 30002, "");
+            }
+            neighbours("delete", "");
+        }
+        far_are("ready", true);
+    });
+    client.settle();
+    let (audit, failovers) =
+        (audit([state.path().into()]), client.metric("baton_failovers_total", ""));
+    let fences = client.metric("baton_fences_total", "");
+    println!(
+        "{replies} replies, {failovers} failovers, {} rooms, {} aborted, {fences} fenced",
+        audit["rooms"], audit["aborted"]
+    );
+    assert!(failovers > 0. && fences > 0. && audit["repaired"] == 0, "{audit}");
+}
+
+#[test]
+#[ignore = "needs user namespaces: run it with `make test-namespaces`"]
+fn a_full_disk_raises_a_metric_and_the_log_goes_on_when_there_is_room() {
+    if !is_inside() {
+        return;
+    }
+    let (cluster, request) =
+        (Cluster::up(&fixture(TINY_V4), ""), Output::request(&prompt(0, 9), 3, None));
+    let (folder, failures) =
+        (cluster.state().join("audit"), || cluster.metric("baton_audit_write_failures_total", ""));
+    assert!(
+        Command::new("mount")
+            .args(["-t", "tmpfs", "-o", "size=32k", "disk"])
+            .arg(&folder)
+            .status()
+            .unwrap()
+            .success()
+    );
+    fs::write(folder.join("ballast"), [0; 24 << 10]).unwrap();
+    let wanted = cluster.complete(&request);
+    (0..20).for_each(|_| assert_eq!(cluster.complete(&request), wanted));
+    let (lost, matched) = (failures(), cluster.audit()["matched"].as_u64().unwrap());
+    assert!(lost > 0.);
+
+    fs::remove_file(folder.join("ballast")).unwrap();
+    cluster.complete(&request);
+    assert_eq!((failures(), &cluster.audit()["matched"]), (lost, &(matched + 1).into()));
+}
