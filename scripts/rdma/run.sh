@@ -51,7 +51,7 @@ build_guest() {
   cp "$source/scripts/rdma/init.sh" "$guest/init"
   cp -L /lib64/ld-linux-x86-64.so.2 "$guest/lib64"
   cp "$(find "$tools" -type f -name busybox -path '*bin/*')" "$guest/bin"
-  cp -r "$tools/etc/libibverbs.d" "$guest/etc"
+  install -D -t "$guest/etc/libibverbs.d" "$tools/etc/libibverbs.d/rxe.driver"
   for module in crc32_generic udp_tunnel ip6_udp_tunnel ib_core ib_uverbs rdma_rxe dummy; do
     cp "$(find "$tools" -name "$module.ko*")" "$guest/modules"
   done

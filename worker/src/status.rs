@@ -5,7 +5,6 @@ use baton_proto::{
     MetricsReply, MetricsRequest, Pages, Setting, StatusRequest, WorkerStatus, worker_server,
 };
 use baton_service::Effective;
-use baton_transfer::Link;
 use tonic::{Request, Response, Result};
 
 use crate::Worker;
@@ -24,7 +23,10 @@ impl worker_server::Worker for Worker {
             fault: self.fault(),
             device: device.kind.into(),
             kernels: device.kernels.into(),
-            transport: self.link.as_ref().and_then(Link::transport),
+            transport: self
+                .link
+                .as_ref()
+                .map_or("none".into(), |link| link.transport().unwrap_or("ucx/pending".into())),
             pages: Some(self.pages()),
             max_context: self.engine.max_context() as u64,
             vocabulary: self.engine.vocabulary() as u32,

@@ -68,7 +68,7 @@ fn worker(member: &Member) -> Value {
         "problem": health.problem,
         "device": status.map(|status| &status.device),
         "kernels": status.map(|status| &status.kernels),
-        "transport": status.and_then(|status| status.transport.as_ref()),
+        "transport": status.map(|status| &status.transport),
         "pages": {
             "total": pages.total,
             "free": pages.free,

@@ -24,7 +24,7 @@ fn smollm2_gives_the_golden_prompts_tokens_and_text() {
 
     assert_eq!(cluster.audit()["matched"], 2 * cases.len());
     assert_eq!(cluster.metric("baton_local_prefills_total", ""), 0.);
-    assert!(cluster.workers().iter().all(|w| w["transport"].as_str().unwrap().starts_with("ucx/")));
+    assert!(cluster.workers().iter().all(|w| w["transport"] == "ucx/sysv"));
 }
 
 #[test]

@@ -48,15 +48,17 @@ fn across_a_partition_no_reply_differs_and_no_page_leaks() {
     sh(&format!("ip link add name near type veth peer name far netns {far}"));
     sh(&format!("ip address add {near_address}/24 dev near; ip link set near up"));
     on_far(format!("ip address add {far_address}/24 dev far; ip link set far up"));
-    eventually("the devices were up", || {
-        fs::read_to_string("/sys/class/net/near/operstate").unwrap() == "up\n"
-    });
+    let pids = [std::process::id(), far];
+    for (pid, (device, _)) in pids.into_iter().zip(HOSTS) {
+        let state = format!("/proc/{pid}/root/sys/class/net/{device}/operstate");
+        eventually("the device was up", || fs::read_to_string(&state).unwrap() == "up\n");
+    }
 
     let (model, state) = (fixture(TINY_V4), tempfile::tempdir().unwrap());
     let start = |role: &str, host: usize, port: u16, flags: &str| {
         let ((device, address), mut command) = (HOSTS[host], Command::new("nsenter"));
         command
-            .args(["--net", "--mount", "--target", &[std::process::id(), far][host].to_string()])
+            .args(["--net", "--mount", "--target", &pids[host].to_string()])
             .arg(programs().join(format!("baton-{role}")));
         command.args(
             format!("--host={address} --port={port} --worker-id={role}-{device} {flags}")
