@@ -1,12 +1,15 @@
 //! The memory that holds the cache.
 #![allow(unsafe_code)]
 
-use std::{any::Any, ops::Range, ptr::NonNull, slice};
+use std::{any::Any, ops::Range, ptr::NonNull, slice, thread};
 
 use memmap2::{MmapMut, MmapOptions};
 use rustix::mm::{Advice, madvise};
 
 use crate::BackendError;
+
+/// A reply waits for the check of its room, so a large one is shared out in pieces of this size.
+const CHECKSUM_BYTES_PER_THREAD: usize = 4 << 20;
 
 /// What may be done to cache memory outside a step, from any thread.
 ///
@@ -81,7 +84,27 @@ impl HostMemory {
 
 impl CacheMemory for HostMemory {
     fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
-        ranges.iter().map(|range| crc32fast::hash(self.read(range.clone()))).collect()
+        let of = |ranges: &[Range<usize>]| -> Vec<u32> {
+            ranges.iter().map(|range| crc32fast::hash(self.read(range.clone()))).collect()
+        };
+        let shares = ranges.iter().map(Range::len).sum::<usize>() / CHECKSUM_BYTES_PER_THREAD;
+        if shares < 2 {
+            return of(ranges);
+        }
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(shares);
+        let mut shares = ranges.chunks(ranges.len().div_ceil(threads));
+        let own = shares.next().unwrap_or_default();
+        thread::scope(|scope| {
+            let help =
+                |share| (share, thread::Builder::new().spawn_scoped(scope, move || of(share)));
+            let helpers: Vec<_> = shares.map(help).collect();
+            let mut checksums = of(own);
+            for (share, helper) in helpers {
+                let helped = helper.ok().and_then(|helper| helper.join().ok());
+                checksums.extend(helped.unwrap_or_else(|| of(share)));
+            }
+            checksums
+        })
     }
 
     fn fill(&self, range: Range<usize>, byte: u8) {
@@ -121,6 +144,15 @@ mod tests {
         let memory = HostMemory::private(16).unwrap();
         memory.write(3..12, |bytes| bytes.copy_from_slice(b"123456789"));
         assert_eq!(memory.checksums(&[3..12, 0..0]), [0xCBF4_3926, 0]);
+    }
+
+    #[test]
+    fn checksums_that_threads_share_come_back_in_order() {
+        let memory = HostMemory::private(17 << 20).unwrap();
+        let ranges: Vec<_> = (0..17).map(|at| at << 20..(at + 1) << 20).collect();
+        (0..).zip(&ranges).for_each(|(byte, range)| memory.fill(range.clone(), byte));
+        let one_by_one = ranges.chunks(1).flat_map(|range| memory.checksums(range));
+        assert_eq!(memory.checksums(&ranges), Vec::from_iter(one_by_one));
     }
 
     #[test]

@@ -23,6 +23,9 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_KEEPALIVE_INTERVAL", "1s"),
     // A blocking connect to a lost host would hold up every other room.
     ("UCX_TCP_CONN_NB", "y"),
+    // The default of 8 KiB costs TCP two thirds of its speed.
+    ("UCX_TCP_TX_SEG_SIZE", "260k"),
+    ("UCX_TCP_RX_SEG_SIZE", "1m"),
 ];
 
 pub fn prepare(reach: Reach) -> Result<(), LinkError> {
