@@ -74,9 +74,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
 }
 
 impl Arguments {
-    /// Prints the reply as it comes, and returns it.
+    /// Prints the reply as it comes, and returns it. Reasoning goes to standard error.
     fn ask(&self, messages: &[Value]) -> Result<String, Error> {
-        let (mut reply, mut out) = (String::new(), io::stdout());
+        let (mut reply, mut out, mut has_thought) = (String::new(), io::stdout(), false);
         for line in BufReader::new(self.post(messages)?.into_reader()).lines() {
             let line = line?;
             let Some(data) = line.strip_prefix("data: ") else { continue };
@@ -88,7 +88,14 @@ impl Arguments {
             if let Some(message) = event["error"]["message"].as_str() {
                 return Err(Error::Refused(message.into()));
             }
+            if let Some(reasoning) = event["choices"][0]["delta"]["reasoning_content"].as_str() {
+                write!(io::stderr(), "{}", printable(reasoning))?;
+                has_thought = true;
+            }
             let text = event["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
+            if !text.is_empty() && std::mem::take(&mut has_thought) {
+                writeln!(io::stderr(), "\n")?;
+            }
             write!(out, "{}", printable(text))?;
             out.flush()?;
             reply += text;

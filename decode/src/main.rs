@@ -1,31 +1,58 @@
 //! Generates replies, from pages that a prefill worker wrote or that it computed itself.
 
+mod grammar;
 mod peer;
 mod rooms;
 mod wire;
 
 use std::{pin::Pin, process::ExitCode, sync::Arc};
 
+use baton_engine::{Constraint, Generation};
 use baton_proto::{
-    GenerateReply, GenerateRequest, MESSAGE_BYTES, Role,
+    GenerateReply, GenerateRequest, Grammar, MESSAGE_BYTES, Role,
     decode_server::{Decode, DecodeServer},
 };
 use baton_worker::{Worker, status_of};
 use futures::{Stream, StreamExt};
+use grammar::Compiler;
 use rooms::Rooms;
+use tokio::sync::Semaphore;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Result, service::Routes};
+use tonic::{Request, Response, Result, Status, service::Routes};
+
+/// Grammars that may be compiled at once, beside the model's own threads.
+const COMPILER_THREADS: usize = 2;
 
 struct Replies {
     worker: Arc<Worker>,
     rooms: Rooms,
+    compiler: Arc<Compiler>,
+    compiling: Arc<Semaphore>,
 }
 
 fn main() -> ExitCode {
     baton_worker::run(Role::Decode, "Generates replies for Baton's router", |worker| {
-        let replies = Replies { rooms: Rooms::new(worker.clone()), worker };
+        let (rooms, compiling) =
+            (Rooms::new(worker.clone()), Semaphore::new(COMPILER_THREADS).into());
+        let replies = Replies { rooms, compiler: Arc::default(), compiling, worker };
         Routes::new(DecodeServer::new(replies).max_decoding_message_size(MESSAGE_BYTES))
     })
+}
+
+impl Replies {
+    async fn compile(
+        &self,
+        grammar: Grammar,
+        generation: Generation,
+    ) -> Result<Box<dyn Constraint>> {
+        let (worker, compiler) = (self.worker.clone(), self.compiler.clone());
+        let turn = self.compiling.clone().acquire_owned().await;
+        let compiled = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            compiler.guide(&worker, grammar, &generation)
+        });
+        compiled.await.unwrap_or_else(|error| Err(Status::failed_precondition(error.to_string())))
+    }
 }
 
 #[tonic::async_trait]
@@ -39,10 +66,16 @@ impl Decode for Replies {
         let (request, engine) = (request.get_ref(), &self.worker.engine);
         let generation = wire::generation(request)?;
         engine.check(&generation).map_err(status_of)?;
+        let constraint = match request.grammar.clone() {
+            Some(grammar) => Some(self.compile(grammar, generation.clone()).await?),
+            None => None,
+        };
         let fetched =
             self.rooms.fetch(generation.history(), &request.prefill_workers, &request.request_id);
         let history = fetched.await.map_err(status_of)?;
-        let tokens = ReceiverStream::new(engine.generate(generation, history).map_err(status_of)?);
+        let tokens = ReceiverStream::new(
+            engine.generate(generation, constraint, history).map_err(status_of)?,
+        );
         Ok(Response::new(Box::pin(tokens.map(|token| token.map(wire::reply).map_err(status_of)))))
     }
 }

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
-    Blueprint, Chunk, Fingerprint, Generation, JobError, LoadError, PagePool, Reserved, Token,
-    Updates, Verified,
+    Blueprint, Chunk, Constraint, Fingerprint, Generation, JobError, LoadError, PagePool, Reserved,
+    Token, Updates, Verified,
     loader::Loader,
     models::{Capacity, Model, Pass},
     scheduler::{Job, Scheduler, Sequence, Step},
@@ -135,13 +135,14 @@ impl Engine {
     pub fn generate(
         &self,
         generation: Generation,
+        constraint: Option<Box<dyn Constraint>>,
         history: Option<Verified>,
     ) -> Result<Updates<Token>, JobError> {
         self.check(&generation)?;
         let end =
             self.max_context.min(generation.prompt.len().saturating_add(generation.max_tokens));
         let (sequence, updates) = Sequence::reply(generation, end, history, Instant::now());
-        self.submit(Job::Run(sequence)).map(|()| updates)
+        self.submit(Job::Run(sequence.under(constraint)?)).map(|()| updates)
     }
 
     /// Computes `tokens` and hands over their pages as they are finished.

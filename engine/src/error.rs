@@ -36,6 +36,8 @@ pub enum JobError {
     Unread(Duration),
     #[error("the model produced a NaN or an infinity at position {0}")]
     NotFinite(usize),
+    #[error("{0}")]
+    Constraint(String),
     #[error("the engine has stopped")]
     Stopped,
 }

@@ -28,6 +28,14 @@ impl Generation {
     }
 }
 
+/// Narrows a reply's choices. An error says why it cannot go on.
+pub trait Constraint: Send {
+    /// One bit for each token that may come next, the lowest bit first. At least one must be set.
+    fn allowed(&mut self) -> Result<Vec<u32>, String>;
+
+    fn observe(&mut self, token: u32) -> Result<(), String>;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
     Stop,

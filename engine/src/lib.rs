@@ -27,6 +27,6 @@ pub use engine::Engine;
 pub use error::{JobError, LoadError};
 pub use fingerprint::Fingerprint;
 pub use inspect::{Holding, Inspection};
-pub use job::{Chunk, Finish, Generation, Token, Updates};
+pub use job::{Chunk, Constraint, Finish, Generation, Token, Updates};
 pub use sampler::Sampling;
 pub use trace::{Observation, TraceError};

@@ -109,6 +109,7 @@ impl Sampler {
         let mut random = ChaCha8Rng::seed_from_u64(sampling.seed);
         random.set_stream(position as u64);
         Draw {
+            allowed: None,
             adjustments: self.tokens.iter().map(adjust).collect(),
             filter: sampling.filter,
             uniform: random.random(),

@@ -1,5 +1,7 @@
 //! What goes into and comes out of the choice of one token.
 
+use std::sync::Arc;
+
 /// Shapes a distribution, in the order of its fields.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Filter {
@@ -28,6 +30,8 @@ pub struct Adjustment {
 #[derive(Clone, Debug)]
 pub struct Draw {
     pub adjustments: Vec<Adjustment>,
+    /// One bit for each token that may be chosen, the lowest bit first. At least one is set.
+    pub allowed: Option<Arc<[u32]>>,
     pub filter: Filter,
     /// The draw's one random number, in `[0, 1)`.
     pub uniform: f64,

@@ -18,6 +18,11 @@ pub enum StartError {
     Token(#[from] baton_proto::BadToken),
     #[error("the model's {file} is not usable: {problem}")]
     ModelFile { file: &'static str, problem: String },
+    #[error(
+        "--chat-template cannot be used with DeepSeek-V4: its prompts are defined by a program, and \
+         a template would give the model ones that it was not trained on"
+    )]
+    TemplateForV4,
     #[error("name the decode workers with --decode-workers, or let `baton up` start everything")]
     NoDecodeWorkers,
     #[error("a worker's address is wrong: {0}")]
@@ -45,6 +50,8 @@ pub enum ApiError {
          prompt and the reply together, and the prompt has {tokens}"
     )]
     TooLong { field: &'static str, tokens: String, limit: usize },
+    #[error("the required format cannot be enforced: {0}")]
+    Grammar(String),
     #[error("`model` must be {served:?}; {asked:?} is not served here")]
     UnknownModel { asked: String, served: String },
     #[error("the API key is wrong or missing; send it as `Authorization: Bearer KEY`")]
@@ -66,6 +73,17 @@ impl ApiError {
         Self::Field { field: clipped(field), problem: clipped(problem) }
     }
 
+    /// Gives a field the name that it has in the API from which its request was translated.
+    pub fn renamed(mut self, names: &[(&str, &'static str)]) -> Self {
+        let new = |old: &str| names.iter().find(|(name, _)| *name == old).map(|(_, new)| *new);
+        match &mut self {
+            Self::Field { field, .. } => *field = new(field).unwrap_or(field).into(),
+            Self::TooLong { field, .. } => *field = new(field).unwrap_or(field),
+            _ => {}
+        }
+        self
+    }
+
     /// The HTTP status, and OpenAI's `type` and `code`.
     pub fn kind(&self) -> (StatusCode, &'static str, &'static str) {
         const INVALID: &str = "invalid_request_error";
@@ -73,7 +91,9 @@ impl ApiError {
             Self::Body(_) => (StatusCode::BAD_REQUEST, INVALID, "invalid_json"),
             Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, INVALID, "request_too_large"),
             Self::BodyTooSlow(_) => (StatusCode::REQUEST_TIMEOUT, INVALID, "request_timeout"),
-            Self::Field { .. } => (StatusCode::BAD_REQUEST, INVALID, "invalid_value"),
+            Self::Field { .. } | Self::Grammar(_) => {
+                (StatusCode::BAD_REQUEST, INVALID, "invalid_value")
+            }
             Self::TooLong { .. } => (StatusCode::BAD_REQUEST, INVALID, "context_length_exceeded"),
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, INVALID, "model_not_found"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, INVALID, "invalid_api_key"),

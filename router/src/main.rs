@@ -1,10 +1,13 @@
 //! The OpenAI-compatible endpoint: it turns text into tokens and back, and picks the workers.
 
 mod api;
+mod chat;
 mod cluster;
 mod error;
 mod http;
 mod model;
+mod parse;
+mod reading;
 mod reply;
 mod text;
 
@@ -42,8 +45,9 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     }
     let listener = baton_service::listen(&settings, ROUTER_PORT, ("api-key", &settings.api_key))?;
     let metrics = Metrics::install(&[("role", "router")])?;
+    metrics::counter!("baton_markup_leaks_total").absolute(0);
     let folder = ModelFolder::find(&settings.model, Files::WithoutWeights)?;
-    let model = Model::load(&folder, settings.model_name())?;
+    let model = Model::load(&folder, &settings)?;
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = baton_service::runtime(threads)?;

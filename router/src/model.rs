@@ -1,10 +1,11 @@
 //! What the router knows of the model: everything but its weights.
 
-use baton_service::ModelFolder;
+use baton_service::{ModelFolder, Revision, Settings};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
+    chat::{Format, GLM_TEMPLATE},
     error::StartError,
     text::{Template, Vocabulary},
 };
@@ -12,7 +13,7 @@ use crate::{
 pub struct Model {
     pub name: String,
     pub vocabulary: Vocabulary,
-    pub template: Option<Template>,
+    pub format: Format,
     pub end_tokens: Vec<u32>,
     pub defaults: SamplingDefaults,
     /// When the router started, in Unix seconds.
@@ -30,7 +31,7 @@ pub struct SamplingDefaults {
 }
 
 impl Model {
-    pub fn load(folder: &ModelFolder, name: &str) -> Result<Self, StartError> {
+    pub fn load(folder: &ModelFolder, settings: &Settings) -> Result<Self, StartError> {
         let json = |file| match folder.read_if_present(file)? {
             Some(text) => serde_json::from_str(&text).map_err(StartError::in_file(file)),
             None => Ok(Value::Object(Default::default())),
@@ -39,9 +40,7 @@ impl Model {
         let tokenizer_config = json("tokenizer_config.json")?;
         let vocabulary = Vocabulary::parse(&folder.read("tokenizer.json")?)
             .map_err(StartError::in_file("tokenizer.json"))?;
-        let template =
-            Template::find(folder.read_if_present("chat_template.jinja")?, &tokenizer_config)
-                .map_err(StartError::in_file("chat template"))?;
+        let format = format(folder, settings, &config, &tokenizer_config)?;
 
         let named = Template::special_token(&tokenizer_config["eos_token"]);
         let mut end_tokens: Vec<u32> =
@@ -56,6 +55,50 @@ impl Model {
         let defaults = SamplingDefaults::deserialize(&generation)
             .map_err(StartError::in_file("generation_config.json"))?;
         let created = jiff::Timestamp::now().as_second();
-        Ok(Self { name: name.into(), vocabulary, template, end_tokens, defaults, created })
+        Ok(Self {
+            name: settings.model_name().into(),
+            vocabulary,
+            format,
+            end_tokens,
+            defaults,
+            created,
+        })
     }
+}
+
+fn format(
+    folder: &ModelFolder,
+    settings: &Settings,
+    config: &Value,
+    tokenizer: &Value,
+) -> Result<Format, StartError> {
+    if config["model_type"] == "deepseek_v4" {
+        settings.chat_template.is_none().then_some(()).ok_or(StartError::TemplateForV4)?;
+        // The later release is known by the keys of its drafter.
+        let mut keys = config.as_object().into_iter().flat_map(|config| config.keys());
+        let own = if keys.any(|key| key.starts_with("dspark_")) {
+            Revision::July31
+        } else {
+            Revision::Original
+        };
+        let revision = settings.v4_revision.unwrap_or(own);
+        tracing::info!(?revision, "prompts are in DeepSeek-V4's own format");
+        return Ok(Format::V4(revision));
+    }
+    let source = match &settings.chat_template {
+        Some(path) => {
+            let text = std::fs::read_to_string(path)
+                .map_err(|error| format!("{}: {error}", path.display()));
+            Some(text.map_err(StartError::in_file("chat template"))?)
+        }
+        None => folder.read_if_present("chat_template.jinja")?,
+    };
+    let find =
+        |source| Template::find(source, tokenizer).map_err(StartError::in_file("chat template"));
+    let mut template = find(source)?;
+    if template.is_none() && config["model_type"] == "glm_moe_dsa" {
+        tracing::warn!("the checkpoint has no chat template, so Baton's own for GLM is used");
+        template = find(Some(GLM_TEMPLATE.into()))?;
+    }
+    Ok(template.map_or(Format::None, Format::of_template))
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use baton_proto::{Finish, GenerateReply, GenerateRequest, Sampling, WorkerStatus};
+use baton_proto::{Finish, GenerateReply, GenerateRequest, Grammar, Sampling, WorkerStatus};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -13,7 +13,9 @@ use crate::{
     Router,
     cluster::Generation,
     error::ApiError,
-    text::{Stops, Utf8Decoder},
+    parse::Event,
+    reading::{Reader, Rules},
+    text::Utf8Decoder,
 };
 
 /// Checked work: every id is in the vocabulary, and every prompt leaves room for a token.
@@ -24,7 +26,9 @@ pub struct Job {
     pub context: usize,
     pub sampling: Sampling,
     pub stop_tokens: Vec<u32>,
-    pub stops: Stops,
+    /// With the field that it comes from.
+    pub grammar: Option<(Grammar, &'static str)>,
+    pub rules: Rules,
     pub skips_special_tokens: bool,
     /// The reply is a text of its own, rather than the rest of its prompt.
     pub starts_text: bool,
@@ -35,15 +39,19 @@ pub struct Delta {
     pub choice: usize,
     pub token: GenerateReply,
     /// What the token has settled, which may be nothing.
-    pub text: String,
+    pub events: Vec<Event>,
+    pub is_reasoning: bool,
     pub ending: Option<Ending>,
     pub worker: Arc<WorkerStatus>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub enum Ending {
     Stop,
+    StopString(String),
     Length,
+    /// The model stopped after whole calls.
+    Calls,
 }
 
 pub struct Reply {
@@ -58,7 +66,8 @@ struct Choice {
     index: usize,
     generation: Generation,
     utf8: Utf8Decoder,
-    stops: Stops,
+    reader: Reader,
+    grammar_field: &'static str,
     skips_special_tokens: bool,
     at_start_of_text: bool,
     began: Instant,
@@ -89,7 +98,8 @@ impl Job {
                 generation: Generation::place(&router.cluster, self.request(index, request_id))
                     .await?,
                 utf8: Utf8Decoder::default(),
-                stops: self.stops.clone(),
+                reader: Reader::new(self.rules.clone()),
+                grammar_field: self.grammar.as_ref().map_or("", |(_, field)| field),
                 skips_special_tokens: self.skips_special_tokens,
                 at_start_of_text: self.starts_text,
                 last_token: None,
@@ -114,6 +124,7 @@ impl Job {
             prompt,
             stop_tokens: self.stop_tokens.clone(),
             sampling: Some(Sampling { seed, ..self.sampling.clone() }),
+            grammar: self.grammar.as_ref().map(|(grammar, _)| grammar.clone()),
             ..GenerateRequest::default()
         }
     }
@@ -130,6 +141,12 @@ fn deltas(choice: Choice) -> BoxStream<'static, Result<Delta, ApiError>> {
     let step = |choice: Option<Choice>| async move {
         let mut choice = choice?;
         let delta = choice.generation.next().await.map(|token| choice.read(token));
+        let delta = delta.map_err(|error| match error {
+            ApiError::Grammar(why) => {
+                ApiError::field(choice.grammar_field, format!("cannot be enforced: {why}"))
+            }
+            other => other,
+        });
         let goes_on = delta.as_ref().is_ok_and(|delta| delta.ending.is_none());
         Some((delta, goes_on.then_some(choice)))
     };
@@ -152,17 +169,23 @@ impl Choice {
             decoded += &self.utf8.finish();
         }
 
-        let (mut text, stopped) = self.stops.push(&decoded);
-        let ending = match finish {
-            _ if stopped => Some(Ending::Stop),
-            Finish::Stop => Some(Ending::Stop),
-            Finish::Length => Some(Ending::Length),
-            Finish::Unspecified => None,
-        };
-        if ending.is_some() {
-            text += &self.stops.finish();
+        let is_reasoning = self.reader.is_reasoning();
+        let (events, ending) = self.reader.read(
+            &decoded,
+            match finish {
+                Finish::Stop => Some(Ending::Stop),
+                Finish::Length => Some(Ending::Length),
+                Finish::Unspecified => None,
+            },
+        );
+        Delta {
+            choice: self.index,
+            token,
+            events,
+            is_reasoning,
+            ending,
+            worker: self.generation.worker(),
         }
-        Delta { choice: self.index, token, text, ending, worker: self.generation.worker() }
     }
 
     fn measure(&mut self) {

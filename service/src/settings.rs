@@ -23,6 +23,22 @@ pub struct Settings {
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
 
+    /// Whether a model that can think does so when a request does not say
+    #[arg(long, value_enum, default_value_t = Switch::On)]
+    pub thinking: Switch,
+
+    /// How hard it thinks when a request does not say
+    #[arg(long, value_enum, value_name = "EFFORT", default_value_t = Effort::High)]
+    pub reasoning_effort: Effort,
+
+    /// The revision of DeepSeek-V4's prompt format [default: as the checkpoint says, or original]
+    #[arg(long, value_enum, value_name = "REVISION")]
+    pub v4_revision: Option<Revision>,
+
+    /// A Jinja template to use instead of the model's own. DeepSeek-V4 takes none
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     pub host: IpAddr,
@@ -150,6 +166,28 @@ pub enum Dtype {
     F32,
     Bf16,
     Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Switch {
+    #[value(alias = "true")]
+    On,
+    #[value(alias = "false")]
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Effort {
+    Low,
+    High,
+    Max,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Revision {
+    Original,
+    #[value(name = "0731")]
+    July31,
 }
 
 impl Dtype {

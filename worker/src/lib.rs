@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use baton_engine::{Engine, Extent, JobError};
 use baton_proto::{ClusterToken, Role};
-use baton_service::{Metrics, Sourced};
+use baton_service::{Metrics, ModelFolder, Sourced};
 use baton_transfer::{
     Link,
     room::{Part, Station},
@@ -24,6 +24,7 @@ use tonic::Status;
 
 pub struct Worker {
     pub settings: Sourced,
+    pub model: ModelFolder,
     pub engine: Engine,
     /// `None` in a cluster without prefill workers.
     pub link: Option<Link>,
@@ -57,6 +58,7 @@ pub fn status_of(error: JobError) -> Status {
         JobError::TooLong { .. } => Status::out_of_range(message),
         JobError::Overloaded | JobError::QueueTimeout(_) => Status::resource_exhausted(message),
         JobError::NotFinite(_) => Status::data_loss(message),
+        JobError::Constraint(_) => Status::failed_precondition(message),
         JobError::Unread(_) => Status::aborted(message),
         JobError::Stopped => Status::unavailable(message),
     }

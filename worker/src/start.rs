@@ -73,7 +73,7 @@ impl Worker {
         let pools = engine.pool().layout().names().into_iter().map(String::from).collect();
         let identity = Identity::of_this_process(id);
         let station = Station { identity, pools, journal: Box::new(audit) };
-        Ok(Self { settings, engine, link, station, token, role, model_digest, metrics })
+        Ok(Self { settings, model, engine, link, station, token, role, model_digest, metrics })
     }
 }
 

@@ -1,12 +1,13 @@
 //! One job, from the queue to its last result.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use baton_kernels::{Draw, NotFinite, Sampled};
 use tokio::sync::mpsc;
 
 use crate::{
-    Chunk, Finish, Generation, JobError, Token, Updates, Verified, cache::Context, sampler::Sampler,
+    Chunk, Constraint, Finish, Generation, JobError, Token, Updates, Verified, cache::Context,
+    sampler::Sampler,
 };
 
 /// Results that may wait for a slow reader before its job pauses.
@@ -26,6 +27,8 @@ pub struct Sequence {
     /// When it was queued or last made progress.
     pub(super) since: Instant,
     goal: Goal,
+    /// With the tokens that it allows next.
+    constraint: Option<(Box<dyn Constraint>, Arc<[u32]>)>,
 }
 
 impl Sequence {
@@ -42,13 +45,24 @@ impl Sequence {
         let (tokens, context) = ([prompt, generated].concat(), history.map(Context::from));
         assert!(context.as_ref().is_none_or(|context| context.tokens() < tokens.len()));
         let goal = Goal::Reply { sampler, stop_tokens, end, out };
-        (Self { tokens, context, since: now, goal }, updates)
+        (Self { tokens, context, since: now, goal, constraint: None }, updates)
     }
 
     /// Computes `tokens` and hands over their pages.
     pub fn pages(tokens: Vec<u32>, now: Instant) -> (Self, Updates<Chunk>) {
         let (out, updates) = mpsc::channel(UNREAD_RESULTS);
-        (Self { tokens, context: None, since: now, goal: Goal::Pages { out } }, updates)
+        (
+            Self { tokens, context: None, since: now, goal: Goal::Pages { out }, constraint: None },
+            updates,
+        )
+    }
+
+    pub fn under(mut self, constraint: Option<Box<dyn Constraint>>) -> Result<Self, JobError> {
+        if let Some(mut constraint) = constraint {
+            let allowed = constraint.allowed().map_err(JobError::Constraint)?;
+            self.constraint = Some((constraint, allowed.into()));
+        }
+        Ok(self)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -78,7 +92,8 @@ impl Sequence {
     pub(super) fn draw_after(&self, fed: usize) -> Option<Draw> {
         match &self.goal {
             Goal::Reply { sampler, .. } if fed == self.uncached().len() => {
-                Some(sampler.draw(self.len()))
+                let allowed = self.constraint.as_ref().map(|(_, allowed)| allowed.clone());
+                Some(Draw { allowed, ..sampler.draw(self.len()) })
             }
             _ => None,
         }
@@ -115,9 +130,21 @@ impl Sequence {
                     false => (self.tokens.len() >= *end).then_some(Finish::Length),
                 };
                 self.context.take_if(|_| finish.is_some());
-                out.try_send(Ok(Token { sampled, finish })).is_ok() && finish.is_none()
+                let token = sampled.token;
+                out.try_send(Ok(Token { sampled, finish })).is_ok()
+                    && finish.is_none()
+                    && self.constrain(token)
             }
         }
+    }
+
+    /// Finds what may follow `token`, and says whether the job goes on.
+    fn constrain(&mut self, token: u32) -> bool {
+        let Some((constraint, allowed)) = &mut self.constraint else { return true };
+        let next = constraint.observe(token).and_then(|()| constraint.allowed());
+        next.map(|next| *allowed = next.into())
+            .map_err(|why| self.fail(JobError::Constraint(why)))
+            .is_ok()
     }
 
     pub(super) fn fail(&mut self, error: JobError) {

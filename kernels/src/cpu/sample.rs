@@ -35,6 +35,11 @@ pub fn sample(logits: &[f32], draw: &Draw, scratch: &mut Scratch) -> Result<Samp
         let logit = if logit > 0.0 { logit / change.repetition } else { logit * change.repetition };
         work[change.token as usize] = (logit - change.penalty).clamp(f32::MIN, f32::MAX);
     }
+    for (logits, word) in work.chunks_mut(32).zip(draw.allowed.as_deref().unwrap_or_default()) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
+    }
     let token = choose(work, draw, candidates);
 
     let Some(wanted) = draw.logprobs else {
@@ -131,7 +136,7 @@ mod tests {
     }
 
     fn draw(filter: Filter, uniform: f64) -> Draw {
-        Draw { adjustments: Vec::new(), filter, uniform, logprobs: None }
+        Draw { adjustments: Vec::new(), allowed: None, filter, uniform, logprobs: None }
     }
 
     /// How often each token is drawn as the random number sweeps `[0, 1)` in 2,100 steps.

@@ -76,6 +76,25 @@ pub fn fields<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, ApiError> {
         .map_err(|error| ApiError::field(error.path(), format!("is wrong: {}", error.inner())))
 }
 
+/// Begins a chat request with the fields that another API spells the same: the usual, and `more`.
+pub fn shared_fields(body: &Value, more: &[&str]) -> Value {
+    let usual =
+        ["stream", "temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs"];
+    usual.iter().chain(more).map(|&name| (name, body[name].clone())).collect()
+}
+
+/// A chat request's tool, with the description and strictness of another API's `tool`.
+pub fn function_tool(name: &Value, tool: &Value, parameters: &Value) -> Value {
+    let fields = [
+        ("name", name),
+        ("description", &tool["description"]),
+        ("parameters", parameters),
+        ("strict", &tool["strict"]),
+    ];
+    let given = fields.into_iter().filter(|(_, value)| !value.is_null());
+    serde_json::json!({"type": "function", "function": given.map(|(key, value)| (key, value.clone())).collect::<Value>()})
+}
+
 fn parse(mut body: Vec<u8>) -> Result<Value, ApiError> {
     replace_lone_surrogates(&mut body);
     match serde_json::from_slice(&body) {

@@ -1,15 +1,18 @@
 //! `POST /v1/completions`.
 
 use axum::response::Response;
+use baton_proto::Grammar;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
     body::{Admitted, fields},
+    choices::{Dialect, Passage, Wishes, Writer, respond},
     options::{Asked, MOST_CHOICES, MOST_LOGPROBS, Options, at_most, token_ids, within},
-    respond::{Dialect, Passage, Wishes, Writer, respond},
 };
-use crate::{Router, cluster::Limits, error::ApiError, reply::Job};
+use crate::{
+    Router, chat::AnswerFormat, cluster::Limits, error::ApiError, parse::Expectations, reply::Job,
+};
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -49,7 +52,12 @@ fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
     };
     at_most("prompt", prompts.len(), MOST_CHOICES)?;
     let encode = |prompt| encode(router, limits, prompt, add_special_tokens != Some(false));
+    let format = super::conversation::answer_format(&body["response_format"])?;
+    let grammar = format.as_ref().map(AnswerFormat::grammar);
     let asked = Asked {
+        grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after: None }, field)),
+        expected: Expectations::default(),
+        most_calls: 0,
         prompts: prompts.iter().map(encode).collect::<Result<_, _>>()?,
         prompt_field: "prompt",
         default_max_tokens: DEFAULT_MAX_TOKENS,

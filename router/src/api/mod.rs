@@ -1,12 +1,16 @@
 //! The HTTP routes, and what all of them share: the key, the request id and the shape of errors.
 
+mod anthropic;
+mod blocks;
 mod body;
 mod chat;
+mod choices;
 mod completions;
+mod conversation;
 mod exposition;
-mod messages;
 mod options;
 mod respond;
+mod responses;
 mod status;
 mod tokens;
 
@@ -36,6 +40,9 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
     axum::Router::new()
         .route("/v1/chat/completions", post(chat::complete))
         .route("/v1/completions", post(completions::complete))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/tokenize", post(tokens::tokenize))
@@ -63,6 +70,12 @@ async fn identify(mut request: Request, next: Next) -> Response {
     request.extensions_mut().insert(RequestId(id.clone()));
 
     let mut response = next.run(request).await;
+    if let Some(error) =
+        response.extensions_mut().remove().filter(|_| route.starts_with("/v1/messages"))
+    {
+        *response.body_mut() = anthropic::error_body(&error).to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
     let status = response.status().as_str().to_owned();
     metrics::counter!("baton_requests_total", "route" => route, "status" => status).increment(1);
     set_header(&mut response, REQUEST_ID, &id);
@@ -104,6 +117,8 @@ impl IntoResponse for ApiError {
         if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status) {
             set_header(&mut response, "retry-after", "1");
         }
+        // Anthropic's routes write it in a shape of their own.
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -2,12 +2,15 @@
 
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive};
 
-use baton_proto::Sampling;
+use baton_proto::{Grammar, Sampling};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::respond::Wishes;
-use crate::{Router, cluster::Limits, error::ApiError, reply::Job, text::Stops};
+use super::choices::Wishes;
+use crate::{
+    Router, cluster::Limits, error::ApiError, parse::Expectations, reading::Rules, reply::Job,
+    text::Stops,
+};
 
 pub const MOST_CHOICES: usize = 128;
 pub const MOST_LOGPROBS: i64 = 20;
@@ -19,8 +22,8 @@ const MOST_LISTED_TOKENS: usize = 4096;
 const UNSUPPORTED: [&str; 14] = [
     "allowed_token_ids",
     "bad_words",
-    "continue_final_message",
     "echo",
+    "functions",
     "guided_choice",
     "guided_grammar",
     "guided_json",
@@ -72,14 +75,13 @@ pub struct Asked {
     pub default_max_tokens: usize,
     pub logprobs: Option<u32>,
     pub starts_text: bool,
+    pub grammar: Option<(Grammar, &'static str)>,
+    pub expected: Expectations,
+    pub most_calls: usize,
 }
 
 impl Options {
     pub fn read(body: &Value) -> Result<Self, ApiError> {
-        let format = &body["response_format"];
-        if !format.is_null() && format["type"] != "text" {
-            return Err(ApiError::field("response_format", "is supported only with type \"text\""));
-        }
         match UNSUPPORTED.into_iter().find(|field| is_set(&body[field])) {
             Some(field) => Err(ApiError::field(field, "is not supported")),
             None => super::body::fields(body),
@@ -97,7 +99,9 @@ impl Options {
     }
 
     pub fn job(&self, router: &Router, limits: Limits, asked: Asked) -> Result<Job, ApiError> {
-        let Asked { prompts, prompt_field, default_max_tokens, logprobs, starts_text } = asked;
+        let Asked {
+            prompts, prompt_field, default_max_tokens, logprobs, starts_text, grammar, ..
+        } = asked;
         prompts.iter().try_for_each(|prompt| limits.check_prompt(prompt_field, prompt.len()))?;
         let most_choices = (MOST_CHOICES / prompts.len().max(1)) as i64;
         let max_tokens = match (self.max_completion_tokens, self.max_tokens) {
@@ -108,9 +112,11 @@ impl Options {
         let listed = self.stop_token_ids.as_deref().unwrap_or_default();
         at_most("stop_token_ids", listed.len(), MOST_LISTED_TOKENS)?;
         let mut stop_tokens = token_ids("stop_token_ids", listed, limits.vocabulary)?;
-        if self.ignore_eos != Some(true) {
+        // A reply that has completed its grammar can do nothing but end.
+        if self.ignore_eos != Some(true) || grammar.is_some() {
             stop_tokens.extend(&router.model.end_tokens);
         }
+        let stops = Stops::new(self.stop_strings()?, self.include_stop_str_in_output == Some(true));
         Ok(Job {
             prompts,
             choices_per_prompt: within("n", self.n.unwrap_or(1), 1..=most_choices)? as usize,
@@ -118,7 +124,8 @@ impl Options {
             context: limits.context,
             sampling: Sampling { logprobs, ..self.sampling(router, limits)? },
             stop_tokens,
-            stops: Stops::new(self.stop_strings()?, self.include_stop_str_in_output == Some(true)),
+            grammar,
+            rules: Rules { expected: asked.expected, stops, most_calls: asked.most_calls },
             skips_special_tokens: self.skip_special_tokens != Some(false),
             starts_text,
         })

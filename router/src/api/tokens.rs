@@ -8,7 +8,7 @@ use super::{
     body::{Admitted, fields},
     options::token_ids,
 };
-use crate::{cluster::Limits, error::ApiError};
+use crate::{Router, cluster::Limits, error::ApiError};
 
 /// Clients tokenize a text to learn by how much it is too long, so this many contexts may be.
 const CONTEXTS_TOKENIZED: usize = 4;
@@ -26,27 +26,43 @@ struct Detokenize {
 
 pub async fn tokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
     let reply = request.prepare(|router, body| {
-        let (Tokenize { prompt, add_special_tokens }, real) =
-            (fields(body)?, router.cluster.limits()?);
-        let limits = Limits { context: real.context * CONTEXTS_TOKENIZED, ..real };
+        let Tokenize { prompt, add_special_tokens } = fields(body)?;
         let tokens = match prompt {
-            Some(text) => limits.encode(router, "prompt", &text, |text| {
+            Some(text) => encode(router, "prompt", &text, |text| {
                 router.model.vocabulary.encode(text, add_special_tokens != Some(false))
             }),
             None if body["messages"].is_null() => {
                 Err(ApiError::field("prompt", "or `messages` must be given"))
             }
-            None => super::messages::prompt(router, limits, body),
-        };
-        let tokens = tokens.map_err(|error| match error {
-            ApiError::TooLong { field, tokens, .. } => {
-                ApiError::TooLong { field, tokens, limit: real.context }
-            }
-            other => other,
-        })?;
-        Ok(json!({"count": tokens.len(), "max_model_len": real.context, "tokens": tokens}))
+            None => of_chat(router, body),
+        }?;
+        let context = router.cluster.limits()?.context;
+        Ok(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens}))
     });
     reply.await.map(Json)
+}
+
+/// Exactly what the model would be given for a chat request.
+pub fn of_chat(router: &Router, body: &Value) -> Result<Vec<u32>, ApiError> {
+    let vocabulary = &router.model.vocabulary;
+    let text = router.model.format.prompt(&super::conversation::read(router, body)?, vocabulary)?;
+    encode(router, "messages", &text, |text| vocabulary.encode_prompt(text))
+}
+
+fn encode(
+    router: &Router,
+    field: &'static str,
+    text: &str,
+    encode: impl FnOnce(&str) -> Result<Vec<u32>, tokenizers::Error>,
+) -> Result<Vec<u32>, ApiError> {
+    let real = router.cluster.limits()?;
+    let generous = Limits { context: real.context * CONTEXTS_TOKENIZED, ..real };
+    generous.encode(router, field, text, encode).map_err(|error| match error {
+        ApiError::TooLong { field, tokens, .. } => {
+            ApiError::TooLong { field, tokens, limit: real.context }
+        }
+        other => other,
+    })
 }
 
 pub async fn detokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {

@@ -85,6 +85,7 @@ impl Generation {
         let (worker, why) = (self.worker().id.clone(), describe(failure));
         match failure.code() {
             Code::InvalidArgument | Code::OutOfRange => return Err(ApiError::field("prompt", why)),
+            Code::FailedPrecondition => return Err(ApiError::Grammar(why)),
             Code::ResourceExhausted => return Err(ApiError::Overloaded(why)),
             Code::DataLoss => return Err(ApiError::Failed(why)),
             // The worker gave up on a reply that its client was slow to read.

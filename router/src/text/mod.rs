@@ -6,6 +6,7 @@ mod template;
 mod utf8;
 mod vocabulary;
 
+pub use python_json::Style;
 pub use stops::Stops;
 pub use template::Template;
 pub use utf8::Utf8Decoder;

@@ -15,21 +15,22 @@ impl Stops {
         Self { strings: strings.into(), keeps_stop, held: String::new() }
     }
 
-    /// The text that is now settled, and whether a stop string has ended it. Of several, the one
+    /// The text that is now settled, and the stop string that has ended it. Of several, the one
     /// that is complete first counts.
-    pub fn push(&mut self, text: &str) -> (String, bool) {
+    pub fn push(&mut self, text: &str) -> (String, Option<String>) {
         self.held.push_str(text);
         let found = self
             .strings
             .iter()
             .filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((end, start)) = found.min() {
+            let stop = self.held[start..end].into();
             self.held.truncate(if self.keeps_stop { end } else { start });
-            return (self.finish(), true);
+            return (self.finish(), Some(stop));
         }
         let may_grow = |&at: &usize| self.strings.iter().any(|s| s.starts_with(&self.held[at..]));
         let open = self.held.char_indices().map(|(at, _)| at).find(may_grow);
-        (self.held.drain(..open.unwrap_or(self.held.len())).collect(), false)
+        (self.held.drain(..open.unwrap_or(self.held.len())).collect(), None)
     }
 
     pub fn finish(&mut self) -> String {
@@ -58,9 +59,9 @@ mod tests {
 
             let (mut stops, mut text) = (Stops::new(strings.clone(), false), String::new());
             let stopped = pieces.iter().any(|piece| {
-                let (settled, stopped) = stops.push(piece);
+                let (settled, stop) = stops.push(piece);
                 text += &settled;
-                stopped
+                stop.is_some()
             });
             prop_assert_eq!(stopped, wanted.is_some());
             prop_assert_eq!(text + &stops.finish(), wanted.unwrap_or(&whole));

@@ -1,5 +1,7 @@
 //! A checkpoint's Jinja chat template, run as the `transformers` library runs it.
 
+use std::collections::HashSet;
+
 use minijinja::{
     Environment, Error, ErrorKind,
     syntax::SyntaxConfig,
@@ -15,7 +17,11 @@ const FUEL: u64 = 100_000_000;
 const WIDEST_INDENT: usize = 16;
 const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
 
-pub struct Template(Environment<'static>);
+pub struct Template {
+    jinja: Environment<'static>,
+    source: String,
+    variables: HashSet<String>,
+}
 
 impl Template {
     /// A template in a file of its own comes before the one in `tokenizer_config.json`.
@@ -41,8 +47,17 @@ impl Template {
                 jinja.add_global(name, token.to_owned());
             }
         }
-        jinja.add_template_owned(NAME, source)?;
-        Ok(Some(Self(jinja)))
+        jinja.add_template_owned(NAME, source.clone())?;
+        let variables = jinja.get_template(NAME)?.undeclared_variables(false);
+        Ok(Some(Self { jinja, source, variables }))
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
+        self.source.contains(text)
+    }
+
+    pub fn reads(&self, variable: &str) -> bool {
+        self.variables.contains(variable)
     }
 
     /// `tokenizer_config.json` gives a token as its text, or as an object that has it.
@@ -51,7 +66,7 @@ impl Template {
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(Serde(variables))
+        self.jinja.get_template(NAME)?.render(Serde(variables))
     }
 }
 

@@ -1,0 +1,50 @@
+//! Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`.
+
+mod reply;
+mod request;
+
+use axum::{Json, http::StatusCode, response::Response};
+use serde_json::{Value, json};
+
+use super::{
+    body::Admitted,
+    respond::{Heading, respond},
+};
+use crate::error::ApiError;
+
+/// What this API calls the fields that it is translated to.
+const FIELDS: &[(&str, &str)] = &[
+    ("stop", "stop_sequences"),
+    ("response_format", "output_config.format"),
+    ("reasoning_effort", "output_config.effort"),
+];
+
+pub async fn create(mut request: Admitted) -> Result<Response, ApiError> {
+    let prepared = request
+        .prepare(|router, body| super::chat::prepare(router, &request::to_chat(router, body)?));
+    let (job, wishes) = prepared.await.map_err(|error| error.renamed(FIELDS))?;
+    let writer = reply::Writer::new(Heading::new(&request, &job));
+    respond(request, &job, wishes.stream, writer).await.map_err(|error| error.renamed(FIELDS))
+}
+
+pub async fn count_tokens(mut request: Admitted) -> Result<Json<Value>, ApiError> {
+    let tokens = request
+        .prepare(|router, body| super::tokens::of_chat(router, &request::to_chat(router, body)?));
+    Ok(Json(json!({"input_tokens": tokens.await.map_err(|error| error.renamed(FIELDS))?.len()})))
+}
+
+pub fn error_body(error: &ApiError) -> Value {
+    let (status, _, code) = error.kind();
+    let kind = match status {
+        StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::NOT_FOUND => "not_found_error",
+        StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+        StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+        StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+        _ if status.is_client_error() => "invalid_request_error",
+        _ => "api_error",
+    };
+    // Clients of this API compact their history when they read these words.
+    let cue = if matches!(error, ApiError::TooLong { .. }) { "prompt is too long: " } else { "" };
+    json!({"type": "error", "error": {"type": kind, "message": format!("{cue}{error}"), "code": code}})
+}

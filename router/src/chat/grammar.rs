@@ -1,0 +1,211 @@
+//! What a reply may say after its reasoning, in llguidance's dialect of Lark.
+//!
+//! A client's text enters a grammar only as a JSON string, a JSON schema or an escaped pattern.
+
+use serde_json::{Value, json};
+
+use super::{AnswerFormat, Conversation, Kinds, Tool, ToolChoice, schema::listed_values};
+use crate::{
+    error::ApiError,
+    parse::{Flavour, Syntax},
+};
+
+struct Rules<'a> {
+    syntax: &'a Syntax,
+    lines: Vec<String>,
+}
+
+impl AnswerFormat {
+    /// The grammar of a reply that is only this answer, and the field to blame for it.
+    pub fn grammar(&self) -> (String, &'static str) {
+        (format!("start: {}", self.rule()), "response_format")
+    }
+
+    fn rule(&self) -> String {
+        match self {
+            Self::AnyObject => embedded(json!({"type": "object"}), true),
+            Self::Schema { schema, strict } => embedded(schema.clone(), *strict),
+        }
+    }
+}
+
+impl Conversation {
+    /// The grammar, if anything is to be enforced, and the field to blame if it does not compile.
+    pub fn grammar(
+        &self,
+        syntax: Option<&Syntax>,
+    ) -> Result<Option<(String, &'static str)>, ApiError> {
+        let answer = self.answer.as_ref();
+        let named = |tool: &&Tool| !matches!(&self.tool_choice, ToolChoice::Named(name) if *name != tool.name);
+        let tools: Vec<_> = self.offered_tools().iter().filter(named).collect();
+        let must_call = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        if !must_call && !tools.iter().any(|tool| tool.strict || answer.is_some()) {
+            return Ok(answer.map(AnswerFormat::grammar));
+        }
+
+        let unknown = || {
+            ApiError::field("tools", "cannot be enforced: Baton does not know this model's calls")
+        };
+        let mut rules =
+            Rules { syntax: syntax.ok_or_else(unknown)?, lines: vec![r"TEXT: /(.|\n)*/".into()] };
+        let one = self.one_call || matches!(self.tool_choice, ToolChoice::Named(_));
+        let (opening, calls) = rules.calls(&tools, one);
+        let at_once = format!("{} {calls}", literal(&format!("{}{opening}", rules.syntax.gap)));
+        let start = match answer {
+            _ if must_call => at_once,
+            Some(answer) => format!("{at_once} | {}", rules.add("", answer.rule())),
+            None => format!(
+                "TEXT | {} {calls}",
+                rules.add("[lazy]", format!("TEXT {}", literal(opening)))
+            ),
+        };
+        Ok(Some((format!("start: {start}\n{}", rules.lines.join("\n")), "tools")))
+    }
+}
+
+impl Rules<'_> {
+    /// Gives the new rule's name.
+    fn add(&mut self, attributes: &str, body: String) -> String {
+        let name = format!("rule{}", self.lines.len());
+        self.lines.push(format!("{name}{attributes}: {body}"));
+        name
+    }
+
+    /// The text with which calls begin, and the rule for all that follows it.
+    fn calls(&mut self, tools: &[&Tool], only_one: bool) -> (&'static str, String) {
+        let each: Vec<_> = tools.iter().map(|tool| self.call(tool)).collect();
+        let call = self.add("", each.join(" | "));
+        let repeated =
+            |again: &str| if only_one { call.clone() } else { format!("{call} ({again} {call})*") };
+        match self.syntax.flavour {
+            Flavour::Dsml => {
+                let [wrapper, again, end] =
+                    ["tool_calls>\n<｜DSML｜", "<｜DSML｜", "</｜DSML｜tool_calls>"].map(literal);
+                ("<｜DSML｜", format!("{wrapper}? {} {end}", repeated(&again)))
+            }
+            Flavour::Glm => (self.syntax.call_open, repeated(&literal(self.syntax.call_open))),
+        }
+    }
+
+    /// One call, from just after the text with which it begins.
+    fn call(&mut self, tool: &Tool) -> String {
+        let (schema, mut arguments) = (tool.parameters(), Vec::new());
+        let required = |key: &str| {
+            schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()))
+        };
+        for key in
+            schema["properties"].as_object().into_iter().flat_map(|properties| properties.keys())
+        {
+            let argument = self.argument(tool, key);
+            arguments.push(format!(
+                "{}{}",
+                self.add("", argument),
+                if required(key) { "" } else { "?" }
+            ));
+        }
+        let (name, arguments) = (&tool.name, arguments.join(" "));
+        let body = match self.syntax.flavour {
+            Flavour::Dsml => {
+                let [open, close] =
+                    [&format!("invoke name=\"{name}\">\n"), "</｜DSML｜invoke>\n"].map(literal);
+                format!("{open} {arguments} \"\\n\"? {close}")
+            }
+            Flavour::Glm => {
+                format!("{} {arguments} {}", literal(name), literal(self.syntax.call_close))
+            }
+        };
+        self.add("", body)
+    }
+
+    fn argument(&mut self, tool: &Tool, key: &str) -> String {
+        let Syntax { flavour, value_close, .. } = self.syntax;
+        let (open, after) = match flavour {
+            Flavour::Dsml => {
+                let open = |is_string| {
+                    format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">")
+                };
+                ([true, false].map(open), "\"\\n\"")
+            }
+            Flavour::Glm => ([(); 2].map(|()| format!("<arg_key>{key}</arg_key><arg_value>")), ""),
+        };
+        let ([as_text, as_json], close) = (open.map(|open| literal(&open)), literal(value_close));
+        let strings =
+            tool.alternatives(key).into_iter().filter(|schema| Kinds::of(schema).has_string());
+        let mut ways: Vec<_> = strings
+            .map(|schema| format!("{as_text} {} {after}", self.text(schema, &close)))
+            .collect();
+        if !tool.kinds(key).is_only_string() {
+            let mut schema = json!({"allOf": [tool.parameters()["properties"][key]]});
+            for shared in ["$defs", "definitions"]
+                .into_iter()
+                .filter(|name| tool.parameters()[name].is_object())
+            {
+                schema[shared] = tool.parameters()[shared].clone();
+            }
+            ways.push(format!(
+                "{as_json} {} {close} {after}",
+                self.add("", embedded(schema, tool.strict))
+            ));
+        }
+        ways.join(" | ")
+    }
+
+    /// A raw string that fits `schema`, and then `close`.
+    fn text(&mut self, schema: &Value, close: &str) -> String {
+        let listed: Vec<_> = listed_values(schema).filter_map(Value::as_str).map(literal).collect();
+        let mut conditions =
+            Vec::from_iter((!listed.is_empty()).then(|| format!("({})", listed.join(" | "))));
+        if let lengths @ ([Some(_), _] | [_, Some(_)]) =
+            ["minLength", "maxLength"].map(|key| schema[key].as_u64())
+        {
+            let most = lengths[1].map(|most| most.to_string()).unwrap_or_default();
+            conditions.push(format!(r"/(.|\n){{{},{most}}}/", lengths[0].unwrap_or(0)));
+        }
+        if let Some(pattern) = schema["pattern"].as_str() {
+            let (before, pattern) =
+                pattern.strip_prefix('^').map_or(("TEXT", pattern), |rest| ("", rest));
+            let (after, pattern) =
+                pattern.strip_suffix('$').map_or(("TEXT", pattern), |rest| ("", rest));
+            conditions.push(format!("({before} /(?:{})/ {after})", slashes_escaped(pattern)));
+        }
+        if conditions.is_empty() {
+            return self.add("[lazy]", format!("TEXT {close}"));
+        }
+        let name = format!("VALUE{}", self.lines.len());
+        self.lines
+            .push(format!("{name}: ({} & ~(TEXT {close} TEXT)) {close}", conditions.join(" & ")));
+        name
+    }
+}
+
+fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// Free whitespace is left out, since a model that is lost can write it for ever. A schema that
+/// is not `strict` may have keywords that cannot be enforced.
+fn embedded(schema: Value, strict: bool) -> String {
+    let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
+    schema["x-guidance"] = json!({
+        "whitespace_flexible": false,
+        "item_separator": ", ?",
+        "key_separator": ": ?",
+        "coerce_one_of": !strict,
+        "lenient": !strict,
+    });
+    format!("%json {schema}")
+}
+
+/// `pattern` as it can stand between two slashes on one line.
+fn slashes_escaped(pattern: &str) -> String {
+    let (mut escaped, mut characters) = (String::new(), pattern.chars());
+    while let Some(first) = characters.next() {
+        let (is_escape, character) =
+            if first == '\\' { (true, characters.next().unwrap_or('\\')) } else { (false, first) };
+        match character {
+            '/' | '\n' | '\r' => escaped += &format!(r"\x{:02X}", character as u8),
+            _ => escaped.extend(is_escape.then_some('\\').into_iter().chain([character])),
+        }
+    }
+    escaped
+}

@@ -1,0 +1,129 @@
+//! A conversation, and the prompt and the grammar that a model's format makes of it.
+
+mod grammar;
+mod jinja;
+mod schema;
+mod v4;
+
+use baton_service::{Effort, Revision};
+pub use schema::Kinds;
+use serde_json::{Map, Value};
+
+use crate::{
+    error::ApiError,
+    parse::{DSML, GLM, Syntax},
+    text::{Template, Vocabulary},
+};
+
+pub const GLM_TEMPLATE: &str = include_str!("glm.jinja");
+
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    pub one_call: bool,
+    pub answer: Option<AnswerFormat>,
+    /// `None` turns thinking off.
+    pub effort: Option<Effort>,
+    pub ending: PromptEnding,
+    /// For a Jinja template.
+    pub variables: Map<String, Value>,
+}
+
+pub enum Message {
+    System(String),
+    User(String),
+    Assistant { reasoning: String, content: String, calls: Vec<Call> },
+    Tool { call_id: String, content: String },
+}
+
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    pub arguments: Map<String, Value>,
+}
+
+#[derive(Clone)]
+pub struct Tool {
+    pub name: String,
+    pub strict: bool,
+    /// The `function` object as the client sent it.
+    pub function: Value,
+}
+
+#[derive(PartialEq)]
+pub enum ToolChoice {
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+pub enum AnswerFormat {
+    AnyObject,
+    Schema { schema: Value, strict: bool },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum PromptEnding {
+    /// With the opening of the assistant's next turn.
+    NewTurn,
+    AsItIs,
+    /// Inside the last message, which is the assistant's.
+    InLastMessage,
+}
+
+pub enum Format {
+    V4(Revision),
+    Jinja {
+        template: Box<Template>,
+        syntax: Option<&'static Syntax>,
+        thinks: bool,
+    },
+    /// A base model.
+    None,
+}
+
+impl Format {
+    pub fn of_template(template: Template) -> Self {
+        let (syntax, thinks) =
+            (template.mentions(GLM.key_open).then_some(&GLM), template.mentions("think>"));
+        Self::Jinja { template: template.into(), syntax, thinks }
+    }
+
+    /// How the model writes calls, if Baton can read them.
+    pub fn syntax(&self) -> Option<&'static Syntax> {
+        match self {
+            Self::V4(_) => Some(&DSML),
+            Self::Jinja { syntax, .. } => *syntax,
+            Self::None => None,
+        }
+    }
+
+    pub fn thinks(&self) -> bool {
+        matches!(self, Self::V4(_) | Self::Jinja { thinks: true, .. })
+    }
+
+    /// What goes between the text parts of one message.
+    pub fn part_separator(&self) -> &'static str {
+        if matches!(self, Self::V4(_)) { "\n\n" } else { "\n" }
+    }
+
+    /// The text for [`Vocabulary::encode_prompt`], with all that came from the client quoted.
+    pub fn prompt(&self, chat: &Conversation, vocabulary: &Vocabulary) -> Result<String, ApiError> {
+        match self {
+            Self::V4(revision) => Ok(v4::prompt(chat, *revision, vocabulary)),
+            Self::Jinja { template, .. } => jinja::prompt(chat, template, vocabulary),
+            Self::None => {
+                Err(ApiError::field("messages", "cannot be used: the model has no chat template"))
+            }
+        }
+    }
+}
+
+impl Conversation {
+    /// The tools that the model is told of.
+    pub fn offered_tools(&self) -> &[Tool] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
+}

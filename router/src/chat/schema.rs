@@ -1,0 +1,87 @@
+//! What a tool's JSON schema says of one parameter.
+
+use serde_json::Value;
+
+use super::Tool;
+
+/// References may form a cycle, so only this many schemas are visited for one parameter.
+const MOST_VISITS: usize = 256;
+
+/// The JSON types that a value may have. With none listed, it may have any.
+#[derive(Clone, Debug, Default)]
+pub struct Kinds(Vec<&'static str>);
+
+impl Tool {
+    pub fn parameters(&self) -> &Value {
+        &self.function["parameters"]
+    }
+
+    /// The schemas of which a value of `key` must match one, with references followed.
+    pub fn alternatives(&self, key: &str) -> Vec<&Value> {
+        let (root, mut found) = (self.parameters(), Vec::new());
+        let mut pending = vec![&root["properties"][key]];
+        for _ in 0..MOST_VISITS {
+            let Some(schema) = pending.pop() else { break };
+            let target = schema["$ref"].as_str().and_then(|at| root.pointer(at.strip_prefix('#')?));
+            let single = schema["allOf"].as_array().filter(|all| all.len() == 1);
+            match (target, schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(single)) {
+                (Some(target), _) => pending.push(target),
+                (None, Some(branches)) => pending.extend(branches),
+                (None, None) => found.push(schema),
+            }
+        }
+        found
+    }
+
+    pub fn kinds(&self, key: &str) -> Kinds {
+        let each: Vec<_> = self.alternatives(key).into_iter().map(Kinds::of).collect();
+        let open = each.iter().any(|kinds| kinds.0.is_empty());
+        Kinds(each.into_iter().flat_map(|kinds| kinds.0).filter(|_| !open).collect())
+    }
+}
+
+impl Kinds {
+    pub fn of(schema: &Value) -> Self {
+        const NAMES: [&str; 7] =
+            ["string", "number", "integer", "boolean", "null", "array", "object"];
+        let declared =
+            schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
+        let declared: Vec<_> =
+            NAMES.into_iter().filter(|name| declared.iter().any(|kind| kind == name)).collect();
+        Self(if declared.is_empty() {
+            listed_values(schema).map(kind_of).collect()
+        } else {
+            declared
+        })
+    }
+
+    pub fn is_only_string(&self) -> bool {
+        !self.0.is_empty() && self.0.iter().all(|&kind| kind == "string")
+    }
+
+    pub fn has_string(&self) -> bool {
+        self.0.is_empty() || self.0.contains(&"string")
+    }
+
+    /// Whether text that spells `value` in JSON means that value, and not the text itself.
+    pub fn reads_as_json(&self, value: &Value) -> bool {
+        let is = |kind: &&str| *kind == kind_of(value) || *kind == "integer" && value.is_number();
+        !self.has_string() || !value.is_string() && (self.0.is_empty() || self.0.iter().any(is))
+    }
+}
+
+/// The values of `enum` or `const`.
+pub fn listed_values(schema: &Value) -> impl Iterator<Item = &Value> {
+    schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"))
+}
+
+fn kind_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(_) => "number",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}

@@ -1,0 +1,131 @@
+//! DeepSeek-V4's prompt, which a program defines rather than a template.
+
+use std::{collections::HashMap, sync::LazyLock};
+
+use baton_service::{Effort, Revision};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{AnswerFormat, Call, Conversation, Message, PromptEnding};
+use crate::text::{Style, Vocabulary};
+
+const BEGIN: &str = "<｜begin▁of▁sentence｜>";
+const END: &str = "<｜end▁of▁sentence｜>";
+
+#[derive(Default, Deserialize)]
+struct Strings {
+    before_tools: String,
+    after_tools: String,
+    before_schema: String,
+    strong_effort: String,
+    strongest_effort: String,
+}
+
+/// The tests compare every one of these with prompts from DeepSeek's own encoder.
+static STRINGS: LazyLock<Strings> =
+    LazyLock::new(|| serde_json::from_str(include_str!("v4.json")).unwrap_or_default());
+
+pub fn prompt(chat: &Conversation, revision: Revision, vocabulary: &Vocabulary) -> String {
+    let quote = |text: &str| vocabulary.quote(text);
+    let is_assistant = |message: &Message| matches!(message, Message::Assistant { .. });
+    let leading = chat.messages.iter().take_while(|message| matches!(message, Message::System(_)));
+    let (system, rest) = chat.messages.split_at(leading.count());
+    let turns: Vec<_> = rest.chunk_by(|a, b| !is_assistant(a) && !is_assistant(b)).collect();
+    let last_question = turns.iter().rposition(|turn| !is_assistant(&turn[0]));
+    let keeps_reasoning = |turn: usize| {
+        chat.effort.is_some() && (!chat.offered_tools().is_empty() || Some(turn) >= last_question)
+    };
+
+    let mut text = format!(
+        "{BEGIN}{}{}",
+        effort_prefix(revision, chat.effort),
+        quote(&user_side(system, &[]))
+    );
+    text += &instructions(chat, quote);
+    let mut latest_calls = &[][..];
+    for (number, turn) in turns.iter().enumerate() {
+        let is_last = number + 1 == turns.len();
+        let [Message::Assistant { reasoning, content, calls }] = turn else {
+            text += &format!("<｜User｜>{}", quote(&user_side(turn, latest_calls)));
+            if !is_last || chat.ending == PromptEnding::NewTurn {
+                text += "<｜Assistant｜>";
+                text += if keeps_reasoning(number) { "<think>" } else { "</think>" };
+            }
+            continue;
+        };
+        if keeps_reasoning(number) {
+            text += &format!("{}</think>", quote(reasoning));
+        }
+        text += &quote(content);
+        if !calls.is_empty() {
+            let invocations: String = calls.iter().map(|call| invocation(call, quote)).collect();
+            text += &format!("\n\n<｜DSML｜tool_calls>\n{invocations}</｜DSML｜tool_calls>");
+            latest_calls = calls;
+        }
+        if !is_last || chat.ending != PromptEnding::InLastMessage {
+            text += END;
+        }
+    }
+    text
+}
+
+fn effort_prefix(revision: Revision, effort: Option<Effort>) -> &'static str {
+    match (revision, effort) {
+        (Revision::Original, Some(Effort::Max)) | (Revision::July31, Some(Effort::High)) => {
+            &STRINGS.strong_effort
+        }
+        (Revision::July31, Some(Effort::Max)) => &STRINGS.strongest_effort,
+        _ => "",
+    }
+}
+
+/// What follows the system message's own text.
+fn instructions(chat: &Conversation, quote: impl Fn(&str) -> String) -> String {
+    let (Strings { before_tools, after_tools, before_schema, .. }, mut text) =
+        (&*STRINGS, String::new());
+    if !chat.offered_tools().is_empty() {
+        let tools = chat.offered_tools().iter().map(|tool| Style::default().dumps(&tool.function));
+        text +=
+            &format!("\n\n{before_tools}{}{after_tools}", quote(&Vec::from_iter(tools).join("\n")));
+    }
+    if let Some(AnswerFormat::Schema { schema, .. }) = &chat.answer {
+        text += &format!("\n\n{before_schema}{}", quote(&Style::default().dumps(schema)));
+    }
+    text
+}
+
+/// The format has no system role after its start, so such a message is user-side text. Results
+/// take each other's places to be in the order of their calls.
+fn user_side(messages: &[Message], calls: &[Call]) -> String {
+    let ranks: HashMap<&str, usize> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
+    let mut results: Vec<_> = messages
+        .iter()
+        .filter_map(|message| match message {
+            Message::Tool { call_id, content } => Some((ranks.get(call_id.as_str()), content)),
+            _ => None,
+        })
+        .collect();
+    results.sort_by_key(|(rank, _)| rank.copied().unwrap_or(0));
+    let mut results = results.iter().map(|(_, text)| format!("<tool_result>{text}</tool_result>"));
+    let parts = messages.iter().filter_map(|message| match message {
+        Message::System(text) | Message::User(text) => Some(text.clone()),
+        Message::Tool { .. } => results.next(),
+        Message::Assistant { .. } => None,
+    });
+    Vec::from_iter(parts).join("\n\n")
+}
+
+fn invocation(call: &Call, quote: impl Fn(&str) -> String) -> String {
+    let parameters = call.arguments.iter().map(|(key, value)| {
+        let (key, is_string) = (quote(key), value.is_string());
+        let value = match value {
+            Value::String(text) => quote(text),
+            other => quote(&Style::default().dumps(other)),
+        };
+        format!(
+            "<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{value}</｜DSML｜parameter>"
+        )
+    });
+    let (name, parameters) = (quote(&call.name), Vec::from_iter(parameters).join("\n"));
+    format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}\n</｜DSML｜invoke>\n")
+}

@@ -1,0 +1,70 @@
+//! Turns one argument's raw text into JSON as it comes.
+
+use serde_json::Value;
+
+use crate::chat::Kinds;
+
+/// A value that is not a string is kept back and checked, so that it can be sent as a string if
+/// it is not JSON. One that has been sound for this many bytes is trusted, and flows.
+const CHECKED_BYTES: usize = 2048;
+
+pub enum Argument {
+    String,
+    /// The types that it may have if the model did not say, and the text so far.
+    Held(Option<Kinds>, String),
+    Trusted,
+}
+
+impl Argument {
+    /// Also gives the JSON with which it begins.
+    pub fn open(is_string: Option<bool>, kinds: Kinds) -> (Self, &'static str) {
+        match is_string {
+            Some(true) => (Self::String, "\""),
+            None if kinds.is_only_string() => (Self::String, "\""),
+            Some(false) => (Self::Held(None, String::new()), ""),
+            None => (Self::Held(Some(kinds), String::new()), ""),
+        }
+    }
+
+    pub fn push(&mut self, text: &str) -> String {
+        let (kinds, held) = match self {
+            Self::String => return escaped(text),
+            Self::Trusted => return text.into(),
+            Self::Held(kinds, held) => (kinds, held),
+        };
+        let was_short = held.len() < CHECKED_BYTES;
+        held.push_str(text);
+        if !was_short || held.len() < CHECKED_BYTES {
+            return String::new();
+        }
+        let (start, may_be_text) =
+            (&held.as_bytes()[..CHECKED_BYTES], kinds.as_ref().is_some_and(Kinds::has_string));
+        let sound = serde_json::from_slice::<serde::de::IgnoredAny>(start)
+            .is_err_and(|error| error.is_eof());
+        let (next, json) = match (sound, may_be_text) {
+            (true, false) => (Self::Trusted, std::mem::take(held)),
+            (false, true) => (Self::String, format!("\"{}", escaped(held))),
+            _ => return String::new(),
+        };
+        *self = next;
+        json
+    }
+
+    /// The rest of the JSON, and whether a value that should have been JSON was not.
+    pub fn close(self) -> (String, bool) {
+        let Self::Held(kinds, text) = self else {
+            return (if matches!(self, Self::String) { "\"" } else { "" }.into(), false);
+        };
+        match serde_json::from_str::<Value>(&text) {
+            Ok(value) if kinds.as_ref().is_none_or(|kinds| kinds.reads_as_json(&value)) => {
+                (text, false)
+            }
+            _ => (Value::from(text).to_string(), !kinds.is_some_and(|kinds| kinds.has_string())),
+        }
+    }
+}
+
+fn escaped(text: &str) -> String {
+    let quoted = Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].into()
+}

@@ -1,0 +1,175 @@
+//! Splits a reply into reasoning, content and calls as it is generated, in linear time.
+
+mod argument;
+mod calls;
+mod scanner;
+mod syntax;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use argument::Argument;
+use scanner::{Item, Scanner};
+pub use syntax::{DSML, Flavour, GLM, Syntax, is_tool_name};
+
+use crate::chat::Tool;
+
+pub const THINK_OPEN: &str = "<think>";
+pub const THINK_CLOSE: &str = "</think>";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    Reasoning(String),
+    Content(String),
+    /// A call to the tool of this name begins.
+    Call(String),
+    /// More of its arguments, as JSON.
+    Arguments(String),
+    /// Its arguments are whole.
+    CallEnd,
+    /// The model broke its format in this way, and was understood all the same.
+    Recovery(&'static str),
+    /// Markup has gone into the content.
+    Leak,
+}
+
+/// What a parser must know of its request. The default finds only content.
+#[derive(Clone, Default)]
+pub struct Expectations {
+    pub syntax: Option<&'static Syntax>,
+    pub tools: Arc<[Tool]>,
+    pub thinks: bool,
+    /// The prompt ended with `<think>`.
+    pub starts_in_reasoning: bool,
+}
+
+pub struct Parser {
+    expected: Expectations,
+    scanner: Scanner,
+    state: State,
+    events: Vec<Event>,
+    /// Text whose meaning depends on what follows it.
+    held: String,
+    call: calls::Progress,
+}
+
+enum State {
+    Start,
+    Reasoning,
+    /// Calls have begun inside the reasoning. They may be meant, or only a draft.
+    EarlyCalls,
+    Content,
+    BetweenCalls,
+    Name,
+    InCall,
+    Key,
+    Value(Argument),
+}
+
+impl Parser {
+    pub fn new(expected: Expectations) -> Self {
+        let state = match expected {
+            Expectations { starts_in_reasoning: true, .. } => State::Reasoning,
+            Expectations { thinks: true, .. } => State::Start,
+            _ => State::Content,
+        };
+        let (scanner, events, held, call) = Default::default();
+        Self { expected, scanner, state, events, held, call }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, State::Reasoning | State::EarlyCalls)
+    }
+
+    pub fn push(&mut self, text: &str) -> Vec<Event> {
+        self.scanner.push(text);
+        while self.step().is_some() {}
+        std::mem::take(&mut self.events)
+    }
+
+    /// `cut_off` says that the model had not finished. A call is then left as open as it is.
+    pub fn finish(&mut self, cut_off: bool) -> Vec<Event> {
+        if matches!(self.state, State::EarlyCalls) && !cut_off {
+            self.take_early_calls();
+            while self.step().is_some() {}
+        }
+        if !self.ends_inside_markup(cut_off) {
+            self.scanner.ended = true;
+            while self.step().is_some() {}
+            self.end_calls(cut_off);
+        }
+        std::mem::take(&mut self.events)
+    }
+
+    /// Gives `None` when it needs more text.
+    fn step(&mut self) -> Option<()> {
+        let syntax = self.expected.syntax;
+        let openings =
+            syntax.filter(|_| !self.expected.tools.is_empty()).map_or(&[][..], |s| s.openings);
+        match self.state {
+            State::Start => match self.scanner.next(&[&[THINK_OPEN, THINK_CLOSE]])? {
+                Item::Marker(THINK_OPEN) => self.state = State::Reasoning,
+                Item::Marker(_) => self.recover("stray_think_close", State::Content),
+                Item::Text(text) => self.reread(&text, State::Content),
+            },
+            State::Reasoning => match self.scanner.next(&[&[THINK_CLOSE], openings])? {
+                Item::Text(text) => self.events.push(Event::Reasoning(text)),
+                Item::Marker(THINK_CLOSE) => self.state = State::Content,
+                Item::Marker(opening) => {
+                    (self.held, self.state) = (opening.into(), State::EarlyCalls)
+                }
+            },
+            State::EarlyCalls => match self.scanner.next(&[&[THINK_CLOSE]])? {
+                Item::Text(text) => self.held += &text,
+                Item::Marker(_) => self.take_early_calls(),
+            },
+            State::Content => {
+                let think_close = if self.expected.thinks { THINK_CLOSE } else { "" };
+                match self
+                    .scanner
+                    .next(&[openings, &[think_close, syntax.map_or("", |s| s.telltale)]])?
+                {
+                    Item::Text(text) => self.events.push(Event::Content(text)),
+                    Item::Marker(marker) if openings.contains(&marker) => {
+                        self.open_calls(syntax?, marker)
+                    }
+                    Item::Marker(marker) => self.leak(marker.into()),
+                }
+            }
+            _ => self.step_in_calls(syntax?)?,
+        }
+        Some(())
+    }
+
+    /// The reasoning has ended. Calls were meant if it ended with them; otherwise they were a draft.
+    fn take_early_calls(&mut self) {
+        let text = std::mem::take(&mut self.held);
+        let closers = self.expected.syntax.into_iter().flat_map(|s| [s.block_close, s.call_close]);
+        if closers
+            .filter(|closer| !closer.is_empty())
+            .any(|closer| text.trim_end().ends_with(closer))
+        {
+            self.scanner.unread(&text);
+            self.recover("calls_in_reasoning", State::Content);
+        } else {
+            self.events.push(Event::Reasoning(text));
+            self.state = State::Content;
+        }
+    }
+
+    fn reread(&mut self, text: &str, state: State) {
+        self.scanner.unread(text);
+        self.state = state;
+    }
+
+    fn recover(&mut self, fault: &'static str, state: State) {
+        self.events.push(Event::Recovery(fault));
+        self.state = state;
+    }
+
+    fn leak(&mut self, markup: String) {
+        self.events.extend([Event::Content(markup), Event::Leak]);
+        self.state = State::Content;
+    }
+}
