@@ -1,8 +1,10 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VENV := $(TARGET)/venv
+# DeepSeek's published prompt vectors are not ours to ship. They are checked if they are there.
+DSV4_VECTORS ?= ../shared/fixtures/dsv4-encoding
 
-.PHONY: run build test test-namespaces test-rdma sim lint bench bench-transfer bench-context
+.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -18,6 +20,18 @@ test:
 	@$(MAKE) --no-print-directory $(VENV)/tests.txt
 	cargo build --locked --workspace --all-targets
 	cargo test --locked --workspace $(ARGS)
+ifneq ($(wildcard $(DSV4_VECTORS)/test_input_1.json),)
+	DSV4_VECTORS=$(abspath $(DSV4_VECTORS)) \
+		cargo test --locked --workspace --test cluster -- --ignored published_vectors
+endif
+
+test-clients:
+	@bash scripts/setup.sh clients
+	@$(MAKE) --no-print-directory $(VENV)/tests.txt
+	npm install --silent --ignore-scripts --prefix $(TARGET)/opencode \
+		opencode-ai@1.19.5 @opencode-ai/plugin@1.19.3
+	cargo build --locked --workspace --all-targets
+	cargo test --locked --workspace --test cluster -- --ignored clients::
 
 test-namespaces:
 	@bash scripts/setup.sh test

@@ -61,7 +61,8 @@ def main() -> None:
             peaks.append({w["role"]: megabytes(w["pid"], "VmHWM") for w in workers})
         shown = ", ".join(f"{role} {peak:.0f} MB" for role, peak in peaks[-1].items())
         print(f"A prompt of {tokens:,} tokens: {seconds:.1f} s; peak RSS of {shown}")
-    print("Ratios:", ", ".join(f"{role} {peaks[1][role] / peaks[0][role]:.2f}" for role in peaks[0]))
+    short, long = peaks
+    print("Ratios:", ", ".join(f"{role} {long[role] / short[role]:.2f}" for role in short))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Installs what a step needs and the machine lacks.
 #
-#   scripts/setup.sh run|test|lint
+#   scripts/setup.sh run|test|clients|lint
 set -euo pipefail
 
-step=${1:?usage: setup.sh run|test|lint}
+step=${1:?usage: setup.sh run|test|clients|lint}
 packages=()
 
 has() { command -v "$1" >/dev/null; }
@@ -26,6 +26,10 @@ if [[ $step == test ]]; then
 fi
 if [[ $step != run ]]; then
   python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
+fi
+if [[ $step == clients ]]; then
+  has npm || packages+=(npm)
+  has rg || packages+=(ripgrep)
 fi
 if [[ $step == lint ]]; then
   has shellcheck || packages+=(shellcheck)

@@ -139,7 +139,9 @@ impl<'a> Weights<'a> {
             None => self.inputs(),
             Some(scales) if !self.transposed => scales.block_columns,
             Some(Scales { block_rows, .. }) => {
-                let divides = |run: &usize| block_rows % run == 0 && self.rows.start % run == 0;
+                let divides = |run: &usize| {
+                    [block_rows, self.rows.start].iter().all(|n| n.is_multiple_of(*run))
+                };
                 (1..=block_rows).rev().find(divides).unwrap_or(1)
             }
         }

@@ -22,6 +22,7 @@ export UCX_NET_DEVICES=rxe0:1 UCX_TLS=rc_verbs,ud_verbs UCX_IB_GID_INDEX=1
 # UCX 1.13 never connects over Soft-RoCE without this.
 export UCX_UD_VERBS_ETH_DGID_CHECK=n
 /baton/baton bench transfer --transport environment --mib 2 --rounds 3
-/baton/tests/cluster-* --ignored over_verbs | tee /tmp/result
+set -- /baton/tests/cluster-*
+"$1" --ignored over_verbs | tee /tmp/result
 grep -q 'ok. 1 passed' /tmp/result
 echo 'The RDMA tests passed.'

@@ -16,7 +16,7 @@ const UNREAD_RESULTS: usize = 256;
 type Outlet<T> = mpsc::Sender<Result<T, JobError>>;
 
 enum Goal {
-    Reply { sampler: Sampler, stop_tokens: Vec<u32>, end: usize, out: Outlet<Token> },
+    Reply { sampler: Box<Sampler>, stop_tokens: Vec<u32>, end: usize, out: Outlet<Token> },
     Pages { out: Outlet<Chunk> },
 }
 
@@ -27,8 +27,13 @@ pub struct Sequence {
     /// When it was queued or last made progress.
     pub(super) since: Instant,
     goal: Goal,
-    /// With the tokens that it allows next.
-    constraint: Option<(Box<dyn Constraint>, Arc<[u32]>)>,
+    guide: Option<Box<Guide>>,
+}
+
+struct Guide {
+    constraint: Box<dyn Constraint>,
+    /// The tokens that may come next.
+    allowed: Arc<[u32]>,
 }
 
 impl Sequence {
@@ -40,19 +45,19 @@ impl Sequence {
         now: Instant,
     ) -> (Self, Updates<Token>) {
         let (out, updates) = mpsc::channel(UNREAD_RESULTS);
-        let sampler = Sampler::new(&generation);
+        let sampler = Box::new(Sampler::new(&generation));
         let Generation { prompt, generated, stop_tokens, .. } = generation;
         let (tokens, context) = ([prompt, generated].concat(), history.map(Context::from));
         assert!(context.as_ref().is_none_or(|context| context.tokens() < tokens.len()));
         let goal = Goal::Reply { sampler, stop_tokens, end, out };
-        (Self { tokens, context, since: now, goal, constraint: None }, updates)
+        (Self { tokens, context, since: now, goal, guide: None }, updates)
     }
 
     /// Computes `tokens` and hands over their pages.
     pub fn pages(tokens: Vec<u32>, now: Instant) -> (Self, Updates<Chunk>) {
         let (out, updates) = mpsc::channel(UNREAD_RESULTS);
         (
-            Self { tokens, context: None, since: now, goal: Goal::Pages { out }, constraint: None },
+            Self { tokens, context: None, since: now, goal: Goal::Pages { out }, guide: None },
             updates,
         )
     }
@@ -60,7 +65,7 @@ impl Sequence {
     pub fn under(mut self, constraint: Option<Box<dyn Constraint>>) -> Result<Self, JobError> {
         if let Some(mut constraint) = constraint {
             let allowed = constraint.allowed().map_err(JobError::Constraint)?;
-            self.constraint = Some((constraint, allowed.into()));
+            self.guide = Some(Box::new(Guide { constraint, allowed: allowed.into() }));
         }
         Ok(self)
     }
@@ -92,7 +97,7 @@ impl Sequence {
     pub(super) fn draw_after(&self, fed: usize) -> Option<Draw> {
         match &self.goal {
             Goal::Reply { sampler, .. } if fed == self.uncached().len() => {
-                let allowed = self.constraint.as_ref().map(|(_, allowed)| allowed.clone());
+                let allowed = self.guide.as_ref().map(|guide| guide.allowed.clone());
                 Some(Draw { allowed, ..sampler.draw(self.len()) })
             }
             _ => None,
@@ -140,7 +145,7 @@ impl Sequence {
 
     /// Finds what may follow `token`, and says whether the job goes on.
     fn constrain(&mut self, token: u32) -> bool {
-        let Some((constraint, allowed)) = &mut self.constraint else { return true };
+        let Some(Guide { constraint, allowed }) = self.guide.as_deref_mut() else { return true };
         let next = constraint.observe(token).and_then(|()| constraint.allowed());
         next.map(|next| *allowed = next.into())
             .map_err(|why| self.fail(JobError::Constraint(why)))

@@ -135,7 +135,10 @@ impl Rules<'_> {
             .map(|schema| format!("{as_text} {} {after}", self.text(schema, &close)))
             .collect();
         if !tool.kinds(key).is_only_string() {
-            let mut schema = json!({"allOf": [tool.parameters()["properties"][key]]});
+            // A string is written raw, and its quotes would become part of it.
+            let others = ["number", "boolean", "null", "array", "object"];
+            let mut schema =
+                json!({"type": others, "allOf": [tool.parameters()["properties"][key]]});
             for shared in ["$defs", "definitions"]
                 .into_iter()
                 .filter(|name| tool.parameters()[name].is_object())
@@ -166,7 +169,7 @@ impl Rules<'_> {
                 pattern.strip_prefix('^').map_or(("TEXT", pattern), |rest| ("", rest));
             let (after, pattern) =
                 pattern.strip_suffix('$').map_or(("TEXT", pattern), |rest| ("", rest));
-            conditions.push(format!("({before} /(?:{})/ {after})", slashes_escaped(pattern)));
+            conditions.push(format!("({before} /(?:{})/ {after})", lark_pattern(pattern)));
         }
         if conditions.is_empty() {
             return self.add("[lazy]", format!("TEXT {close}"));
@@ -197,13 +200,16 @@ fn embedded(schema: Value, strict: bool) -> String {
 }
 
 /// `pattern` as it can stand between two slashes on one line.
-fn slashes_escaped(pattern: &str) -> String {
+fn lark_pattern(pattern: &str) -> String {
     let (mut escaped, mut characters) = (String::new(), pattern.chars());
     while let Some(first) = characters.next() {
         let (is_escape, character) =
             if first == '\\' { (true, characters.next().unwrap_or('\\')) } else { (false, first) };
         match character {
             '/' | '\n' | '\r' => escaped += &format!(r"\x{:02X}", character as u8),
+            // In a schema these two mean ASCII only.
+            'd' if is_escape => escaped += "[0-9]",
+            'w' if is_escape => escaped += "[0-9A-Za-z_]",
             _ => escaped.extend(is_escape.then_some('\\').into_iter().chain([character])),
         }
     }

@@ -50,6 +50,10 @@ impl Argument {
         json
     }
 
+    pub fn take_unsent(&mut self) -> String {
+        if let Self::Held(_, text) = self { std::mem::take(text) } else { String::new() }
+    }
+
     /// The rest of the JSON, and whether a value that should have been JSON was not.
     pub fn close(self) -> (String, bool) {
         let Self::Held(kinds, text) = self else {

@@ -208,9 +208,12 @@ impl Parser {
             }
             State::BetweenCalls => self.leave_calls(),
             // Nothing says that the value is whole, so the call is left open.
-            State::Value(Argument::Held(_, text)) => {
-                let text = take(text);
-                self.arguments(text);
+            State::Value(argument) => {
+                let (unsent, stray) = (argument.take_unsent(), take(&mut self.held));
+                self.arguments(unsent);
+                if !stray.trim().is_empty() {
+                    self.leak(stray.trim().into());
+                }
             }
             _ => {}
         }

@@ -44,6 +44,7 @@ fn each_error_names_its_field_and_limit() {
         ("stream", json!("yes"), "stream", "boolean"),
         ("top_logprobs", json!(21), "top_logprobs", "from 0 to 20"),
         ("logit_bias", json!({"49152": 1}), "logit_bias", "0 to 49151"),
+        ("tools", json!([{"function": {"name": "f"}}]), "tools", "no place for tools"),
         ("min_tokens", json!(5), "min_tokens", "not supported"),
     ] {
         let mut body = json!({"messages": saying(json!("hi"))});

@@ -66,7 +66,7 @@ fn a_reply_that_is_preempted_and_computed_again_keeps_its_bits() {
 
 #[test]
 fn the_whole_state_of_an_80_000_token_prompt_crosses_in_a_room() {
-    let cluster = Cluster::up(&fixture("dsv4-tiny-agent"), "--max-context 81000");
+    let cluster = Cluster::up(&fixture(AGENT), "--max-context 81000");
     assert_eq!(cluster.complete(&Output::request(&prompt(0, 80_000), 4, None)).tokens.len(), 4);
 
     assert_eq!(cluster.audit()["matched"], 1);

@@ -1,15 +1,19 @@
 //! Tests of whole clusters. They are one program, since each program takes long to link.
 #![allow(clippy::unwrap_used)]
 
+mod agents;
 mod api;
 mod audit_log;
 mod bad_requests;
 mod chaos;
 mod checkpoints;
+mod clients;
 mod failover;
 mod goldens;
+mod grammars;
 mod invariance;
 mod life_cycle;
 mod namespaces;
 mod overload;
+mod prompts;
 mod rooms;

@@ -35,7 +35,7 @@ fn rooms_and_replies_that_want_many_times_the_pool_all_finish() {
 
 #[test]
 fn a_client_that_does_not_read_holds_up_only_its_own_reply() {
-    let cluster = Cluster::up(&fixture("dsv4-tiny-agent"), "");
+    let cluster = Cluster::up(&fixture(AGENT), "");
     let mut request = Output::request(&prompt(0, 9), 60_000, None);
     (request["stream"], request["logprobs"]) = (true.into(), 20.into());
     let (body, mut socket) =

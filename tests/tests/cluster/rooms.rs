@@ -26,8 +26,7 @@ impl Scene {
     fn on(Link(variables, name): Link) -> Self {
         // The guest's processor is emulated, and some hundred times slower.
         let tokens = if name == VERBS.1 { 300 } else { 4000 };
-        let (model, request) =
-            (fixture("dsv4-tiny-agent"), Output::request(&prompt(0, tokens), 4, None));
+        let (model, request) = (fixture(AGENT), Output::request(&prompt(0, tokens), 4, None));
         let flags = "--cache-tokens 131072 --max-running 8 --threads 1";
         let wanted = Cluster::up(&model, &format!("{flags} --prefill 0")).complete(&request);
         let cluster = Cluster::up_with(&model, &format!("{flags} --chunk-tokens 1"), variables);
