@@ -16,12 +16,14 @@ use baton_worker::{Worker, status_of};
 use futures::{Stream, StreamExt};
 use grammar::Compiler;
 use rooms::Rooms;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Status, service::Routes};
 
 /// Grammars that may be compiled at once, beside the model's own threads.
 const COMPILER_THREADS: usize = 2;
+/// The compiler recurses through references and their nesting. Only what it touches is resident.
+const COMPILER_STACK_BYTES: usize = 1 << 30;
 
 struct Replies {
     worker: Arc<Worker>,
@@ -47,11 +49,15 @@ impl Replies {
     ) -> Result<Box<dyn Constraint>> {
         let (worker, compiler) = (self.worker.clone(), self.compiler.clone());
         let turn = self.compiling.clone().acquire_owned().await;
-        let compiled = tokio::task::spawn_blocking(move || {
+        let (answer, compiled) = oneshot::channel();
+        let compile = move || {
             let _turn = turn;
-            compiler.guide(&worker, grammar, &generation)
-        });
-        compiled.await.unwrap_or_else(|error| Err(Status::failed_precondition(error.to_string())))
+            let _ = answer.send(compiler.guide(&worker, grammar, &generation));
+        };
+        let thread =
+            std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+        thread.spawn(compile).map_err(|error| Status::resource_exhausted(error.to_string()))?;
+        compiled.await.unwrap_or_else(|_| Err(Status::failed_precondition("the compiler failed")))
     }
 }
 

@@ -24,6 +24,8 @@ use crate::{
 /// How often jobs that are waiting for pages or for their readers are looked at again.
 const BLOCKED_POLL: Duration = Duration::from_millis(2);
 const IDLE_POLL: Duration = Duration::from_secs(1);
+/// A constraint runs on the step loop, and may recurse as deeply as its grammar nests.
+const STACK_BYTES: usize = 256 << 20;
 
 pub struct Engine {
     jobs: mpsc::SyncSender<Job>,
@@ -78,6 +80,7 @@ impl Engine {
         };
         let thread = thread::Builder::new()
             .name("engine".into())
+            .stack_size(STACK_BYTES)
             .spawn(run)
             .map_err(BackendError::Thread)?;
         let (vocabulary, max_context) = (architecture.outline.vocab_size, blueprint.max_context);

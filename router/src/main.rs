@@ -30,7 +30,9 @@ pub struct Router {
     metrics: Metrics,
     /// One for each reply that may run or wait.
     places: Arc<Semaphore>,
-    /// One for each thread that may be parsing or tokenizing.
+    /// One for each byte of the bodies that may be held.
+    body_budget: Arc<Semaphore>,
+    /// One for each thread that may be parsing or tokenizing a large body.
     preparers: Arc<Semaphore>,
 }
 
@@ -57,7 +59,8 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
         let places = Arc::new(Semaphore::new(places * settings.decode_workers.len()));
         let preparers = Arc::new(Semaphore::new(threads.max(2)));
         tokio::spawn(metrics.clone().keep_up());
-        let router = Router { settings, model, cluster, metrics, places, preparers };
+        let body_budget = Arc::new(Semaphore::new(api::BODY_BUDGET));
+        let router = Router { settings, model, cluster, metrics, places, body_budget, preparers };
         let listener = tokio::net::TcpListener::from_std(listener).map_err(ServiceError::from)?;
         http::serve(listener, api::routes(Arc::new(router)), baton_service::termination()?).await;
         Ok(())

@@ -133,6 +133,18 @@ pub struct Settings {
     #[arg(long, value_name = "TOKENS", default_value_t = 0)]
     pub local_prefill_below: usize,
 
+    /// Megabytes of host memory for cached prefixes. This build has no such cache
+    #[arg(long, value_name = "N", default_value = "0", value_parser = ["0"])]
+    pub host_cache_mb: String,
+
+    /// Megabytes of disk for cached prefixes. This build has no such cache
+    #[arg(long, value_name = "N", default_value = "0", value_parser = ["0"])]
+    pub disk_cache_mb: String,
+
+    /// How tokens are drafted. This build drafts none
+    #[arg(long, value_name = "DRAFTER", default_value = "off", value_parser = ["off"])]
+    pub speculate: String,
+
     /// Holds the audit log [default: $XDG_STATE_HOME/baton, or ~/.local/state/baton]
     #[arg(long, value_name = "FOLDER")]
     pub state_dir: Option<PathBuf>,

@@ -17,13 +17,24 @@ use crate::{
 /// A million tokens of text take about 5 MB, and six times that if JSON escapes every character.
 const LARGEST_BODY: usize = 32 << 20;
 const BODY_SECONDS: u64 = 60;
+/// All the bodies that are being read or prepared.
+pub const BODY_BUDGET: usize = 1 << 30;
+/// A body this small does not wait for large ones to be tokenized.
+const SMALL_BODY: usize = 64 << 10;
 
 /// A request that has a place in the queue.
 pub struct Admitted {
     pub router: Arc<Router>,
     pub id: String,
     pub place: OwnedSemaphorePermit,
-    body: Vec<u8>,
+    body: Body,
+}
+
+#[derive(Default)]
+struct Body {
+    bytes: Vec<u8>,
+    /// Of [`BODY_BUDGET`].
+    share: Option<OwnedSemaphorePermit>,
 }
 
 impl FromRequest<Arc<Router>> for Admitted {
@@ -33,7 +44,7 @@ impl FromRequest<Arc<Router>> for Admitted {
         let id = request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
         let place = router.take_place();
         // A refused body is read too, or a client that is still sending would see only a reset.
-        let reading = read(request, if place.is_ok() { LARGEST_BODY } else { 0 });
+        let reading = read(request, router, place.is_ok());
         let body = tokio::time::timeout(Duration::from_secs(BODY_SECONDS), reading).await;
         let place = place?;
         let body = body.or(Err(ApiError::BodyTooSlow(BODY_SECONDS)))??;
@@ -41,16 +52,31 @@ impl FromRequest<Arc<Router>> for Admitted {
     }
 }
 
-async fn read(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
-    let (mut chunks, mut body, mut seen) = (request.into_body().into_data_stream(), Vec::new(), 0);
+async fn read(request: Request, router: &Router, is_wanted: bool) -> Result<Body, ApiError> {
+    let (mut chunks, mut seen) = (request.into_body().into_data_stream(), 0);
+    let mut body = is_wanted.then(Body::default);
     while let Some(chunk) = chunks.next().await.filter(|_| seen <= 2 * LARGEST_BODY) {
         let chunk = chunk.map_err(|error| ApiError::Body(format!("was cut off: {error}")))?;
         seen += chunk.len();
-        if seen <= limit {
-            body.extend_from_slice(&chunk);
-        }
+        body = body.filter(|_| seen <= LARGEST_BODY).and_then(|body| body.with(&chunk, router));
     }
-    if seen <= limit { Ok(body) } else { Err(ApiError::BodyTooLarge(LARGEST_BODY)) }
+    body.ok_or_else(|| match seen > LARGEST_BODY {
+        true => ApiError::BodyTooLarge(LARGEST_BODY),
+        false => ApiError::Overloaded("too many large requests are being read".into()),
+    })
+}
+
+impl Body {
+    /// `None` if the budget for all bodies has run out.
+    fn with(mut self, chunk: &[u8], router: &Router) -> Option<Self> {
+        let share = router.body_budget.clone().try_acquire_many_owned(chunk.len() as u32).ok()?;
+        match &mut self.share {
+            Some(held) => held.merge(share),
+            none => *none = Some(share),
+        }
+        self.bytes.extend_from_slice(chunk);
+        Some(self)
+    }
 }
 
 impl Admitted {
@@ -60,9 +86,12 @@ impl Admitted {
         prepare: fn(&Router, &Value) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
         let (router, body) = (self.router.clone(), std::mem::take(&mut self.body));
-        let turn = router.preparers.clone().acquire_owned().await;
+        let turn = match body.bytes.len() {
+            ..SMALL_BODY => None,
+            _ => router.preparers.clone().acquire_owned().await.ok(),
+        };
         let prepared = tokio::task::spawn_blocking(move || {
-            let (_turn, body) = (turn, parse(body)?);
+            let (_held, body) = ((turn, body.share), parse(body.bytes)?);
             check_model(&router, &body)?;
             prepare(&router, &body)
         });

@@ -53,7 +53,7 @@ fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
     at_most("prompt", prompts.len(), MOST_CHOICES)?;
     let encode = |prompt| encode(router, limits, prompt, add_special_tokens != Some(false));
     let format = super::conversation::answer_format(&body["response_format"])?;
-    let grammar = format.as_ref().map(AnswerFormat::grammar);
+    let grammar = format.as_ref().map(AnswerFormat::grammar).transpose()?;
     let asked = Asked {
         grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after: None }, field)),
         expected: Expectations::default(),

@@ -252,14 +252,16 @@ fn effort(router: &Router, body: &Value) -> Result<Option<Effort>, ApiError> {
     });
     let asked = asked.transpose()?;
 
+    let thinking = &body["thinking"];
     let typed =
-        body["thinking"]["type"].as_str().map(|kind| json!(kind != "disabled")).unwrap_or_default();
+        thinking["type"].as_str().map_or(thinking.clone(), |kind| json!(kind != "disabled"));
     let switches = [
         ("chat_template_kwargs.thinking", &kwargs["thinking"]),
         ("chat_template_kwargs.enable_thinking", &kwargs["enable_thinking"]),
+        ("thinking", &typed),
+        ("enable_thinking", &body["enable_thinking"]),
     ];
-    let switch =
-        switches.into_iter().chain([("thinking", &typed)]).find(|(_, value)| !value.is_null());
+    let switch = switches.into_iter().find(|(_, value)| !value.is_null());
     let switch = switch.map(|(field, on)| {
         on.as_bool().ok_or_else(|| ApiError::field(field, "must be true or false"))
     });

@@ -24,6 +24,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+pub use body::BODY_BUDGET;
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 

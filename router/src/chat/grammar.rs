@@ -4,27 +4,35 @@
 
 use serde_json::{Value, json};
 
-use super::{AnswerFormat, Conversation, Kinds, Tool, ToolChoice, schema::listed_values};
+use super::{
+    AnswerFormat, Conversation, Kinds, Tool, ToolChoice,
+    schema::{check_enforceable, listed_values},
+};
 use crate::{
     error::ApiError,
     parse::{Flavour, Syntax},
 };
 
+/// Each parameter repeats its tool's definitions, so a grammar can be far larger than its request.
+const LARGEST_GRAMMAR_BYTES: usize = 2 << 20;
+
 struct Rules<'a> {
     syntax: &'a Syntax,
     lines: Vec<String>,
+    bytes: usize,
 }
 
 impl AnswerFormat {
     /// The grammar of a reply that is only this answer, and the field to blame for it.
-    pub fn grammar(&self) -> (String, &'static str) {
-        (format!("start: {}", self.rule()), "response_format")
+    pub fn grammar(&self) -> Result<(String, &'static str), ApiError> {
+        Ok((format!("start: {}", self.rule()?), "response_format"))
     }
 
-    fn rule(&self) -> String {
+    fn rule(&self) -> Result<String, ApiError> {
         match self {
-            Self::AnyObject => embedded(json!({"type": "object"}), true),
-            Self::Schema { schema, strict } => embedded(schema.clone(), *strict),
+            Self::AnyObject => Ok(embedded(json!({"type": "object"}), true)),
+            Self::Schema { schema, strict } => check_enforceable("response_format", schema)
+                .map(|()| embedded(schema.clone(), *strict)),
         }
     }
 }
@@ -40,20 +48,29 @@ impl Conversation {
         let tools: Vec<_> = self.offered_tools().iter().filter(named).collect();
         let must_call = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         if !must_call && !tools.iter().any(|tool| tool.strict || answer.is_some()) {
-            return Ok(answer.map(AnswerFormat::grammar));
+            return answer.map(AnswerFormat::grammar).transpose();
         }
+        tools.iter().try_for_each(|tool| check_enforceable("tools", tool.parameters()))?;
 
         let unknown = || {
             ApiError::field("tools", "cannot be enforced: Baton does not know this model's calls")
         };
-        let mut rules =
-            Rules { syntax: syntax.ok_or_else(unknown)?, lines: vec![r"TEXT: /(.|\n)*/".into()] };
+        let mut rules = Rules {
+            syntax: syntax.ok_or_else(unknown)?,
+            lines: vec![r"TEXT: /(.|\n)*/".into()],
+            bytes: 0,
+        };
         let one = self.one_call || matches!(self.tool_choice, ToolChoice::Named(_));
         let (opening, calls) = rules.calls(&tools, one);
+        if rules.bytes > LARGEST_GRAMMAR_BYTES {
+            let problem =
+                format!("cannot be enforced: the grammar is over {LARGEST_GRAMMAR_BYTES} bytes");
+            return Err(ApiError::field("tools", problem));
+        }
         let at_once = format!("{} {calls}", literal(&format!("{}{opening}", rules.syntax.gap)));
         let start = match answer {
             _ if must_call => at_once,
-            Some(answer) => format!("{at_once} | {}", rules.add("", answer.rule())),
+            Some(answer) => format!("{at_once} | {}", rules.add("", answer.rule()?)),
             None => format!(
                 "TEXT | {} {calls}",
                 rules.add("[lazy]", format!("TEXT {}", literal(opening)))
@@ -67,6 +84,7 @@ impl Rules<'_> {
     /// Gives the new rule's name.
     fn add(&mut self, attributes: &str, body: String) -> String {
         let name = format!("rule{}", self.lines.len());
+        self.bytes += body.len();
         self.lines.push(format!("{name}{attributes}: {body}"));
         name
     }
@@ -96,6 +114,9 @@ impl Rules<'_> {
         for key in
             schema["properties"].as_object().into_iter().flat_map(|properties| properties.keys())
         {
+            if self.bytes > LARGEST_GRAMMAR_BYTES {
+                break;
+            }
             let argument = self.argument(tool, key);
             arguments.push(format!(
                 "{}{}",
@@ -174,6 +195,7 @@ impl Rules<'_> {
         if conditions.is_empty() {
             return self.add("[lazy]", format!("TEXT {close}"));
         }
+        self.bytes += conditions.iter().map(String::len).sum::<usize>();
         let name = format!("VALUE{}", self.lines.len());
         self.lines
             .push(format!("{name}: ({} & ~(TEXT {close} TEXT)) {close}", conditions.join(" & ")));

@@ -3,9 +3,15 @@
 use serde_json::Value;
 
 use super::Tool;
+use crate::error::ApiError;
 
 /// References may form a cycle, so only this many schemas are visited for one parameter.
 const MOST_VISITS: usize = 256;
+
+/// The grammar compiler recurses on each of these, so a schema that is enforced has bounds on them.
+const MOST_REFERENCES: usize = 1000;
+const MOST_PROPERTIES: usize = 1000;
+const LONGEST_PATTERN: usize = 1000;
 
 /// The JSON types that a value may have. With none listed, it may have any.
 #[derive(Clone, Debug, Default)]
@@ -68,6 +74,30 @@ impl Kinds {
         let is = |kind: &&str| *kind == kind_of(value) || *kind == "integer" && value.is_number();
         !self.has_string() || !value.is_string() && (self.0.is_empty() || self.0.iter().any(is))
     }
+}
+
+pub fn check_enforceable(field: &str, schema: &Value) -> Result<(), ApiError> {
+    let (mut pending, mut references, mut properties, mut pattern) = (vec![schema], 0, 0, 0);
+    while let Some(value) = pending.pop() {
+        let keys = |name| value[name].as_object().into_iter().flat_map(|map| map.keys());
+        references += usize::from(value["$ref"].is_string());
+        properties +=
+            keys("properties").count().max(value["required"].as_array().map_or(0, Vec::len));
+        let patterns =
+            keys("patternProperties").map(String::as_str).chain(value["pattern"].as_str());
+        pattern = patterns.map(str::len).fold(pattern, usize::max);
+        pending.extend(value.as_array().into_iter().flatten());
+        pending.extend(value.as_object().into_iter().flat_map(|map| map.values()));
+    }
+    if references <= MOST_REFERENCES && properties <= MOST_PROPERTIES && pattern <= LONGEST_PATTERN
+    {
+        return Ok(());
+    }
+    let rule = format!(
+        "cannot be enforced: a schema may have at most {MOST_PROPERTIES} properties, \
+         {MOST_REFERENCES} references, and patterns of {LONGEST_PATTERN} bytes"
+    );
+    Err(ApiError::field(field, rule))
 }
 
 /// The values of `enum` or `const`.

@@ -100,6 +100,36 @@ fn a_grammar_starts_after_the_reasoning_and_leaves_a_sound_reply_as_it_is() {
 }
 
 #[test]
+fn a_schema_that_makes_the_compiler_recurse_is_served_or_refused_and_kills_no_worker() {
+    let cluster = Cluster::up(&fixture(AGENT), "");
+    let chain = |links: usize, depth: usize| {
+        let target = |at: usize| json!({"$ref": format!("#/$defs/{}", at + 1)});
+        let link = |at| (0..depth).fold(target(at), |inner, _| json!({"items": inner}));
+        let links =
+            (0..links).map(|at| (at.to_string(), link(at))).chain([(links.to_string(), json!({}))]);
+        json!({"$ref": "#/$defs/0", "$defs": links.collect::<Value>()})
+    };
+    let wide = |count| json!({"properties": (0..count).map(|at| (format!("p{at}"), json!({}))).collect::<Value>()});
+    let nested = |depth| json!({"type": "string", "pattern": format!("{}a{}", "(".repeat(depth), ")".repeat(depth))});
+    for (schema, is_past_a_limit) in [
+        (chain(999, 0), false),
+        (chain(999, 22), false),
+        (chain(1000, 0), true),
+        (wide(1000), false),
+        (wide(1001), true),
+        (nested(499), false),
+        (nested(500), true),
+    ] {
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        let (status, reply) =
+            cluster.try_post("/v1/completions", &json!({"prompt": [5], "response_format": format}));
+        assert!([200, 400].contains(&status), "{reply}");
+        assert_eq!(reply.to_string().contains("may have at most"), is_past_a_limit, "{reply}");
+    }
+    assert_eq!(cluster.metric("baton_failovers_total", ""), 0.);
+}
+
+#[test]
 fn a_grammar_survives_failover() {
     let cluster = Cluster::up(&fixture(TINY_V4), "");
     let schema =
