@@ -92,7 +92,9 @@ impl ModelFolder {
 
     pub fn read(&self, name: &str) -> Result<String, ModelError> {
         let path = self.0.join(name);
-        fs::read_to_string(&path).map_err(|source| ModelError::Unreadable { path, source })
+        let text =
+            fs::read_to_string(&path).map_err(|source| ModelError::Unreadable { path, source })?;
+        Ok(text.strip_prefix('\u{FEFF}').map(String::from).unwrap_or(text))
     }
 
     pub fn read_if_present(&self, name: &str) -> Result<Option<String>, ModelError> {
