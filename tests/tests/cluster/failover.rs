@@ -16,7 +16,7 @@ fn fleet_of(workers: &[&str]) -> Fleet {
 #[test]
 fn a_stream_goes_on_with_the_same_bits_when_its_worker_dies_or_freezes() {
     let mut fleet = fleet_of(&["prefill", "decode-a", "decode-b", "decode-c"]);
-    let request = Output::request(&prompt(0, 50), 2500, Some(7));
+    let request = Output::request(&prompt(0, 50), 4000, Some(7));
     let wanted = fleet.complete(&request);
     let mut found = Output::default();
     for (count, event) in fleet.stream(COMPLETIONS, &request).enumerate() {

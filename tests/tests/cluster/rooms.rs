@@ -25,7 +25,7 @@ struct Scene {
 impl Scene {
     fn on(Link(variables, name): Link) -> Self {
         // The guest's processor is emulated, and some hundred times slower.
-        let tokens = if name == VERBS.1 { 300 } else { 4000 };
+        let tokens = if name == VERBS.1 { 300 } else { 6000 };
         let (model, request) = (fixture(AGENT), Output::request(&prompt(0, tokens), 4, None));
         let flags = "--cache-tokens 131072 --max-running 8 --threads 1";
         let wanted = Cluster::up(&model, &format!("{flags} --prefill 0")).complete(&request);
