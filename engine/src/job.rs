@@ -52,5 +52,4 @@ pub struct Token {
 /// unfinished page and of the request's state.
 pub struct Chunk {
     pub sealed: Vec<Sealed>,
-    pub last: bool,
 }

@@ -9,7 +9,7 @@ use baton_proto::{
     room_request::Message,
 };
 use baton_transfer::room::{Line, Parcel, SILENCE, Sender};
-use baton_worker::{Worker, part_of, status_of};
+use baton_worker::{Worker, parcel_of, status_of};
 use futures::{Stream, StreamExt, stream};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -76,17 +76,15 @@ fn parcels(worker: &Worker, chunks: Updates<Chunk>) -> impl Stream<Item = Result
     stream::unfold(chunks, async |mut chunks| {
         let parcel = loop {
             match (timeout(STALL_CHECK, chunks.recv()).await, worker.fault()) {
-                (Ok(chunk), _) => break chunk?.map(parcel_of).map_err(|error| error.to_string()),
+                (Ok(chunk), _) => {
+                    break chunk?
+                        .map(|chunk| parcel_of(chunk.sealed))
+                        .map_err(|error| error.to_string());
+                }
                 (Err(_), Some(fault)) => break Err(fault),
                 (Err(_), None) => {}
             }
         };
         Some((parcel, chunks))
     })
-}
-
-fn parcel_of(Chunk { sealed, .. }: Chunk) -> Parcel {
-    let parts = sealed.iter().flat_map(|sealed| sealed.parts());
-    let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
-    Parcel { parts, hold: Arc::new(sealed) }
 }

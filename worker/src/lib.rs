@@ -7,14 +7,14 @@ mod serve;
 mod start;
 mod status;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use baton_engine::{Engine, Extent, JobError};
+use baton_engine::{Engine, Extent, JobError, Sealed};
 use baton_proto::{ClusterToken, Role};
 use baton_service::{Metrics, ModelFolder, Sourced};
 use baton_transfer::{
     Link,
-    room::{Part, Station},
+    room::{Parcel, Part, Station},
 };
 pub use landing::Incoming;
 pub use mapping::memory_of;
@@ -47,7 +47,13 @@ impl Worker {
     }
 }
 
-pub fn part_of(Extent { pool, page, bytes }: Extent) -> Part {
+pub fn parcel_of(sealed: Vec<Sealed>) -> Parcel {
+    let parts = sealed.iter().flat_map(Sealed::parts);
+    let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
+    Parcel { parts, hold: Arc::new(sealed) }
+}
+
+fn part_of(Extent { pool, page, bytes }: Extent) -> Part {
     Part { pool, page, bytes }
 }
 

@@ -118,7 +118,7 @@ impl Sequence {
         match (&mut self.goal, drawn) {
             (Goal::Pages { out }, _) => {
                 sealed.extend(self.context.take_if(|_| last).into_iter().flat_map(Context::freeze));
-                out.try_send(Ok(Chunk { sealed, last })).is_ok() && !last
+                out.try_send(Ok(Chunk { sealed })).is_ok() && !last
             }
             (Goal::Reply { .. }, None) => true,
             (Goal::Reply { .. }, Some(Err(NotFinite))) => {

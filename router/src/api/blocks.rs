@@ -1,6 +1,9 @@
 //! A reply as a run of blocks, which is how the responses and messages APIs see it.
 
-use crate::parse::Event;
+use crate::{
+    parse::Event,
+    reply::{Delta, Ending},
+};
 
 #[derive(Clone, PartialEq)]
 pub enum Kind {
@@ -29,18 +32,26 @@ pub enum Change {
 #[derive(Default)]
 pub struct Blocks {
     pub all: Vec<Block>,
+    pub ending: Option<Ending>,
     is_open: bool,
 }
 
 impl Blocks {
-    pub fn add(&mut self, event: Event) -> Vec<(usize, Change)> {
+    pub fn hear(&mut self, delta: Delta) -> Vec<(usize, Change)> {
+        self.ending = delta.ending;
+        delta.events.into_iter().flat_map(|event| self.add(event)).collect()
+    }
+
+    fn add(&mut self, event: Event) -> Vec<(usize, Change)> {
         let (kind, text) = match event {
             Event::Reasoning(text) => (Kind::Reasoning, text),
             Event::Content(text) => (Kind::Text, text),
             Event::Call(name) => return self.open(Kind::Call(name)),
             Event::Arguments(text) => return self.grow(text).into_iter().collect(),
             Event::CallEnd => {
-                self.all.iter_mut().rev().take(1).for_each(|call| call.complete = true);
+                if let Some(call) = self.all.last_mut() {
+                    call.complete = true;
+                }
                 return self.close().into_iter().collect();
             }
             Event::Recovery(_) | Event::Leak => return Vec::new(),

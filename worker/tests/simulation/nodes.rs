@@ -9,12 +9,12 @@ use std::{
     time::Duration,
 };
 
-use baton_engine::{Context, Sealed};
+use baton_engine::Context;
 use baton_transfer::{
     Identity,
     room::{Line, Parcel, Receiver, RoomError, RoomId, Sender, Station},
 };
-use baton_worker::{Incoming, part_of};
+use baton_worker::{Incoming, parcel_of};
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -120,11 +120,6 @@ impl Prefill {
         drop(claim);
         let extents = reserved.extents();
         let mut context = Context::from(reserved);
-        let parcel = |sealed: Vec<Sealed>| {
-            let parts =
-                sealed.iter().flat_map(Sealed::parts).map(|(extent, crc)| (part_of(extent), crc));
-            Ok(Parcel { parts: parts.collect(), hold: Arc::new(sealed) })
-        };
         for (start, page) in (0..tokens).step_by(PAGE_TOKENS).zip(extents.chunks(2)) {
             sleep(self.world.up_to(700)).await;
             let count = PAGE_TOKENS.min(tokens - start);
@@ -132,11 +127,11 @@ impl Prefill {
             page.iter()
                 .chain(extents.last())
                 .for_each(|extent| self.memory.compute(request, extent));
-            if out.try_send(parcel(context.commit(count).into())).is_err() {
+            if out.try_send(Ok(parcel_of(context.commit(count).into()))).is_err() {
                 return;
             }
         }
-        let _ = out.try_send(parcel(context.freeze().collect()));
+        let _ = out.try_send(Ok(parcel_of(context.freeze().collect())));
     }
 }
 

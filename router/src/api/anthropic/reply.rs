@@ -18,12 +18,11 @@ const SIGNATURE: &str = "unsigned";
 pub struct Writer {
     heading: Heading,
     blocks: Blocks,
-    ending: Option<Ending>,
 }
 
 impl Writer {
     pub fn new(heading: Heading) -> Self {
-        Self { heading, blocks: Blocks::default(), ending: None }
+        Self { heading, blocks: Blocks::default() }
     }
 
     fn events(&self, changes: impl IntoIterator<Item = (usize, Change)>) -> Vec<Event> {
@@ -46,7 +45,7 @@ impl Writer {
     }
 
     fn stop(&self) -> Value {
-        let (reason, sequence) = match &self.ending {
+        let (reason, sequence) = match &self.blocks.ending {
             None => (None, None),
             Some(Ending::Stop) => (Some("end_turn"), None),
             Some(Ending::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
@@ -86,9 +85,7 @@ impl Speaker for Writer {
 
     fn hear(&mut self, delta: Delta) -> Vec<Event> {
         self.heading.count(&delta);
-        self.ending = delta.ending;
-        let changes: Vec<_> =
-            delta.events.into_iter().flat_map(|event| self.blocks.add(event)).collect();
+        let changes = self.blocks.hear(delta);
         self.events(changes)
     }
 

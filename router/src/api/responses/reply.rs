@@ -21,7 +21,6 @@ pub struct Writer {
     routes: Routes,
     echo: Value,
     blocks: Blocks,
-    ending: Option<Ending>,
     sent: usize,
 }
 
@@ -50,7 +49,7 @@ pub fn echo(body: &Value) -> Value {
 
 impl Writer {
     pub fn new(heading: Heading, routes: Routes, echo: Value) -> Self {
-        Self { heading, routes, echo, blocks: Blocks::default(), ending: None, sent: 0 }
+        Self { heading, routes, echo, blocks: Blocks::default(), sent: 0 }
     }
 
     /// A block as an item: as it begins, or else as it ends.
@@ -161,7 +160,7 @@ impl Writer {
     }
 
     fn status(&self) -> &'static str {
-        match self.ending {
+        match self.blocks.ending {
             None => "in_progress",
             Some(Ending::Length) => "incomplete",
             Some(_) => "completed",
@@ -186,9 +185,7 @@ impl Speaker for Writer {
 
     fn hear(&mut self, delta: Delta) -> Vec<Event> {
         self.heading.count(&delta);
-        self.ending = delta.ending;
-        let changes: Vec<_> =
-            delta.events.into_iter().flat_map(|event| self.blocks.add(event)).collect();
+        let changes = self.blocks.hear(delta);
         self.events(changes)
     }
 
@@ -222,9 +219,9 @@ impl Speaker for Writer {
             "model": model,
             "status": self.status(),
             "error": null,
-            "incomplete_details": (self.ending == Some(Ending::Length)).then(|| json!({"reason": "max_output_tokens"})),
+            "incomplete_details": (self.blocks.ending == Some(Ending::Length)).then(|| json!({"reason": "max_output_tokens"})),
             "output": self.blocks.all.iter().map(|block| self.item(block, false)).collect::<Value>(),
-            "usage": self.ending.as_ref().map(|_| usage),
+            "usage": self.blocks.ending.as_ref().map(|_| usage),
         });
         for (name, value) in self.echo.as_object().into_iter().flatten() {
             response[name] = value.clone();
