@@ -51,7 +51,8 @@ pub fn run<E: Display>(
     };
     result.map_or_else(
         |error| {
-            let _ = writeln!(io::stderr(), "{name}: {error}");
+            // One write, since a supervisor that stops this process now would get half a line.
+            let _ = io::stderr().write_all(format!("{name}: {error}\n").as_bytes());
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

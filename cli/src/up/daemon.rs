@@ -118,7 +118,7 @@ impl Launch {
             // UCX logs to standard output.
             tokio::spawn(async move {
                 while let Ok(Some(line)) = lines.next_line().await {
-                    let _ = writeln!(io::stderr(), "{line}");
+                    log_line(&line);
                 }
             });
             address
@@ -148,8 +148,13 @@ async fn relay(log: Option<ChildStderr>, binary: String) -> Option<String> {
         let line = String::from_utf8_lossy(&line);
         match line.strip_prefix(&prefix) {
             Some(reason) => failure = Some(reason.to_owned()),
-            None => drop(writeln!(io::stderr(), "{line}")),
+            None => log_line(&line),
         }
     }
     failure
+}
+
+/// One write, so that nothing else lands in the middle of the line.
+fn log_line(line: &str) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
