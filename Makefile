@@ -55,6 +55,7 @@ lint:
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	@$(MAKE) --no-print-directory lint-cuda
 
 bench: build
 	python3 bench/serving.py $(ARGS)
@@ -64,6 +65,8 @@ bench-transfer: build
 
 bench-context: build
 	python3 bench/context.py
+
+include kernels/cuda.mk
 
 $(VENV)/%.txt: scripts/requirements/%.txt
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Installs what a step needs and the machine lacks.
 #
-#   scripts/setup.sh run|test|clients|lint
+#   scripts/setup.sh run|test|cuda|clients|lint
 set -euo pipefail
 
-step=${1:?usage: setup.sh run|test|clients|lint}
+step=${1:?usage: setup.sh run|test|cuda|clients|lint}
 packages=()
 
 has() { command -v "$1" >/dev/null; }
@@ -33,6 +33,11 @@ if [[ $step == clients ]]; then
 fi
 if [[ $step == lint ]]; then
   has shellcheck || packages+=(shellcheck)
+  has clang-format-14 || packages+=(clang-format-14)
+  has clang-tidy-14 || packages+=(clang-tidy-14)
+fi
+if [[ $step == cuda || $step == lint ]]; then
+  has g++ || packages+=(g++)
 fi
 
 if ((${#packages[@]})); then

@@ -48,7 +48,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let options = Options {
         cache_dtype: cache_dtype(arguments.cache_dtype),
         index_dtype: cache_dtype(index_dtype),
-        ..Options::for_one_sequence(1, 1)
+        ..Options::for_one_sequence(1, baton_engine::Target::Cpu { ranks: 1, threads: 1 })
     };
     let model = Blueprint::read(folder.path(), options)?.inspect()?;
     let text = if arguments.json { arguments.json(&model) } else { arguments.prose(&model) };

@@ -4,6 +4,7 @@ mod audit;
 mod bench;
 mod chat;
 mod inspect;
+mod selftest;
 mod trace;
 mod up;
 
@@ -28,6 +29,8 @@ enum Cli {
     Inspect(inspect::Arguments),
     /// Run a prompt and show each operation's results. Exits 1 if there is a NaN
     Trace(trace::Arguments),
+    /// Compare every kernel with the reference, and time it. Exits 1 if one is wrong
+    Selftest(selftest::Arguments),
     /// Measure a part of Baton
     #[command(subcommand)]
     Bench(bench::Arguments),
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Cli::Chat(arguments) => chat::run(arguments).map_err(Failure::from),
         Cli::Inspect(arguments) => inspect::run(arguments),
         Cli::Trace(arguments) => trace::run(arguments),
+        Cli::Selftest(arguments) => selftest::run(arguments),
         Cli::Bench(arguments) => bench::run(arguments),
         Cli::Audit(arguments) => audit::run(arguments).map_err(Failure::from),
     };

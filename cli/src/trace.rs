@@ -5,9 +5,9 @@ use std::{
     process::ExitCode,
 };
 
-use baton_engine::{Blueprint, Observation, Options};
+use baton_engine::{Blueprint, Cards, Observation, Options, Target};
 use baton_service::{Device, Dtype, Files, ModelFolder};
-use baton_worker::{cache_dtype, check_device};
+use baton_worker::{cache_dtype, usable_cards};
 
 use crate::Failure;
 
@@ -43,7 +43,6 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     if runs > 2 {
         return Err("at most two runs can be compared".into());
     }
-    arguments.device.iter().try_for_each(|&device| check_device(device))?;
     let folder = ModelFolder::find(&arguments.model, Files::All)?;
     let tokens = match arguments.tokens.clone() {
         tokens if !tokens.is_empty() => tokens,
@@ -53,7 +52,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         }
     };
     let trace = |run| -> Result<_, Failure> {
-        Ok(Blueprint::read(folder.path(), arguments.options(run, tokens.len()))?.trace(&tokens)?)
+        Ok(Blueprint::read(folder.path(), arguments.options(run, tokens.len())?)?.trace(&tokens)?)
     };
     let (first, second) = (trace(0)?, (runs == 2).then(|| trace(1)).transpose()?);
     print(&first, second.as_deref(), arguments.tolerance)?;
@@ -62,15 +61,21 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
 }
 
 impl Arguments {
-    fn options(&self, run: usize, tokens: usize) -> Options {
+    fn options(&self, run: usize, tokens: usize) -> Result<Options, Failure> {
         let of_run = |values: &[Dtype]| values.get(run).or(values.first()).copied();
         let cache = of_run(&self.cache_dtype).unwrap_or(Dtype::Bf16);
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        Options {
+        let device = self.device.get(run).or(self.device.first()).copied().unwrap_or(Device::Auto);
+        let kernel_cache = baton_service::default_state_dir().join("kernels");
+        let target = match usable_cards(device)? {
+            0 => Target::Cpu { ranks: 1, threads },
+            _ => Target::Cuda(Cards { ordinals: vec![0], block_scaled: false, kernel_cache }),
+        };
+        Ok(Options {
             cache_dtype: cache_dtype(cache),
             index_dtype: cache_dtype(of_run(&self.index_dtype).unwrap_or(cache.of_index_keys())),
-            ..Options::for_one_sequence(tokens.max(1), threads)
-        }
+            ..Options::for_one_sequence(tokens.max(1), target)
+        })
     }
 }
 

@@ -5,18 +5,21 @@ use std::{fs, path::Path, time::Duration};
 use baton_kernels::{CacheDtype, Device, NUMERICS_VERSION};
 
 use crate::{
-    Fingerprint, Layout, LoadError,
+    Fingerprint, Layout, LoadError, Target,
     checkpoint::{Checkpoint, JsonFile},
-    models::Architecture,
+    models::{Architecture, Capacity},
 };
 
 /// The share of the host's memory that one worker's cache may grow to by default. Several
 /// workers, each with its own weights, usually share a host.
 const DEFAULT_MEMORY_SHARE: u64 = 8;
+/// What is left free on a card, for scratch, graphs and NCCL: a share of it, up to a limit.
+const CARD_SPARE_SHARE: usize = 8;
+const CARD_SPARE_BYTES: usize = 3 << 30;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    pub threads: usize,
+    pub target: Target,
     pub cache_dtype: CacheDtype,
     pub index_dtype: CacheDtype,
     /// By default, as the memory allows.
@@ -36,9 +39,9 @@ pub struct Options {
 
 impl Options {
     /// For one sequence of `tokens`, with the default formats.
-    pub fn for_one_sequence(tokens: usize, threads: usize) -> Self {
+    pub fn for_one_sequence(tokens: usize, target: Target) -> Self {
         Self {
-            threads,
+            target,
             cache_dtype: CacheDtype::Bf16,
             index_dtype: CacheDtype::Bf16,
             cache_tokens: Some(tokens),
@@ -49,6 +52,10 @@ impl Options {
             queue_timeout: Duration::MAX,
             blank_byte: 0xFF,
         }
+    }
+
+    pub(crate) fn capacity(&self) -> Capacity {
+        Capacity { tokens: self.chunk_tokens + self.max_running, sequences: self.max_running }
     }
 }
 
@@ -65,6 +72,7 @@ impl Blueprint {
     pub fn read(folder: &Path, options: Options) -> Result<Self, LoadError> {
         let config = JsonFile::read(folder.join("config.json"))?;
         let architecture = Architecture::parse(&config)?;
+        architecture.check_ranks(options.target.ranks())?;
         let checkpoint = Checkpoint::open(folder)?;
 
         let own_context = architecture.outline.max_position_embeddings;
@@ -72,28 +80,40 @@ impl Blueprint {
         if max_context > own_context {
             tracing::warn!("--max-context {max_context} exceeds the model's own {own_context}");
         }
-        let cache = architecture.cache(&options);
-        let tokens = options.cache_tokens.unwrap_or_else(|| {
-            let pages =
-                host_memory_bytes() / DEFAULT_MEMORY_SHARE / cache.page_bytes().max(1) as u64;
-            let useful = max_context.saturating_mul(options.max_running);
-            useful.min((pages as usize).saturating_mul(cache.page_tokens)).max(1)
-        });
-        let layout = Layout::new(cache, tokens, options.max_running)?;
-        let max_context = max_context.min(layout.tokens());
-        Ok(Self { options, architecture, checkpoint, layout, max_context, config })
+        let layout = Layout::new(architecture.cache(&options), 1, options.max_running)?;
+        let mut blueprint = Self { options, architecture, checkpoint, layout, max_context, config };
+        let tokens =
+            blueprint.options.cache_tokens.map_or_else(|| blueprint.tokens_that_fit(), Ok)?;
+        let Self { options, architecture, .. } = &blueprint;
+        blueprint.layout = Layout::new(architecture.cache(options), tokens, options.max_running)?;
+        blueprint.max_context = max_context.min(blueprint.layout.tokens());
+        Ok(blueprint)
     }
 
-    /// How much memory [`Engine::start`](crate::Engine::start) must be given.
+    /// The layout must still be that of one page and all the state.
+    fn tokens_that_fit(&self) -> Result<usize, LoadError> {
+        let bytes = match &self.options.target {
+            Target::Cpu { ranks, .. } => {
+                (host_memory_bytes() / DEFAULT_MEMORY_SHARE) as usize / ranks
+            }
+            Target::Cuda(cards) => {
+                let free = cards.free_bytes()?;
+                let spare = CARD_SPARE_BYTES.min(free / CARD_SPARE_SHARE);
+                let needed = self.survey()?.device_bytes + self.layout.bytes() + spare;
+                free.checked_sub(needed).ok_or(LoadError::CardTooSmall { free, needed })?
+            }
+        };
+        let cache = self.architecture.cache(&self.options);
+        let fitting = (bytes / cache.page_bytes().max(1)).saturating_mul(cache.page_tokens);
+        Ok(self.max_context.saturating_mul(self.options.max_running).min(fitting).max(1))
+    }
+
+    /// The size of each rank's cache.
     pub fn cache_bytes(&self) -> usize {
         self.layout.bytes()
     }
 
-    pub fn checkpoint_bytes(&self) -> u64 {
-        self.checkpoint.bytes()
-    }
-
-    pub(crate) fn fingerprint(&self, weights: blake3::Hash, device: Device) -> Fingerprint {
+    pub(crate) fn fingerprint(&self, weights: blake3::Hash, device: &Device) -> Fingerprint {
         let short = |hash: blake3::Hash| hash.to_hex()[..32].to_owned();
         let fields = [
             ("weights", short(weights)),
@@ -101,8 +121,8 @@ impl Blueprint {
             ("cache-dtype", self.options.cache_dtype.to_string()),
             ("index-dtype", self.options.index_dtype.to_string()),
             ("page-layout", self.layout.to_string()),
-            ("tp", 1.to_string()),
-            ("device", device.kind.into()),
+            ("tp", self.options.target.ranks().to_string()),
+            ("device", device.arithmetic.clone()),
             ("numerics", NUMERICS_VERSION.to_string()),
         ];
         Fingerprint(fields.into_iter().map(|(field, value)| (field.into(), value)).collect())

@@ -9,16 +9,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_kernels::{Backend, BackendError, Cpu, Device, HostMemory};
+use baton_kernels::{Backend, BackendError, Device, HostMemory, Replicas};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
     Blueprint, Chunk, Constraint, Fingerprint, Generation, JobError, LoadError, PagePool, Reserved,
-    Token, Updates, Verified,
-    loader::Loader,
-    models::{Capacity, Model, Pass},
+    Target, Token, Updates, Verified,
     scheduler::{Job, Scheduler, Sequence, Step},
+    target::{open_cpu, open_cuda},
+    team::Team,
 };
 
 /// How often jobs that are waiting for pages or for their readers are looked at again.
@@ -39,35 +39,43 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Loads the weights, telling `progress` how many bytes are done, and starts the step loop.
+    /// Loads the weights, telling `progress` what share is done, and starts the step loop.
+    ///
+    /// `link` is [`Blueprint::cache_bytes`] of memory that peers read and write.
     pub fn start(
         blueprint: Blueprint,
-        memory: HostMemory,
-        progress: &mut dyn FnMut(u64),
+        link: Option<HostMemory>,
+        progress: &mut dyn FnMut(f64),
     ) -> Result<Self, LoadError> {
-        Self::start_on(Cpu::new(blueprint.options.threads)?, blueprint, memory, progress)
+        let (options, bytes) = (&blueprint.options, blueprint.cache_bytes());
+        match &options.target {
+            &Target::Cpu { ranks, threads } => {
+                Self::start_on(open_cpu(ranks, threads, bytes, link)?, &blueprint, progress)
+            }
+            Target::Cuda(cards) => {
+                let shapes = blueprint.architecture.shapes(options);
+                Self::start_on(open_cuda(cards, Some(shapes), bytes, link)?, &blueprint, progress)
+            }
+        }
     }
 
     fn start_on<B: Backend>(
-        mut backend: B,
-        blueprint: Blueprint,
-        memory: HostMemory,
-        progress: &mut dyn FnMut(u64),
+        (backends, cache): (Vec<B>, Replicas),
+        blueprint: &Blueprint,
+        progress: &mut dyn FnMut(f64),
     ) -> Result<Self, LoadError> {
-        let Blueprint { options, architecture, checkpoint, layout, .. } = &blueprint;
-        let device = backend.device();
-        let pool = PagePool::new(layout.clone(), backend.adopt(memory), options.blank_byte);
-        let sequences = options.max_running;
-        let capacity = Capacity { tokens: options.chunk_tokens + sequences, sequences };
-        let mut loader = Loader::new(checkpoint, &mut backend, Some(progress));
-        let model = architecture.load(&mut loader, layout, capacity)?;
-        let fingerprint = blueprint.fingerprint(loader.digest(), device);
+        let Blueprint { options, architecture, layout, .. } = blueprint;
+        let (device, total) =
+            (backends[0].device(), blueprint.survey()?.formats.values().sum::<u64>());
+        let pool = PagePool::new(layout.clone(), cache, options.blank_byte);
+        let (team, weights) =
+            Team::load(blueprint, backends, &mut |done| progress(done as f64 / total as f64))?;
+        let fingerprint = blueprint.fingerprint(weights, &device);
 
         let (jobs, inbox) = mpsc::sync_channel(options.max_running + options.max_queued);
         let last_turn = Arc::new(Mutex::new(Instant::now()));
         let step_loop = StepLoop {
-            backend,
-            model,
+            team,
             scheduler: Scheduler::new(pool.clone(), options.chunk_tokens, options.queue_timeout),
             pool: pool.clone(),
             inbox,
@@ -91,8 +99,8 @@ impl Engine {
         &self.fingerprint
     }
 
-    pub fn device(&self) -> Device {
-        self.device
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     pub fn pool(&self) -> &PagePool {
@@ -183,8 +191,7 @@ impl Engine {
 }
 
 struct StepLoop<B: Backend> {
-    backend: B,
-    model: Model<B>,
+    team: Team<B>,
     scheduler: Scheduler,
     pool: PagePool,
     inbox: mpsc::Receiver<Job>,
@@ -219,10 +226,7 @@ impl<B: Backend> StepLoop<B> {
     }
 
     fn compute(&mut self, step: &Step) -> Result<(), BackendError> {
-        self.backend.begin(&step.batch);
-        let logits =
-            self.model.forward(&mut Pass::new(&mut self.backend, step.batch.wants_logits(), None));
-        let drawn = self.backend.sample(logits, &step.draws)?;
+        let drawn = self.team.step(&step.batch, &step.draws)?;
         metrics::counter!("baton_steps_total").increment(1);
         metrics::counter!("baton_computed_tokens_total").increment(step.batch.tokens() as u64);
         self.scheduler.commit(step, drawn, Instant::now());

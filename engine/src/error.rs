@@ -17,6 +17,14 @@ pub enum LoadError {
     BadTensor { path: PathBuf, name: String, problem: String },
     #[error("a cache of {0} tokens is too large to address")]
     CacheTooLarge(usize),
+    #[error(
+        "--tp {ranks} does not divide this model's attention heads or their groups; these would work: {working:?}"
+    )]
+    Ranks { ranks: usize, working: Vec<usize> },
+    #[error(
+        "a card has {free} bytes free, and its share of the model needs {needed} before any cache; raise --tp, or lower --chunk-tokens or --max-running"
+    )]
+    CardTooSmall { free: usize, needed: usize },
     #[error(transparent)]
     Backend(#[from] BackendError),
 }

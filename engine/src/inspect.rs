@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use baton_kernels::{Allocator, BackendError, Weights};
+use baton_kernels::{Allocator, BackendError, Encoding, Weights};
 use serde::Serialize;
 
-use crate::{Blueprint, LoadError, loader::Loader, models::Capacity};
+use crate::{Blueprint, LoadError, loader::Loader, rank::Rank};
 
 #[derive(Serialize)]
 pub struct Inspection {
@@ -32,15 +32,24 @@ pub struct Holding {
     pub bytes: f64,
 }
 
-/// A device that holds nothing.
-struct Nowhere;
+/// What loading the first rank would take. As a device, it holds nothing and counts.
+#[derive(Default)]
+pub(crate) struct Survey {
+    /// The bytes that are read, by format.
+    pub formats: BTreeMap<String, u64>,
+    pub device_bytes: usize,
+}
 
 impl Blueprint {
-    pub fn inspect(&self) -> Result<Inspection, LoadError> {
-        let mut nowhere = Nowhere;
-        let mut loader = Loader::new(&self.checkpoint, &mut nowhere, None);
-        self.architecture.load(&mut loader, &self.layout, Capacity { tokens: 1, sequences: 1 })?;
+    pub(crate) fn survey(&self) -> Result<Survey, LoadError> {
+        let (mut survey, rank) =
+            (Survey::default(), Rank { index: 0, count: self.options.target.ranks() });
+        let mut loader = Loader::new(&self.checkpoint, &mut survey, rank, None);
+        self.architecture.load(&mut loader, &self.layout, self.options.capacity())?;
+        Ok(Survey { formats: loader.formats, ..survey })
+    }
 
+    pub fn inspect(&self) -> Result<Inspection, LoadError> {
         let (outline, cache) = (&self.architecture.outline, self.architecture.cache(&self.options));
         let per_token = cache.pools.iter().map(|pool| Holding {
             name: pool.name,
@@ -62,7 +71,7 @@ impl Blueprint {
             max_context: outline.max_position_embeddings,
             tensors: self.checkpoint.tensor_count(),
             total_bytes: self.checkpoint.bytes(),
-            formats: loader.formats,
+            formats: self.survey()?.formats,
             page_tokens: cache.page_tokens,
             per_token: per_token.collect(),
             per_request: per_request.collect(),
@@ -70,29 +79,47 @@ impl Blueprint {
     }
 }
 
-impl Allocator for Nowhere {
+impl Survey {
+    fn count(&mut self, bytes: usize) -> Result<(), BackendError> {
+        self.device_bytes = self.device_bytes.saturating_add(bytes);
+        Ok(())
+    }
+}
+
+impl Allocator for Survey {
     type Matrix = ();
+    type Stack = ();
+    type Exact = ();
     type Vector = ();
     type Rows = ();
     type Picks = ();
 
-    fn matrix(&mut self, _: &Weights<'_>) -> Result<(), BackendError> {
+    fn matrix(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
+        // A card widens F16.
+        self.count(weights.bytes() << u8::from(weights.encoding() == Encoding::F16))
+    }
+
+    fn stack(&mut self, _: Vec<()>) -> Result<(), BackendError> {
         Ok(())
     }
 
-    fn vector(&mut self, _: &[f32]) -> Result<(), BackendError> {
-        Ok(())
+    fn exact(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
+        self.rows(weights.outputs(), weights.inputs())
     }
 
-    fn rows(&mut self, _: usize, _: usize) -> Result<(), BackendError> {
-        Ok(())
+    fn vector(&mut self, values: &[f32]) -> Result<(), BackendError> {
+        self.count(size_of_val(values))
     }
 
-    fn picks(&mut self, _: usize, _: usize) -> Result<(), BackendError> {
-        Ok(())
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<(), BackendError> {
+        self.count(capacity.saturating_mul(width).saturating_mul(4))
     }
 
-    fn table(&mut self, _: &[u32], _: usize) -> Result<(), BackendError> {
-        Ok(())
+    fn picks(&mut self, capacity: usize, width: usize) -> Result<(), BackendError> {
+        self.rows(capacity, width)
+    }
+
+    fn table(&mut self, ids: &[u32], _: usize) -> Result<(), BackendError> {
+        self.count(size_of_val(ids))
     }
 }

@@ -13,11 +13,16 @@ mod inspect;
 mod job;
 mod loader;
 mod models;
+mod rank;
 mod sampler;
 mod scheduler;
+mod target;
+mod team;
 mod trace;
 
-pub use baton_kernels::{CacheDtype, CacheMemory, Device, Filter, HostMemory, Sampled};
+pub use baton_kernels::{
+    CacheDtype, CacheMemory, Cards, Device, Filter, HostMemory, Replicas, Sampled,
+};
 pub use blueprint::{Blueprint, Options};
 pub use cache::{
     Checked, Context, Exposed, Extent, Layout, PagePool, Quarantined, Reserved, Sealed, Usage,
@@ -29,4 +34,5 @@ pub use fingerprint::Fingerprint;
 pub use inspect::{Holding, Inspection};
 pub use job::{Chunk, Constraint, Finish, Generation, Token, Updates};
 pub use sampler::Sampling;
+pub use target::Target;
 pub use trace::{Observation, TraceError};

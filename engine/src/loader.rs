@@ -1,6 +1,6 @@
 //! Moves tensors from a checkpoint to a device, one at a time, checking each.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use baton_kernels::{Allocator, Encoding, ScaleEncoding, Scales, Weights};
 use safetensors::Dtype;
@@ -8,6 +8,7 @@ use safetensors::Dtype;
 use crate::{
     LoadError,
     checkpoint::{Checkpoint, Tensor},
+    rank::Rank,
 };
 
 const FP8_BLOCK: [usize; 2] = [128, 128];
@@ -17,6 +18,7 @@ const NVFP4_BLOCK: [usize; 2] = [1, 16];
 pub struct Loader<'a, A> {
     checkpoint: &'a Checkpoint,
     pub device: &'a mut A,
+    pub rank: Rank,
     /// Told how many bytes have been loaded. Without it, only headers are read.
     progress: Option<&'a mut dyn FnMut(u64)>,
     digest: blake3::Hasher,
@@ -28,11 +30,13 @@ impl<'a, A: Allocator> Loader<'a, A> {
     pub fn new(
         checkpoint: &'a Checkpoint,
         device: &'a mut A,
+        rank: Rank,
         progress: Option<&'a mut dyn FnMut(u64)>,
     ) -> Self {
         Self {
             checkpoint,
             device,
+            rank,
             progress,
             digest: blake3::Hasher::new(),
             formats: BTreeMap::new(),
@@ -47,6 +51,36 @@ impl<'a, A: Allocator> Loader<'a, A> {
         inputs: usize,
     ) -> Result<A::Matrix, LoadError> {
         self.views(name, [outputs, inputs], |device, weights| device.matrix(weights))
+    }
+
+    /// As [`Self::matrix`], for one whose products choose entries or experts.
+    pub fn deciding(
+        &mut self,
+        name: &str,
+        outputs: usize,
+        inputs: usize,
+    ) -> Result<A::Matrix, LoadError> {
+        self.views(name, [outputs, inputs], |device, weights| device.matrix(&weights.deciding()))
+    }
+
+    /// As [`Self::matrix`], with only some of the outputs.
+    pub fn outputs(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        own: Range<usize>,
+    ) -> Result<A::Matrix, LoadError> {
+        self.views(name, shape, |device, weights| device.matrix(&weights.rows(own)))
+    }
+
+    /// As [`Self::matrix`], with only some of the inputs. The ranks' products must be summed.
+    pub fn inputs(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        own: Range<usize>,
+    ) -> Result<A::Matrix, LoadError> {
+        self.views(name, shape, |device, weights| device.matrix(&weights.columns(own)))
     }
 
     /// As [`Self::matrix`], for a tensor that is several matrices.
@@ -80,15 +114,24 @@ impl<'a, A: Allocator> Loader<'a, A> {
     }
 
     /// Loads a matrix that is never quantised, by its whole name.
-    pub fn plain_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<A::Matrix, LoadError> {
-        self.floats(self.checkpoint.tensor(name)?, &shape, |device, weights| device.matrix(weights))
+    pub fn exact(&mut self, name: &str, shape: [usize; 2]) -> Result<A::Exact, LoadError> {
+        self.floats(self.checkpoint.tensor(name)?, &shape, |device, weights| device.exact(weights))
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<A::Vector, LoadError> {
-        let reads = self.progress.is_some();
+        self.part_of_vector(name, shape, 0..shape.iter().product())
+    }
+
+    pub fn part_of_vector(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        own: Range<usize>,
+    ) -> Result<A::Vector, LoadError> {
+        let own = if self.progress.is_some() { own } else { 0..0 };
         self.floats(self.checkpoint.tensor(name)?, shape, |device, weights| {
-            let row = |row| (0..weights.inputs()).map(move |column| weights.value(row, column));
-            device.vector(&Vec::from_iter((0..weights.outputs()).filter(|_| reads).flat_map(row)))
+            let value = |at| weights.value(at / weights.inputs(), at % weights.inputs());
+            device.vector(&Vec::from_iter(own.map(value)))
         })
     }
 

@@ -1,12 +1,14 @@
 //! Runs one prompt and sums up the result of each operation.
 
-use baton_kernels::{Backend, BackendError, Batch, Cpu, HostMemory};
+use baton_kernels::{Backend, BackendError, Batch, Replicas};
 
 use crate::{
-    Blueprint, JobError, LoadError, PagePool,
+    Blueprint, JobError, LoadError, PagePool, Target,
     cache::Context,
     loader::Loader,
-    models::{Capacity, Pass},
+    models::Pass,
+    rank::Rank,
+    target::{open_cpu, open_cuda},
 };
 
 const SKETCH: usize = 256;
@@ -37,13 +39,29 @@ pub struct Observation {
 }
 
 impl Blueprint {
+    /// The target must have one rank.
     pub fn trace(&self, tokens: &[u32]) -> Result<Vec<Observation>, TraceError> {
         self.check_prompt(tokens)?;
-        let (mut backend, mut quiet) = (Cpu::new(self.options.threads)?, |_| ());
-        let memory = backend.adopt(HostMemory::private(self.cache_bytes())?);
-        let pool = PagePool::new(self.layout.clone(), memory, self.options.blank_byte);
-        let capacity = Capacity { tokens: self.options.chunk_tokens, sequences: 1 };
-        let mut loader = Loader::new(&self.checkpoint, &mut backend, Some(&mut quiet));
+        match &self.options.target {
+            &Target::Cpu { threads, .. } => {
+                self.trace_on(open_cpu(1, threads, self.cache_bytes(), None)?, tokens)
+            }
+            // A wrong kernel is what a trace may be looking for, so it must not stop it.
+            Target::Cuda(cards) => {
+                self.trace_on(open_cuda(cards, None, self.cache_bytes(), None)?, tokens)
+            }
+        }
+    }
+
+    fn trace_on(
+        &self,
+        (mut backends, cache): (Vec<impl Backend>, Replicas),
+        tokens: &[u32],
+    ) -> Result<Vec<Observation>, TraceError> {
+        let (mut backend, mut quiet, capacity) =
+            (backends.remove(0), |_| (), self.options.capacity());
+        let pool = PagePool::new(self.layout.clone(), cache, self.options.blank_byte);
+        let mut loader = Loader::new(&self.checkpoint, &mut backend, Rank::ONLY, Some(&mut quiet));
         let mut model = self.architecture.load(&mut loader, &self.layout, capacity)?;
 
         let mut context = Context::from(pool.reserve(tokens.len(), 0).ok_or(JobError::Overloaded)?);
@@ -66,6 +84,7 @@ impl Blueprint {
                 next += 1;
             };
             model.forward(&mut Pass::new(&mut backend, true, Some(&mut observer)));
+            backend.finish()?;
             context.commit(chunk.len());
         }
         Ok(failure.map(|()| observations)?)

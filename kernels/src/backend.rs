@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Batch, CacheMemory, Carry, Draw, HostMemory, Latent, Mixer, NotFinite, Paged, Rope, Routing,
-    Sampled, Unit, Weights, Window,
+    Batch, CacheMemory, Carry, Draw, Experts, Latent, Mixer, NotFinite, Paged, Rope, Routing,
+    Sampled, Weights, Window,
 };
 
 /// Why a device could not do what it was asked.
@@ -12,21 +12,34 @@ pub enum BackendError {
     OutOfMemory { bytes: usize, source: std::io::Error },
     #[error("cannot start a compute thread: {0}")]
     Thread(std::io::Error),
+    #[error("another rank has stopped")]
+    RankLost,
+    #[error("there is no CUDA card: {0}")]
+    NoCard(String),
+    #[error("the self-test failed at {0}")]
+    SelfTest(String),
+    #[error("{0}")]
+    Cuda(String),
 }
 
 /// What a backend runs on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
-    /// Devices of one kind give the same bits.
     pub kind: &'static str,
+    /// Devices that agree in this give the same bits.
+    pub arithmetic: String,
     /// The kernels chosen for this machine.
-    pub kernels: &'static str,
+    pub kernels: String,
 }
 
 /// Makes a device's buffers. This is all that loading a model needs.
 pub trait Allocator: Sized + Send + 'static {
     /// A weight matrix, packed as the device likes it.
     type Matrix: Send;
+    /// Matrices of one shape, among which the device itself may choose.
+    type Stack: Send;
+    /// A small matrix whose products are f32 throughout, on any device.
+    type Exact: Send;
     /// A few f32 weights.
     type Vector: Send;
     /// One row of activations for each token. An operation sets how many rows its output holds.
@@ -35,6 +48,9 @@ pub trait Allocator: Sized + Send + 'static {
     type Picks: Send;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix, BackendError>;
+    /// There must be at least one.
+    fn stack(&mut self, matrices: Vec<Self::Matrix>) -> Result<Self::Stack, BackendError>;
+    fn exact(&mut self, weights: &Weights<'_>) -> Result<Self::Exact, BackendError>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError>;
     fn picks(&mut self, capacity: usize, width: usize) -> Result<Self::Picks, BackendError>;
@@ -44,16 +60,17 @@ pub trait Allocator: Sized + Send + 'static {
 
 /// Coarse operations on opaque device buffers.
 ///
-/// A step is [`begin`](Self::begin), any number of operations, then [`sample`](Self::sample).
+/// A step is [`begin`](Self::begin), any number of operations, then [`sample`](Self::sample) or
+/// [`finish`](Self::finish).
 /// Operations read positions and page tables from the batch given to `begin`. They return nothing,
-/// so a device may run them asynchronously; `sample` is the one point that waits for it.
+/// so a device may run them asynchronously, and reports a failure when it is next waited for.
 ///
 /// Shapes are the model's responsibility, and a mismatch panics.
 pub trait Backend: Allocator {
     fn device(&self) -> Device;
 
-    /// Takes `memory` as the cache, and returns a handle to it that other threads may use.
-    fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory>;
+    /// Makes the cache, and returns a handle to it that other threads may use.
+    fn allocate_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>, BackendError>;
 
     fn begin(&mut self, batch: &Batch);
 
@@ -64,7 +81,7 @@ pub trait Backend: Allocator {
     fn matmul(&mut self, input: &Self::Rows, products: &mut [(&Self::Matrix, &mut Self::Rows)]);
 
     /// Multiplies each equal share of the input by a matrix of its own, and joins the results.
-    fn matmul_groups(&mut self, input: &Self::Rows, groups: &[Self::Matrix], out: &mut Self::Rows);
+    fn matmul_groups(&mut self, input: &Self::Rows, groups: &Self::Stack, out: &mut Self::Rows);
 
     /// Cuts each of `heads` into a first and a second part, as wide as those of the outputs.
     fn split(&mut self, input: &Self::Rows, heads: usize, parts: [&mut Self::Rows; 2]);
@@ -77,6 +94,9 @@ pub trait Backend: Allocator {
 
     /// `rows += other`.
     fn add(&mut self, rows: &mut Self::Rows, other: &Self::Rows);
+
+    /// Replaces each rank's rows by the sum of them all, taken in the order of the ranks.
+    fn sum_ranks(&mut self, rows: &mut Self::Rows);
 
     /// Adds `bias` to every row.
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
@@ -99,12 +119,12 @@ pub trait Backend: Allocator {
     /// Turns every head of `rows` by [`angles`](Self::angles).
     fn rope(&mut self, rows: &mut Self::Rows, angles: &Self::Rows, rope: Rope);
 
-    /// Turns `numbers`, which a product with `streams` gave, into weights, and reads the streams.
+    /// Finds each token's weights between its streams, and reads the streams by them.
     fn read_streams(
         &mut self,
         streams: &Self::Rows,
         mixer: &Mixer<Self>,
-        numbers: &mut Self::Rows,
+        weights: &mut Self::Rows,
         out: &mut Self::Rows,
     );
 
@@ -148,12 +168,12 @@ pub trait Backend: Allocator {
     /// Picks each token's experts, and replaces their logits by their weights.
     fn route(&mut self, logits: &mut Self::Rows, routing: &Routing<Self>, out: &mut Self::Picks);
 
-    /// Adds each token's experts to `out`, by the weights that `route` left and in its order.
+    /// Adds those of a token's experts that are here, by the weights and in the order of `route`.
     fn add_experts(
         &mut self,
         input: &Self::Rows,
         routes: (&Self::Picks, &Self::Rows),
-        experts: &[Unit<Self>],
+        experts: &Experts<Self>,
         limit: f32,
         out: &mut Self::Rows,
     );
@@ -163,6 +183,12 @@ pub trait Backend: Allocator {
 
     /// Keeps the rows of the tokens that the batch wants logits for.
     fn select_outputs(&mut self, input: &Self::Rows, out: &mut Self::Rows);
+
+    /// Sets rows from the host, for the self-test.
+    fn write(&mut self, values: &[f32], rows: &mut Self::Rows) -> Result<(), BackendError>;
+
+    /// Waits for the step so far.
+    fn finish(&mut self) -> Result<(), BackendError>;
 
     /// Waits for the step so far, and copies the rows out. It is for tracing.
     fn read(&mut self, rows: &Self::Rows) -> Result<Vec<f32>, BackendError>;

@@ -1,12 +1,12 @@
 use std::ops::Range;
 
 /// The tokens of one step, and where their sequences' caches are.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub(crate) rows: Vec<Row>,
     pub(crate) spans: Vec<Span>,
     pub(crate) outputs: Vec<usize>,
-    pages: Vec<u32>,
+    pub(crate) pages: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +22,7 @@ pub(crate) struct Span {
     pub rows: Range<usize>,
     /// Which copy of the per-request state is this sequence's.
     pub slot: u32,
-    pages: Range<usize>,
+    pub pages: Range<usize>,
 }
 
 impl Batch {

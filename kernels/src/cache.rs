@@ -59,6 +59,12 @@ pub struct Paged {
 }
 
 impl Paged {
+    /// Only these of the heads.
+    pub fn narrowed(self, heads: Range<usize>) -> Self {
+        let offset = self.offset + heads.start * self.entries_per_page * self.row.bytes();
+        Self { offset, heads: heads.len(), ..self }
+    }
+
     /// The bytes of one head of a sequence's `entry`.
     #[inline(always)]
     pub(crate) fn locate(&self, pages: &[u32], head: usize, entry: usize) -> Range<usize> {

@@ -15,13 +15,27 @@ const CHECKSUM_BYTES_PER_THREAD: usize = 4 << 20;
 ///
 /// Callers name only bytes of pages that they hold. A range outside the memory panics.
 pub trait CacheMemory: Send + Sync {
-    /// The CRC-32 (IEEE) of each range.
+    /// The CRC-32 (IEEE) of each range. A device that has failed gives none, and ends the next step
+    /// with its reason.
     fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32>;
 
     fn fill(&self, range: Range<usize>, byte: u8);
 
     /// Lets the system take back the memory behind `range`, whose contents become unspecified.
     fn discard(&self, range: Range<usize>);
+
+    /// Fills each slice with the bytes from its offset on.
+    fn copy_out(&self, copies: &mut [(usize, &mut [u8])]);
+
+    fn copy_in(&self, copies: &[(usize, &[u8])]);
+
+    /// Makes what a network card has written visible to the device.
+    fn acquire(&self) {}
+
+    /// Where a network card may find the memory, if that is on a device.
+    fn device_address(&self) -> Option<NonNull<u8>> {
+        None
+    }
 }
 
 /// A stretch of host memory that other threads and processes may also reach.
@@ -75,6 +89,27 @@ impl HostMemory {
         unsafe { slice::from_raw_parts(self.pointer(&range), range.len()) }
     }
 
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// As [`write`](Self::write), for several ranges, which must not overlap.
+    pub(crate) fn write_each(
+        &self,
+        ranges: &[Range<usize>],
+        write: impl FnOnce(&mut [(usize, &mut [u8])]),
+    ) {
+        let slice = |range: &Range<usize>| {
+            // SAFETY: the range is in bounds and named once, and the caller is its one writer.
+            (range.start, unsafe { slice::from_raw_parts_mut(self.pointer(range), range.len()) })
+        };
+        write(&mut Vec::from_iter(ranges.iter().map(slice)));
+    }
+
     #[inline(always)]
     pub(crate) fn write(&self, range: Range<usize>, write: impl FnOnce(&mut [u8])) {
         // SAFETY: the range is in bounds, and the caller is its page's one writer.
@@ -109,6 +144,18 @@ impl CacheMemory for HostMemory {
 
     fn fill(&self, range: Range<usize>, byte: u8) {
         self.write(range, |bytes| bytes.fill(byte));
+    }
+
+    fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
+        for (offset, to) in copies {
+            to.copy_from_slice(self.read(*offset..*offset + to.len()));
+        }
+    }
+
+    fn copy_in(&self, copies: &[(usize, &[u8])]) {
+        for &(offset, from) in copies {
+            self.write(offset..offset + from.len(), |to| to.copy_from_slice(from));
+        }
     }
 
     fn discard(&self, range: Range<usize>) {

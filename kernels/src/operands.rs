@@ -25,6 +25,8 @@ pub struct Rope {
 /// For `n` streams there are `n` numbers for reading them and then, except in the model's head,
 /// `n` for writing to them and `n * n` for moving between them.
 pub struct Mixer<A: Allocator> {
+    /// Gives the numbers from the streams.
+    pub projection: A::Exact,
     /// One for each number.
     pub base: A::Vector,
     /// One for each kind of number.
@@ -72,9 +74,11 @@ pub enum Choice<A: Allocator> {
     ByToken(A::Picks),
 }
 
-/// `down · swiglu(gate · x, up · x)`.
-pub struct Unit<A: Allocator> {
-    pub gate: A::Matrix,
-    pub up: A::Matrix,
-    pub down: A::Matrix,
+/// One rank's experts, each `down · swiglu(gate · x, up · x)`.
+pub struct Experts<A: Allocator> {
+    /// The id of the first. The others follow it.
+    pub first: usize,
+    pub gate: A::Stack,
+    pub up: A::Stack,
+    pub down: A::Stack,
 }

@@ -9,7 +9,7 @@ pub(crate) const E2M1: [f32; 16] =
     [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
 
 /// How a matrix's bytes spell its values. All are little-endian and row-major.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Encoding {
     F32,
     F16,
@@ -40,15 +40,17 @@ pub struct Scales<'a> {
 }
 
 /// A matrix of `[outputs, inputs]` that is borrowed from a checkpoint, and may be only some rows
-/// of what is stored there, or their transpose.
+/// and columns of what is stored there, or their transpose.
 #[derive(Clone, Debug)]
 pub struct Weights<'a> {
     pub(crate) encoding: Encoding,
     bytes: &'a [u8],
     pub(crate) scales: Option<Scales<'a>>,
     rows: Range<usize>,
-    columns: usize,
+    columns: Range<usize>,
+    stored_columns: usize,
     transposed: bool,
+    pub(crate) decides: bool,
 }
 
 impl<'a> Weights<'a> {
@@ -60,7 +62,17 @@ impl<'a> Weights<'a> {
         scales: Option<Scales<'a>>,
     ) -> Self {
         assert_eq!(scales.is_some(), encoding >= Encoding::Fp8);
-        Self { encoding, bytes, scales, rows: 0..rows, columns, transposed: false }
+        let (rows, stored_columns) = (0..rows, columns);
+        Self {
+            encoding,
+            bytes,
+            scales,
+            rows,
+            columns: 0..columns,
+            stored_columns,
+            transposed: false,
+            decides: false,
+        }
     }
 
     /// Only these of the stored rows.
@@ -68,16 +80,40 @@ impl<'a> Weights<'a> {
         Self { rows, ..self.clone() }
     }
 
+    /// Only these of the stored columns.
+    pub fn columns(&self, columns: Range<usize>) -> Self {
+        Self { columns, ..self.clone() }
+    }
+
+    /// Says that its products decide a top-k, which a device that rounds activations would flip.
+    pub fn deciding(&self) -> Self {
+        Self { decides: true, ..self.clone() }
+    }
+
     pub fn transposed(self) -> Self {
         Self { transposed: !self.transposed, ..self }
     }
 
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
     pub fn outputs(&self) -> usize {
-        if self.transposed { self.columns } else { self.rows.len() }
+        if self.transposed { self.columns.len() } else { self.rows.len() }
     }
 
     pub fn inputs(&self) -> usize {
-        if self.transposed { self.rows.len() } else { self.columns }
+        if self.transposed { self.rows.len() } else { self.columns.len() }
+    }
+
+    /// What the values and their scales take.
+    pub fn bytes(&self) -> usize {
+        let values = self.outputs() * self.inputs();
+        let scales = self.scales.map_or(0, |scales| {
+            let each = if scales.encoding == ScaleEncoding::F32 { 4 } else { 1 };
+            each * values.div_ceil(scales.block_rows * scales.block_columns)
+        });
+        values * self.encoding.bits() / 8 + scales
     }
 
     /// The plain meaning of the bytes, which every kernel must agree with.
@@ -95,7 +131,7 @@ impl<'a> Weights<'a> {
     #[inline(always)]
     pub(crate) fn bits(&self, output: usize, input: usize) -> u32 {
         let (row, column) = self.stored_at(output, input);
-        let index = row * self.columns + column;
+        let index = row * self.stored_columns + column;
         match self.encoding {
             Encoding::F32 => u32::from_le_bytes(self.bytes.as_chunks().0[index]),
             Encoding::F16 | Encoding::Bf16 => {
@@ -126,7 +162,7 @@ impl<'a> Weights<'a> {
         };
         let (row, column) = self.stored_at(output, input);
         let index =
-            row / block_rows * self.columns.div_ceil(block_columns) + column / block_columns;
+            row / block_rows * self.stored_columns.div_ceil(block_columns) + column / block_columns;
         match encoding {
             ScaleEncoding::F32 => u32::from_le_bytes(bytes.as_chunks().0[index]),
             ScaleEncoding::E8M0 | ScaleEncoding::E4M3 => bytes[index].into(),
@@ -135,22 +171,45 @@ impl<'a> Weights<'a> {
 
     /// Each run of this many inputs, from the first, has one scale for each output.
     pub(crate) fn inputs_per_scale(&self) -> usize {
-        match self.scales {
-            None => self.inputs(),
-            Some(scales) if !self.transposed => scales.block_columns,
-            Some(Scales { block_rows, .. }) => {
-                let divides = |run: &usize| {
-                    [block_rows, self.rows.start].iter().all(|n| n.is_multiple_of(*run))
-                };
-                (1..=block_rows).rev().find(divides).unwrap_or(1)
-            }
-        }
+        self.scale_runs().map_or(self.inputs(), |[_, inputs]| inputs)
+    }
+
+    /// Each block of so many outputs and inputs, from the first, has one scale.
+    pub(crate) fn scale_runs(&self) -> Option<[usize; 2]> {
+        let Scales { block_rows, block_columns, .. } = self.scales?;
+        let run = |block: usize, start: usize| {
+            let divides = |run: &usize| block.is_multiple_of(*run) && start.is_multiple_of(*run);
+            (1..=block).rev().find(divides).unwrap_or(1)
+        };
+        let (rows, columns) =
+            (run(block_rows, self.rows.start), run(block_columns, self.columns.start));
+        Some(if self.transposed { [columns, rows] } else { [rows, columns] })
+    }
+
+    /// The bytes of one output's `inputs`, if they are all there, and stored together as whole bytes.
+    #[inline(always)]
+    pub(crate) fn stored(&self, output: usize, inputs: Range<usize>) -> Option<&[u8]> {
+        let (row, column) = self.stored_at(output, inputs.start);
+        let (first, bits) = (row * self.stored_columns + column, self.encoding.bits());
+        let together = !self.transposed && inputs.end <= self.inputs() && first * bits % 8 == 0;
+        together.then(|| &self.bytes[first * bits / 8..][..inputs.len() * bits / 8])
+    }
+
+    /// Whether a scale is an E4M3 NaN, which the kernels would widen as a number.
+    fn has_hidden_nan(&self) -> bool {
+        let has = |scales: Scales<'_>| scales.bytes.iter().copied().any(is_e4m3_nan);
+        self.scales.is_some_and(|scales| scales.encoding == ScaleEncoding::E4M3 && has(scales))
+    }
+
+    /// The multiplier of the whole matrix. It is NaN if the kernels would miss one among the scales.
+    pub(crate) fn overall_scale(&self) -> f32 {
+        if self.has_hidden_nan() { f32::NAN } else { self.scales.map_or(1.0, |s| s.overall) }
     }
 
     #[inline(always)]
     fn stored_at(&self, output: usize, input: usize) -> (usize, usize) {
         let (row, column) = if self.transposed { (input, output) } else { (output, input) };
-        (self.rows.start + row, column)
+        (self.rows.start + row, self.columns.start + column)
     }
 }
 
@@ -158,6 +217,21 @@ impl<'a> Weights<'a> {
 #[inline(always)]
 pub(crate) fn e8m0(code: u8) -> f32 {
     if code == u8::MAX { f32::NAN } else { f32::from_bits(u32::from(code) << 23) }
+}
+
+pub(crate) fn is_e4m3_nan(code: u8) -> bool {
+    code & 0x7F == 0x7F
+}
+
+impl Encoding {
+    pub(crate) fn bits(self) -> usize {
+        match self {
+            Self::F32 => 32,
+            Self::F16 | Self::Bf16 => 16,
+            Self::Fp8 => 8,
+            Self::MxFp4 | Self::NvFp4 => 4,
+        }
+    }
 }
 
 impl fmt::Display for Encoding {

@@ -11,7 +11,9 @@ pub use model::{Files, ModelError, ModelFolder};
 pub use process::{
     LISTENING_ON, ROUTER_PORT, ServiceError, bind, listen, run, runtime, termination,
 };
-pub use settings::{Device, Dtype, Effort, Revision, Settings, Switch, default_state_dir};
+pub use settings::{
+    Device, Dtype, Effort, GpuDirect, Revision, Settings, Switch, default_state_dir,
+};
 pub use sources::{Effective, SettingsError, Sourced};
 
 pub use crate::metrics::Metrics;

@@ -86,8 +86,26 @@ pub struct Settings {
     pub device: Device,
 
     /// How many ranks share one worker's model
-    #[arg(long, value_name = "N", default_value = "1")]
-    pub tp: NonZeroUsize,
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
+    pub tp: u16,
+
+    /// The CUDA cards to use, one for each rank of each worker [default: the first ones]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', action = ArgAction::Set)]
+    pub cards: Vec<u16>,
+
+    /// Round activations to FP8 or FP4, for sm_120's faster tensor core instructions
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = false, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub block_scaled_mma: bool,
+
+    /// Whether UCX is given a card's own memory, rather than a copy on the host
+    #[arg(long, value_enum, value_name = "MODE", default_value_t = GpuDirect::Auto)]
+    pub gpudirect: GpuDirect,
+
+    /// Holds compiled CUDA kernels [default: STATE_DIR/kernels]
+    #[arg(long, value_name = "FOLDER")]
+    pub kernel_cache: Option<PathBuf>,
 
     /// Compute threads of each worker [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
@@ -101,7 +119,7 @@ pub struct Settings {
     #[arg(long, value_enum, value_name = "FORMAT")]
     pub index_dtype: Option<Dtype>,
 
-    /// Tokens in each worker's cache [default: what fits in an eighth of the memory]
+    /// Tokens in each worker's cache [default: what fits on its cards, or in an eighth of the memory]
     #[arg(long, value_name = "N")]
     pub cache_tokens: Option<NonZeroUsize>,
 
@@ -174,6 +192,15 @@ pub enum Device {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum GpuDirect {
+    Auto,
+    #[value(alias = "true")]
+    On,
+    #[value(alias = "false")]
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Dtype {
     F32,
     Bf16,
@@ -230,6 +257,10 @@ impl Settings {
         self.state_dir.clone().unwrap_or_else(default_state_dir)
     }
 
+    pub fn kernel_cache(&self) -> PathBuf {
+        self.kernel_cache.clone().unwrap_or_else(|| self.state_dir().join("kernels"))
+    }
+
     /// The value in force of a setting whose default depends on others or on the machine.
     pub(crate) fn derived(&self, name: &str) -> Option<String> {
         match name {
@@ -237,6 +268,7 @@ impl Settings {
             "threads" => Some(self.threads().to_string()),
             "index-dtype" => Some(self.index_dtype().to_possible_value()?.get_name().into()),
             "state-dir" => Some(self.state_dir().display().to_string()),
+            "kernel-cache" => Some(self.kernel_cache().display().to_string()),
             _ => None,
         }
     }

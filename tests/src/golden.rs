@@ -1,7 +1,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Output, fixture};
+use crate::{Client, Output, at_once, fixture};
 
 /// What `transformers` computed in f32 for one prompt.
 #[derive(Deserialize)]
@@ -29,7 +29,42 @@ pub fn golden_cases(model: &str) -> Vec<Case> {
     cases
 }
 
+/// Rounding flips some top-k choices, so this follows the golden tokens and bounds the median.
+pub fn check_near_goldens(client: &Client, model: &str) {
+    let mut steps = at_once(golden_cases(model), |case| case.follow(client)).concat();
+    steps.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let (median, same) = (steps[steps.len() / 2].0, steps.iter().filter(|step| step.1).count());
+    println!("{model}: median {median:.3}, the same token in {same} of {} steps", steps.len());
+    assert!(median <= 0.15 && same * 10 >= steps.len() * 9, "{model}: {median}, {same}");
+}
+
 impl Case {
+    /// How far each step's logprobs move when it follows the golden tokens, and whether it chooses
+    /// the same token. A reply is used up to the first step that does not.
+    fn follow(&self, client: &Client) -> Vec<(f64, bool)> {
+        let mut steps = Vec::new();
+        while steps.len() < self.steps.len() {
+            let (at, prompt) =
+                (steps.len(), [&self.prompt_ids[..], &self.output_ids[..steps.len()]].concat());
+            let mut request = Output::request(&prompt, self.steps.len() - at, None);
+            request["logprobs"] = 20.into();
+            let output = client.complete(&request);
+            for ((step, top), &token) in
+                self.steps[at..].iter().zip(&output.logprobs).zip(&output.tokens)
+            {
+                let found = |id| top.iter().find(|(token, _)| token == id).map(|top| top.1);
+                let pairs = step.top_ids.iter().zip(&step.top_logprobs);
+                let moved = pairs
+                    .map(|(id, wanted)| found(id).map_or(f64::MAX, |found| (found - wanted).abs()));
+                steps.push((moved.fold(0., f64::max), token == step.top_ids[0]));
+                if token != step.top_ids[0] {
+                    break;
+                }
+            }
+        }
+        steps
+    }
+
     /// Requires the same tokens, and logprobs within 1e-3. Gives the largest difference.
     pub fn check(&self, output: &Output) -> f64 {
         assert_eq!(output.tokens, self.output_ids, "{}", self.name);

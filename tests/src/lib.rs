@@ -20,7 +20,7 @@ pub use checkpoint::Checkpoint;
 pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
 pub use fleet::Fleet;
-pub use golden::{Case, Step, golden_cases};
+pub use golden::{Case, check_near_goldens, golden_cases};
 pub use sessions::Sessions;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -52,6 +52,7 @@ pub fn program(name: &str) -> Command {
             command.env_remove(name);
         }
     }
+    command.env("BATON_DEVICE", "cpu").env("BATON_KERNEL_CACHE", programs().join("kernels"));
     command
 }
 

@@ -20,11 +20,7 @@ impl Landing for Incoming {
     }
 
     fn check(pages: Exposed, expected: &[u32]) -> (Vec<u32>, Result<Verified, Exposed>) {
-        // A large room takes a while to read, and other replies must keep flowing meanwhile.
-        let Checked { checksums, pages } = match Handle::current().runtime_flavor() {
-            RuntimeFlavor::MultiThread => tokio::task::block_in_place(|| pages.check(expected)),
-            _ => pages.check(expected),
-        };
+        let Checked { checksums, pages } = blocking(|| pages.check(expected));
         (checksums, pages)
     }
 
@@ -34,5 +30,13 @@ impl Landing for Incoming {
 
     fn release(pages: Quarantined) {
         pages.release();
+    }
+}
+
+/// A large room takes a while to read, and other replies must keep flowing meanwhile.
+pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
     }
 }

@@ -1,6 +1,7 @@
 //! What a prefill worker and a decode worker have in common: an engine whose pool is on a link,
 //! and a gRPC server that reports on both.
 
+mod devices;
 mod landing;
 mod mapping;
 mod serve;
@@ -16,10 +17,11 @@ use baton_transfer::{
     Link,
     room::{Parcel, Part, Station},
 };
+pub use devices::{target, usable_cards};
 pub use landing::Incoming;
 pub use mapping::memory_of;
 pub use serve::run;
-pub use start::{StartError, cache_dtype, check_device};
+pub use start::{StartError, cache_dtype};
 use tonic::Status;
 
 pub struct Worker {
@@ -28,6 +30,8 @@ pub struct Worker {
     pub engine: Engine,
     /// `None` in a cluster without prefill workers.
     pub link: Option<Link>,
+    /// Whether pages pass through host memory on their way to and from a card.
+    staged: bool,
     pub station: Station,
     pub token: ClusterToken,
     role: Role,
@@ -48,6 +52,7 @@ impl Worker {
 }
 
 pub fn parcel_of(sealed: Vec<Sealed>) -> Parcel {
+    landing::blocking(|| Sealed::export(&sealed));
     let parts = sealed.iter().flat_map(Sealed::parts);
     let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
     Parcel { parts, hold: Arc::new(sealed) }

@@ -1,12 +1,22 @@
-//! Lends the link's memory to the engine.
+//! Lends the link's memory to the engine, or the engine's to the link.
 #![allow(unsafe_code)]
 
-use baton_engine::HostMemory;
-use baton_transfer::Link;
+use std::sync::Arc;
+
+use baton_engine::{HostMemory, PagePool};
+use baton_transfer::{Link, LinkError, Ucx};
 
 pub fn memory_of(link: &Link) -> HostMemory {
     let mapping = link.mapping();
     let (start, bytes, pinned) = (mapping.start(), mapping.bytes(), mapping.is_pinned());
     // SAFETY: the range is valid for as long as the mapping lives, and the mapping is the owner.
     unsafe { HostMemory::from_raw(start, bytes, pinned, Box::new(mapping)) }
+}
+
+/// A link on a card's own memory, which UCX must be able to reach.
+pub fn link_on(pool: &PagePool, ucx: Ucx) -> Result<Link, LinkError> {
+    let start = pool.memory().device_address().ok_or(LinkError::OutOfBounds)?;
+    // SAFETY: the pool owns this much memory there. That UCX can reach it was either asked of UCX,
+    // or vouched for by the operator with `--gpudirect on`.
+    Link::start(unsafe { ucx.register(start, pool.layout().bytes(), Arc::new(pool.clone())) }?)
 }

@@ -8,14 +8,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_engine::{Blueprint, CacheDtype, Engine, HostMemory, LoadError, Options};
+use baton_engine::{Blueprint, CacheDtype, Engine, HostMemory, LoadError, Options, Target};
 use baton_proto::{BadToken, ClusterToken, Role};
 use baton_service::{
-    Device, Dtype, Files, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
+    Dtype, Files, GpuDirect, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
 };
-use baton_transfer::{Identity, Link, LinkError, Reach, audit::AuditLog, room::Station};
+use baton_transfer::{Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station};
 
-use crate::Worker;
+use crate::{Worker, mapping};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -29,6 +29,8 @@ pub enum StartError {
     Load(#[from] LoadError),
     #[error(transparent)]
     Link(#[from] LinkError),
+    #[error(transparent)]
+    Backend(#[from] baton_kernels::BackendError),
     #[error(transparent)]
     Token(#[from] BadToken),
     #[error("cannot keep the audit log in {folder}: {source}; choose another --state-dir")]
@@ -47,7 +49,19 @@ impl Worker {
         role: Role,
         address: SocketAddr,
     ) -> Result<Self, StartError> {
+        let reach = if address.ip().is_loopback() { Reach::ThisHost } else { Reach::Network };
+        let has_rooms = role == Role::Prefill || settings.prefill > 0;
+        // Before CUDA, which starts threads.
+        let ucx = has_rooms.then(|| Ucx::start(reach)).transpose()?;
         let options = options(&settings)?;
+        let direct = match (&options.target, &ucx, settings.gpudirect) {
+            (Target::Cuda(cards), Some(ucx), GpuDirect::Auto) => {
+                ucx.reaches_cuda_memory() && cards.have_gpudirect()?
+            }
+            (Target::Cuda(_), Some(_), GpuDirect::On) => true,
+            _ => false,
+        };
+        let staged = has_rooms && !direct && matches!(options.target, Target::Cuda(_));
         let token = ClusterToken::new(settings.cluster_token.as_deref())?;
         let id = settings.worker_id.clone().unwrap_or_else(|| {
             let system = rustix::system::uname();
@@ -61,42 +75,48 @@ impl Worker {
         let model = ModelFolder::find(&settings.model, Files::All)?;
         let blueprint = Blueprint::read(model.path(), options)?;
         let model_digest = model.digest()?;
-        let reach = if address.ip().is_loopback() { Reach::ThisHost } else { Reach::Network };
-        let has_rooms = role == Role::Prefill || settings.prefill > 0;
-        let link = has_rooms.then(|| Link::start(blueprint.cache_bytes(), reach)).transpose()?;
-        let memory = match &link {
-            Some(link) => crate::mapping::memory_of(link),
-            None => HostMemory::private(blueprint.cache_bytes()).map_err(LoadError::from)?,
+        let (engine, link) = match ucx {
+            None => (load(blueprint, None, &id)?, None),
+            Some(ucx) if direct => {
+                let engine = load(blueprint, None, &id)?;
+                let link = mapping::link_on(engine.pool(), ucx)?;
+                (engine, Some(link))
+            }
+            Some(ucx) => {
+                let link = Link::start(ucx.allocate(blueprint.cache_bytes())?)?;
+                (load(blueprint, Some(mapping::memory_of(&link)), &id)?, Some(link))
+            }
         };
-        let engine = load(blueprint, memory, &id)?;
 
         let pools = engine.pool().layout().names().into_iter().map(String::from).collect();
         let identity = Identity::of_this_process(id);
         let station = Station { identity, pools, journal: Box::new(audit) };
-        Ok(Self { settings, model, engine, link, station, token, role, model_digest, metrics })
+        Ok(Self {
+            settings,
+            model,
+            engine,
+            link,
+            staged,
+            station,
+            token,
+            role,
+            model_digest,
+            metrics,
+        })
     }
 }
 
-fn load(blueprint: Blueprint, memory: HostMemory, id: &str) -> Result<Engine, LoadError> {
-    let (total, mut last_told) = (blueprint.checkpoint_bytes().max(1), Instant::now());
+fn load(blueprint: Blueprint, memory: Option<HostMemory>, id: &str) -> Result<Engine, LoadError> {
+    let mut last_told = Instant::now();
     let engine = Engine::start(blueprint, memory, &mut |done| {
         if last_told.elapsed() > PROGRESS_EVERY {
-            tracing::info!("{id} has loaded {}% of the weights", done * 100 / total);
+            tracing::info!("{id} has loaded {:.0}% of the weights", done * 100.0);
             last_told = Instant::now();
         }
     })?;
-    let (kernels, context) = (engine.device().kernels, engine.max_context());
+    let (kernels, context) = (&engine.device().kernels, engine.max_context());
     tracing::info!(kernels, context, pages = engine.pool().usage().total, "{id} is ready");
     Ok(engine)
-}
-
-pub fn check_device(device: Device) -> Result<(), StartError> {
-    match device {
-        Device::Auto | Device::Cpu => Ok(()),
-        Device::Cuda => {
-            Err(StartError::Unsupported("--device cuda: this build has no CUDA backend"))
-        }
-    }
 }
 
 pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
@@ -108,12 +128,8 @@ pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
 }
 
 fn options(settings: &Settings) -> Result<Options, StartError> {
-    check_device(settings.device)?;
-    if settings.tp.get() > 1 {
-        return Err(StartError::Unsupported("--tp must be 1: this build does not split a model"));
-    }
     Ok(Options {
-        threads: settings.threads(),
+        target: crate::target(settings)?,
         cache_dtype: cache_dtype(settings.cache_dtype),
         index_dtype: cache_dtype(settings.index_dtype()),
         cache_tokens: settings.cache_tokens.map(NonZeroUsize::get),

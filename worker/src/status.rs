@@ -22,7 +22,7 @@ impl worker_server::Worker for Worker {
             incarnation: identity.incarnation,
             fault: self.fault(),
             device: device.kind.into(),
-            kernels: device.kernels.into(),
+            kernels: format!("{}{}", device.kernels, if self.staged { ", staged" } else { "" }),
             transport: self
                 .link
                 .as_ref()

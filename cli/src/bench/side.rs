@@ -37,7 +37,11 @@ impl Journal for NoJournal {
 
 pub fn run(sends: bool, load: &Load) -> Result<(), Failure> {
     let total = usize::from(load.mib) << 20;
-    let link = Link::start(if sends { total } else { 2 * total }, Reach::Network)?;
+    let link = Link::start(baton_transfer::Ucx::start(Reach::Network)?.allocate(if sends {
+        total
+    } else {
+        2 * total
+    })?)?;
     let memory = Arc::new(baton_worker::memory_of(&link));
     baton_service::runtime(1)?.block_on(async {
         let (side, writing) = Side::connect(link)?;

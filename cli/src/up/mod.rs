@@ -1,5 +1,6 @@
 //! `baton up`: a router and its workers as processes on this machine.
 
+mod cards;
 mod daemon;
 
 use std::{
@@ -22,6 +23,12 @@ pub enum Error {
     Service(#[from] ServiceError),
     #[error(transparent)]
     Model(#[from] ModelError),
+    #[error(transparent)]
+    Backend(#[from] baton_kernels::BackendError),
+    #[error(
+        "the workers need {needed} CUDA cards, and there are {found}; see --prefill, --decode, --tp and --cards"
+    )]
+    TooFewCards { needed: usize, found: usize },
     #[error("cannot run {program}, which must be beside `baton`: {source}")]
     Spawn { program: PathBuf, source: io::Error },
     #[error("{name} did not start: {reason}")]
@@ -38,6 +45,7 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
     }
     // Found out now, rather than after a download.
     drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.api_key))?);
+    let devices = cards::share_out(&settings)?;
     ModelFolder::find(&settings.model, Files::All)?;
 
     // Children are told to die with the thread that started them, so that must be this one.
@@ -46,7 +54,7 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
     let result = runtime.block_on(async {
         let (termination, mut daemons) = (baton_service::termination()?, Vec::new());
         let result = tokio::select! {
-            result = supervise(&settings, &mut daemons) => result,
+            result = supervise(&settings, devices, &mut daemons) => result,
             () = termination => Ok(()),
         };
         // The router goes first, so that it does not report its workers lost.
@@ -61,7 +69,11 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
 }
 
 /// Returns only if the cluster cannot start.
-async fn supervise(settings: &Sourced, daemons: &mut Vec<Daemon>) -> Result<(), Error> {
+async fn supervise(
+    settings: &Sourced,
+    devices: Vec<Vec<String>>,
+    daemons: &mut Vec<Daemon>,
+) -> Result<(), Error> {
     let token = settings.cluster_token.clone();
     let token = token.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
     let launch = |role, name, flags: Vec<String>, port| {
@@ -71,10 +83,11 @@ async fn supervise(settings: &Sourced, daemons: &mut Vec<Daemon>) -> Result<(), 
         Daemon::start(Launch { role, name, arguments, port, token: token.clone() })
     };
 
-    let mut router_flags = Vec::new();
+    let (mut router_flags, mut devices) = (Vec::new(), devices.into_iter());
     for (role, count) in [("prefill", settings.prefill), ("decode", settings.decode)] {
         for name in (0..count).map(|number| format!("{role}-{number}")) {
-            let flags = vec!["--host=127.0.0.1".into(), format!("--worker-id={name}")];
+            let mut flags = devices.next().unwrap_or_default();
+            flags.extend(["--host=127.0.0.1".into(), format!("--worker-id={name}")]);
             let worker = launch(role, name, flags, 0).await?;
             router_flags.push(format!("--{role}-workers={}", worker.address));
             daemons.push(worker);

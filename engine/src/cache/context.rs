@@ -10,8 +10,16 @@ pub struct Sealed(Arc<(Block, Vec<u32>)>);
 
 impl Sealed {
     fn new(block: Block) -> Self {
-        let checksums = block.pool.checksums(&Vec::from_iter(block.extents()));
+        let checksums = block.pool.memory().checksums(&Extent::ranges(block.extents()));
         Self(Arc::new((block, checksums)))
+    }
+
+    /// Puts the bytes where the link reads them.
+    pub fn export(all: &[Self]) {
+        if let Some(Self(first)) = all.first() {
+            let extents = all.iter().flat_map(|sealed| sealed.0.0.extents());
+            first.0.pool.memory().export(&Extent::ranges(extents));
+        }
     }
 
     /// Each part, with the CRC that it had when it was sealed.

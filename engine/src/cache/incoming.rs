@@ -1,6 +1,6 @@
 //! Pages that a peer writes.
 
-use super::Reserved;
+use super::{Extent, Reserved};
 
 /// Pages whose addresses a peer has been given. Dropping them quarantines them for good.
 pub struct Exposed(Option<Reserved>);
@@ -28,11 +28,15 @@ impl Reserved {
 }
 
 impl Exposed {
-    /// Compares every part with `expected`, which is in the order of [`Reserved::extents`].
+    /// Compares every part, on every rank, with `expected`, which is in the order of [`Reserved::extents`].
     ///
     /// The writer must have flushed, and must not write again unless it is asked to.
     pub fn check(mut self, expected: &[u32]) -> Checked {
-        let measure = |pages: &Reserved| pages.state.pool.checksums(&pages.extents());
+        let measure = |pages: &Reserved| {
+            let (memory, ranges) = (pages.state.pool.memory(), Extent::ranges(pages.extents()));
+            memory.import(&ranges);
+            memory.verify(&ranges, expected)
+        };
         let checksums = self.0.as_ref().map(measure).unwrap_or_default();
         let intact = self.0.take_if(|_| checksums == expected);
         let pages = intact.map(|pages| Verified { pages, checksums: expected.into() }).ok_or(self);

@@ -70,6 +70,12 @@ pub struct Extent {
     pub bytes: Range<usize>,
 }
 
+impl Extent {
+    pub fn ranges(extents: impl IntoIterator<Item = Self>) -> Vec<Range<usize>> {
+        extents.into_iter().map(|extent| extent.bytes).collect()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Layout {
     spec: CacheSpec,

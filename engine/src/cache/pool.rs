@@ -1,8 +1,8 @@
 //! Hands out pages and state slots, each to one owner, and takes them back when it drops them.
 
-use std::{collections::BTreeSet, ops::Range, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
-use baton_kernels::CacheMemory;
+use baton_kernels::Replicas;
 use parking_lot::Mutex;
 
 use super::layout::{Extent, Kind, Layout};
@@ -59,7 +59,7 @@ struct Books {
 
 struct Shared {
     layout: Layout,
-    memory: Arc<dyn CacheMemory>,
+    memory: Replicas,
     blank_byte: u8,
     books: Mutex<Books>,
 }
@@ -84,7 +84,7 @@ pub struct Reserved {
 }
 
 impl PagePool {
-    pub fn new(layout: Layout, memory: Arc<dyn CacheMemory>, blank_byte: u8) -> Self {
+    pub fn new(layout: Layout, memory: Replicas, blank_byte: u8) -> Self {
         Self(Arc::new(Shared { layout, memory, blank_byte, books: Mutex::default() }))
     }
 
@@ -132,9 +132,8 @@ impl PagePool {
         }
     }
 
-    pub(super) fn checksums(&self, extents: &[Extent]) -> Vec<u32> {
-        let ranges: Vec<Range<usize>> = extents.iter().map(|extent| extent.bytes.clone()).collect();
-        self.0.memory.checksums(&ranges)
+    pub fn memory(&self) -> &Replicas {
+        &self.0.memory
     }
 
     pub(super) fn count_quarantined(&self, change: isize) {
@@ -183,10 +182,10 @@ impl Reserved {
 
 #[cfg(test)]
 impl PagePool {
-    pub(crate) fn tiny(pages: usize, slots: usize) -> (Self, Arc<dyn CacheMemory>) {
+    pub(crate) fn tiny(pages: usize, slots: usize) -> (Self, Arc<dyn baton_kernels::CacheMemory>) {
         let layout = Layout::tiny(pages as u8, slots as u8).unwrap();
         let memory = Arc::new(baton_kernels::HostMemory::private(layout.bytes()).unwrap());
-        (Self::new(layout, memory.clone(), 0), memory)
+        (Self::new(layout, Replicas::single(memory.clone()), 0), memory)
     }
 }
 

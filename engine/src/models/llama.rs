@@ -1,5 +1,7 @@
 //! The Llama family: grouped-query attention and a gated MLP in every layer.
 
+use std::ops::Range;
+
 use baton_kernels::{Allocator, Backend, Paged, Pairing, Rope, RowFormat};
 use serde::Deserialize;
 
@@ -61,6 +63,10 @@ impl Config {
         CacheSpec { page_tokens: 16, pools: vec![pool("k"), pool("v")], state: Vec::new() }
     }
 
+    pub fn can_split(&self, ranks: usize) -> bool {
+        self.kv_heads.is_multiple_of(ranks) && ranks <= self.keys.intermediate_size
+    }
+
     fn query_width(&self) -> usize {
         self.outline.num_attention_heads * self.head_width
     }
@@ -73,6 +79,34 @@ impl Config {
 struct Linear<A: Allocator> {
     matrix: A::Matrix,
     bias: Option<A::Vector>,
+}
+
+impl<A: Allocator> Linear<A> {
+    /// A map to this rank's outputs.
+    fn spreading(
+        loader: &mut Loader<'_, A>,
+        name: &str,
+        shape: [usize; 2],
+        own: Range<usize>,
+        biased: bool,
+    ) -> Result<Self, LoadError> {
+        let matrix = loader.outputs(name, shape, own.clone())?;
+        let bias = biased.then(|| loader.part_of_vector(&format!("{name}.bias"), &shape[..1], own));
+        Ok(Self { matrix, bias: bias.transpose()? })
+    }
+
+    /// A map from this rank's inputs. The sum over ranks must have the bias once.
+    fn gathering(
+        loader: &mut Loader<'_, A>,
+        name: &str,
+        shape: [usize; 2],
+        own: Range<usize>,
+        biased: bool,
+    ) -> Result<Self, LoadError> {
+        let (matrix, biased) = (loader.inputs(name, shape, own)?, biased && loader.rank.index == 0);
+        let bias = biased.then(|| loader.vector(&format!("{name}.bias"), &shape[..1]));
+        Ok(Self { matrix, bias: bias.transpose()? })
+    }
 }
 
 /// Applies several linear maps to one input.
@@ -113,19 +147,32 @@ impl<A: Allocator> Layer<A> {
         let Outline { hidden_size: hidden, attention_bias, .. } = config.outline;
         let Keys { intermediate_size: inner, mlp_bias, .. } = config.keys;
         let at = format!("model.layers.{layer}");
-        let mut linear = |name: &str, outputs, inputs, biased: bool| {
-            let matrix = loader.matrix(&format!("{at}.{name}"), outputs, inputs)?;
-            let bias = biased.then(|| loader.vector(&format!("{at}.{name}.bias"), &[outputs]));
-            Ok::<_, LoadError>(Linear { matrix, bias: bias.transpose()? })
+        let (queries, cached) = (config.query_width(), config.kv_width());
+        let (heads, channels) = (loader.rank.share(queries), loader.rank.channels(inner));
+        let mut attention = |name, outputs, own| {
+            let name = format!("{at}.self_attn.{name}");
+            Linear::spreading(loader, &name, [outputs, hidden], own, attention_bias)
+        };
+        // Every rank caches every head, so that their caches are alike.
+        let (key, value) =
+            (attention("k_proj", cached, 0..cached)?, attention("v_proj", cached, 0..cached)?);
+        let query = attention("q_proj", queries, heads.clone())?;
+        let mut mlp = |name| {
+            let name = format!("{at}.mlp.{name}");
+            Linear::spreading(loader, &name, [inner, hidden], channels.clone(), mlp_bias)
+        };
+        let (gate, up) = (mlp("gate_proj")?, mlp("up_proj")?);
+        let mut gathering = |name, inputs, own, biased| {
+            Linear::gathering(loader, &format!("{at}.{name}"), [hidden, inputs], own, biased)
         };
         Ok(Self {
-            query: linear("self_attn.q_proj", config.query_width(), hidden, attention_bias)?,
-            key: linear("self_attn.k_proj", config.kv_width(), hidden, attention_bias)?,
-            value: linear("self_attn.v_proj", config.kv_width(), hidden, attention_bias)?,
-            output: linear("self_attn.o_proj", hidden, config.query_width(), attention_bias)?,
-            gate: linear("mlp.gate_proj", inner, hidden, mlp_bias)?,
-            up: linear("mlp.up_proj", inner, hidden, mlp_bias)?,
-            down: linear("mlp.down_proj", hidden, inner, mlp_bias)?,
+            query,
+            key,
+            value,
+            output: gathering("self_attn.o_proj", queries, heads, attention_bias)?,
+            gate,
+            up,
+            down: gathering("mlp.down_proj", inner, channels, mlp_bias)?,
             attention_norm: loader.gain(&format!("{at}.input_layernorm"), hidden)?,
             mlp_norm: loader.gain(&format!("{at}.post_attention_layernorm"), hidden)?,
             keys: layout.paged(KEYS, layer),
@@ -138,6 +185,8 @@ pub struct Llama<A: Allocator> {
     layers: Vec<Layer<A>>,
     frequencies: A::Vector,
     rope: Rope,
+    /// The cached heads that this rank's queries read.
+    kv_heads: Range<usize>,
     eps: f32,
     normed: A::Rows,
     update: A::Rows,
@@ -162,6 +211,9 @@ impl<A: Allocator> Llama<A> {
             (0..outline.num_hidden_layers).map(|at| Layer::load(config, loader, layout, at));
         let layers = layers.collect::<Result<_, _>>()?;
         let frequencies = loader.device.vector(&config.rotary.frequencies(*head_width))?;
+        let rank = loader.rank;
+        let (queries, inner) =
+            (config.query_width() / rank.count, rank.channels(keys.intermediate_size).len());
         let mut rows = |width| loader.device.rows(tokens, width);
         Ok(Self {
             layers,
@@ -172,16 +224,17 @@ impl<A: Allocator> Llama<A> {
                 pairing: Pairing::Halves,
                 backwards: false,
             },
+            kv_heads: rank.share(config.kv_heads),
             eps: outline.rms_norm_eps,
             normed: rows(outline.hidden_size)?,
             update: rows(outline.hidden_size)?,
             angles: rows(*head_width)?,
-            query: rows(config.query_width())?,
+            query: rows(queries)?,
             key: rows(config.kv_width())?,
             value: rows(config.kv_width())?,
-            attended: rows(config.query_width())?,
-            gate: rows(keys.intermediate_size)?,
-            up: rows(keys.intermediate_size)?,
+            attended: rows(queries)?,
+            gate: rows(inner)?,
+            up: rows(inner)?,
         })
     }
 }
@@ -209,9 +262,12 @@ impl<B: Backend> Llama<B> {
             if pass.ends_with_cache() {
                 return;
             }
-            pass.attend(query, layer.keys, layer.values, attended);
+            let [keys, values] =
+                [layer.keys, layer.values].map(|all| all.narrowed(self.kv_heads.clone()));
+            pass.attend(query, keys, values, attended);
             pass.trace("attention", attended);
             project(pass, attended, [(&layer.output, update)]);
+            pass.sum_ranks(update);
             pass.trace("attention output", update);
             pass.add(residual, update);
 
@@ -220,6 +276,7 @@ impl<B: Backend> Llama<B> {
             project(pass, normed, [(&layer.gate, gate), (&layer.up, up)]);
             pass.swiglu(gate, up, f32::INFINITY);
             project(pass, gate, [(&layer.down, update)]);
+            pass.sum_ranks(update);
             pass.trace("mlp", update);
             pass.add(residual, update);
             pass.trace("residual", residual);

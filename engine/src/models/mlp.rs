@@ -1,10 +1,10 @@
 //! The feed-forward half of a layer with experts: one unit for all tokens, and routed ones.
 
-use baton_kernels::{Allocator, Backend, BackendError, Choice, Routing, Scoring, Unit};
+use baton_kernels::{Allocator, Backend, BackendError, Choice, Experts, Routing, Scoring};
 use serde::Deserialize;
 
 use super::{Pass, size};
-use crate::{LoadError, checkpoint::JsonFile, loader::Loader};
+use crate::{LoadError, checkpoint::JsonFile, loader::Loader, rank::Rank};
 
 #[derive(Deserialize)]
 pub struct Config {
@@ -27,7 +27,10 @@ pub struct Config {
 pub type Names = [&'static str; 3];
 
 pub struct Mlp<A: Allocator> {
-    shared: Unit<A>,
+    /// Of this rank's channels of the unit for all tokens.
+    gate: A::Matrix,
+    up: A::Matrix,
+    down: A::Matrix,
     routed: Option<Routed<A>>,
     limit: f32,
 }
@@ -35,7 +38,8 @@ pub struct Mlp<A: Allocator> {
 struct Routed<A: Allocator> {
     router: A::Matrix,
     routing: Routing<A>,
-    experts: Vec<Unit<A>>,
+    /// `None` where there are more ranks than experts.
+    experts: Option<Experts<A>>,
 }
 
 pub struct Buffers<A: Allocator> {
@@ -66,9 +70,11 @@ impl Config {
     pub fn buffers<A: Allocator>(
         &self,
         device: &mut A,
+        rank: Rank,
         tokens: usize,
         inner: usize,
     ) -> Result<Buffers<A>, BackendError> {
+        let inner = rank.channels(inner).len();
         Ok(Buffers {
             gate: device.rows(tokens, inner)?,
             up: device.rows(tokens, inner)?,
@@ -81,11 +87,17 @@ impl Config {
         &self,
         loader: &mut Loader<'_, A>,
         at: &str,
-        names: Names,
+        [gate, up, down]: Names,
         inner: usize,
     ) -> Result<Mlp<A>, LoadError> {
-        let limit = self.swiglu_limit.unwrap_or(f32::INFINITY);
-        Ok(Mlp { shared: self.unit(loader, at, names, inner)?, routed: None, limit })
+        let (own, hidden) = (loader.rank.channels(inner), self.hidden_size);
+        Ok(Mlp {
+            gate: loader.outputs(&format!("{at}.{gate}"), [inner, hidden], own.clone())?,
+            up: loader.outputs(&format!("{at}.{up}"), [inner, hidden], own.clone())?,
+            down: loader.inputs(&format!("{at}.{down}"), [hidden, inner], own)?,
+            routed: None,
+            limit: self.swiglu_limit.unwrap_or(f32::INFINITY),
+        })
     }
 
     pub fn load_routed<A: Allocator>(
@@ -97,10 +109,8 @@ impl Config {
         choice: Choice<A>,
     ) -> Result<Mlp<A>, LoadError> {
         let router =
-            loader.matrix(&format!("{at}.gate"), self.n_routed_experts, self.hidden_size)?;
-        let expert =
-            |e| self.unit(loader, &format!("{at}.experts.{e}"), names, self.moe_intermediate_size);
-        let experts = (0..self.n_routed_experts).map(expert).collect::<Result<_, _>>()?;
+            loader.deciding(&format!("{at}.gate"), self.n_routed_experts, self.hidden_size)?;
+        let experts = self.experts(loader, at, names)?;
         let (normalised, factor) = (self.norm_topk_prob != Some(false), self.routed_scaling_factor);
         let routed =
             Routed { router, routing: Routing { scoring, choice, normalised, factor }, experts };
@@ -109,18 +119,28 @@ impl Config {
         Ok(Mlp { routed: Some(routed), ..shared })
     }
 
-    fn unit<A: Allocator>(
+    fn experts<A: Allocator>(
         &self,
         loader: &mut Loader<'_, A>,
         at: &str,
         [gate, up, down]: Names,
-        inner: usize,
-    ) -> Result<Unit<A>, LoadError> {
-        Ok(Unit {
-            gate: loader.matrix(&format!("{at}.{gate}"), inner, self.hidden_size)?,
-            up: loader.matrix(&format!("{at}.{up}"), inner, self.hidden_size)?,
-            down: loader.matrix(&format!("{at}.{down}"), self.hidden_size, inner)?,
-        })
+    ) -> Result<Option<Experts<A>>, LoadError> {
+        let own = loader.rank.share(self.n_routed_experts);
+        if own.is_empty() {
+            return Ok(None);
+        }
+        let (inner, hidden) = (self.moe_intermediate_size, self.hidden_size);
+        let mut stack = |name, outputs, inputs| {
+            let matrix = |e| loader.matrix(&format!("{at}.experts.{e}.{name}"), outputs, inputs);
+            let matrices = own.clone().map(matrix).collect::<Result<_, _>>()?;
+            Ok::<_, LoadError>(loader.device.stack(matrices)?)
+        };
+        Ok(Some(Experts {
+            first: own.start,
+            gate: stack(gate, inner, hidden)?,
+            up: stack(up, inner, hidden)?,
+            down: stack(down, hidden, inner)?,
+        }))
     }
 }
 
@@ -136,10 +156,10 @@ impl<B: Backend> Mlp<B> {
         b: &mut Buffers<B>,
         out: &mut B::Rows,
     ) {
-        pass.matmul(input, &mut [(&self.shared.gate, &mut b.gate), (&self.shared.up, &mut b.up)]);
+        pass.matmul(input, &mut [(&self.gate, &mut b.gate), (&self.up, &mut b.up)]);
         pass.swiglu(&mut b.gate, &b.up, self.limit);
-        pass.matmul(&b.gate, &mut [(&self.shared.down, out)]);
-        if let Some(Routed { router, routing, experts }) = &self.routed {
+        pass.matmul(&b.gate, &mut [(&self.down, out)]);
+        if let Some(Routed { router, routing, experts: Some(experts) }) = &self.routed {
             pass.trace("shared expert", out);
             pass.matmul(input, &mut [(router, &mut b.weights)]);
             pass.trace("router", &b.weights);
@@ -147,6 +167,7 @@ impl<B: Backend> Mlp<B> {
             pass.trace_picks("expert choice", &b.picks);
             pass.add_experts(input, (&b.picks, &b.weights), experts, self.limit, out);
         }
+        pass.sum_ranks(out);
         pass.trace("mlp", out);
     }
 }

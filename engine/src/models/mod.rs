@@ -7,7 +7,7 @@ mod pass;
 mod rope;
 mod v4;
 
-use baton_kernels::{Allocator, Backend};
+use baton_kernels::{Allocator, Backend, Shapes};
 pub use pass::Pass;
 use serde::Deserialize;
 
@@ -66,6 +66,8 @@ pub struct Model<A: Allocator> {
     embedding: A::Matrix,
     trunk: Trunk<A>,
     norm: A::Vector,
+    /// Only the first rank finds logits.
+    leads: bool,
     /// Absent when the embedding serves as the head.
     head: Option<A::Matrix>,
     eps: f32,
@@ -104,6 +106,35 @@ impl Architecture {
         Ok(Self { outline, family })
     }
 
+    /// Refuses a number of ranks that the model cannot be split over.
+    pub fn check_ranks(&self, ranks: usize) -> Result<(), LoadError> {
+        let works = |&ranks: &usize| match &self.family {
+            Family::Llama(config) => config.can_split(ranks),
+            Family::V4(config) => config.can_split(ranks),
+            Family::Glm(config) => config.can_split(ranks),
+        };
+        if works(&ranks) {
+            return Ok(());
+        }
+        Err(LoadError::Ranks {
+            ranks,
+            working: (1..=self.outline.num_attention_heads).filter(works).collect(),
+        })
+    }
+
+    /// The sizes that a device compiles kernels for.
+    pub fn shapes(&self, options: &Options) -> Shapes {
+        let pools = self.cache(options).pools;
+        let (keys, index_keys) = (pools[0].row, pools[1].row);
+        match &self.family {
+            Family::Llama(_) => Shapes { keys, value_width: keys.width, index_keys: None },
+            Family::V4(_) => Shapes { keys, value_width: keys.width, index_keys: Some(index_keys) },
+            Family::Glm(config) => {
+                Shapes { keys, value_width: config.keys.kv_lora_rank, index_keys: Some(index_keys) }
+            }
+        }
+    }
+
     pub fn cache(&self, options: &Options) -> CacheSpec {
         match &self.family {
             Family::Llama(config) => config.cache(options),
@@ -124,7 +155,7 @@ impl Architecture {
             Family::V4(_) => ["embed", "norm", "head"],
             Family::Llama(_) | Family::Glm(_) => ["model.embed_tokens", "model.norm", "lm_head"],
         };
-        let tokens = capacity.tokens;
+        let (tokens, leads) = (capacity.tokens, loader.rank.index == 0);
         Ok(Model {
             embedding: loader.matrix(embedding, vocab_size, hidden_size)?,
             trunk: match &self.family {
@@ -135,13 +166,14 @@ impl Architecture {
                 Family::Glm(c) => Trunk::Glm(glm::Glm::load(c, loader, layout, tokens)?.into()),
             },
             norm: loader.gain(norm, hidden_size)?,
-            head: (!tie_word_embeddings)
+            leads,
+            head: (leads && !tie_word_embeddings)
                 .then(|| loader.matrix(head, vocab_size, hidden_size))
                 .transpose()?,
             eps: rms_norm_eps,
             hidden: loader.device.rows(tokens, hidden_size)?,
             outputs: loader.device.rows(capacity.sequences, hidden_size)?,
-            logits: loader.device.rows(capacity.sequences, vocab_size)?,
+            logits: loader.device.rows(if leads { capacity.sequences } else { 1 }, vocab_size)?,
         })
     }
 }
@@ -157,7 +189,7 @@ impl<B: Backend> Model<B> {
             Trunk::Glm(trunk) => trunk.forward(pass, &mut self.hidden),
         }
         pass.leave_layers();
-        if !pass.ends_with_cache() {
+        if self.leads && !pass.ends_with_cache() {
             pass.select_outputs(&self.hidden, &mut self.outputs);
             pass.rms_norm(&self.outputs, &self.norm, self.eps, &mut self.hidden);
             let head = self.head.as_ref().unwrap_or(&self.embedding);

@@ -12,7 +12,7 @@ use super::{
     simd::vectorize,
     threads::Scattered,
 };
-use crate::{Choice, Routing, Scoring, Unit};
+use crate::{Choice, Experts, Routing, Scoring};
 
 /// Above this, softplus is its argument to within f32's precision.
 const SOFTPLUS_LINEAR: f32 = 20.0;
@@ -76,23 +76,24 @@ impl Scoring {
     }
 }
 
-/// Every pair of a token and one of its experts, in the order of the experts.
-struct Visits<'a> {
+/// Every pair of a token and one of its experts that is here, in the order of the experts.
+struct Visits {
     /// The expert and the token of each.
     pairs: Vec<(u32, usize)>,
-    /// Each expert that is visited, and its stretch of `pairs`.
-    runs: Vec<(&'a Unit<Cpu>, Range<usize>)>,
+    /// Each expert that is visited, by its place in the stacks, and its stretch of `pairs`.
+    runs: Vec<(usize, Range<usize>)>,
 }
 
-impl<'a> Visits<'a> {
-    fn new(picks: &Picks, tokens: usize, experts: &'a [Unit<Cpu>]) -> Self {
+impl Visits {
+    fn new(picks: &Picks, tokens: usize, here: Range<usize>) -> Self {
         let of_token = |token| picks.list(token).into_iter().flatten().map(move |&e| (e, token));
         let mut pairs: Vec<_> = (0..tokens).flat_map(of_token).collect();
+        pairs.retain(|&(expert, _)| here.contains(&(expert as usize)));
         pairs.sort_unstable();
         let mut end = 0;
         let runs = pairs.chunk_by(|a, b| a.0 == b.0).map(|run| {
             end += run.len();
-            (&experts[run[0].0 as usize], end - run.len()..end)
+            (run[0].0 as usize - here.start, end - run.len()..end)
         });
         Self { runs: runs.collect(), pairs }
     }
@@ -104,12 +105,12 @@ impl<'a> Visits<'a> {
     fn products<'b>(
         &'b self,
         staged: &'b [f32],
-        matrix_of: fn(&Unit<Cpu>) -> &Matrix,
+        matrices: &'b [Matrix],
         out: &'b mut [f32],
     ) -> impl Iterator<Item = Product<'b>> {
         let out = Scattered::new(out);
         self.runs.iter().map(move |(expert, run)| {
-            let matrix = matrix_of(expert);
+            let matrix = &matrices[*expert];
             let input = &staged[run.start * matrix.inputs..run.end * matrix.inputs];
             Product {
                 input,
@@ -126,39 +127,30 @@ pub fn add(
     cpu: &mut Cpu,
     input: &Rows,
     (picks, weights): (&Picks, &Rows),
-    experts: &[Unit<Cpu>],
+    Experts { first, gate, up, down }: &Experts<Cpu>,
     limit: f32,
     out: &mut Rows,
 ) {
     let (Cpu { isa, threads, staging, .. }, visits) =
-        (cpu, Visits::new(picks, input.len(), experts));
-    let (isa, count, width, inner) =
-        (*isa, visits.pairs.len(), input.width(), experts[0].up.outputs);
-    assert!(
-        experts
-            .iter()
-            .all(|e| [e.gate.outputs, e.up.outputs, e.down.outputs] == [inner, inner, width])
-    );
+        (cpu, Visits::new(picks, input.len(), *first..first + up.len()));
+    let (isa, count, width, inner) = (*isa, visits.pairs.len(), input.width(), up[0].outputs);
+    assert_eq!([gate[0].outputs, down[0].outputs], [inner, width]);
     let [staged, gates, ups, results] =
         staging.carve([width.max(inner), inner, inner, width].map(|wide| count * wide));
 
     interleave(isa, threads, visits.stretches(), width, |at| input.row(visits.pairs[at].1), staged);
-    let products = visits.products(staged, |expert| &expert.gate, gates);
-    let products = products.chain(visits.products(staged, |expert| &expert.up, ups));
+    let products = visits.products(staged, gate, gates);
+    let products = products.chain(visits.products(staged, up, ups));
     multiply(isa, threads, &Vec::from_iter(products));
     threads.for_rows(gates, inner, |at, gate, _| {
         vectorize!(isa, |_| pointwise::swiglu(gate, &ups[at * inner..][..inner], limit));
     });
     interleave(isa, threads, visits.stretches(), inner, |at| &gates[at * inner..], staged);
-    multiply(
-        isa,
-        threads,
-        &Vec::from_iter(visits.products(staged, |expert| &expert.down, results)),
-    );
+    multiply(isa, threads, &Vec::from_iter(visits.products(staged, down, results)));
 
     threads.for_rows(out.resize(input.len()), width, |token, out, _| {
         for &expert in picks.list(token).unwrap_or_default() {
-            let at = visits.pairs.partition_point(|&pair| pair < (expert, token));
+            let Ok(at) = visits.pairs.binary_search(&(expert, token)) else { continue };
             let (result, weight) =
                 (&results[at * width..][..width], weights.row(token)[expert as usize]);
             vectorize!(isa, |_| pointwise::add_scaled(out, result, weight));

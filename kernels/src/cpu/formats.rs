@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::simd::{Simd, first};
-use crate::Weights;
+use crate::{Weights, weights::is_e4m3_nan};
 
 pub const PANEL: usize = 32;
 pub const HALF_PANEL: usize = PANEL / 2;
@@ -139,10 +139,6 @@ impl<const E4M3_SCALES: bool> Format for Fp4<E4M3_SCALES> {
         let overall = simd.splat(overall * E4M3_SHORTFALL);
         Some([simd.mul(simd.e4m3s(low), overall), simd.mul(simd.e4m3s(high), overall)])
     }
-}
-
-pub fn is_e4m3_nan(code: u8) -> bool {
-    code & 0x7F == 0x7F
 }
 
 /// The values of the weights that [`Format::unpack`] names.

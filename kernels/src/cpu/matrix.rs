@@ -6,11 +6,11 @@
 use memmap2::{Advice, MmapMut};
 
 use super::{
-    formats::{Format, HALF_PANEL, PANEL, is_e4m3_nan, widen, with_format},
+    formats::{Format, HALF_PANEL, PANEL, widen, with_format},
     simd::Simd,
     threads::Threads,
 };
-use crate::{BackendError, Encoding, ScaleEncoding, Scales, Weights, memory::anonymous};
+use crate::{BackendError, Encoding, Weights, memory::anonymous};
 
 pub struct Matrix {
     pub(super) outputs: usize,
@@ -35,7 +35,7 @@ impl Matrix {
         threads.for_chunks(&mut panels, panel_bytes, 1, |panel, to, _| {
             with_format!(encoding, |F| pack_panel::<F>(weights, panel * PANEL, run, to));
         });
-        let overall_scale = weights.scales.map_or(1.0, overall_scale);
+        let overall_scale = weights.overall_scale();
         Ok(Self { outputs, inputs, encoding, run, overall_scale, panel_bytes, panels })
     }
 
@@ -73,12 +73,6 @@ impl Matrix {
             }
         });
     }
-}
-
-/// The kernels widen an E4M3 NaN as a number, so a scale that is one spoils the whole matrix.
-fn overall_scale(Scales { encoding, bytes, overall, .. }: Scales<'_>) -> f32 {
-    let spoilt = encoding == ScaleEncoding::E4M3 && bytes.iter().copied().any(is_e4m3_nan);
-    if spoilt { f32::NAN } else { overall }
 }
 
 fn pack_panel<F: Format>(weights: &Weights<'_>, first_output: usize, run: usize, to: &mut [u8]) {

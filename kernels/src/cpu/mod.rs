@@ -4,6 +4,7 @@ mod block;
 mod codec;
 mod compress;
 mod dense;
+mod exchange;
 mod experts;
 mod formats;
 mod latent;
@@ -28,6 +29,7 @@ use std::{ops::Range, sync::Arc};
 
 use self::{
     dense::Dense,
+    exchange::Exchange,
     matrix::Matrix,
     picks::Picks,
     rows::Rows,
@@ -36,8 +38,8 @@ use self::{
     threads::Threads,
 };
 use crate::{
-    Allocator, Backend, BackendError, Batch, CacheMemory, Carry, Device, Draw, HostMemory, Latent,
-    Mixer, NotFinite, Paged, Rope, Routing, Sampled, Unit, Weights, Window,
+    Allocator, Backend, BackendError, Batch, CacheMemory, Carry, Device, Draw, Experts, HostMemory,
+    Latent, Mixer, NotFinite, Paged, Rope, Routing, Sampled, Weights, Window,
 };
 
 pub struct Cpu {
@@ -47,6 +49,7 @@ pub struct Cpu {
     memory: Arc<HostMemory>,
     staging: Scratch,
     runs: Vec<Range<usize>>,
+    exchange: Exchange,
 }
 
 impl Cpu {
@@ -58,7 +61,25 @@ impl Cpu {
             memory: Arc::new(HostMemory::private(0)?),
             staging: Scratch::default(),
             runs: Vec::new(),
+            exchange: Exchange::default(),
         })
+    }
+
+    /// Backends that sum with each other, and share `threads` between them.
+    pub fn ranks(count: usize, threads: usize) -> Result<Vec<Self>, BackendError> {
+        let rank = |exchange| Ok(Self { exchange, ..Self::new((threads / count).max(1))? });
+        Exchange::among(count).into_iter().map(rank).collect()
+    }
+
+    /// Uses none of the processor's own vectors.
+    pub(crate) fn portable(threads: usize) -> Result<Self, BackendError> {
+        Ok(Self { isa: Isa::Portable, ..Self::new(threads)? })
+    }
+
+    /// Takes `memory` as the cache.
+    pub fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory> {
+        self.memory = Arc::new(memory);
+        self.memory.clone()
     }
 }
 
@@ -73,12 +94,22 @@ macro_rules! each_row {
 
 impl Allocator for Cpu {
     type Matrix = Matrix;
+    type Stack = Vec<Matrix>;
+    type Exact = Matrix;
     type Vector = Box<[f32]>;
     type Rows = Rows;
     type Picks = Picks;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
         Matrix::pack(weights, &mut self.threads)
+    }
+
+    fn stack(&mut self, matrices: Vec<Matrix>) -> Result<Vec<Matrix>, BackendError> {
+        Ok(matrices)
+    }
+
+    fn exact(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
+        self.matrix(weights)
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Box<[f32]>, BackendError> {
@@ -100,12 +131,11 @@ impl Allocator for Cpu {
 
 impl Backend for Cpu {
     fn device(&self) -> Device {
-        Device { kind: "cpu", kernels: self.isa.name() }
+        Device { kind: "cpu", arithmetic: "cpu".into(), kernels: self.isa.name().into() }
     }
 
-    fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory> {
-        self.memory = Arc::new(memory);
-        self.memory.clone()
+    fn allocate_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>, BackendError> {
+        Ok(self.adopt(HostMemory::private(bytes)?))
     }
 
     fn begin(&mut self, batch: &Batch) {
@@ -123,7 +153,7 @@ impl Backend for Cpu {
         matmul::matmul(self.isa, &mut self.threads, &mut self.staging, input, products);
     }
 
-    fn matmul_groups(&mut self, input: &Rows, groups: &[Matrix], out: &mut Rows) {
+    fn matmul_groups(&mut self, input: &Rows, groups: &Vec<Matrix>, out: &mut Rows) {
         matmul::matmul_groups(self.isa, &mut self.threads, &mut self.staging, input, groups, out);
     }
 
@@ -150,6 +180,10 @@ impl Backend for Cpu {
 
     fn add(&mut self, rows: &mut Rows, other: &Rows) {
         each_row!(self, rows, other.len(), |at, row| pointwise::add(row, other.row(at)));
+    }
+
+    fn sum_ranks(&mut self, rows: &mut Rows) {
+        self.exchange.sum(rows.resize(rows.len()));
     }
 
     fn add_bias(&mut self, rows: &mut Rows, bias: &Box<[f32]>) {
@@ -198,6 +232,7 @@ impl Backend for Cpu {
         numbers: &mut Rows,
         out: &mut Rows,
     ) {
+        self.matmul(from, &mut [(&mixer.projection, numbers)]);
         let count = from.width() / out.width();
         each_row!(self, numbers, from.len(), |at, row| streams::weigh(
             from.row(at),
@@ -255,7 +290,7 @@ impl Backend for Cpu {
         &mut self,
         input: &Rows,
         routes: (&Picks, &Rows),
-        experts: &[Unit<Self>],
+        experts: &Experts<Self>,
         limit: f32,
         out: &mut Rows,
     ) {
@@ -284,6 +319,15 @@ impl Backend for Cpu {
         each_row!(self, out, outputs.len(), |at, row| row.copy_from_slice(input.row(outputs[at])));
     }
 
+    fn write(&mut self, values: &[f32], rows: &mut Rows) -> Result<(), BackendError> {
+        rows.resize(values.len() / rows.width()).copy_from_slice(values);
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<(), BackendError> {
+        self.exchange.check()
+    }
+
     fn read(&mut self, rows: &Rows) -> Result<Vec<f32>, BackendError> {
         Ok(rows.values().into())
     }
@@ -297,6 +341,7 @@ impl Backend for Cpu {
         logits: &Rows,
         draws: &[Draw],
     ) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
+        self.finish()?;
         let (isa, mut results) = (self.isa, vec![Err(NotFinite); draws.len()]);
         self.threads.for_each(&mut results, |at, result, scratch| {
             *result = vectorize!(isa, |_| sample::sample(logits.row(at), &draws[at], scratch));

@@ -47,33 +47,32 @@ fn with_f32_caches_each_tiny_model_gives_its_golden_tokens_and_logprobs() {
     }
 }
 
-/// Rounding flips some top-k choices, so this follows the golden tokens and bounds the median.
 #[test]
 fn with_bf16_caches_each_tiny_model_stays_near_its_goldens() {
     for model in TINY_MODELS {
-        let cluster = Cluster::up(&fixture(model), "");
-        let steps = at_once(golden_cases(model), |case| {
-            let forced = |(at, step): (usize, &Step)| {
-                let mut request = Output::request(
-                    &[&case.prompt_ids[..], &case.output_ids[..at]].concat(),
-                    1,
-                    None,
-                );
-                request["logprobs"] = 20.into();
-                let output = cluster.complete(&request);
-                let found =
-                    |id| output.logprobs[0].iter().find(|(token, _)| token == id).map(|top| top.1);
-                let pairs = step.top_ids.iter().zip(&step.top_logprobs);
-                let moved = pairs
-                    .map(|(id, wanted)| found(id).map_or(f64::MAX, |found| (found - wanted).abs()));
-                (moved.fold(0., f64::max), output.tokens[0] == step.top_ids[0])
-            };
-            case.steps.iter().enumerate().map(forced).collect::<Vec<_>>()
+        check_near_goldens(&Cluster::up(&fixture(model), ""), model);
+    }
+}
+
+/// GLM-5.2's eight experts do not divide over its three ranks.
+#[test]
+fn split_over_ranks_each_model_gives_its_f32_goldens() {
+    let tiny = TINY_MODELS
+        .map(|model| (model, fixture(model), if model.starts_with("glm52") { 3 } else { 2 }));
+    for (model, path, ranks) in tiny.into_iter().chain([("smollm2-135m", SMOLLM2.into(), 3)]) {
+        let cluster = Cluster::up(&path, &format!("--cache-dtype f32 --tp {ranks}"));
+        let differences = at_once(golden_cases(model), |case| {
+            case.check(&cluster.complete(&Output::request(
+                &case.prompt_ids,
+                case.steps.len(),
+                None,
+            )))
         });
-        let mut steps = steps.concat();
-        steps.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let (median, same) = (steps[steps.len() / 2].0, steps.iter().filter(|step| step.1).count());
-        println!("{model}: median {median:.3}, the same token in {same} of {} steps", steps.len());
-        assert!(median <= 0.15 && same * 10 >= steps.len() * 9, "{model}: {median}, {same}");
+        println!(
+            "{model} at --tp {ranks}: largest difference {:e}",
+            differences.into_iter().fold(0., f64::max)
+        );
+        assert_eq!(cluster.metric("baton_local_prefills_total", "room_failed"), 0.);
+        assert!(cluster.audit()["matched"].as_u64() > Some(0));
     }
 }

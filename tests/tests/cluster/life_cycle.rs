@@ -25,7 +25,11 @@ fn what_keeps_a_cluster_from_starting_is_one_clear_line() {
     says(&mut up(folder.path(), &["--model", "/no/such/model"]), "/no/such/model");
     says(up(folder.path(), &["--model"]).arg(folder.path()), ".json");
     says(&mut up(folder.path(), &["--host", "0.0.0.0"]), "--api-key");
-    says(&mut up(folder.path(), &["--device", "cuda"]), "CUDA");
+    says(up(folder.path(), &["--device", "cuda"]).env("CUDA_VISIBLE_DEVICES", ""), "no CUDA card");
+    says(
+        &mut up(folder.path(), &["--model", &fixture(TINY_V4), "--tp", "4"]),
+        "would work: [1, 2]",
+    );
 
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();

@@ -8,6 +8,7 @@ mod bad_requests;
 mod chaos;
 mod checkpoints;
 mod clients;
+mod cuda;
 mod failover;
 mod goldens;
 mod grammars;

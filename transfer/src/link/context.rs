@@ -9,31 +9,37 @@ use std::{
 
 use baton_ucx_sys::*;
 
-use super::LinkError;
+use super::{LinkError, Reach, environment};
+use crate::room::Hold;
 
-pub(super) struct Context {
-    pub api: Api,
-    pub handle: Handle,
+/// UCX, started but with no memory yet.
+pub struct Ucx {
+    pub(super) api: Api,
+    pub(super) handle: Handle,
 }
 
-/// A pool's memory. UCX allocates it, since peers on the same host can map only such memory.
+/// A pool's memory, as UCX knows it.
 pub struct Mapping {
-    pub(super) context: Context,
+    pub(super) context: Ucx,
     handle: Handle,
     start: NonNull<u8>,
     bytes: usize,
     /// Lets a peer write the pool.
     pub(super) key: Vec<u8>,
+    /// Keeps memory that UCX did not allocate.
+    _owner: Option<Hold>,
 }
 
-// SAFETY: after `allocate` only the link's thread calls UCX, and it holds a reference until it has
+// SAFETY: once it is made, only the link's thread calls UCX, and it holds a reference until it has
 // destroyed its workers. Other threads read plain fields, or drop the last reference.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
-impl Context {
-    fn new() -> Result<Self, LinkError> {
+impl Ucx {
+    /// Call it before the process starts any thread.
+    pub fn start(reach: Reach) -> Result<Self, LinkError> {
+        environment::prepare(reach)?;
         let api = Api::load().map_err(|error| {
             LinkError::Missing(error.source().map_or(error.to_string(), |cause| cause.to_string()))
         })?;
@@ -49,9 +55,52 @@ impl Context {
         check(&api, "start", status)?;
         Ok(Self { api, handle })
     }
+
+    /// Whether it has an RDMA card to use, and the modules for a CUDA card's memory.
+    pub fn reaches_cuda_memory(&self) -> bool {
+        let mut found =
+            ucp_context_attr_t { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
+        // SAFETY: the context is live, and the pointer outlives the call.
+        let status = unsafe { (self.api.ucp_context_query)(self.handle, &mut found) };
+        status == UCS_OK
+            && found.memory_types >> UCS_MEMORY_TYPE_CUDA & 1 == 1
+            && environment::may_use_rdma()
+    }
+
+    /// Peers on the same host can map only memory that UCX allocated.
+    pub fn allocate(self, bytes: usize) -> Result<Mapping, LinkError> {
+        let parameters = ucp_mem_map_params_t {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+            length: bytes,
+            flags: UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK,
+            ..Default::default()
+        };
+        Mapping::new(self, &parameters, None)
+    }
+
+    /// Takes a card's memory as the pool.
+    ///
+    /// # Safety
+    ///
+    /// `start` must be the address of `bytes` bytes for as long as `owner` lives, of a kind of
+    /// memory that this UCX can reach.
+    pub unsafe fn register(
+        self,
+        start: NonNull<u8>,
+        bytes: usize,
+        owner: Hold,
+    ) -> Result<Mapping, LinkError> {
+        let parameters = ucp_mem_map_params_t {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+            address: start.as_ptr().cast(),
+            length: bytes,
+            ..Default::default()
+        };
+        Mapping::new(self, &parameters, Some(owner))
+    }
 }
 
-impl Drop for Context {
+impl Drop for Ucx {
     fn drop(&mut self) {
         // SAFETY: workers borrow the context and the mapping owns it, so all have gone.
         unsafe { (self.api.ucp_cleanup)(self.handle) }
@@ -59,22 +108,19 @@ impl Drop for Context {
 }
 
 impl Mapping {
-    pub(super) fn allocate(bytes: usize) -> Result<Self, LinkError> {
-        let context = Context::new()?;
-        let api = &context.api;
-        let parameters = ucp_mem_map_params_t {
-            field_mask: UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-            length: bytes,
-            flags: UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK,
-            ..Default::default()
-        };
+    fn new(
+        context: Ucx,
+        parameters: &ucp_mem_map_params_t,
+        owner: Option<Hold>,
+    ) -> Result<Self, LinkError> {
+        let (api, bytes) = (&context.api, parameters.length);
         let mut found =
             ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS, ..Default::default() };
         let (mut handle, mut packed, mut packed_bytes) = (null_mut(), null_mut(), 0);
         // SAFETY: each call is given live handles, and pointers that outlive it. The packed key
         // is `packed_bytes` long, and is copied before it is released.
         let key = unsafe {
-            let mapped = (api.ucp_mem_map)(context.handle, &parameters, &mut handle);
+            let mapped = (api.ucp_mem_map)(context.handle, parameters, &mut handle);
             check(api, "allocate the cache (see --cache-tokens and ulimit -l)", mapped)?;
             check(api, "find the cache", (api.ucp_mem_query)(handle, &mut found))?;
             let status =
@@ -85,7 +131,7 @@ impl Mapping {
             key
         };
         let start = NonNull::new(found.address.cast()).ok_or(LinkError::OutOfBounds)?;
-        Ok(Self { context, handle, start, bytes, key })
+        Ok(Self { context, handle, start, bytes, key, _owner: owner })
     }
 
     /// Valid for [`Self::bytes`] bytes for as long as the mapping lives.
@@ -99,7 +145,7 @@ impl Mapping {
 
     /// Whether the pages must stay where they are, even while they are unused.
     pub fn is_pinned(&self) -> bool {
-        super::environment::may_use_rdma()
+        environment::may_use_rdma()
     }
 }
 

@@ -13,7 +13,7 @@ mod worker;
 
 use std::{collections::HashMap, os::fd::OwnedFd, sync::Arc};
 
-pub use context::Mapping;
+pub use context::{Mapping, Ucx};
 pub use environment::Reach;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
@@ -54,10 +54,8 @@ struct Commands {
 }
 
 impl Link {
-    /// Allocates a pool that peers can write. Call it before the process starts any thread.
-    pub fn start(pool_bytes: usize, reach: Reach) -> Result<Self, LinkError> {
-        environment::prepare(reach)?;
-        let mapping = Arc::new(Mapping::allocate(pool_bytes)?);
+    pub fn start(pool: Mapping) -> Result<Self, LinkError> {
+        let mapping = Arc::new(pool);
         let failed = |error: std::io::Error| LinkError::Failed {
             action: "start its thread",
             status: error.to_string(),

@@ -13,7 +13,7 @@ use prost::Message;
 
 use super::{
     LinkError,
-    context::{Context, check, copied},
+    context::{Ucx, check, copied},
     inlet::Inboxes,
 };
 use crate::room::RoomId;
@@ -30,7 +30,7 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     /// Frames that reach the worker are put into `inboxes`, which close when it has gone.
-    pub fn new(context: &'a Context, inboxes: Arc<Inboxes>) -> Result<Self, LinkError> {
+    pub fn new(context: &'a Ucx, inboxes: Arc<Inboxes>) -> Result<Self, LinkError> {
         let (api, mut handle) = (&context.api, null_mut());
         // SAFETY: the context is live, and the pointers outlive the call.
         let status =

@@ -58,6 +58,9 @@ constants! {
     UCP_FEATURE_RMA: u64 = 1 << 1;
     UCP_FEATURE_WAKEUP: u64 = 1 << 4;
     UCP_FEATURE_AM: u64 = 1 << 6;
+    UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2;
+    UCS_MEMORY_TYPE_CUDA: c_uint = 1;
+    UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1 << 0;
     UCP_MEM_MAP_PARAM_FIELD_LENGTH: u64 = 1 << 1;
     UCP_MEM_MAP_PARAM_FIELD_FLAGS: u64 = 1 << 2;
     UCP_MEM_MAP_NONBLOCK: c_uint = 1 << 0;
@@ -80,6 +83,7 @@ constants! {
 
 structs! {
     ucp_params_t { field_mask: u64, features: u64 }
+    ucp_context_attr_t { field_mask: u64, request_size: usize, thread_mode: c_int, memory_types: u64 }
     ucp_worker_params_t { field_mask: u64 }
     ucp_mem_map_params_t { field_mask: u64, address: *mut c_void, length: usize, flags: c_uint }
     ucp_mem_attr_t { field_mask: u64, address: *mut c_void }

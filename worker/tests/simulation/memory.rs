@@ -53,8 +53,10 @@ impl Memory {
         let layout = Layout::tiny(pages, 4).unwrap();
         let (bytes, owners) =
             (Arc::new(Bytes(vec![0; layout.bytes()].into())), vec![None; layout.bytes()]);
-        let (pool, stages) =
-            (PagePool::new(layout, bytes.clone(), 0xFF), vec![Stage::Gone; 64].into());
+        let (pool, stages) = (
+            PagePool::new(layout, baton_engine::Replicas::single(bytes.clone()), 0xFF),
+            vec![Stage::Gone; 64].into(),
+        );
         Arc::new(Self {
             world: world.clone(),
             pool,
@@ -170,6 +172,18 @@ impl CacheMemory for Bytes {
 
     fn fill(&self, range: Range<usize>, byte: u8) {
         self.0.lock()[range].fill(byte);
+    }
+
+    fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
+        copies
+            .iter_mut()
+            .for_each(|(at, to)| to.copy_from_slice(&self.0.lock()[*at..][..to.len()]));
+    }
+
+    fn copy_in(&self, copies: &[(usize, &[u8])]) {
+        copies
+            .iter()
+            .for_each(|&(at, from)| self.0.lock()[at..][..from.len()].copy_from_slice(from));
     }
 
     fn discard(&self, range: Range<usize>) {

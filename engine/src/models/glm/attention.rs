@@ -6,7 +6,7 @@
 use baton_kernels::{Allocator, Backend, BackendError, Latent, Paged, Pairing, Rope, Weights};
 
 use super::config::*;
-use crate::{Layout, LoadError, loader::Loader, models::Pass};
+use crate::{Layout, LoadError, loader::Loader, models::Pass, rank::Rank};
 
 /// Of the norms inside attention, whatever the config says of the others.
 const EPS: f32 = 1e-6;
@@ -18,9 +18,10 @@ pub struct Attention<A: Allocator> {
     latent: A::Matrix,
     rotary_key: A::Matrix,
     latent_norm: A::Vector,
+    heads: usize,
     /// For each head.
-    into_latent: Vec<A::Matrix>,
-    out_of_latent: Vec<A::Matrix>,
+    into_latent: A::Stack,
+    out_of_latent: A::Stack,
     output: A::Matrix,
     rows: Paged,
     indexer: Option<Indexer<A>>,
@@ -68,8 +69,13 @@ fn rope_of(head_width: usize) -> Rope {
 }
 
 impl<A: Allocator> Buffers<A> {
-    pub fn new(config: &Config, device: &mut A, tokens: usize) -> Result<Self, BackendError> {
-        let (keys, heads) = (&config.keys, config.outline.num_attention_heads);
+    pub fn new(
+        config: &Config,
+        device: &mut A,
+        rank: Rank,
+        tokens: usize,
+    ) -> Result<Self, BackendError> {
+        let (keys, heads) = (&config.keys, config.outline.num_attention_heads / rank.count);
         let Keys {
             kv_lora_rank: latent, qk_nope_head_dim: plain, qk_rope_head_dim: rotary, ..
         } = *keys;
@@ -115,7 +121,8 @@ impl<A: Allocator> Attention<A> {
         let Keys { q_lora_rank, kv_lora_rank: rank, v_head_dim: value, .. } = config.keys;
         let Keys { qk_nope_head_dim: plain, qk_rope_head_dim: rotary, .. } = config.keys;
         let (hidden, heads) = (config.outline.hidden_size, config.outline.num_attention_heads);
-        let at = format!("model.layers.{layer}.self_attn");
+        let (at, own) = (format!("model.layers.{layer}.self_attn"), loader.rank);
+        let (queries, values) = (heads * (plain + rotary), heads * value);
 
         let apart = |device: &mut A, both: &Weights<'_>| {
             let mut matrix = |rows| device.matrix(&both.rows(rows));
@@ -128,7 +135,9 @@ impl<A: Allocator> Attention<A> {
                 let keys = device.matrix(&all.rows(start..start + plain).transposed())?;
                 Ok((keys, device.matrix(&all.rows(start + plain..start + plain + value))?))
             };
-            (0..).step_by(plain + value).take(heads).map(head).collect::<Result<_, BackendError>>()
+            let starts = own.share(heads).map(|head| head * (plain + value));
+            let (keys, values) = starts.map(head).collect::<Result<_, BackendError>>()?;
+            Ok::<_, BackendError>((device.stack(keys)?, device.stack(values)?))
         };
         let (into_latent, out_of_latent) =
             loader.views(&format!("{at}.kv_b_proj"), [heads * (plain + value), rank], by_head)?;
@@ -137,19 +146,20 @@ impl<A: Allocator> Attention<A> {
         });
         Ok(Self {
             indexer: indexer.transpose()?,
-            query_down: loader.matrix(&format!("{at}.q_a_proj"), q_lora_rank, hidden)?,
+            query_down: loader.deciding(&format!("{at}.q_a_proj"), q_lora_rank, hidden)?,
             query_norm: loader.gain(&format!("{at}.q_a_layernorm"), q_lora_rank)?,
-            query_up: loader.matrix(
+            query_up: loader.outputs(
                 &format!("{at}.q_b_proj"),
-                heads * (plain + rotary),
-                q_lora_rank,
+                [queries, q_lora_rank],
+                own.share(queries),
             )?,
+            heads: heads / own.count,
             latent,
             rotary_key,
             latent_norm: loader.gain(&format!("{at}.kv_a_layernorm"), rank)?,
             into_latent,
             out_of_latent,
-            output: loader.matrix(&format!("{at}.o_proj"), hidden, heads * value)?,
+            output: loader.inputs(&format!("{at}.o_proj"), [hidden, values], own.share(values))?,
             rows: layout.paged(KV_POOL, layer),
             rope: rope_of(rotary),
             scale: 1.0 / ((plain + rotary) as f32).sqrt(),
@@ -166,11 +176,11 @@ impl<A: Allocator> Indexer<A> {
     ) -> Result<Self, LoadError> {
         let Keys { q_lora_rank, index_n_heads: heads, index_head_dim: width, .. } = config.keys;
         Ok(Self {
-            queries: loader.matrix(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
-            key: loader.matrix(&format!("{at}.wk"), width, config.outline.hidden_size)?,
+            queries: loader.deciding(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
+            key: loader.deciding(&format!("{at}.wk"), width, config.outline.hidden_size)?,
             key_gain: loader.gain(&format!("{at}.k_norm"), width)?,
             key_bias: loader.vector(&format!("{at}.k_norm.bias"), &[width])?,
-            weights: loader.matrix(
+            weights: loader.deciding(
                 &format!("{at}.weights_proj"),
                 heads,
                 config.outline.hidden_size,
@@ -232,7 +242,7 @@ impl<B: Backend> Attention<B> {
     }
 
     fn attend(&self, pass: &mut Pass<'_, B>, b: &mut Buffers<B>, out: &mut B::Rows) {
-        let heads = self.into_latent.len();
+        let heads = self.heads;
         pass.rms_norm(&b.raw_low_query, &self.query_norm, EPS, &mut b.low_query);
         pass.matmul(&b.low_query, &mut [(&self.query_up, &mut b.raw_queries)]);
         pass.split(&b.raw_queries, heads, [&mut b.plain_queries, &mut b.rotary_queries]);
@@ -257,6 +267,7 @@ impl<B: Backend> Attention<B> {
         pass.trace("attention", &b.latent_heads);
         pass.matmul_groups(&b.latent_heads, &self.out_of_latent, &mut b.values);
         pass.matmul(&b.values, &mut [(&self.output, out)]);
+        pass.sum_ranks(out);
         pass.trace("attention output", out);
     }
 }

@@ -104,6 +104,11 @@ impl Config {
         Ok(Self { outline, keys, mlp, rotary: Rotary::parse_without_yarn(file)?, indexed_layers })
     }
 
+    pub fn can_split(&self, ranks: usize) -> bool {
+        self.outline.num_attention_heads.is_multiple_of(ranks)
+            && ranks <= self.mlp.shared_width().min(self.keys.intermediate_size)
+    }
+
     pub fn is_dense(&self, layer: usize) -> bool {
         let listed = self.keys.mlp_layer_types.as_ref().map(|types| types[layer] == MlpType::Dense);
         listed.unwrap_or(layer < self.keys.first_k_dense_replace)

@@ -65,15 +65,15 @@ impl<A: Allocator> Glm<A> {
         let layers =
             (0..config.outline.num_hidden_layers).map(|at| config.layer(loader, layout, at));
         let layers = layers.collect::<Result<_, _>>()?;
-        let (device, hidden) = (&mut *loader.device, config.outline.hidden_size);
+        let (rank, device, hidden) = (loader.rank, &mut *loader.device, config.outline.hidden_size);
         Ok(Self {
             layers,
             eps: config.outline.rms_norm_eps,
             normed: device.rows(tokens, hidden)?,
             update: device.rows(tokens, hidden)?,
-            attention: attention::Buffers::new(config, device, tokens)?,
-            dense: config.mlp.buffers(device, tokens, config.keys.intermediate_size)?,
-            routed: config.mlp.buffers(device, tokens, config.mlp.shared_width())?,
+            attention: attention::Buffers::new(config, device, rank, tokens)?,
+            dense: config.mlp.buffers(device, rank, tokens, config.keys.intermediate_size)?,
+            routed: config.mlp.buffers(device, rank, tokens, config.mlp.shared_width())?,
         })
     }
 }

@@ -7,7 +7,7 @@ use super::{
     config::*,
     rope_of,
 };
-use crate::{Layout, LoadError, loader::Loader, models::Pass};
+use crate::{Layout, LoadError, loader::Loader, models::Pass, rank::Rank};
 
 pub struct Attention<A: Allocator> {
     query_down: A::Matrix,
@@ -16,7 +16,7 @@ pub struct Attention<A: Allocator> {
     row: A::Matrix,
     row_norm: A::Vector,
     sinks: A::Vector,
-    output_groups: Vec<A::Matrix>,
+    output_groups: A::Stack,
     output: A::Matrix,
     window: Window,
     compressor: Option<Compressor<A>>,
@@ -53,8 +53,13 @@ pub struct Buffers<A: Allocator> {
 }
 
 impl<A: Allocator> Buffers<A> {
-    pub fn new(config: &Config, device: &mut A, tokens: usize) -> Result<Self, BackendError> {
-        let (keys, heads) = (&config.keys, config.outline.num_attention_heads);
+    pub fn new(
+        config: &Config,
+        device: &mut A,
+        rank: Rank,
+        tokens: usize,
+    ) -> Result<Self, BackendError> {
+        let (keys, heads) = (&config.keys, config.outline.num_attention_heads / rank.count);
         let [plain, compressed] =
             config.rotaries.map(|rotary| rotary.frequencies(keys.qk_rope_head_dim));
         let mut compressing = |ratio, width| compressor::Buffers::new(device, tokens, ratio, width);
@@ -74,7 +79,7 @@ impl<A: Allocator> Buffers<A> {
             index_queries: rows(keys.index_n_heads * keys.index_head_dim)?,
             index_weights: rows(keys.index_n_heads)?,
             attended: rows(heads * keys.head_dim)?,
-            low_output: rows(keys.o_groups * keys.o_lora_rank)?,
+            low_output: rows(keys.o_groups / rank.count * keys.o_lora_rank)?,
             picks: device.picks(tokens, keys.index_topk)?,
             frequencies: [device.vector(&plain)?, device.vector(&compressed)?],
         })
@@ -110,26 +115,36 @@ impl<A: Allocator> Attention<A> {
             let carry = layout.slotted(CARRY_STATE, config.carry_below(layer));
             Compressor::load(config, loader, &at, entries, carry)
         });
-        let grouped = [o_groups * o_lora_rank, heads * head_dim / o_groups];
+        let (rank, queries, low) = (loader.rank, heads * head_dim, o_groups * o_lora_rank);
+        let grouped = [low, queries / o_groups];
         Ok(Self {
             compressor: compressor.transpose()?,
             indexer: (ratio == CSA)
                 .then(|| Indexer::load(config, loader, layout, layer))
                 .transpose()?,
-            query_down: loader.matrix(&format!("{at}.wq_a"), q_lora_rank, hidden)?,
+            query_down: loader.deciding(&format!("{at}.wq_a"), q_lora_rank, hidden)?,
             query_norm: loader.gain(&format!("{at}.q_norm"), q_lora_rank)?,
-            query_up: loader.matrix(&format!("{at}.wq_b"), heads * head_dim, q_lora_rank)?,
+            query_up: loader.outputs(
+                &format!("{at}.wq_b"),
+                [queries, q_lora_rank],
+                rank.share(queries),
+            )?,
             row: loader.matrix(&format!("{at}.wkv"), head_dim, hidden)?,
             row_norm: loader.gain(&format!("{at}.kv_norm"), head_dim)?,
-            sinks: loader.vector(&format!("{at}.attn_sink"), &[heads])?,
+            sinks: loader.part_of_vector(
+                &format!("{at}.attn_sink"),
+                &[heads],
+                rank.share(heads),
+            )?,
             output_groups: loader.views(&format!("{at}.wo_a"), grouped, |device, weights| {
                 let group =
                     |g| device.matrix(&weights.rows(g * o_lora_rank..(g + 1) * o_lora_rank));
-                (0..o_groups).map(group).collect::<Result<_, _>>()
+                let groups = rank.share(o_groups).map(group).collect::<Result<_, _>>()?;
+                device.stack(groups)
             })?,
-            output: loader.matrix(&format!("{at}.wo_b"), hidden, o_groups * o_lora_rank)?,
+            output: loader.inputs(&format!("{at}.wo_b"), [hidden, low], rank.share(low))?,
             window: Window { place, tokens: sliding_window, row },
-            heads,
+            heads: heads / rank.count,
             rope: rope_of(head_dim, config.keys.qk_rope_head_dim),
             eps: config.outline.rms_norm_eps,
         })
@@ -151,8 +166,8 @@ impl<A: Allocator> Indexer<A> {
             layout.slotted(CARRY_STATE, config.carry_below(layer) + Carry::bytes(head_dim, true));
         Ok(Self {
             compressor: Compressor::load(config, loader, &at, keys, carry)?,
-            queries: loader.matrix(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
-            weights: loader.matrix(
+            queries: loader.deciding(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
+            weights: loader.deciding(
                 &format!("{at}.weights_proj"),
                 heads,
                 config.outline.hidden_size,
@@ -243,6 +258,7 @@ impl<B: Backend> Attention<B> {
         pass.trace("attention", &b.attended);
         pass.matmul_groups(&b.attended, &self.output_groups, &mut b.low_output);
         pass.matmul(&b.low_output, &mut [(&self.output, out)]);
+        pass.sum_ranks(out);
         pass.trace("attention output", out);
     }
 }

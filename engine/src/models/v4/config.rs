@@ -91,6 +91,12 @@ impl Config {
         Ok(Self { outline, keys, mlp: mlp::Config::parse(file)?, rotaries })
     }
 
+    pub fn can_split(&self, ranks: usize) -> bool {
+        self.outline.num_attention_heads.is_multiple_of(ranks)
+            && self.keys.o_groups.is_multiple_of(ranks)
+            && ranks <= self.mlp.shared_width()
+    }
+
     pub fn ratio(&self, layer: usize) -> usize {
         self.keys.compress_ratios[layer]
     }

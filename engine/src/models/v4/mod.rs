@@ -13,7 +13,7 @@ use crate::{Layout, LoadError, loader::Loader};
 
 pub struct V4<A: Allocator> {
     layers: Vec<Layer<A>>,
-    head: Connection<A>,
+    head: Mixer<A>,
     eps: f32,
     streams: A::Rows,
     weights: A::Rows,
@@ -24,18 +24,12 @@ pub struct V4<A: Allocator> {
 }
 
 struct Layer<A: Allocator> {
-    attention_connection: Connection<A>,
+    attention_mixer: Mixer<A>,
     attention_norm: A::Vector,
     attention: Attention<A>,
-    mlp_connection: Connection<A>,
+    mlp_mixer: Mixer<A>,
     mlp_norm: A::Vector,
     mlp: Mlp<A>,
-}
-
-/// What joins a block to the streams.
-struct Connection<A: Allocator> {
-    numbers: A::Matrix,
-    mixer: Mixer<A>,
 }
 
 /// The last `rotary_width` channels of each head turn.
@@ -54,22 +48,20 @@ impl Config {
         self.streams() * (2 + self.streams())
     }
 
-    fn connection<A: Allocator>(
+    fn mixer<A: Allocator>(
         &self,
         loader: &mut Loader<'_, A>,
         at: &str,
         [numbers, scales]: [usize; 2],
-    ) -> Result<Connection<A>, LoadError> {
+    ) -> Result<Mixer<A>, LoadError> {
         let inputs = self.streams() * self.outline.hidden_size;
-        Ok(Connection {
-            numbers: loader.plain_matrix(&format!("{at}_fn"), [numbers, inputs])?,
-            mixer: Mixer {
-                base: loader.vector(&format!("{at}_base"), &[numbers])?,
-                scale: loader.vector(&format!("{at}_scale"), &[scales])?,
-                norm_eps: self.outline.rms_norm_eps,
-                eps: self.keys.hc_eps,
-                sinkhorn_rounds: self.keys.hc_sinkhorn_iters.into(),
-            },
+        Ok(Mixer {
+            projection: loader.exact(&format!("{at}_fn"), [numbers, inputs])?,
+            base: loader.vector(&format!("{at}_base"), &[numbers])?,
+            scale: loader.vector(&format!("{at}_scale"), &[scales])?,
+            norm_eps: self.outline.rms_norm_eps,
+            eps: self.keys.hc_eps,
+            sinkhorn_rounds: self.keys.hc_sinkhorn_iters.into(),
         })
     }
 
@@ -91,10 +83,10 @@ impl Config {
         };
         let (names, scoring) = (["w1", "w3", "w2"], Scoring::SqrtSoftplus);
         Ok(Layer {
-            attention_connection: self.connection(loader, &format!("{at}.hc_attn"), sizes)?,
+            attention_mixer: self.mixer(loader, &format!("{at}.hc_attn"), sizes)?,
             attention_norm: loader.gain(&format!("{at}.attn_norm"), hidden)?,
             attention: Attention::load(self, loader, layout, layer)?,
-            mlp_connection: self.connection(loader, &format!("{at}.hc_ffn"), sizes)?,
+            mlp_mixer: self.mixer(loader, &format!("{at}.hc_ffn"), sizes)?,
             mlp_norm: loader.gain(&format!("{at}.ffn_norm"), hidden)?,
             mlp: self.mlp.load_routed(loader, &format!("{at}.ffn"), names, scoring, choice)?,
         })
@@ -111,8 +103,8 @@ impl<A: Allocator> V4<A> {
         let layers =
             (0..config.outline.num_hidden_layers).map(|at| config.layer(loader, layout, at));
         let layers = layers.collect::<Result<_, _>>()?;
-        let head = config.connection(loader, "hc_head", [config.streams(), 1])?;
-        let (device, hidden) = (&mut *loader.device, config.outline.hidden_size);
+        let head = config.mixer(loader, "hc_head", [config.streams(), 1])?;
+        let (rank, device, hidden) = (loader.rank, &mut *loader.device, config.outline.hidden_size);
         Ok(Self {
             layers,
             head,
@@ -121,22 +113,9 @@ impl<A: Allocator> V4<A> {
             weights: device.rows(tokens, config.block_numbers())?,
             head_weights: device.rows(tokens, config.streams())?,
             normed: device.rows(tokens, hidden)?,
-            attention: attention::Buffers::new(config, device, tokens)?,
-            mlp: config.mlp.buffers(device, tokens, config.mlp.shared_width())?,
+            attention: attention::Buffers::new(config, device, rank, tokens)?,
+            mlp: config.mlp.buffers(device, rank, tokens, config.mlp.shared_width())?,
         })
-    }
-}
-
-impl<B: Backend> Connection<B> {
-    fn read(
-        &self,
-        pass: &mut Pass<'_, B>,
-        streams: &B::Rows,
-        weights: &mut B::Rows,
-        out: &mut B::Rows,
-    ) {
-        pass.matmul(streams, &mut [(&self.numbers, weights)]);
-        pass.read_streams(streams, &self.mixer, weights, out);
     }
 }
 
@@ -147,7 +126,7 @@ impl<B: Backend> V4<B> {
         self.attention.begin(pass);
         for (number, layer) in self.layers.iter().enumerate() {
             pass.enter_layer(number, self.layers.len());
-            layer.attention_connection.read(pass, streams, weights, hidden);
+            pass.read_streams(streams, &layer.attention_mixer, weights, hidden);
             pass.rms_norm(hidden, &layer.attention_norm, self.eps, normed);
             pass.trace("attention input", normed);
             layer.attention.forward(pass, normed, &mut self.attention, hidden);
@@ -156,13 +135,13 @@ impl<B: Backend> V4<B> {
             }
             pass.write_streams(streams, weights, hidden);
 
-            layer.mlp_connection.read(pass, streams, weights, hidden);
+            pass.read_streams(streams, &layer.mlp_mixer, weights, hidden);
             pass.rms_norm(hidden, &layer.mlp_norm, self.eps, normed);
             pass.trace("mlp input", normed);
             layer.mlp.forward(pass, normed, &mut self.mlp, hidden);
             pass.write_streams(streams, weights, hidden);
             pass.trace("residual", streams);
         }
-        self.head.read(pass, streams, &mut self.head_weights, hidden);
+        pass.read_streams(streams, &self.head, &mut self.head_weights, hidden);
     }
 }

@@ -1,0 +1,52 @@
+# The emulated card, and the checks of the CUDA sources. The Makefile at the root includes this.
+CUDA := $(TARGET)/cuda/nvidia/cu13
+EMULATOR := $(TARGET)/emulator
+CUDA_SOURCES := $(wildcard kernels/cuda/*.cu)
+EMULATOR_SOURCES := $(wildcard kernels/emulator/*.cc)
+HEADERS := $(wildcard kernels/cuda/*.cuh kernels/emulator/*.h)
+EMULATOR_FLAGS := -std=c++20 -Wall -Wextra -Werror -isystem $(CUDA)/include \
+	-DDEVICE_HEADER='"$(CURDIR)/kernels/emulator/device.h"' \
+	-DREVISION=$(firstword $(shell cat kernels/emulator/device.h kernels/emulator/nvrtc.cc | cksum))
+
+.PHONY: emulator run-emulated test-cuda lint-cuda
+
+emulator:
+	@bash scripts/setup.sh cuda
+	@$(MAKE) --no-print-directory -j2 $(EMULATOR)/check
+
+run-emulated: build emulator
+	LD_LIBRARY_PATH=$(EMULATOR) exec $(TARGET)/release/baton up --device cuda \
+		--model tests/fixtures/models/dsv4-tiny-agent --cache-tokens 16384 --max-running 8 $(ARGS)
+
+test-cuda: emulator
+	$(EMULATOR)/check
+	cargo build --locked --workspace --all-targets
+	PATH="$(CUDA)/bin:$$PATH" LD_LIBRARY_PATH=$(CUDA)/lib \
+		cargo test --locked --workspace --lib -- --ignored --show-output cuda::compiled::
+	LD_LIBRARY_PATH=$(EMULATOR) cargo test --locked --workspace --lib -- --ignored cuda::tests::
+	LD_LIBRARY_PATH=$(EMULATOR) \
+		cargo test --locked --workspace --test cluster -- --ignored --show-output cuda::
+
+lint-cuda: $(TARGET)/cuda/requirements.txt
+	clang-format-14 --dry-run --Werror $(CUDA_SOURCES) $(EMULATOR_SOURCES) $(HEADERS)
+	printf '%s\n' $(EMULATOR_SOURCES) | xargs -P2 -I% clang-tidy-14 --quiet % -- $(EMULATOR_FLAGS)
+	bash scripts/tidy-kernels.sh
+
+$(TARGET)/cuda/requirements.txt: scripts/requirements/cuda.txt
+	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --upgrade --target $(@D) --requirement $<
+	cp $< $@
+
+$(EMULATOR)/%.o: kernels/emulator/%.cc $(HEADERS) $(TARGET)/cuda/requirements.txt
+	@mkdir -p $(@D)
+	$(CXX) $(EMULATOR_FLAGS) -O3 -march=x86-64-v3 -fPIC -fno-semantic-interposition \
+		-fno-strict-aliasing -fcf-protection=none -mno-red-zone -c $< -o $@
+
+# One library stands in for three.
+$(EMULATOR)/libcuda.so: $(filter-out %/check.o,$(EMULATOR_SOURCES:kernels/emulator/%.cc=$(EMULATOR)/%.o))
+	$(CXX) -shared -Wl,-soname,libcuda.so,-z,nodelete $^ -o $@
+	ln -sf libcuda.so $(@D)/libnvrtc.so
+	ln -sf libcuda.so $(@D)/libnccl.so.2
+
+$(EMULATOR)/check: $(EMULATOR)/check.o $(EMULATOR)/libcuda.so
+	$(CXX) $^ -Wl,-rpath,$(@D) -o $@

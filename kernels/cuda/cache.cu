@@ -1,0 +1,93 @@
+// What writes the cache. Rows lie along x.
+#include "rows.cuh"
+
+// Heads lie along y.
+KERNEL(store, 32, Step step, const float* rows, Paged to) {
+  const Token token = step.tokens[blockIdx.x];
+  if (token.is_idle() || (token.position + 1) % to.tokens_per_entry != 0) return;
+  const u32 entry = token.position / to.tokens_per_entry;
+  encode_row(to.row, rows + (u64(blockIdx.x) * gridDim.y + blockIdx.y) * to.row.width,
+             to.locate(step.pages + token.first_page, blockIdx.y, entry));
+}
+
+KERNEL(store_window, 32, Step step, const float* rows, RowFormat format, Slotted to, u32 tokens) {
+  const Token token = step.tokens[blockIdx.x];
+  if (token.is_idle() || token.end_row - blockIdx.x > tokens) return;
+  encode_row(format, rows + u64(blockIdx.x) * format.width,
+             to.locate(token.slot) + u64(token.position % tokens) * format.bytes);
+}
+
+// Rounds a step's window rows as later steps will find them.
+KERNEL(encode_rows, 32, const float* rows, RowFormat format, u8* to) {
+  encode_row(format, rows + u64(blockIdx.x) * format.width, to + u64(blockIdx.x) * format.bytes);
+}
+
+struct Pool {
+  float most = LOWEST;
+  float total = 0.0F;
+  float mixed = 0.0F;
+
+  DEVICE void absorb(float value, float gate) {
+    const float new_most = larger(most, gate);
+    const float shrink = expf(most - new_most);
+    const float weight = expf(gate - new_most);
+    *this = {new_most, total * shrink + weight, mixed * shrink + weight * value};
+  }
+
+  DEVICE void load(const float* from, u32 width) {
+    *this = {from[0], from[width], from[2 * width]};
+  }
+
+  DEVICE void store(float* to, u32 width) const {
+    to[0] = most;
+    to[width] = total;
+    to[2 * width] = mixed;
+  }
+};
+
+// Pools one channel, token by token. An entry depends on two groups at most, so each group has a
+// thread that starts a group early. The thread of a sequence's first row has the two groups that
+// depend on the carry, and is also the one that leaves the new carry.
+KERNEL(compress, 256, Step step, const float* values, const float* gates, const float* bias,
+       Slotted carry, u32 group, u32 overlaps, float* to, u32 width) {
+  const u32 row = blockIdx.x;
+  const Token token = step.tokens[row];
+  if (token.is_idle()) return;
+  const u32 start = token.position - (row - token.first_row);
+  const u32 carried_end = smaller(token.end_row, token.first_row + 2 * group - start % group);
+  if (row != token.first_row && (row < carried_end || token.position % group != 0)) return;
+
+  const u32 wide = overlaps ? 2 * width : width;
+  EACH_CHANNEL(channel, width) {
+    Pool next;
+    Pool present;
+    const auto walk = [&](u32 from, u32 end, bool writes) {
+      for (u64 at = from; at < end; ++at) {
+        const u32 position = start + u32(at) - token.first_row;
+        if (position % group == 0) {
+          present = position == 0 ? Pool{} : next;
+          next = Pool{};
+        }
+        const u64 item = at * wide + channel;
+        const float* own_bias = bias + position % group * wide + channel;
+        const u32 last = wide - width;
+        if (overlaps) next.absorb(values[item], gates[item] + own_bias[0]);
+        present.absorb(values[item + last], gates[item + last] + own_bias[last]);
+        if (writes) to[at * width + channel] = present.mixed / present.total;
+      }
+    };
+    if (row != token.first_row) {
+      if (overlaps) walk(row - group, row, false);
+      walk(row, smaller(token.end_row, row + group), true);
+      continue;
+    }
+    float* sums = reinterpret_cast<float*>(carry.locate(token.slot)) + channel;
+    if (overlaps) next.load(sums, width);
+    present.load(sums + 3 * (wide - width), width);
+    walk(row, carried_end, true);
+    const u32 last_two = 2 * group - (group - 1 - (start + token.end_row - row - 1) % group);
+    walk(larger(carried_end + last_two, token.end_row) - last_two, token.end_row, false);
+    if (overlaps) next.store(sums, width);
+    present.store(sums + 3 * (wide - width), width);
+  }
+}

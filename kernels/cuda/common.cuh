@@ -1,0 +1,130 @@
+// Number formats, and sums over a warp or a block whose order is fixed.
+#pragma once
+
+#include "ptx.cuh"
+
+constexpr float LOWEST = -3.40282347e38F;
+constexpr u32 INFINITE_BITS = 0x7F800000;
+
+DEVICE u32 lane() { return threadIdx.x % 32; }
+DEVICE u32 warp() { return threadIdx.x / 32; }
+constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+template <class T>
+DEVICE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+// The larger of the two, or `most` if `value` is NaN.
+template <class T>
+DEVICE T larger(T most, T value) {
+  return value > most ? value : most;
+}
+
+DEVICE float not_a_number() { return __uint_as_float(0x7FC00000); }
+// Orders as the magnitude does, with NaN above infinity.
+DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
+DEVICE bool is_nan(float value) { return magnitude_bits(value) > INFINITE_BITS; }
+DEVICE float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
+
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }
+DEVICE float e8m0(u32 code) { return __uint_as_float(code << 23); }
+DEVICE u32 e8m0_twice(u32 code) { return code * 0x00800080; }
+
+// Widens the E4M3 codes in bytes 1 and 3, by moving their fields and making up for the bias.
+DEVICE u32 widen_e4m3(u32 codes) {
+  const u32 moved = (codes & 0x80008000) | (codes & 0x7F007F00) >> 4;
+  return multiply_bf16_pairs(moved, e8m0_twice(127 + 120));
+}
+
+// The same for the E2M1 codes in the top bits of each half.
+DEVICE u32 widen_e2m1(u32 codes) {
+  const u32 moved = (codes & 0x80008000) | (codes & 0x70007000) >> 6;
+  return multiply_bf16_pairs(moved, e8m0_twice(127 + 126));
+}
+
+DEVICE float e4m3(u32 code) { return low_bf16(widen_e4m3((code & 0xFF) << 8)); }
+
+// The E8M0 code of the least power of two that brings a magnitude within `limit`.
+DEVICE u32 scale_for(u32 magnitude, float limit) {
+  if (magnitude >= INFINITE_BITS) return 255;
+  return ceil_div(__float_as_uint(__uint_as_float(magnitude) / limit), 1 << 23);
+}
+
+DEVICE float shuffle(float value, u32 from) {
+  return __uint_as_float(shuffle(__float_as_uint(value), from));
+}
+
+DEVICE u64 shuffle(u64 value, u32 from) {
+  return u64(shuffle(u32(value >> 32), from)) << 32 | shuffle(u32(value), from);
+}
+
+struct Sum {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return larger(a, b);
+  }
+};
+
+// Gives each of `LANES` neighbouring lanes the merger of their values.
+template <u32 LANES = 32, class T, class Merge>
+DEVICE T over_lanes(T value, Merge merge) {
+#pragma unroll
+  for (u32 apart = LANES / 2; apart > 0; apart /= 2) {
+    value = merge(value, shuffle(value, lane() ^ apart));
+  }
+  return value;
+}
+
+template <class T, class Merge>
+DEVICE T over_block(T value, Merge merge) {
+  __shared__ T of_warps[32];
+  value = over_lanes(value, merge);
+  if (lane() == 0) of_warps[warp()] = value;
+  __syncthreads();
+  value = of_warps[0];
+  for (u32 other = 1; other < blockDim.x / 32; ++other) value = merge(value, of_warps[other]);
+  __syncthreads();
+  return value;
+}
+
+template <class T>
+DEVICE T sum_of_lanes_before(T value) {
+  T through = value;
+#pragma unroll
+  for (u32 apart = 1; apart < 32; apart *= 2) {
+    const T before = shuffle(through, (lane() - apart) % 32);
+    through += lane() >= apart ? before : 0;
+  }
+  return through - value;
+}
+
+// Gives `total` plus the values of the threads before this one, and adds all values to `total`.
+DEVICE u32 take_places(u32 value, u32& total) {
+  __shared__ u32 of_warps[32];
+  u32 before = total + sum_of_lanes_before(value);
+  if (lane() == 31) of_warps[warp()] = before - total + value;
+  __syncthreads();
+  for (u32 other = 0; other < blockDim.x / 32; ++other) {
+    before += other < warp() ? of_warps[other] : 0;
+    total += of_warps[other];
+  }
+  __syncthreads();
+  return before;
+}
+
+// Visits the channels of a row that fall to this thread. A row's blocks lie along y.
+#define EACH_CHANNEL(channel, width)                                             \
+  for (u32 channel = blockIdx.y * blockDim.x + threadIdx.x; (channel) < (width); \
+       (channel) += gridDim.y * blockDim.x)
+
+// Visits the items that fall to this thread, where one block has them all.
+#define EACH_ITEM(item, count) for (u32 item = threadIdx.x; (item) < (count); (item) += blockDim.x)

@@ -1,0 +1,121 @@
+// Everything that only a card can do. The emulator has its own version of this file, and of no
+// other.
+#ifndef BATON_PTX
+#define BATON_PTX
+
+#include "types.cuh"
+
+#define DEVICE __device__ __forceinline__
+// Asking for one resident block keeps the compiler from spilling to fit more.
+#define KERNEL(name, threads, ...) \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(__VA_ARGS__)
+
+DEVICE u8* dynamic_shared() {
+  extern __shared__ Quad dynamic[];
+  return reinterpret_cast<u8*>(dynamic);
+}
+
+// The value of the lane whose number is `lane`. The whole warp must take part.
+DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(~0U, value, lane); }
+
+// For weights, which a step reads once.
+DEVICE Quad load_streaming(const Quad* from) {
+  Quad value;
+  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(value[0]), "=r"(value[1]), "=r"(value[2]), "=r"(value[3])
+      : "l"(from));
+  return value;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Starts a copy of 16 bytes, which has landed only after `await_copies`.
+DEVICE void copy_async(void* to_shared, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)),
+               "l"(from)
+               : "memory");
+}
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four squares of 8 by 8 bf16. Lane `8 * square + row` names a row.
+DEVICE Quad load_squares(const void* row) {
+  Quad value;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value[0]), "=r"(value[1]), "=r"(value[2]), "=r"(value[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return value;
+}
+
+DEVICE Quad load_squares_transposed(const void* row) {
+  Quad value;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value[0]), "=r"(value[1]), "=r"(value[2]), "=r"(value[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return value;
+}
+
+// Conversions round to the nearest, ties to even, and put their first argument in the low bits.
+DEVICE u32 bf16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 e4m3_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// `sums += a · b`, with 16 rows, 8 columns and a depth of 16.
+DEVICE void mma_bf16(float (&sums)[4], Quad a, u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The rest exists only on sm_120a.
+
+DEVICE u32 e2m1_pair(float low, float high) {
+  u32 pair;
+  asm("{ .reg .b8 byte; cvt.rn.satfinite.e2m1x2.f32 byte, %1, %2; cvt.u32.u8 %0, byte; }"
+      : "=r"(pair)
+      : "f"(high), "f"(low));
+  return pair;
+}
+
+// Lane `4 * g + t` gives the scales of row `g + 8 * t` if `t` is 0 or 1, and of column `g` if it is
+// 0.
+#define SCALED_MMA(name, instruction)                                                           \
+  DEVICE void name(float(&sums)[4], Quad a, u32 b0, u32 b1, u32 a_scales, u32 b_scales) {       \
+    asm volatile("mma.sync.aligned." instruction                                                \
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, "            \
+                 "%10, {0, 0}, %11, {0, 0};"                                                    \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(a_scales), \
+                   "r"(b_scales));                                                              \
+  }
+
+SCALED_MMA(mma_fp8,
+           "m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X"
+           ".f32.e4m3.e4m3.f32.ue8m0")
+// Each E2M1 code has a byte of its own, in which it is shifted left by two.
+SCALED_MMA(mma_mxfp4,
+           "m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X"
+           ".f32.e2m1.e4m3.f32.ue8m0")
+SCALED_MMA(mma_nvfp4,
+           "m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X"
+           ".f32.e2m1.e2m1.f32.ue4m3")
+
+#endif

@@ -1,0 +1,76 @@
+// Exact selection among many scores. It adds only integers, so no order of threads changes it.
+#pragma once
+
+#include "common.cuh"
+
+// Orders as `score` does, and then by the lower `index`.
+DEVICE u64 rank_of(float score, u32 index) {
+  // Adding zero makes the two zeros one.
+  const u32 bits = __float_as_uint(score + 0.0F);
+  return u64(bits >> 31 == 1 ? ~bits : bits | 1U << 31) << 32 | ~index;
+}
+
+DEVICE u32 index_of(u64 rank) { return ~u32(rank); }
+
+struct Histogram {
+  // Shared memory has no native 64-bit addition.
+  u32 low[256];
+  u32 high[256];
+  u32 members[256];
+  // The rank of the one member, where there is one.
+  u64 member[256];
+  u32 found;
+  u64 above_found;
+
+  DEVICE u64 mass(u32 bin) const { return u64(high[bin]) << 32 | low[bin]; }
+
+  DEVICE void add(u32 bin, u64 rank, u32 measure) {
+    if (atomicAdd(&low[bin], measure) + measure < measure) atomicAdd(&high[bin], 1U);
+    if (atomicAdd(&members[bin], 1U) == 0) member[bin] = rank;
+  }
+
+  // The work of one warp: finds the highest bin at which the mass from the top exceeds `target`.
+  DEVICE void search(u64 target) {
+    const u32 top = 255 - 8 * lane();
+    u64 own = 0;
+    for (u32 step = 0; step < 8; ++step) own += mass(top - step);
+    u64 above = sum_of_lanes_before(own);
+    for (u32 step = 0; step < 8; above += mass(top - step++)) {
+      if (above <= target && target < above + mass(top - step)) {
+        found = top - step;
+        above_found = above;
+      }
+    }
+  }
+};
+
+// Walks the items from the highest rank down, and gives the rank at which their measures first
+// exceed `target`, as all together must. It is the work of a whole block, a byte of rank at a time.
+template <class Rank, class Measure>
+DEVICE u64 rank_to_pass(u32 count, Rank rank, Measure measure, u64 target) {
+  __shared__ Histogram bins;
+  u64 prefix = 0;
+  for (u32 shift = 56;; shift -= 8) {
+    __syncthreads();
+    EACH_ITEM(bin, 256) bins.low[bin] = bins.high[bin] = bins.members[bin] = 0;
+    __syncthreads();
+    EACH_ITEM(item, count) {
+      const u64 own = rank(item);
+      const u32 weight = own >> shift >> 8 == prefix ? measure(item) : 0;
+      if (weight > 0) bins.add(u32(own >> shift) & 0xFF, own, weight);
+    }
+    __syncthreads();
+    if (warp() == 0) bins.search(target);
+    __syncthreads();
+    if (bins.members[bins.found] == 1 || shift == 0) return bins.member[bins.found];
+    prefix = prefix << 8 | bins.found;
+    target -= bins.above_found;
+  }
+}
+
+// The rank of the last of the best `wanted`, which must be from 1 to `count`.
+template <class Rank>
+DEVICE u64 rank_of_last(u32 count, Rank rank, u32 wanted) {
+  return rank_to_pass(
+      count, rank, [](u32) { return 1U; }, wanted - 1);
+}

@@ -1,0 +1,141 @@
+// The choice of one token from one row of logits. The host defines MOST_LOGPROBS.
+#include "ranks.cuh"
+
+struct Adjustment {
+  u32 token;
+  float bias;
+  float repetition;
+  float penalty;
+};
+
+struct Draw {
+  double uniform;
+  float temperature;
+  float min_p;
+  float top_p;
+  u32 top_k;
+  // Where its adjustments and its mask begin among the words.
+  u32 first_adjustment;
+  u32 adjustments;
+  u32 first_allowed;
+  u32 allowed;
+  // NOWHERE if not even the token's own is wanted.
+  u32 logprobs;
+  u32 unused;
+};
+
+struct Alternative {
+  u32 token;
+  float logprob;
+};
+
+// The chosen token is NOWHERE if a logit was not finite.
+struct Sampled {
+  Alternative chosen;
+  Alternative top[MOST_LOGPROBS];
+};
+
+DEVICE void adjust(float* work, u32 vocabulary, const Draw& draw, const u32* words) {
+  EACH_ITEM(at, draw.adjustments) {
+    const Adjustment change =
+        reinterpret_cast<const Adjustment*>(words + draw.first_adjustment)[at];
+    float logit = work[change.token] + change.bias;
+    logit = logit > 0.0F ? logit / change.repetition : logit * change.repetition;
+    work[change.token] = smaller(larger(logit - change.penalty, LOWEST), -LOWEST);
+  }
+  __syncthreads();
+  EACH_ITEM(token, smaller(vocabulary, 32 * draw.allowed)) {
+    if ((words[draw.first_allowed + token / 32] >> token % 32 & 1) == 0) {
+      work[token] = -__uint_as_float(INFINITE_BITS);
+    }
+  }
+}
+
+DEVICE u32 choose(float* work, u32 vocabulary, const Draw& draw) {
+  const auto rank = [&](u32 token) { return rank_of(work[token], token); };
+  u64 best = 0;
+  EACH_ITEM(token, vocabulary) best = larger(best, rank(token));
+  best = over_block(best, Max{});
+  if (draw.temperature == 0.0F) return index_of(best);
+  const float most = work[index_of(best)];
+  __syncthreads();
+
+  u32 kept = 0;
+  EACH_ITEM(token, vocabulary) {
+    const float weight = expf((work[token] - most) / draw.temperature);
+    work[token] = weight >= draw.min_p ? weight : 0.0F;
+    kept += work[token] > 0.0F;
+  }
+  kept = over_block(kept, Sum{});
+
+  // Masses are whole numbers, so that their sums have no order.
+  u64 last = 0;
+  const auto mass = [&](u32 token) {
+    return rank(token) >= last ? u32(rintf(work[token] * 2147483648.0F)) : 0;
+  };
+  const auto total_mass = [&] {
+    u64 sum = 0;
+    EACH_ITEM(token, vocabulary) sum += mass(token);
+    return double(over_block(sum, Sum{}));
+  };
+  if (draw.top_k > 0 && draw.top_k < kept) last = rank_of_last(vocabulary, rank, draw.top_k);
+  if (draw.top_p < 1.0F) {
+    const u64 wanted = u64(ceil(draw.top_p * total_mass()));
+    last = rank_to_pass(vocabulary, rank, mass, larger(wanted, u64(1)) - 1);
+  }
+  // As on the CPU, the draw walks by likelihood if that chose the candidates, and otherwise by id.
+  const double total = total_mass();
+  const auto order = [&](u32 token) { return last > 0 ? rank(token) : u64(~token) << 40 | ~token; };
+  const u64 target = smaller(u64(draw.uniform * total), u64(total) - 1);
+  return index_of(rank_to_pass(vocabulary, order, mass, target));
+}
+
+DEVICE void find_logprobs(const float* logits, u32 vocabulary, u32 chosen, u32 wanted,
+                          Sampled& out) {
+  __shared__ u64 best[MOST_LOGPROBS];
+  float most = LOWEST;
+  EACH_ITEM(token, vocabulary) most = larger(most, logits[token]);
+  most = over_block(most, Max{});
+  float total = 0.0F;
+  EACH_ITEM(token, vocabulary) total += expf(logits[token] - most);
+  const float log_total = logf(over_block(total, Sum{}));
+  if (threadIdx.x == 0) out.chosen.logprob = logits[chosen] - most - log_total;
+  if (wanted == 0) return;
+
+  const auto rank = [&](u32 token) { return rank_of(logits[token], token); };
+  const u64 last = rank_of_last(vocabulary, rank, wanted);
+  u32 own = 0;
+  u32 all = 0;
+  EACH_ITEM(token, vocabulary) own += rank(token) >= last;
+  u64* to = best + take_places(own, all);
+  EACH_ITEM(token, vocabulary) {
+    if (rank(token) >= last) *to++ = rank(token);
+  }
+  __syncthreads();
+  EACH_ITEM(at, wanted) {
+    u32 place = 0;
+    for (u32 other = 0; other < wanted; ++other) place += best[other] > best[at];
+    const u32 token = index_of(best[at]);
+    out.top[place] = {token, logits[token] - most - log_total};
+  }
+}
+
+// A block to a row.
+KERNEL(sample, 512, const float* logits, u32 vocabulary, const Draw* draws, const u32* words,
+       float* work, Sampled* results) {
+  logits += u64(blockIdx.x) * vocabulary;
+  work += u64(blockIdx.x) * vocabulary;
+  const Draw draw = draws[blockIdx.x];
+  Sampled& out = results[blockIdx.x];
+  u32 largest = 0;
+  EACH_ITEM(token, vocabulary)
+  largest = larger(largest, magnitude_bits(work[token] = logits[token]));
+  if (over_block(largest, Max{}) >= INFINITE_BITS) {
+    if (threadIdx.x == 0) out.chosen.token = NOWHERE;
+    return;
+  }
+  adjust(work, vocabulary, draw, words);
+  const u32 chosen = choose(work, vocabulary, draw);
+  if (threadIdx.x == 0) out.chosen.token = chosen;
+  if (draw.logprobs != NOWHERE) find_logprobs(logits, vocabulary, chosen, draw.logprobs, out);
+}

@@ -1,0 +1,110 @@
+// Hyper-connections in f32: one token's several residual streams, and the weights between them.
+// The host defines SLICE, TOKENS and MOST_STREAMS.
+#include "common.cuh"
+
+constexpr u32 MOST_NUMBERS = MOST_STREAMS * (2 + MOST_STREAMS);
+
+// Multiplies SLICE channels of TOKENS rows by the projection, and squares them for the norm, which
+// counts as one more number. `parts` has a row of these for each token and slice.
+KERNEL(project_streams, 256, const float* streams, u32 rows, u32 width, const float* projection,
+       u32 numbers, float* parts) {
+  const u32 first = blockIdx.y * SLICE + lane();
+  for (u32 number = warp(); number <= numbers; number += blockDim.x / 32) {
+    float weights[SLICE / 32];
+#pragma unroll
+    for (u32 at = 0; at < SLICE / 32; ++at) {
+      const bool exists = number < numbers && first + 32 * at < width;
+      weights[at] = exists ? projection[u64(number) * width + first + 32 * at] : 0.0F;
+    }
+    for (u64 row = blockIdx.x * TOKENS; row < smaller(rows, (blockIdx.x + 1) * TOKENS); ++row) {
+      float sum = 0.0F;
+#pragma unroll
+      for (u32 at = 0; at < SLICE / 32; ++at) {
+        const float value = first + 32 * at < width ? streams[row * width + first + 32 * at] : 0.0F;
+        sum = fmaf(value, number < numbers ? weights[at] : value, sum);
+      }
+      sum = over_lanes(sum, Sum{});
+      if (lane() == 0) parts[(row * gridDim.y + blockIdx.y) * (numbers + 1) + number] = sum;
+    }
+  }
+}
+
+// The work of one warp, with a lane for each line of the square.
+DEVICE void sinkhorn(float* square, u32 side, float eps, u32 rounds) {
+  const u32 length = lane() < side ? side : 0;
+  float* row = square + lane() * length;
+  float most = LOWEST;
+  float total = 0.0F;
+  for (u32 at = 0; at < length; ++at) most = larger(most, row[at]);
+  for (u32 at = 0; at < length; ++at) total += row[at] = expf(row[at] - most);
+  for (u32 at = 0; at < length; ++at) row[at] = row[at] / total + eps;
+  // Columns, and then rows and columns in turn.
+  for (u32 pass = 0; pass < 2 * larger(rounds, 1U) - 1; ++pass) {
+    __syncwarp();
+    const u32 first = pass % 2 == 0 ? lane() : lane() * side;
+    const u32 stride = pass % 2 == 0 ? side : 1;
+    total = 0.0F;
+    for (u32 at = 0; at < length; ++at) total += square[first + at * stride];
+    for (u32 at = 0; at < length; ++at) square[first + at * stride] /= total + eps;
+  }
+  __syncwarp();
+}
+
+// Turns the parts into weights and reads the streams. Each of a row's blocks finds the weights for
+// reading, and the last finds the rest too.
+KERNEL(read_streams, 256, const float* streams, u32 count, u32 width, const float* parts,
+       u32 slices, u32 numbers, const float* base, const float* scale, float norm_eps, float eps,
+       u32 rounds, float* weights, float* to) {
+  __shared__ float sums[MOST_NUMBERS + 1];
+  __shared__ float found[MOST_NUMBERS];
+  const u64 row = blockIdx.x;
+  EACH_ITEM(number, numbers + 1) {
+    float sum = 0.0F;
+    for (u32 slice = 0; slice < slices; ++slice) {
+      sum += parts[(row * slices + slice) * (numbers + 1) + number];
+    }
+    sums[number] = sum;
+  }
+  __syncthreads();
+  const float norm = 1.0F / sqrtf(sums[numbers] / float(count * width) + norm_eps);
+  EACH_ITEM(number, numbers) {
+    const u32 kind = smaller(number / count, 2U);
+    const float value = sums[number] * norm * scale[kind] + base[number];
+    found[number] = kind == 0 ? sigmoid(value) + eps : kind == 1 ? 2.0F * sigmoid(value) : value;
+  }
+  __syncthreads();
+
+  EACH_CHANNEL(channel, width) {
+    float sum = 0.0F;
+    for (u32 stream = 0; stream < count; ++stream) {
+      sum = fmaf(streams[(row * count + stream) * width + channel], found[stream], sum);
+    }
+    to[row * width + channel] = sum;
+  }
+  if (blockIdx.y + 1 < gridDim.y || warp() > 0) return;
+  if (numbers > count) sinkhorn(found + 2 * count, count, eps, rounds);
+  for (u32 at = lane(); at < numbers; at += 32) weights[row * numbers + at] = found[at];
+}
+
+KERNEL(write_streams, 256, float* streams, u32 count, u32 width, const float* weights,
+       const float* update) {
+  const u64 row = blockIdx.x;
+  const float* writes = weights + row * count * (2 + count) + count;
+  const float* moves = writes + count;
+  streams += row * count * width;
+  EACH_CHANNEL(channel, width) {
+    float before[MOST_STREAMS];
+#pragma unroll
+    for (u32 from = 0; from < MOST_STREAMS; ++from) {
+      before[from] = from < count ? streams[from * width + channel] : 0.0F;
+    }
+    for (u32 to = 0; to < count; ++to) {
+      float sum = writes[to] * update[row * width + channel];
+#pragma unroll
+      for (u32 from = 0; from < MOST_STREAMS; ++from) {
+        if (from < count) sum = fmaf(before[from], moves[from * count + to], sum);
+      }
+      streams[to * width + channel] = sum;
+    }
+  }
+}

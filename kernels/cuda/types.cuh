@@ -1,0 +1,99 @@
+// What kernels are given. `src/cuda/arguments.rs` has the host's side of each struct.
+#ifndef BATON_TYPES
+#define BATON_TYPES
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// The widest load.
+struct alignas(16) Quad {
+  u32 words[4];
+
+  constexpr u32& operator[](u32 at) { return words[at]; }
+  constexpr u32 operator[](u32 at) const { return words[at]; }
+};
+
+struct Token {
+  u32 id;
+  u32 position;
+  u32 slot;
+  // The rows of its sequence in this step. A row that only fills up a graph's bucket has none.
+  u32 first_row;
+  u32 end_row;
+  u32 first_page;
+
+  constexpr bool is_idle() const { return end_row == 0; }
+};
+
+struct Step {
+  const Token* tokens;
+  const u32* pages;
+};
+
+enum Dtype : u32 { CACHE_F32, CACHE_BF16, CACHE_FP8 };
+
+struct RowFormat {
+  Dtype dtype;
+  u32 width;
+  u32 bf16_tail;
+  u32 bytes;
+};
+
+// One layer of one pool. `start` is null if there is none.
+struct Paged {
+  u8* start;
+  u64 page_bytes;
+  u32 entries_per_page;
+  u32 tokens_per_entry;
+  RowFormat row;
+
+  constexpr u8* locate(const u32* pages, u32 head, u32 entry) const {
+    const u64 in_page = head * entries_per_page + entry % entries_per_page;
+    return start + pages[entry / entries_per_page] * page_bytes + in_page * row.bytes;
+  }
+};
+
+// One layer of a piece of per-request state.
+struct Slotted {
+  u8* start;
+  u64 slot_bytes;
+
+  constexpr u8* locate(u32 slot) const { return start + slot * slot_bytes; }
+};
+
+enum Encoding : u16 { F32, BF16, FP8, MXFP4, NVFP4 };
+
+// Packed as `weights.cuh` says.
+struct Matrix {
+  const Quad* codes;
+  const u8* scales;
+  u32 outputs;
+  u32 inputs;
+  float overall;
+  Encoding encoding;
+  // 1 if each step is taken again, with what rounding left over of the activations.
+  u16 twice;
+};
+
+// For each token a length, then room for `width` ids. `lists` is null if there are none.
+struct Picks {
+  u32* lists;
+  u64 width;
+
+  constexpr u32* of(u32 token) const { return lists + token * (width + 1); }
+};
+
+// Some of the visits of tokens to one expert, which are multiplied together.
+struct Run {
+  u32 expert;
+  u32 first_visit;
+  u32 visits;
+};
+
+// The length of a list that was chosen from scores with a NaN among them.
+constexpr u32 SPOILT = ~0U;
+constexpr u32 NOWHERE = ~0U;
+
+#endif

@@ -1,0 +1,121 @@
+//! What kernels are given. `cuda/types.cuh` has the device's side of each struct.
+
+use std::ops::Add;
+
+use bytemuck::{Pod, Zeroable};
+
+pub const NOWHERE: u32 = u32::MAX;
+
+/// A place in a card's memory. The default is null.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Address(pub u64);
+
+impl Add<usize> for Address {
+    type Output = Self;
+
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+/// How a matrix is packed on a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Format {
+    F32,
+    Bf16,
+    Fp8,
+    MxFp4,
+    NvFp4,
+}
+
+pub trait Argument {
+    fn write(&self, to: &mut dyn FnMut(&[u8]));
+}
+
+/// Counts and widths are 32 bits wide. Kernels widen them before they multiply rows by widths.
+impl Argument for usize {
+    fn write(&self, to: &mut dyn FnMut(&[u8])) {
+        assert!(u32::try_from(*self).is_ok());
+        to(&(*self as u32).to_ne_bytes());
+    }
+}
+
+impl Argument for bool {
+    fn write(&self, to: &mut dyn FnMut(&[u8])) {
+        usize::from(*self).write(to);
+    }
+}
+
+macro_rules! as_they_are {
+    ($($name:ty)*) => {$(
+        impl Argument for $name {
+            fn write(&self, to: &mut dyn FnMut(&[u8])) {
+                to(bytemuck::bytes_of(self));
+            }
+        }
+    )*};
+}
+
+macro_rules! structs {
+    ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        #[derive(Clone, Copy, Default, Pod, Zeroable)]
+        #[repr(C)]
+        pub struct $name {
+            $(pub $field: $type,)*
+        }
+        as_they_are!($name);
+    )*};
+}
+
+as_they_are!(f32 Address);
+
+structs! {
+    Token { id: u32, position: u32, slot: u32, first_row: u32, end_row: u32, first_page: u32 }
+    Step { tokens: Address, pages: Address }
+    RowFormat { dtype: u32, width: u32, bf16_tail: u32, bytes: u32 }
+    Paged { start: Address, page_bytes: u64, entries_per_page: u32, tokens_per_entry: u32, row: RowFormat }
+    Slotted { start: Address, slot_bytes: u64 }
+    Matrix { codes: Address, scales: Address, outputs: u32, inputs: u32, overall: f32, format: u16, twice: u16 }
+    Product { matrix: Matrix, out: Address }
+    Picks { lists: Address, width: u64 }
+    Run { expert: u32, first_visit: u32, visits: u32 }
+    Source {
+        keys: Paged,
+        values: Paged,
+        picks: Picks,
+        window: Slotted,
+        fresh: Address,
+        sinks: Address,
+        window_tokens: u32,
+        heads: u32,
+        group: u32,
+        scale: f32,
+    }
+}
+
+impl From<crate::RowFormat> for RowFormat {
+    fn from(row: crate::RowFormat) -> Self {
+        let [dtype, width, bf16_tail, bytes] =
+            [row.dtype as usize, row.width, row.bf16_tail, row.bytes()].map(|n| n as u32);
+        Self { dtype, width, bf16_tail, bytes }
+    }
+}
+
+impl Paged {
+    pub fn new(cache: Address, paged: crate::Paged) -> Self {
+        Self {
+            start: cache + paged.offset,
+            page_bytes: paged.page_bytes as u64,
+            entries_per_page: paged.entries_per_page as u32,
+            tokens_per_entry: paged.tokens_per_entry as u32,
+            row: paged.row.into(),
+        }
+    }
+}
+
+impl Slotted {
+    pub fn new(cache: Address, place: crate::Slotted) -> Self {
+        Self { start: cache + place.offset, slot_bytes: place.slot_bytes as u64 }
+    }
+}

@@ -1,0 +1,157 @@
+//! Launches attention and the indexer.
+
+use super::{
+    Cuda,
+    arguments::{self, Address, Slotted, Source},
+    kernel::Grid,
+    module::*,
+    step::{Picks, Rows},
+};
+use crate::{Latent, Paged};
+
+/// The scratch that attention's parts, or the indexer's scores, may take.
+const SCRATCH_BYTES: usize = 128 << 20;
+/// The most blocks that a grid may have along y or z.
+const MOST_BLOCKS: usize = 65_535;
+
+impl Cuda {
+    pub(super) fn attend_to_latents(&mut self, latent: &Latent<'_, Self>, out: &mut Rows) {
+        let Latent { queries, heads, scale, window, entries, picks, sinks } = *latent;
+        let mut source =
+            Source { heads: heads as u32, group: heads as u32, scale, ..Source::default() };
+        source.sinks = sinks.map(|sinks| sinks.start).unwrap_or_default();
+        let mut seen = 0;
+        if let Some(entries) = entries {
+            source.keys = self.paged(entries);
+            source.picks = picks.map(Picks::place).unwrap_or_default();
+            seen = (self.step.context / entries.tokens_per_entry)
+                .min(picks.map_or(usize::MAX, |p| p.width));
+        }
+        if let Some((ring, _)) = window {
+            assert!(entries.is_none_or(|entries| entries.row == ring.row));
+            source.window = Slotted::new(self.cache_start(), ring.place);
+            (source.keys.row, source.window_tokens) = (ring.row.into(), ring.tokens as u32);
+            seen += ring.tokens.min(self.step.context);
+        }
+        self.attend_to(source, seen, queries, window.map(|(_, fresh)| fresh), out);
+    }
+
+    pub(super) fn attend_to_all(
+        &mut self,
+        queries: &Rows,
+        keys: Paged,
+        values: Paged,
+        out: &mut Rows,
+    ) {
+        let heads = queries.width / keys.row.width;
+        let source = Source {
+            keys: self.paged(keys),
+            values: self.paged(values),
+            heads: heads as u32,
+            group: (heads / keys.heads) as u32,
+            scale: 1.0 / (keys.row.width as f32).sqrt(),
+            ..Source::default()
+        };
+        self.attend_to(source, self.step.context, queries, None, out);
+    }
+
+    /// No token sees more than `seen` rows.
+    fn attend_to(
+        &mut self,
+        mut source: Source,
+        seen: usize,
+        queries: &Rows,
+        fresh: Option<&Rows>,
+        out: &mut Rows,
+    ) {
+        let (rows, heads, group) = (queries.len, source.heads as usize, source.group as usize);
+        let (key_width, value_width) = (queries.width / heads, out.width / heads);
+        let (tiles, most_parts) =
+            (heads / group * group.div_ceil(ATTENTION_HEADS), seen.div_ceil(ATTENTION_ROWS));
+        let part_bytes = 4 * rows * heads * most_parts * (value_width + 2);
+        let splits = rows * tiles < 2 * self.queue.stream.card.multiprocessors
+            && (2..=MOST_BLOCKS).contains(&most_parts)
+            && part_bytes <= SCRATCH_BYTES;
+        let fresh_bytes = fresh.map_or(0, |_| rows * source.keys.row.bytes as usize);
+        let [encoded, parts] =
+            self.queue.scratch([fresh_bytes, if splits { part_bytes } else { 0 }]);
+        if let Some(fresh) = fresh {
+            source.fresh = encoded;
+            self.queue.launch(
+                Module::Cache,
+                "encode_rows",
+                Grid::new([rows, 1, 1], 32),
+                &[fresh, &source.keys.row, &encoded],
+            );
+        }
+
+        let (module, step, out) =
+            (Module::Attention { key_width, value_width }, self.step.place, out.resize(rows));
+        let (depth, parts) = if splits { (most_parts, parts) } else { (1, Address::default()) };
+        let grid = Grid {
+            blocks: [rows, tiles, depth],
+            threads: 256,
+            shared_bytes: attention_shared_bytes(key_width),
+        };
+        self.queue.launch(module, "attend", grid, &[&step, &source, queries, &parts, &out]);
+        if splits {
+            let grid = Grid::new([rows, heads, 1], value_width);
+            self.queue.launch(
+                module,
+                "merge_parts",
+                grid,
+                &[&step, &source, &parts, &most_parts, &out],
+            );
+        }
+    }
+
+    pub(super) fn pick_entries(
+        &mut self,
+        queries: &Rows,
+        weights: &Rows,
+        keys: Paged,
+        out: &Picks,
+    ) {
+        let (heads, key_width, step) = (weights.width, keys.row.width, self.step.place);
+        assert_eq!(queries.width, heads * key_width);
+        let (module, entries) =
+            (Module::Index { key_width }, self.step.context / keys.tokens_per_entry);
+        let at_once = (SCRATCH_BYTES / (4 * entries).max(1)).min(queries.len).max(1);
+        let [scores] = self.queue.scratch([4 * at_once * entries]);
+        // A block rounds its queries anew, so it takes more entries when there are blocks enough.
+        let share = if at_once < 8 { 256 } else { 2048 }.max(entries.div_ceil(MOST_BLOCKS));
+        for first in (0..queries.len).step_by(at_once) {
+            let tokens = at_once.min(queries.len - first);
+            let shares = if entries > out.width { entries.div_ceil(share) } else { 0 };
+            let shared_bytes = index_shared_bytes(heads, key_width);
+            self.queue.launch(
+                module,
+                "score_entries",
+                Grid { shared_bytes, ..Grid::new([tokens, shares, 1], 2 * entries) },
+                &[
+                    &step,
+                    &first,
+                    queries,
+                    weights,
+                    &heads,
+                    &self.paged(keys),
+                    &out.width,
+                    &share,
+                    &scores,
+                    &entries,
+                ],
+            );
+            let threads = (entries / 8).next_multiple_of(32).clamp(32, 512);
+            self.queue.launch(
+                module,
+                "pick_entries",
+                Grid { blocks: [tokens, 1, 1], threads, shared_bytes: 0 },
+                &[&step, &first, &keys.tokens_per_entry, &scores, &entries, &out.place()],
+            );
+        }
+    }
+
+    pub(super) fn paged(&self, paged: Paged) -> arguments::Paged {
+        arguments::Paged::new(self.cache_start(), paged)
+    }
+}

@@ -1,0 +1,150 @@
+//! Finds the cards, and says what each is.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use cudarc::driver::{
+    DriverError,
+    result::{self, ctx, device, primary_ctx},
+    sys::{self, CUdevice_attribute::*},
+};
+
+use crate::{BackendError, Peak};
+
+/// CUDA 12.8 is the first to know sm_120.
+const LEAST_DRIVER: i32 = 12_080;
+const LEAST_ARCHITECTURE: u32 = 90;
+
+pub type Result<T> = std::result::Result<T, BackendError>;
+
+pub struct Card {
+    pub ordinal: i32,
+    pub name: String,
+    /// As in `sm_120`.
+    pub architecture: u32,
+    pub multiprocessors: usize,
+    device: sys::CUdevice,
+    context: sys::CUcontext,
+}
+
+// SAFETY: the driver lets any thread use a context that it has made current.
+unsafe impl Send for Card {}
+// SAFETY: as above.
+unsafe impl Sync for Card {}
+
+impl From<DriverError> for BackendError {
+    fn from(DriverError(code): DriverError) -> Self {
+        Self::Cuda(format!("the CUDA driver says {code:?}"))
+    }
+}
+
+/// How many cards this process may use: at least one, or else why none.
+pub fn count_cards() -> Result<usize> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(BackendError::NoCard(
+            "libcuda.so is not there; install NVIDIA's driver".into(),
+        ));
+    }
+    let mut version = 0;
+    // SAFETY: the pointer outlives the call.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    if version < LEAST_DRIVER {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        return Err(BackendError::Cuda(format!(
+            "the driver has CUDA {major}.{minor}, and 12.8 is needed"
+        )));
+    }
+    match result::init().and_then(|()| device::get_count()) {
+        Ok(count @ 1..) => Ok(count as usize),
+        Ok(_) => Err(BackendError::NoCard("the driver lists none".into())),
+        Err(error) => Err(BackendError::NoCard(BackendError::from(error).to_string())),
+    }
+}
+
+impl Card {
+    /// The card's primary context is kept for good, as UCX and NCCL share it.
+    pub fn open(ordinal: u16) -> Result<Arc<Self>> {
+        let count = count_cards()?;
+        if usize::from(ordinal) >= count {
+            return Err(BackendError::Cuda(format!(
+                "CUDA card {ordinal} is wanted, and there are {count}; see --tp and --cards"
+            )));
+        }
+        let device = device::get(ordinal.into())?;
+        let (name, major, minor) = (
+            device::get_name(device)?,
+            attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        );
+        let architecture = 10 * major + minor;
+        if architecture < LEAST_ARCHITECTURE {
+            return Err(BackendError::Cuda(format!(
+                "{name} is sm_{architecture}, and the CUDA kernels need sm_90 or later"
+            )));
+        }
+        let multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        // SAFETY: the driver has just named this device.
+        let context = unsafe { primary_ctx::retain(device) }?;
+        Ok(Arc::new(Self {
+            ordinal: ordinal.into(),
+            name,
+            architecture,
+            multiprocessors,
+            device,
+            context,
+        }))
+    }
+
+    /// Makes it the card that this thread's calls go to.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is never released.
+        Ok(unsafe { ctx::set_current(self.context) }?)
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.bind()?;
+        Ok(result::mem_get_info()?.0)
+    }
+
+    pub fn has_gpudirect(&self) -> Result<bool> {
+        Ok(attribute(self.device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? != 0)
+    }
+
+    /// Makes a network card's finished writes visible to kernels, unless they always are.
+    pub fn flush_remote_writes(&self) -> Result<()> {
+        const ORDERED_FOR_OWNER: u32 = 100;
+        if attribute(self.device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?
+            >= ORDERED_FOR_OWNER
+        {
+            return Ok(());
+        }
+        self.bind()?;
+        let target = sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope = sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+        // SAFETY: the call takes no pointer, and the context is current.
+        Ok(unsafe { sys::cuFlushGPUDirectRDMAWrites(target, scope) }.result()?)
+    }
+
+    /// From the clocks that the driver reports, if it has any and the architecture is known.
+    pub fn peak(&self) -> Option<Peak> {
+        let of = |which| attribute(self.device, which).ok().filter(|&n| n > 0).map(f64::from);
+        let bf16_flop_per_clock = match self.architecture / 10 {
+            9 => 4096.0,
+            10 => 8192.0,
+            12 => 1024.0,
+            _ => return None,
+        };
+        let transfers = 2e3 * of(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let clocks = 1e3 * of(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? * self.multiprocessors as f64;
+        Some(Peak {
+            bytes_per_second: transfers * of(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0,
+            flop_per_second: clocks * bf16_flop_per_clock,
+        })
+    }
+}
+
+fn attribute(device: sys::CUdevice, which: sys::CUdevice_attribute) -> Result<u32> {
+    // SAFETY: the driver named this device.
+    Ok(unsafe { device::get_attribute(device, which) }? as u32)
+}

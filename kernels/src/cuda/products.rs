@@ -1,0 +1,166 @@
+//! Launches the products of activations and weights.
+
+use smallvec::SmallVec;
+
+use super::{
+    Cuda,
+    arguments::{Address, Format, Product, Run},
+    kernel::Grid,
+    matrix::{Matrix, Stack},
+    module::{Module, Tile},
+    step::{Picks, Rows},
+};
+use crate::{Choice, Experts, Routing, Scoring};
+
+const THREADS: usize = 256;
+
+fn matmul_module(format: Format, block_scaled: bool, tile: Tile) -> Module {
+    Module::Matmul { format, block_scaled: block_scaled && format >= Format::Fp8, tile }
+}
+
+impl Cuda {
+    pub(super) fn multiply(&mut self, input: &Rows, products: &mut [(&Matrix, &mut Rows)]) {
+        let (tile, rounds) = (Tile::for_rows(input.len), self.block_scaled);
+        let module_of = |of: &Matrix| matmul_module(of.format, rounds && of.place.twice == 0, tile);
+        for alike in products.chunk_by_mut(|a, b| module_of(a.0) == module_of(b.0)) {
+            for three in alike.chunks_mut(3) {
+                let (format, mut places) = (three[0].0.format, [Product::default(); 3]);
+                for ((matrix, out), place) in three.iter_mut().zip(&mut places) {
+                    assert_eq!(matrix.shape(), [out.width, input.width]);
+                    *place = Product { matrix: matrix.place, out: out.resize(input.len) };
+                }
+                let outputs = three.iter().map(|(_, out)| out.width).max().unwrap_or(0);
+                let blocks = [
+                    outputs.div_ceil(tile.outputs(format)),
+                    input.len.div_ceil(tile.tokens()),
+                    three.len(),
+                ];
+                let ([first, second, third], module) = (&places, module_of(three[0].0));
+                self.queue.launch(
+                    module,
+                    "multiply",
+                    Grid::new(blocks, THREADS),
+                    &[input, &input.len, first, second, third],
+                );
+            }
+        }
+    }
+
+    pub(super) fn multiply_groups(&mut self, input: &Rows, groups: &Stack, out: &mut Rows) {
+        let (tile, count, [outputs, inputs]) =
+            (Tile::for_rows(input.len), groups.matrices.len(), groups.shape());
+        assert_eq!([count * outputs, count * inputs], [out.width, input.width]);
+        let out = out.resize(input.len);
+        for &format in &groups.formats {
+            let blocks =
+                [outputs.div_ceil(tile.outputs(format)), input.len.div_ceil(tile.tokens()), count];
+            let (module, grid) =
+                (matmul_module(format, self.block_scaled, tile), Grid::new(blocks, THREADS));
+            self.queue.launch(
+                module,
+                "multiply_groups",
+                grid,
+                &[input, &input.len, &groups.table, &out],
+            );
+        }
+    }
+
+    pub(super) fn choose_experts(&mut self, logits: &Rows, routing: &Routing<Self>, out: &Picks) {
+        let (table, bias, groups, kept) = match &routing.choice {
+            Choice::ByToken(table) => (table.place(), Address::default(), 1, 1),
+            Choice::Best { bias, groups, kept_groups } => {
+                (Default::default(), bias.start, *groups, *kept_groups)
+            }
+        };
+        let (experts, softplus) = (logits.width, routing.scoring == Scoring::SqrtSoftplus);
+        let shared_bytes = 8 * (experts + groups + out.width);
+        self.queue.launch(
+            Module::Experts,
+            "route",
+            Grid { shared_bytes, ..Grid::new([logits.len, 1, 1], experts) },
+            &[
+                &self.step.place,
+                logits,
+                &experts,
+                &softplus,
+                &table,
+                &bias,
+                &groups,
+                &kept,
+                &routing.normalised,
+                &routing.factor,
+                &out.place(),
+            ],
+        );
+    }
+
+    pub(super) fn visit_experts(
+        &mut self,
+        input: &Rows,
+        (picks, weights): (&Picks, &Rows),
+        Experts { first, gate, up, down }: &Experts<Self>,
+        limit: f32,
+        out: &Rows,
+    ) {
+        let (here, [inner, width]) = (up.matrices.len(), up.shape());
+        assert_eq!([gate.shape(), down.shape()], [[inner, input.width], [out.width, inner]]);
+        let (all_picks, visits) = (input.len * picks.width, input.len * picks.width.min(here));
+        // Some experts get many more than the mean, and each of their runs reads all their weights.
+        let tile = Tile::for_rows(input.len.min(2 * all_picks.div_ceil(weights.width)));
+        let most_runs = visits.min(here + visits / tile.tokens());
+        let [runs, tokens, places, gates, ups, results] = self.queue.scratch([
+            size_of::<Run>() * most_runs,
+            4 * visits,
+            4 * all_picks,
+            4 * visits * inner,
+            4 * visits * inner,
+            4 * visits * width,
+        ]);
+        self.queue.launch(
+            Module::Experts,
+            "plan_visits",
+            Grid { shared_bytes: 4 * here, ..Grid::new([1; 3], all_picks.max(here)) },
+            &[
+                &picks.place(),
+                &input.len,
+                first,
+                &here,
+                &tile.tokens(),
+                &runs,
+                &most_runs,
+                &tokens,
+                &places,
+            ],
+        );
+
+        let multiply = |cuda: &mut Self,
+                        input: Address,
+                        sources: Address,
+                        stacks: &[(&Stack, Address)]| {
+            let mut formats: SmallVec<[_; 4]> =
+                stacks.iter().flat_map(|(stack, _)| stack.formats.iter().copied()).collect();
+            formats.sort_unstable();
+            formats.dedup();
+            let [(first, first_out), (last, last_out)] = [stacks[0], stacks[stacks.len() - 1]];
+            for format in formats {
+                let blocks =
+                    [first.shape()[0].div_ceil(tile.outputs(format)), most_runs, stacks.len()];
+                cuda.queue.launch(
+                    matmul_module(format, cuda.block_scaled, tile),
+                    "multiply_experts",
+                    Grid::new(blocks, THREADS),
+                    &[&input, &sources, &runs, &first.table, &first_out, &last.table, &last_out],
+                );
+            }
+        };
+        multiply(self, input.start(), tokens, &[(gate, gates), (up, ups)]);
+        self.pointwise("swiglu", [visits, inner], &[&gates, &ups, &limit, &inner]);
+        multiply(self, gates, Address::default(), &[(down, results)]);
+        self.queue.launch(
+            Module::Experts,
+            "add_visits",
+            Grid::channels(input.len, width),
+            &[&results, &places, &picks.place(), weights, &weights.width, out, &width],
+        );
+    }
+}

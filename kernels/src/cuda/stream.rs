@@ -1,0 +1,177 @@
+//! A card's streams, and the memory that is ordered by them.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{
+    DriverError,
+    result::{self, event, graph, stream},
+    sys,
+};
+use parking_lot::Mutex;
+
+use super::{
+    arguments::Address,
+    card::{Card, Result},
+};
+use crate::BackendError;
+
+pub struct Stream {
+    pub card: Arc<Card>,
+    handle: sys::CUstream,
+    mark: sys::CUevent,
+    /// Dropped buffers, which launches that are recorded but not yet issued may still name.
+    dropped: Mutex<Vec<Address>>,
+}
+
+/// Device memory, which is freed in its stream's order.
+pub struct Buffer {
+    pub start: Address,
+    pub bytes: usize,
+    stream: Arc<Stream>,
+}
+
+pub struct Graph(sys::CUgraphExec);
+
+// SAFETY: the driver's streams and events may be used from any thread, and from several at once.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+// SAFETY: a graph may be used from any one thread.
+unsafe impl Send for Graph {}
+
+impl Stream {
+    pub fn new(card: Arc<Card>) -> Result<Arc<Self>> {
+        card.bind()?;
+        let handle = stream::create(stream::StreamKind::NonBlocking)?;
+        let mark = event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        Ok(Arc::new(Self { card, handle, mark, dropped: Mutex::default() }))
+    }
+
+    /// The live handle, with its card made current.
+    pub fn bind(&self) -> Result<sys::CUstream> {
+        self.card.bind().map(|()| self.handle)
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
+        // SAFETY: the stream is live, and nothing reads the memory as a Rust value.
+        let start = unsafe { result::malloc_async(self.bind()?, bytes.max(1)) };
+        let start = Address(start.map_err(|error| out_of_memory(error, bytes))?);
+        Ok(Buffer { start, bytes, stream: self.clone() })
+    }
+
+    pub fn upload<T: Pod>(self: &Arc<Self>, values: &[T]) -> Result<Buffer> {
+        let buffer = self.allocate(size_of_val(values))?;
+        self.copy_in(&[(buffer.start, bytemuck::cast_slice(values))]).map(|()| buffer)
+    }
+
+    /// Copies from the host, after all that the stream has been given, and waits for it.
+    pub fn copy_in(&self, copies: &[(Address, &[u8])]) -> Result<()> {
+        let handle = self.bind()?;
+        let started = copies.iter().filter(|copy| !copy.1.is_empty()).try_for_each(|(to, from)| {
+            // SAFETY: the wait below ends the copy before the borrow. The driver checks the address.
+            unsafe { result::memcpy_htod_async(to.0, from, handle) }
+        });
+        self.wait().and(Ok(started?))
+    }
+
+    pub fn copy_out<'a>(
+        &self,
+        copies: impl IntoIterator<Item = (Address, &'a mut [u8])>,
+    ) -> Result<()> {
+        let handle = self.bind()?;
+        let started =
+            copies.into_iter().filter(|copy| !copy.1.is_empty()).try_for_each(|(from, to)| {
+                // SAFETY: as in `copy_in`.
+                unsafe { result::memcpy_dtoh_async(to, from.0, handle) }
+            });
+        self.wait().and(Ok(started?))
+    }
+
+    pub fn download<T: Pod>(&self, from: Address, count: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); count];
+        self.copy_out([(from, bytemuck::cast_slice_mut(&mut values))]).map(|()| values)
+    }
+
+    /// Does not wait.
+    pub fn fill(&self, to: Address, bytes: usize, byte: u8) -> Result<()> {
+        // SAFETY: the stream is live, and the driver checks the address.
+        Ok(unsafe { result::memset_d8_async(to.0, byte, bytes, self.bind()?) }?)
+    }
+
+    /// What this stream is given from now on comes after what `other` has been given so far.
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        // SAFETY: both streams and the event are live, and are of one card.
+        unsafe {
+            event::record(self.mark, other.bind()?)?;
+            let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+            Ok(stream::wait_event(self.handle, self.mark, flags)?)
+        }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { stream::synchronize(self.bind()?) }?)
+    }
+
+    /// Frees dropped buffers. Every launch that names one must have been issued.
+    pub fn collect(&self) -> Result<()> {
+        let handle = self.bind()?;
+        // SAFETY: each address was allocated on this stream, and is freed once.
+        let free = |start: Address| unsafe { result::free_async(start.0, handle) };
+        Ok(self.dropped.lock().drain(..).try_for_each(free)?)
+    }
+
+    /// Makes a graph of what `issue` gives this stream, and runs none of it.
+    pub fn capture(&self, issue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (handle, mode) =
+            (self.bind()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+        // SAFETY: the stream is live, the capture is ended whatever happens, and its template is
+        // destroyed once.
+        unsafe {
+            stream::begin_capture(handle, mode)?;
+            let (issued, template) = (issue(), stream::end_capture(handle));
+            let template = issued.and(Ok(template?))?;
+            let ready = graph::instantiate(template, std::mem::zeroed()).map(Graph);
+            graph::destroy(template)?;
+            Ok(ready?)
+        }
+    }
+
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: the graph and the stream are live.
+        Ok(unsafe { graph::launch(graph.0, self.bind()?) }?)
+    }
+}
+
+pub fn out_of_memory(error: DriverError, bytes: usize) -> BackendError {
+    match error.0 {
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackendError::Cuda(format!(
+            "the card has no room for {bytes} more bytes; raise --tp, or lower --cache-tokens"
+        )),
+        _ => error.into(),
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.collect().is_ok() {
+            // SAFETY: both are live until now, and the driver lets queued work finish.
+            let _ = unsafe { stream::destroy(self.handle).and(event::destroy(self.mark)) };
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.stream.dropped.lock().push(self.start);
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: it is live until now, and the driver lets a launch in flight finish.
+        let _ = unsafe { graph::exec_destroy(self.0) };
+    }
+}

@@ -1,0 +1,152 @@
+//! The kernels and their host code on whatever driver is loaded: the emulator's, or a card's.
+
+use parking_lot::Mutex;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+use crate::{
+    Allocator, Backend, Batch, CacheDtype, Effort, Encoding, Paged, RowFormat, ScaleEncoding,
+    Scales, SelfTest, Shapes, Weights,
+};
+
+fn ranks(count: u16, block_scaled: bool) -> Vec<Cuda> {
+    let kernel_cache = std::env::current_exe().unwrap().parent().unwrap().with_file_name("kernels");
+    Cuda::ranks(&Cards { ordinals: (0..count).collect(), block_scaled, kernel_cache }).unwrap()
+}
+
+fn check(shapes: Vec<Shapes>, mut ranks: Vec<Cuda>) {
+    let failed = Mutex::new(Vec::new());
+    let report =
+        |_, found: crate::Finding| failed.lock().extend(Some(found).filter(|f| !f.passed()));
+    SelfTest { shapes, effort: Effort::Short }.on_cards(&mut ranks, &report).unwrap();
+    assert!(failed.lock().is_empty(), "{:#?}", failed.lock());
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn every_kernel_agrees_with_the_cpu_at_real_and_odd_sizes() {
+    let odd = |dtype| {
+        let (keys, index) = (
+            RowFormat { dtype, width: 77, bf16_tail: 6 },
+            RowFormat { dtype, width: 42, bf16_tail: 0 },
+        );
+        Shapes { keys, value_width: 71, index_keys: Some(index) }
+    };
+    let odd = [CacheDtype::F32, CacheDtype::Bf16, CacheDtype::Fp8].map(odd);
+    check(Shapes::of_real_models().into_iter().chain(odd).collect(), ranks(1, false));
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn block_scaled_products_agree_with_a_cpu_that_rounds_the_same_way() {
+    check(Vec::new(), ranks(1, true));
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn three_ranks_add_their_parts_in_order() {
+    check(Vec::new(), ranks(3, false));
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn any_view_of_any_weights_gives_the_right_product_and_the_same_bits_in_any_batch() {
+    const TOKENS: usize = 100;
+    let mut random = ChaCha8Rng::seed_from_u64(1);
+    let codes = Vec::from_iter((0..2 * 144 * 640).map(|_| random.random::<u8>() & 0xBB));
+    let input = Vec::from_iter((0..TOKENS * 640).map(|_| f32::from(random.random::<i8>()) / 64.0));
+    let [powers, e4m3s] = [120..124, 0x20..0x40]
+        .map(|range| Vec::from_iter((0..6000).map(|_| random.random_range(range.clone()))));
+    let scales = |encoding, bytes, block_rows, block_columns| {
+        Some(Scales { encoding, bytes, block_rows, block_columns, overall: 1.0 })
+    };
+    for (encoding, scales) in [
+        (Encoding::F16, None),
+        (Encoding::Bf16, None),
+        (Encoding::Fp8, scales(ScaleEncoding::E8M0, &powers[..], 128, 128)),
+        (Encoding::MxFp4, scales(ScaleEncoding::E8M0, &powers, 1, 32)),
+        (Encoding::NvFp4, scales(ScaleEncoding::E4M3, &e4m3s, 1, 16)),
+    ] {
+        let all = Weights::new([144, 640], encoding, &codes, scales);
+        let views = [
+            all.rows(112..141),
+            all.rows(3..20).columns(37..130),
+            all.rows(64..144).columns(0..20).transposed(),
+            all.rows(0..9).deciding(),
+        ];
+        for (view, block_scaled) in
+            views.iter().map(|view| (view, false)).chain([(&views[0], true)])
+        {
+            let (outputs, inputs, cuda) =
+                (view.outputs(), view.inputs(), &mut ranks(1, block_scaled)[0]);
+            // These are not bf16 numbers, so only a product that is taken twice gets them right.
+            let input =
+                Vec::from_iter(input.iter().map(|x| x * if view.decides { 1.003 } else { 1.0 }));
+            let matrix = cuda.matrix(view).unwrap();
+            let [mut rows, mut out] =
+                [inputs, outputs].map(|width| cuda.rows(TOKENS, width).unwrap());
+            let [whole, chunked @ ..] = [TOKENS, 33, 7].map(|chunk| {
+                let multiply = |values| {
+                    cuda.write(values, &mut rows).unwrap();
+                    cuda.matmul(&rows, &mut [(&matrix, &mut out)]);
+                    cuda.read(&out).unwrap()
+                };
+                Vec::from_iter(input[..TOKENS * inputs].chunks(chunk * inputs).flat_map(multiply))
+            });
+            assert!(chunked.iter().all(|other| *other == whole), "{encoding}");
+            for (at, &found) in whole.iter().enumerate().filter(|_| !block_scaled) {
+                let term =
+                    |k| f64::from(view.value(at % outputs, k) * input[at / outputs * inputs + k]);
+                let (sum, size) = (0..inputs)
+                    .map(term)
+                    .fold((0.0, 0.0), |(sum, size), x| (sum + x, size + x.abs()));
+                assert!(
+                    (f64::from(found) - sum).abs() <= 1e-5 * size,
+                    "{encoding}: {found} is not {sum}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn a_nan_among_the_index_keys_spoils_the_choice_rather_than_losing_it() {
+    let (cuda, row) =
+        (&mut ranks(1, false)[0], RowFormat { dtype: CacheDtype::Bf16, width: 128, bf16_tail: 0 });
+    let keys = Paged {
+        offset: 0,
+        page_bytes: 16 * 256,
+        entries_per_page: 16,
+        tokens_per_entry: 1,
+        heads: 1,
+        row,
+    };
+    let (cache, mut batch) = (cuda.allocate_cache(16 * 256).unwrap(), Batch::default());
+    batch.push(&[0], 15, 0, [0]);
+    cuda.begin(&batch);
+    let ([mut queries, mut weights], mut picks) =
+        ([128, 1].map(|width| cuda.rows(1, width).unwrap()), cuda.picks(1, 3).unwrap());
+    cuda.write(&[1.0; 128], &mut queries).and(cuda.write(&[1.0], &mut weights)).unwrap();
+    for (byte, expected) in [(0, &[0, 1, 2][..]), (0xFF, &[])] {
+        // Only an event makes the step wait for these.
+        cache.fill(0..16 * 256, 0);
+        cache.fill(9 * 256..9 * 256 + 2, byte);
+        cuda.select(&queries, &weights, keys, &mut picks);
+        assert_eq!(cuda.read_picks(&picks).unwrap(), [expected]);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn a_compiled_kernel_is_kept_and_a_damaged_one_is_made_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let compiler = Compiler::new(120, folder.path().into()).unwrap();
+    let cubin = compiler.cubin(Module::Checksum).unwrap();
+    let path = std::fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+    std::fs::write(&path, [&blake3::hash(b"kept").as_bytes()[..], b"kept"].concat()).unwrap();
+    assert_eq!(compiler.cubin(Module::Checksum).unwrap(), b"kept");
+    std::fs::write(&path, [&blake3::hash(b"kept").as_bytes()[..], b"torn"].concat()).unwrap();
+    assert_eq!(compiler.cubin(Module::Checksum).unwrap().len(), cubin.len());
+}

@@ -1,0 +1,262 @@
+//! Cases for what reads and writes the cache, which starts as NaN in every format.
+
+use std::{ops::Range, sync::Arc};
+
+use rand::RngCore;
+
+use super::{Outcome, Shapes, rig::Rig};
+use crate::{
+    Backend, BackendError, CacheMemory, Carry, Encoding, Latent, Paged, RowFormat, Slotted, Window,
+};
+
+const ENTRIES_PER_PAGE: usize = 32;
+
+/// Many tokens of few sequences, or the reverse.
+#[derive(Clone, Copy, Debug)]
+pub enum Form {
+    Prefill,
+    Decode,
+}
+
+/// Sequences whose earlier tokens are in the cache, and the step that follows.
+struct Scene {
+    spans: Vec<Range<usize>>,
+    pages: usize,
+    tokens: usize,
+}
+
+impl Form {
+    pub fn kernels(self) -> &'static str {
+        if matches!(self, Self::Decode) { "attend, merge_parts" } else { "attend" }
+    }
+
+    fn scene(self, rig: &Rig<'_, impl Backend>) -> Scene {
+        let context: usize = rig.size(150, 16_384);
+        let spans = match self {
+            Self::Prefill => vec![0..3, context - rig.size(5, 512)..context],
+            Self::Decode => Vec::from_iter([context, 1, context / 2].map(|end| end - 1..end)),
+        };
+        Scene {
+            tokens: spans.iter().map(Range::len).sum(),
+            pages: context.div_ceil(ENTRIES_PER_PAGE),
+            spans,
+        }
+    }
+}
+
+impl Scene {
+    /// Pools side by side in each page, and the bytes that they take in all.
+    fn pools<const N: usize>(&self, heads: usize, rows: [RowFormat; N]) -> ([Paged; N], usize) {
+        let bytes = |row: RowFormat| heads * ENTRIES_PER_PAGE * row.bytes();
+        let (page_bytes, mut end) = (rows.map(bytes).iter().sum(), 0);
+        let pools = rows.map(|row| {
+            end += bytes(row);
+            Paged {
+                offset: end - bytes(row),
+                page_bytes,
+                entries_per_page: ENTRIES_PER_PAGE,
+                tokens_per_entry: 1,
+                heads,
+                row,
+            }
+        });
+        (pools, page_bytes * self.pages * self.spans.len())
+    }
+
+    /// Fills `pools` to the end of the step, and `window` to its start. Then it begins the step.
+    fn prepare<B: Backend>(
+        &self,
+        rig: &mut Rig<'_, B>,
+        pools: &[Paged],
+        window: Option<Window>,
+    ) -> Result<(), BackendError> {
+        for (&pool, nth) in pools.iter().zip(0..) {
+            let all = Vec::from_iter(self.spans.iter().map(|span| 0..span.end));
+            rig.begin_spans(&all, self.pages);
+            let (tokens, width) =
+                (all.iter().map(Range::len).sum::<usize>(), pool.heads * pool.row.width);
+            // Index keys are whole numbers, whose scores are exact in any order and often tie.
+            let is_index = window.is_some() && nth == 1 || pools.len() == 1;
+            let values =
+                rig.noise(tokens * width).into_iter().map(|x| if is_index { x.round() } else { x });
+            let rows = rig.rows_of(&Vec::from_iter(values), width)?;
+            rig.store(&rows, pool);
+        }
+        if let Some(window) = window {
+            let before = Vec::from_iter(
+                self.spans
+                    .iter()
+                    .map(|span| span.start.saturating_sub(window.tokens)..span.start.max(1)),
+            );
+            rig.begin_spans(&before, self.pages);
+            let rows = rig.noisy_rows(before.iter().map(Range::len).sum(), window.row.width)?;
+            rig.store_window(&rows, window);
+        }
+        rig.begin_spans(&self.spans, self.pages);
+        Ok(())
+    }
+
+    /// How many rows its tokens see in all, if each sees at most `most`.
+    fn seen(&self, most: usize) -> usize {
+        self.spans.iter().flat_map(Range::clone).map(|position| most.min(position + 1)).sum()
+    }
+
+    /// Queries and weights for the indexer, as whole numbers.
+    fn index_inputs<B: Backend>(
+        &self,
+        rig: &mut Rig<'_, B>,
+        heads: usize,
+        keys: Paged,
+    ) -> Result<[B::Rows; 2], BackendError> {
+        let mut whole = |width| {
+            let values = Vec::from_iter(rig.noise(self.tokens * width).into_iter().map(f32::round));
+            rig.rows_of(&values, width)
+        };
+        Ok([whole(heads * keys.row.width)?, whole(heads)?])
+    }
+}
+
+fn poisoned_cache(
+    rig: &mut Rig<'_, impl Backend>,
+    bytes: usize,
+) -> Result<Arc<dyn CacheMemory>, BackendError> {
+    rig.allocate_cache(bytes).inspect(|cache| cache.fill(0..bytes, 0xFF))
+}
+
+fn bytes_of(cache: &dyn CacheMemory, count: usize) -> Vec<f32> {
+    let mut bytes = vec![0; count];
+    cache.copy_out(&mut [(0, &mut bytes)]);
+    bytes.into_iter().map(f32::from).collect()
+}
+
+pub fn group_tokens(overlaps: bool) -> usize {
+    if overlaps { 4 } else { 128 }
+}
+
+/// Three steps, so that the carry is both written and read.
+pub fn compress(rig: &mut Rig<'_, impl Backend>, overlaps: bool) -> Outcome {
+    let ([width, long], group_tokens) = (rig.size([20, 400], [512, 4096]), group_tokens(overlaps));
+    let (wide, slot_bytes) = (width * (1 + usize::from(overlaps)), Carry::bytes(width, overlaps));
+    poisoned_cache(rig, 2 * slot_bytes)?;
+    let carry = Carry { place: Slotted { offset: 0, slot_bytes }, group_tokens, overlaps };
+    let (bias, mut results) = (rig.noisy_vector(group_tokens * wide)?, Vec::new());
+    for spans in [[0..long + 1, 0..2], [long + 1..long + 2, 2..3], [long + 2..long + 9, 3..long]] {
+        let tokens = spans[0].len() + spans[1].len();
+        rig.begin_spans(&spans, 0);
+        let [values, gates] = [rig.noisy_rows(tokens, wide)?, rig.noisy_rows(tokens, wide)?];
+        let (mut out, work) = (rig.rows(tokens, width)?, [4 * tokens * (2 * wide + width), 0]);
+        let run = |b: &mut _, out: &mut _| Backend::compress(b, &values, &gates, &bias, carry, out);
+        if spans[1].end == long {
+            results.extend(rig.measure(work, &mut out, run, |b, out| b.read(out))?);
+        } else {
+            run(rig, &mut out);
+            results.extend(rig.read(&out)?);
+        }
+    }
+    Ok(results)
+}
+
+pub fn store(rig: &mut Rig<'_, impl Backend>, row: RowFormat) -> Outcome {
+    let tokens = rig.size(24, 4096);
+    let scene =
+        Scene { spans: vec![3..tokens, 7..10], pages: tokens.div_ceil(ENTRIES_PER_PAGE), tokens };
+    let ([pool], offset) = scene.pools(1, [row]);
+    let window = Window { place: Slotted { offset, slot_bytes: 8 * row.bytes() }, tokens: 8, row };
+    let bytes = offset + 2 * window.place.slot_bytes;
+    let cache = poisoned_cache(rig, bytes)?;
+    rig.begin_spans(&scene.spans, scene.pages);
+    let values = Vec::from_iter(rig.noise(tokens * row.width).into_iter().map(|x| x.powi(7)));
+    let rows = rig.rows_of(&values, row.width)?;
+    rig.measure(
+        [tokens / 2 * (4 * row.width + row.bytes()), 0],
+        &mut (),
+        |b, ()| {
+            b.store(&rows, Paged { tokens_per_entry: 2, ..pool });
+            b.store_window(&rows, window);
+        },
+        |b, ()| b.finish().map(|()| bytes_of(&*cache, bytes)),
+    )
+}
+
+pub fn checksum(rig: &mut Rig<'_, impl Backend>) -> Outcome {
+    let [page, pages] = rig.size([9_001, 2], [1 << 20, 256]);
+    let (cache, mut bytes) = (poisoned_cache(rig, page * pages)?, vec![0; page * pages]);
+    rig.random.fill_bytes(&mut bytes);
+    cache.copy_in(&[(0, &bytes)]);
+    let whole = (0..pages).map(|at| at * page..(at + 1) * page);
+    let ranges = Vec::from_iter(whole.chain([0..0, 3..4, 16..4112, 5..300]));
+    let read = |_: &mut _, found: &Vec<u32>| {
+        Ok(found.iter().flat_map(|crc| crc.to_le_bytes().map(f32::from)).collect())
+    };
+    rig.measure(
+        [page * pages, 0],
+        &mut Vec::new(),
+        |_, found| *found = cache.checksums(&ranges),
+        read,
+    )
+}
+
+pub fn select(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
+    let ([heads, count], scene) = (rig.size([9, 40], [64, 512]), form.scene(rig));
+    let ([keys], bytes) = scene.pools(1, [row]);
+    poisoned_cache(rig, bytes)?;
+    scene.prepare(rig, &[keys], None)?;
+    let ([queries, weights], mut picks) =
+        (scene.index_inputs(rig, heads, keys)?, rig.picks(scene.tokens, count)?);
+    let held: usize = scene.spans.iter().map(|span| span.end).sum();
+    rig.measure(
+        [held * row.bytes(), 2 * scene.seen(usize::MAX) * heads * row.width],
+        &mut picks,
+        |b, picks| b.select(&queries, &weights, keys, picks),
+        |b, picks| Ok(b.read_picks(picks)?.concat().into_iter().map(|id| id as f32).collect()),
+    )
+}
+
+pub fn latent(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Outcome {
+    let ([heads, count, window_tokens], scene) =
+        (rig.size([17, 60, 20], [64, 512, 128]), form.scene(rig));
+    let (row, value_width) = (shapes.keys, shapes.value_width);
+    let ([entries, keys], offset) = scene.pools(1, [row, shapes.index_keys.unwrap_or(row)]);
+    let place = Slotted { offset, slot_bytes: window_tokens * row.bytes() };
+    let window = Window { place, tokens: window_tokens, row };
+    poisoned_cache(rig, offset + scene.spans.len() * place.slot_bytes)?;
+    scene.prepare(rig, &[entries, keys], Some(window))?;
+
+    let ([index_queries, weights], mut picks) =
+        (scene.index_inputs(rig, 2, keys)?, rig.picks(scene.tokens, count)?);
+    rig.select(&index_queries, &weights, keys, &mut picks);
+    let queries = rig.operands(Encoding::Bf16, [scene.tokens, heads, row.width])?;
+    let (fresh, sinks) = (rig.noisy_rows(scene.tokens, row.width)?, rig.noisy_vector(heads)?);
+    let latent = Latent {
+        queries: &queries,
+        heads,
+        scale: 2.0 / (row.width as f32).sqrt(),
+        window: Some((window, &fresh)),
+        entries: Some(entries),
+        picks: Some(&picks),
+        sinks: Some(&sinks),
+    };
+    let (seen, mut out) = (
+        scene.seen(count) + scene.seen(window_tokens),
+        rig.rows(scene.tokens, heads * value_width)?,
+    );
+    let work = [seen * row.bytes(), 2 * seen * heads * (row.width + value_width)];
+    rig.measure(work, &mut out, |b, out| b.attend_latent(&latent, out), |b, out| b.read(out))
+}
+
+pub fn dense(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
+    let ([cached, group], scene) = (rig.size([2, 3], [8, 4]), form.scene(rig));
+    let ([keys, values], bytes) = scene.pools(cached, [row, row]);
+    poisoned_cache(rig, bytes)?;
+    scene.prepare(rig, &[keys, values], None)?;
+    let queries = rig.operands(Encoding::Bf16, [scene.tokens, cached * group, row.width])?;
+    let (seen, mut out) =
+        (scene.seen(usize::MAX) * cached, rig.rows(scene.tokens, cached * group * row.width)?);
+    let work = [2 * seen * row.bytes(), 4 * seen * group * row.width];
+    rig.measure(
+        work,
+        &mut out,
+        |b, out| b.attend(&queries, keys, values, out),
+        |b, out| b.read(out),
+    )
+}

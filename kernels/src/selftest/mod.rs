@@ -1,0 +1,302 @@
+//! Runs every kernel on a device and on the CPU, and compares the two.
+
+mod attention;
+mod products;
+mod rig;
+mod rounding;
+mod rows;
+mod sampling;
+
+use std::time::Instant;
+
+use self::{rig::Rig, rounding::Rounding};
+use crate::{Backend, BackendError, CacheDtype, Cpu, Cuda, Encoding, RowFormat};
+
+/// Errors are the largest difference, as a share of the root mean square of the CPU's results.
+const EXACT: f64 = 0.0;
+/// For f32 sums in another order. Tensor cores also drop the low bits of each partial sum.
+const SUMMED: f64 = 2e-4;
+/// Where a result on the way is rounded to bf16 on a card and not on the CPU.
+const ROUNDED: f64 = 4e-2;
+
+/// The sizes of a model that kernels are compiled for.
+#[derive(Clone, Copy, Debug)]
+pub struct Shapes {
+    pub keys: RowFormat,
+    pub value_width: usize,
+    pub index_keys: Option<RowFormat>,
+}
+
+/// What a card can do at best.
+#[derive(Clone, Copy, Debug)]
+pub struct Peak {
+    pub bytes_per_second: f64,
+    /// With bf16 on tensor cores.
+    pub flop_per_second: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effort {
+    /// Small and awkward sizes, which are not timed.
+    Short,
+    /// Sizes like a large model's, which are timed.
+    Full,
+}
+
+/// How one case went.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    /// The kernels, and what they were run on.
+    pub name: String,
+    pub error: f64,
+    pub tolerance: f64,
+    /// The bytes that must be moved and the operations that must be done, in a second.
+    pub speed: Option<[f64; 2]>,
+}
+
+pub struct SelfTest {
+    pub shapes: Vec<Shapes>,
+    pub effort: Effort,
+}
+
+type Outcome = Result<Vec<f32>, BackendError>;
+
+#[derive(Clone, Copy, Debug)]
+enum Case {
+    Embed(Encoding),
+    Products(Encoding, usize),
+    Groups(Encoding, usize),
+    Experts(Encoding, usize),
+    Route { by_token: bool },
+    Pointwise(rows::Operation),
+    Streams,
+    Compress { overlaps: bool },
+    Store(RowFormat),
+    Checksum,
+    Latent(Shapes, attention::Form),
+    Dense(RowFormat, attention::Form),
+    Select(RowFormat, attention::Form),
+    Sample,
+}
+
+impl Shapes {
+    /// Those of DeepSeek-V4-Flash, of GLM-5 and of a Llama, which between them have each format.
+    pub fn of_real_models() -> Vec<Self> {
+        let row = |dtype, width, bf16_tail| RowFormat { dtype, width, bf16_tail };
+        let [f32, bf16, fp8] = [CacheDtype::F32, CacheDtype::Bf16, CacheDtype::Fp8];
+        vec![
+            Self {
+                keys: row(bf16, 512, 64),
+                value_width: 512,
+                index_keys: Some(row(bf16, 128, 0)),
+            },
+            Self { keys: row(fp8, 576, 64), value_width: 512, index_keys: Some(row(fp8, 128, 0)) },
+            Self { keys: row(f32, 128, 0), value_width: 128, index_keys: None },
+        ]
+    }
+}
+
+impl Finding {
+    pub fn passed(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+impl SelfTest {
+    /// Compares each card with the CPU, and then their sum over ranks. It replaces their caches.
+    pub fn on_cards(
+        &self,
+        ranks: &mut [Cuda],
+        report: &(dyn Fn(usize, Finding) + Sync),
+    ) -> Result<(), BackendError> {
+        let count = ranks.len();
+        std::thread::scope(|scope| {
+            let run = |(rank, cuda): (usize, &mut Cuda)| {
+                // The others wait for this rank in the sum, so it comes before what may fail.
+                if count > 1 {
+                    report(rank, rows::check_sum(cuda, rank, count)?);
+                }
+                let rounding =
+                    if cuda.is_block_scaled() { Rounding::BlockScaled } else { Rounding::Bf16 };
+                self.compare(cuda, Cpu::new(self.threads())?, rounding, &|found| {
+                    report(rank, found)
+                })
+            };
+            let threads = Vec::from_iter(
+                ranks.iter_mut().enumerate().map(|rank| scope.spawn(move || run(rank))),
+            );
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap_or(Err(BackendError::RankLost)))
+        })
+    }
+
+    /// Compares the processor's vector kernels with the portable ones.
+    pub fn on_cpu(&self, cpu: &mut Cpu, report: &dyn Fn(Finding)) -> Result<(), BackendError> {
+        self.compare(cpu, Cpu::portable(self.threads())?, Rounding::None, report)
+    }
+
+    fn threads(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        if self.effort == Effort::Full { cores } else { 1 }
+    }
+
+    fn compare(
+        &self,
+        device: &mut impl Backend,
+        mut cpu: Cpu,
+        rounding: Rounding,
+        report: &dyn Fn(Finding),
+    ) -> Result<(), BackendError> {
+        for case in self.cases() {
+            let (name, tolerance) = case.describe();
+            let failed = |error| BackendError::SelfTest(format!("{name}: {error}"));
+            let expected = case.run(&mut Rig::reference(&mut cpu, self.effort, rounding))?;
+            let mut rig = Rig::tested(device, self.effort);
+            let found = case.run(&mut rig).map_err(failed)?;
+            report(Finding {
+                name,
+                error: error_between(&found, &expected),
+                tolerance,
+                speed: rig.speed,
+            });
+        }
+        Ok(())
+    }
+
+    /// A case uses only kernels that earlier ones have tested, beside its own.
+    fn cases(&self) -> Vec<Case> {
+        use attention::Form;
+        let mut cases = Vec::from(rows::OPERATIONS.map(Case::Pointwise));
+        cases.extend([false, true].map(|by_token| Case::Route { by_token }));
+        let tokens = if self.effort == Effort::Full { [1, 32, 1024] } else { [1, 11, 99] };
+        for encoding in
+            [Encoding::F32, Encoding::Bf16, Encoding::Fp8, Encoding::MxFp4, Encoding::NvFp4]
+        {
+            cases.push(Case::Embed(encoding));
+            for case in [Case::Products, Case::Groups, Case::Experts] {
+                cases.extend(tokens.map(|tokens| case(encoding, tokens)));
+            }
+        }
+        cases.extend([false, true].map(|overlaps| Case::Compress { overlaps }));
+        cases.extend([Case::Streams, Case::Checksum, Case::Sample]);
+        for &shapes in &self.shapes {
+            cases.extend([shapes.keys].into_iter().chain(shapes.index_keys).map(Case::Store));
+            for form in [Form::Prefill, Form::Decode] {
+                match shapes.index_keys {
+                    Some(keys) => {
+                        cases.extend([Case::Select(keys, form), Case::Latent(shapes, form)])
+                    }
+                    None => cases.push(Case::Dense(shapes.keys, form)),
+                }
+            }
+        }
+        cases
+    }
+}
+
+impl Case {
+    fn describe(self) -> (String, f64) {
+        let of = |row: RowFormat| format!("{} x {}", row.dtype, row.width);
+        match self {
+            Self::Embed(encoding) => (format!("embed ({encoding})"), 1e-6),
+            Self::Products(encoding, n) => (format!("multiply ({encoding}, {n} tokens)"), SUMMED),
+            Self::Groups(encoding, n) => {
+                (format!("multiply_groups ({encoding}, {n} tokens)"), SUMMED)
+            }
+            Self::Experts(encoding, n) => (
+                format!("plan_visits, multiply_experts, add_visits ({encoding}, {n} tokens)"),
+                ROUNDED,
+            ),
+            Self::Route { by_token } => {
+                (format!("route (by {})", if by_token { "token" } else { "score" }), SUMMED)
+            }
+            Self::Pointwise(operation) => (operation.kernels().into(), SUMMED),
+            Self::Streams => ("project_streams, read_streams, write_streams".into(), SUMMED),
+            Self::Compress { overlaps } => {
+                (format!("compress (groups of {})", attention::group_tokens(overlaps)), SUMMED)
+            }
+            Self::Store(row) => (format!("store, store_window ({})", of(row)), EXACT),
+            Self::Checksum => ("checksum".into(), EXACT),
+            Self::Latent(shapes, form) => (
+                format!("encode_rows, {} ({}, {form:?})", form.kernels(), of(shapes.keys)),
+                ROUNDED,
+            ),
+            Self::Dense(row, form) => {
+                (format!("{} (dense, {}, {form:?})", form.kernels(), of(row)), ROUNDED)
+            }
+            Self::Select(row, form) => {
+                (format!("score_entries, pick_entries ({}, {form:?})", of(row)), EXACT)
+            }
+            Self::Sample => ("sample".into(), SUMMED),
+        }
+    }
+
+    fn run(self, rig: &mut Rig<'_, impl Backend>) -> Outcome {
+        match self {
+            Self::Embed(encoding) => products::embed(rig, encoding),
+            Self::Products(encoding, tokens) => products::products(rig, encoding, tokens),
+            Self::Groups(encoding, tokens) => products::groups(rig, encoding, tokens),
+            Self::Experts(encoding, tokens) => products::experts(rig, encoding, tokens),
+            Self::Route { by_token } => products::route(rig, by_token),
+            Self::Pointwise(operation) => rows::pointwise(rig, operation),
+            Self::Streams => rows::streams(rig),
+            Self::Compress { overlaps } => attention::compress(rig, overlaps),
+            Self::Store(row) => attention::store(rig, row),
+            Self::Checksum => attention::checksum(rig),
+            Self::Latent(shapes, form) => attention::latent(rig, shapes, form),
+            Self::Dense(row, form) => attention::dense(rig, row, form),
+            Self::Select(row, form) => attention::select(rig, row, form),
+            Self::Sample => sampling::sample(rig),
+        }
+    }
+}
+
+/// Infinite if the lengths differ, or if only one has a NaN in some place.
+fn error_between(found: &[f32], expected: &[f32]) -> f64 {
+    let numbers = || expected.iter().filter(|value| !value.is_nan());
+    let squares: f64 = numbers().map(|&value| f64::from(value).powi(2)).sum();
+    if found.len() != expected.len() || squares == 0.0 {
+        return f64::INFINITY;
+    }
+    let difference = |(found, expected): (&f32, &f32)| match (found.is_nan(), expected.is_nan()) {
+        (false, false) => f64::from(found - expected).abs(),
+        (true, true) => 0.0,
+        _ => f64::INFINITY,
+    };
+    let largest = found.iter().zip(expected).map(difference).fold(0.0, f64::max);
+    largest / (squares / numbers().count() as f64).sqrt()
+}
+
+/// The seconds that `work` takes once it is warm. It is told how often to repeat itself.
+fn seconds_of(
+    mut work: impl FnMut(usize) -> Result<(), BackendError>,
+) -> Result<f64, BackendError> {
+    let mut timed = |times| {
+        let start = Instant::now();
+        work(times).map(|()| start.elapsed().as_secs_f64() / times as f64)
+    };
+    let times = ((0.05 / timed(1)?) as usize).clamp(1, 500);
+    Ok(timed(times)?.min(timed(times)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_processors_kernels_give_the_bits_of_the_portable_ones() {
+        let test = SelfTest { shapes: Shapes::of_real_models(), effort: Effort::Short };
+        test.on_cpu(&mut Cpu::new(2).unwrap(), &|found| assert_eq!(found.error, 0.0, "{found:?}"))
+            .unwrap();
+    }
+
+    #[test]
+    fn one_wrong_value_a_lone_nan_or_no_result_at_all_is_an_error() {
+        assert_eq!(error_between(&[2.0, -1.0, f32::NAN], &[2.0, -2.0, f32::NAN]), 0.5);
+        for (found, expected) in [(&[f32::NAN][..], &[1.0][..]), (&[1.0], &[1.0, 1.0]), (&[], &[])]
+        {
+            assert_eq!(error_between(found, expected), f64::INFINITY);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Cases for what reads weights.
+
+use rand::Rng;
+
+use super::{Outcome, rig::Rig};
+use crate::{Backend, BackendError, Choice, Encoding, Experts, Routing, Scoring};
+
+fn work(encoding: Encoding, weights: usize, tokens: usize) -> [usize; 2] {
+    [weights * encoding.bits() / 8, 2 * weights * tokens]
+}
+
+fn stack<B: Backend>(
+    rig: &mut Rig<'_, B>,
+    encoding: Encoding,
+    count: usize,
+    shape: [usize; 2],
+) -> Result<B::Stack, BackendError> {
+    let matrices =
+        (0..count).map(|_| rig.noisy_matrix(encoding, shape)).collect::<Result<_, _>>()?;
+    rig.stack(matrices)
+}
+
+pub fn embed(rig: &mut Rig<'_, impl Backend>, encoding: Encoding) -> Outcome {
+    let [tokens, width] = rig.size([19, 96], [1024, 4096]);
+    rig.begin_tokens(tokens);
+    let (table, mut out) = (rig.noisy_matrix(encoding, [70, width])?, rig.rows(tokens, width)?);
+    rig.measure(
+        [4 * tokens * width, 0],
+        &mut out,
+        |b, out| b.embed(&table, out),
+        |b, out| b.read(out),
+    )
+}
+
+pub fn products(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {
+    // A few tokens are bound by memory, so their weights must not fit in a card's cache.
+    let streamed = if tokens < 64 { (2 << 30) / 8192 / encoding.bits() } else { 4096 };
+    let [outputs, inputs] = rig.size([if tokens == 1 { 150 } else { 41 }, 608], [streamed, 8192]);
+    rig.begin_tokens(tokens);
+    let input = rig.operands(encoding, [tokens, 1, inputs])?;
+    let (large, small) =
+        (rig.noisy_matrix(encoding, [outputs, inputs])?, rig.noisy_matrix(encoding, [5, inputs])?);
+    let mut outs = [rig.rows(tokens, outputs)?, rig.rows(tokens, 5)?];
+    rig.measure(
+        work(encoding, outputs * inputs, tokens),
+        &mut outs,
+        |b, [first, second]| b.matmul(&input, &mut [(&large, first), (&small, second)]),
+        |b, [first, second]| Ok([b.read(first)?, b.read(second)?].concat()),
+    )
+}
+
+pub fn groups(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {
+    let [count, outputs, inputs] = rig.size([2, 21, 96], [8, 1024, 4096]);
+    rig.begin_tokens(tokens);
+    let (input, groups) = (
+        rig.operands(encoding, [tokens, count, inputs])?,
+        stack(rig, encoding, count, [outputs, inputs])?,
+    );
+    let (mut out, work) =
+        (rig.rows(tokens, count * outputs)?, work(encoding, count * outputs * inputs, tokens));
+    rig.measure(
+        work,
+        &mut out,
+        |b, out| b.matmul_groups(&input, &groups, out),
+        |b, out| b.read(out),
+    )
+}
+
+pub fn route<B: Backend>(rig: &mut Rig<'_, B>, by_token: bool) -> Outcome {
+    let [tokens, experts, count] = rig.size([9, 40, 3], [1024, 256, 6]);
+    rig.begin_tokens(tokens);
+    let routing = match by_token {
+        true => {
+            let ids =
+                Vec::from_iter((0..64 * count).map(|_| rig.random.random_range(0..experts as u32)));
+            let choice = Choice::ByToken(rig.table(&ids, count)?);
+            Routing { scoring: Scoring::SqrtSoftplus, choice, normalised: true, factor: 1.5 }
+        }
+        false => {
+            let choice =
+                Choice::Best { bias: rig.noisy_vector(experts)?, groups: 4, kept_groups: 2 };
+            Routing { scoring: Scoring::Sigmoid, choice, normalised: false, factor: 2.5 }
+        }
+    };
+    let mut state = (rig.noisy_rows(tokens, experts)?, rig.picks(tokens, count)?);
+    let read = |b: &mut B, (weights, picks): &(_, _)| {
+        let ids = b.read_picks(picks)?.concat().into_iter().map(|id| id as f32 / 8.0);
+        Ok(b.read(weights)?.into_iter().chain(ids).collect())
+    };
+    rig.measure(
+        [8 * tokens * experts, 0],
+        &mut state,
+        |b, (logits, picks)| b.route(logits, &routing, picks),
+        read,
+    )
+}
+
+/// The first expert is another rank's. The last matrices are bf16, so that the reference need not
+/// round what it finds on the way.
+pub fn experts(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {
+    let [all, count, inner, width] = rig.size([4, 2, 32, 64], [9, 6, 2048, 4096]);
+    rig.begin_tokens(tokens);
+    let choice = Choice::Best { bias: rig.vector(&vec![0.0; all])?, groups: 1, kept_groups: 1 };
+    let routing = Routing { scoring: Scoring::Sigmoid, choice, normalised: true, factor: 1.0 };
+    let (mut weights, mut picks) = (rig.noisy_rows(tokens, all)?, rig.picks(tokens, count)?);
+    rig.route(&mut weights, &routing, &mut picks);
+    let experts = Experts {
+        first: 1,
+        gate: stack(rig, encoding, all - 1, [inner, width])?,
+        up: stack(rig, encoding, all - 1, [inner, width])?,
+        down: stack(rig, Encoding::Bf16, all - 1, [width, inner])?,
+    };
+    let input = rig.operands(encoding, [tokens, 1, width])?;
+    let mut out = rig.rows_of(&vec![0.01; tokens * width], width)?;
+    let picked = rig.read_picks(&picks)?.concat();
+    let visits = picked.iter().filter(|&&expert| expert > 0).count();
+    let visited = (1..all as u32).filter(|expert| picked.contains(expert)).count();
+    rig.measure(
+        [visited * inner * width * (2 * encoding.bits() + 16) / 8, 6 * visits * inner * width],
+        &mut out,
+        |b, out| b.add_experts(&input, (&picks, &weights), &experts, 1.5, out),
+        |b, out| b.read(out),
+    )
+}

@@ -1,0 +1,127 @@
+//! Cases for what works on each token's row alone.
+
+use half::bf16;
+
+use super::{EXACT, Effort, Finding, Outcome, error_between, rig::Rig};
+use crate::{Backend, BackendError, Encoding, Mixer, Pairing, Rope, Weights};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Copy,
+    Gather,
+    Add,
+    Norm,
+    Centre,
+    Swiglu,
+    Rope,
+}
+
+use Operation as O;
+pub const OPERATIONS: [Operation; 7] =
+    [O::Copy, O::Gather, O::Add, O::Norm, O::Centre, O::Swiglu, O::Rope];
+
+impl Operation {
+    pub fn kernels(self) -> &'static str {
+        ["copy_heads", "gather_rows", "add", "rms_norm", "centre", "swiglu", "angles, rope"]
+            [self as usize]
+    }
+}
+
+pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outcome {
+    let [tokens, head_width] = rig.size([7, 150], [2048, 2048]);
+    let width = 2 * head_width;
+    rig.begin_spans(&[70_000..70_002, 0..tokens - 2], 0);
+    let (input, gain, frequencies) =
+        (rig.noisy_rows(tokens, width)?, rig.noisy_vector(width)?, rig.noisy_vector(10)?);
+    let mut buffers =
+        [rig.noisy_rows(tokens, width)?, rig.rows(tokens, 20)?, rig.rows(tokens, width - 20)?];
+    let half = rig.noisy_rows(tokens, head_width)?;
+    let rope = |pairing, backwards| Rope { head_width, first_channel: 6, pairing, backwards };
+    // Each with how many times it reads or writes a whole row.
+    type Run<'a, B> = &'a dyn Fn(&mut B, &mut [<B as crate::Allocator>::Rows; 3]);
+    let (passes, run): (usize, Run<'_, B>) = match operation {
+        O::Copy => (5, &|b, [out, narrow, wide]| {
+            b.repeat(&half, out);
+            b.split(out, 2, [narrow, wide]);
+            b.join([wide, narrow], 2, out);
+        }),
+        O::Gather => (0, &|b, [out, ..]| b.select_outputs(&input, out)),
+        O::Add => (5, &|b, [out, ..]| {
+            b.add(out, &input);
+            b.add_bias(out, &gain);
+        }),
+        O::Norm => (4, &|b, [out, ..]| {
+            b.rms_norm(&input, &gain, 1e-5, out);
+            b.normalize_heads(out, head_width, 0.1);
+        }),
+        O::Centre => (2, &|b, [out, ..]| b.centre(out)),
+        O::Swiglu => (3, &|b, [out, ..]| b.swiglu(out, &input, 1.5)),
+        O::Rope => (0, &|b, [out, angles, _]| {
+            b.angles(&frequencies, 4, angles);
+            b.rope(out, angles, rope(Pairing::Adjacent, false));
+            b.rope(out, angles, rope(Pairing::Halves, true));
+        }),
+    };
+    rig.measure([4 * passes * tokens * width, 0], &mut buffers, run, |b, [out, ..]| b.read(out))
+}
+
+pub fn streams(rig: &mut Rig<'_, impl Backend>) -> Outcome {
+    let ([tokens, width], count, numbers) = (rig.size([10, 300], [1024, 4096]), 4, 24);
+    rig.begin_tokens(tokens);
+    let projection = Vec::from_iter(
+        rig.noise(numbers * count * width).iter().map(|x| x / (width as f32).sqrt()),
+    );
+    let projection = Weights::new(
+        [numbers, count * width],
+        Encoding::F32,
+        bytemuck::cast_slice(&projection),
+        None,
+    );
+    let mixer = Mixer {
+        projection: rig.exact(&projection)?,
+        base: rig.noisy_vector(numbers)?,
+        scale: rig.vector(&[0.3, 0.5, 0.7])?,
+        norm_eps: 1e-6,
+        eps: 1e-3,
+        sinkhorn_rounds: 5,
+    };
+    let mut buffers = [
+        rig.noisy_rows(tokens, count * width)?,
+        rig.rows(tokens, numbers)?,
+        rig.rows(tokens, width)?,
+    ];
+    rig.measure(
+        [4 * tokens * width * (4 * count + 2), 2 * tokens * count * width * numbers],
+        &mut buffers,
+        |b, [streams, weights, read]| {
+            b.read_streams(streams, &mixer, weights, read);
+            b.write_streams(streams, weights, read);
+        },
+        |b, [streams, weights, _]| Ok([b.read(streams)?, b.read(weights)?].concat()),
+    )
+}
+
+/// All the ranks must run this at once. Parts are bf16, and of sizes that make their order matter.
+pub fn check_sum(
+    device: &mut impl Backend,
+    rank: usize,
+    ranks: usize,
+) -> Result<Finding, BackendError> {
+    let (mut rig, width) = (Rig::tested(device, Effort::Short), 300);
+    rig.begin_tokens(3);
+    let spread = |value: f32| bf16::from_f32(value.powi(15)).to_f32();
+    let parts = Vec::from_iter(
+        (0..ranks).map(|_| Vec::from_iter(rig.noise(3 * width).into_iter().map(spread))),
+    );
+    let mut rows = rig.rows_of(&parts[rank], width)?;
+    rig.sum_ranks(&mut rows);
+    let expected =
+        Vec::from_iter((0..3 * width).map(|at| parts.iter().map(|part| part[at]).sum::<f32>()));
+    let error = error_between(&rig.read(&rows)?, &expected);
+    Ok(Finding {
+        name: format!("narrow, sum_ranks ({ranks} ranks)"),
+        error,
+        tolerance: EXACT,
+        speed: None,
+    })
+}

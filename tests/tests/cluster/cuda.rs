@@ -1,0 +1,149 @@
+//! `--device cuda`, on the emulated cards.
+
+use std::{collections::BTreeSet, fs};
+
+use baton_tests::*;
+use serde_json::Value;
+
+const CUDA: &str = "--device cuda --cache-tokens 8192 --max-running 16";
+
+fn up(model: &str, flags: &str) -> Cluster {
+    Cluster::up(&fixture(model), &format!("{CUDA} {flags}"))
+}
+
+fn refusal(flags: &str, variables: &[(&str, &str)]) -> String {
+    let (state, mut command) = (tempfile::tempdir().unwrap(), program("baton"));
+    command.args(["up", "--port=0", "--model", &fixture(TINY_V4), "--state-dir"]).arg(state.path());
+    complaint(command.args(flags.split(' ')).envs(variables.iter().copied()))
+}
+
+/// Greedy and sampled, around the ends of a group, a block of attention and a page.
+fn requests() -> Vec<Value> {
+    let lengths = [1, 2, 3, 4, 5, 6, 9, 11, 62, 126].into_iter().enumerate();
+    lengths
+        .map(|(at, length)| Output::request(&prompt(at, length), 6, (at % 2 == 0).then_some(at)))
+        .collect()
+}
+
+fn replies_at_once(cluster: &Cluster) -> Vec<Output> {
+    let replies = at_once(requests(), |request| cluster.complete(&request));
+    assert_eq!(cluster.audit()["matched"], replies.len() - 1);
+    assert_eq!(cluster.metric("baton_checksum_failures_total", ""), 0.);
+    replies
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn v4_in_nvfp4_stays_near_its_goldens() {
+    check_near_goldens(&up("dsv4-tiny-nvfp4", ""), "dsv4-tiny-nvfp4");
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn glm_stays_near_its_goldens_and_decodes_in_graphs() {
+    let cluster = up("glm5-tiny-bf16", "");
+    check_near_goldens(&cluster, "glm5-tiny-bf16");
+    let decode = |name| cluster.metric(name, "decode");
+    assert!(decode("baton_graph_launches_total") >= decode("baton_steps_total"));
+    assert!(cluster.workers().iter().all(|worker| worker["device"] == "cuda"));
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn two_ranks_stay_near_the_goldens_on_cards_of_their_own() {
+    for model in [TINY_V4, "glm5-tiny-bf16"] {
+        let cluster = up(model, "--tp 2");
+        check_near_goldens(&cluster, model);
+        let cards = [0, 1].map(|at| {
+            cluster.get("/server_info")["workers"][at]["settings"]["cards"]["value"].take()
+        });
+        assert_eq!(cards, ["0,1", "2,3"]);
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn a_reply_has_the_same_bits_alone_as_in_a_crowd_of_rooms() {
+    for (model, flags) in [
+        (TINY_V4, "--tp 2 --cache-dtype fp8 --index-dtype fp8"),
+        ("dsv4-tiny-native", "--block-scaled-mma"),
+        ("glm52-tiny-bf16", ""),
+    ] {
+        let cluster = up(model, &format!("{flags} --prefill 0"));
+        let alone = Vec::from_iter(requests().iter().map(|request| cluster.complete(request)));
+        assert_eq!(
+            replies_at_once(&up(model, &format!("{flags} --chunk-tokens 37"))),
+            alone,
+            "{model}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn a_llama_gives_its_first_golden_tokens() {
+    let cluster = Cluster::up(SMOLLM2, &format!("{CUDA} --prefill 0"));
+    let case =
+        golden_cases("smollm2-135m").into_iter().min_by_key(|case| case.prompt_ids.len()).unwrap();
+    let output = cluster.complete(&Output::request(&case.prompt_ids, 2, None));
+    assert_eq!(output.tokens, case.output_ids[..2]);
+    assert!((output.logprobs[1][0].1 - case.steps[1].top_logprobs[0]).abs() < 0.15);
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn pages_written_straight_to_a_card_give_the_bits_of_staged_ones() {
+    let [staged, direct] = [("auto", "0"), ("on", "1")].map(|(mode, exposed)| {
+        let flags = format!("{CUDA} --tp 2 --gpudirect {mode}");
+        let cluster = Cluster::up_with(&fixture(AGENT), &flags, &[("EMULATED_GPUDIRECT", exposed)]);
+        let kernels = cluster.get("/server_info")["workers"][1]["kernels"].to_string();
+        assert_eq!(kernels.contains("staged"), mode == "auto", "{kernels}");
+        replies_at_once(&cluster)
+    });
+    assert_eq!(direct, staged);
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn a_wrong_kernel_stops_the_worker_by_name() {
+    let line = refusal(&format!("{CUDA} --prefill 0"), &[("EMULATED_BROKEN_KERNEL", "rope")]);
+    assert!(line.contains("self-test failed at angles, rope on card 0"), "{line}");
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn the_self_test_passes_and_names_every_kernel_that_there_is() {
+    let output = program("baton")
+        .args(["selftest", "--short", "--device=cuda", "--cards=0,1"])
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{output:?}");
+    let named = BTreeSet::from_iter(report.split([' ', ',']));
+    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/cuda")).unwrap();
+    let sources: String =
+        files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    let kernels = Vec::from_iter(
+        sources.lines().filter_map(|line| line.strip_prefix("KERNEL(")?.split(',').next()),
+    );
+    assert!(
+        kernels.len() > 20 && kernels.iter().all(|kernel| named.contains(kernel)),
+        "{kernels:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn what_the_cards_cannot_do_is_one_clear_line() {
+    for (flags, variable, words) in [
+        ("--tp 2", ("EMULATED_CARDS", "3"), "need 4 CUDA cards, and there are 3"),
+        ("--tp 1", ("EMULATED_CARDS", "0"), "no CUDA card"),
+        ("--tp 1", ("EMULATED_DRIVER", "12040"), "12.8 is needed"),
+        ("--tp 1", ("EMULATED_ARCH", "86"), "need sm_90"),
+        ("--block-scaled-mma", ("EMULATED_ARCH", "90"), "needs sm_120"),
+        ("--tp 1", ("EMULATED_CARD_MB", "4"), "before any cache"),
+    ] {
+        let line = refusal(&format!("--device cuda {flags}"), &[variable]);
+        assert!(line.contains(words), "{line}");
+    }
+}
