@@ -4,7 +4,7 @@ VENV := $(TARGET)/venv
 # DeepSeek's published prompt vectors are not ours to ship. They are checked if they are there.
 DSV4_VECTORS ?= ../shared/fixtures/dsv4-encoding
 
-.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context
+.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-placement
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -62,6 +62,9 @@ bench: build
 
 bench-transfer: build
 	python3 bench/transfer.py $(ARGS)
+
+bench-placement:
+	cargo test --locked --release -p baton-router -- --ignored --nocapture time_to_place
 
 bench-context: build
 	python3 bench/context.py

@@ -39,7 +39,7 @@ $(TARGET)/cuda/requirements.txt: scripts/requirements/cuda.txt
 
 $(EMULATOR)/%.o: kernels/emulator/%.cc $(HEADERS) $(TARGET)/cuda/requirements.txt
 	@mkdir -p $(@D)
-	$(CXX) $(EMULATOR_FLAGS) -O3 -march=x86-64-v3 -fPIC -fno-semantic-interposition \
+	$(CXX) $(EMULATOR_FLAGS) -O3 -march=x86-64-v3 -U_FORTIFY_SOURCE -fPIC -fno-semantic-interposition \
 		-fno-strict-aliasing -fcf-protection=none -mno-red-zone -c $< -o $@
 
 # One library stands in for three.

@@ -6,7 +6,7 @@ use std::{
     process::ExitCode,
 };
 
-use baton_transfer::audit::{AuditError, Peer, Record, Rooms, Summary};
+use baton_transfer::audit::{AuditError, CacheDamage, DamageRecord, Peer, Record, Rooms, Summary};
 use clap::Subcommand;
 
 use crate::printable;
@@ -89,6 +89,13 @@ fn verdict(summary: &Summary) -> String {
             findings.iter().map(|found| format!("{kind} {}: {}", found.room, found.problem)),
         );
     }
+    lines.extend(summary.cache_damage.iter().map(
+        |DamageRecord { time, worker, cache_damage, .. }| {
+            let CacheDamage { tier, pool, page, reason } = cache_damage;
+            let (worker, pool) = (&worker.id, pool.as_deref().unwrap_or("a prefix"));
+            format!("{time} {worker} threw page {page} of {pool} out of its {tier} cache: {reason}")
+        },
+    ));
     if summary.damaged_lines > 0 {
         lines.push(format!("{} damaged lines were left out", summary.damaged_lines));
     }

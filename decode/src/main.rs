@@ -76,9 +76,7 @@ impl Decode for Replies {
             Some(grammar) => Some(self.compile(grammar, generation.clone()).await?),
             None => None,
         };
-        let fetched =
-            self.rooms.fetch(generation.history(), &request.prefill_workers, &request.request_id);
-        let history = fetched.await.map_err(status_of)?;
+        let history = self.rooms.fetch(generation.history(), request).await.map_err(status_of)?;
         let tokens = ReceiverStream::new(
             engine.generate(generation, constraint, history).map_err(status_of)?,
         );

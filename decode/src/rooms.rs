@@ -8,11 +8,11 @@ use std::{
     },
 };
 
-use baton_engine::{JobError, Verified};
-use baton_proto::Open;
+use baton_engine::{History, JobError, Need, Purpose};
+use baton_proto::{GenerateRequest, Open};
 use baton_transfer::{
     Link,
-    room::{Receiver, RoomError, RoomId},
+    room::{Arrival, Receiver, RoomError, RoomId},
 };
 use baton_worker::{Incoming, Worker};
 use parking_lot::Mutex;
@@ -45,29 +45,31 @@ impl Rooms {
         Self { worker, peers: Mutex::default(), opened: AtomicU64::new(0) }
     }
 
-    /// The verified pages of `tokens`, or `None` if this worker is to compute them.
+    /// Has a prefill worker send what is not cached of `tokens`, unless this worker is to compute it.
     pub async fn fetch(
         &self,
         tokens: Vec<u32>,
-        addresses: &[String],
-        request_id: &str,
-    ) -> Result<Option<Verified>, JobError> {
+        request: &GenerateRequest,
+    ) -> Result<History, JobError> {
+        let (need, addresses) =
+            (self.worker.engine.need(&tokens, &request.cache_salt), &request.prefill_workers);
         let locally = |reason| {
             metrics::counter!("baton_local_prefills_total", "reason" => reason).increment(1);
-            Ok(None)
+            Ok(History::Local(need.clone()))
         };
-        if tokens.is_empty() || tokens.len() < self.worker.settings.local_prefill_below {
+        if self.lacks_little(&need) {
             return locally("short_prompt");
         }
         let Some(link) = self.worker.link.as_ref().filter(|_| !addresses.is_empty()) else {
             return locally("no_prefill_worker");
         };
         for address in addresses.iter().take(MOST_TRIES) {
-            match self.fetch_from(self.peer(address), link, &tokens, request_id).await {
-                Ok(pages) => return Ok(Some(pages)),
+            match self.fetch_from(self.peer(address), link, (&tokens, &need), request).await {
+                Ok(Some(history)) => return Ok(history),
+                Ok(None) => return locally("short_prompt"),
                 Err(Failure::Job(error)) => return Err(error),
                 Err(Failure::Room(error)) => {
-                    let error = error.to_string();
+                    let (request_id, error) = (&request.request_id, error.to_string());
                     tracing::warn!(request_id, prefill = address, error, "a room failed");
                 }
             }
@@ -75,23 +77,38 @@ impl Rooms {
         locally("room_failed")
     }
 
+    fn lacks_little(&self, need: &Need) -> bool {
+        let missing = need.tokens - self.worker.engine.pool().cached_tokens(need);
+        missing < self.worker.settings.local_prefill_below.max(1)
+    }
+
+    /// `None` if another request has brought nearly all of it while this one waited.
     async fn fetch_from(
         &self,
         peer: Arc<Peer>,
         link: &Link,
-        tokens: &[u32],
-        request_id: &str,
-    ) -> Result<Verified, Failure> {
-        let (worker, request_id) = (self.worker.clone(), request_id.to_owned());
-        let page_count = worker.engine.pool().layout().pages_for(tokens.len());
-        let permit = peer.allow(page_count).await.ok_or(RoomError::Silent)?;
-        let pages = Incoming(worker.engine.reserve(tokens.len()).await?);
+        (tokens, need): (&[u32], &Need),
+        request: &GenerateRequest,
+    ) -> Result<Option<History>, Failure> {
+        let (worker, request_id) = (self.worker.clone(), request.request_id.clone());
+        let (pool, need) =
+            (self.worker.engine.pool(), Need { purpose: Purpose::Receive, ..need.clone() });
+        let missing = pool.layout().pages_for(tokens.len() - pool.cached_tokens(&need));
+        let permit = peer.allow(missing).await.ok_or(RoomError::Silent)?;
+        let pages = Incoming(worker.engine.reserve(need.clone()).await?);
+        if self.lacks_little(&Need { purpose: Purpose::Compute, ..need.clone() }) {
+            return Ok(None);
+        }
 
         let number = self.opened.fetch_add(1, Ordering::Relaxed);
         let room = RoomId { incarnation: worker.station.identity.incarnation, number };
         let inlet = link.inlet(&peer.address, room).await.map_err(RoomError::from)?;
-        let open =
-            Open { tokens: tokens.into(), fingerprint: worker.engine.fingerprint().0.clone() };
+        let open = Open {
+            tokens: tokens.into(),
+            fingerprint: worker.engine.fingerprint().0.clone(),
+            cache_salt: request.cache_salt.clone(),
+            skipped_pages: pages.0.cached_pages() as u32,
+        };
         let line = peer.line(open, &worker.token);
         let line = line.map_err(|status| RoomError::HungUp(status.message().into()))?;
 
@@ -106,9 +123,10 @@ impl Rooms {
         if matches!(result, Err(RoomError::Silent)) {
             tokio::spawn(async move { peer.shun_during(receiving).await });
         }
-        let (pages, transport) = result?;
+        let Arrival { pages, transport, reused_tokens } = result?;
         link.note_transport(transport);
-        Ok(pages)
+        let reused_tokens = tokens.len().min(reused_tokens as usize);
+        Ok(Some(History::Received { need, pages: pages.into(), reused_tokens }))
     }
 
     fn peer(&self, address: &str) -> Arc<Peer> {

@@ -10,6 +10,7 @@ pub fn generation(request: &GenerateRequest) -> Result<Generation> {
     Ok(Generation {
         prompt: request.prompt.clone(),
         generated: request.generated.clone(),
+        cache_salt: request.cache_salt.clone(),
         max_tokens: request.max_tokens.try_into().unwrap_or(usize::MAX),
         stop_tokens: request.stop_tokens.clone(),
         sampling: Sampling {
@@ -29,7 +30,7 @@ pub fn generation(request: &GenerateRequest) -> Result<Generation> {
     })
 }
 
-pub fn reply(Token { sampled, finish }: Token) -> GenerateReply {
+pub fn reply(Token { sampled, finish, reused_tokens }: Token) -> GenerateReply {
     let finish = match finish {
         None => baton_proto::Finish::Unspecified,
         Some(Finish::Stop) => baton_proto::Finish::Stop,
@@ -41,5 +42,6 @@ pub fn reply(Token { sampled, finish }: Token) -> GenerateReply {
         logprob: sampled.logprob,
         top: top.collect(),
         finish: finish.into(),
+        cached_tokens: reused_tokens as u64,
     }
 }

@@ -31,6 +31,8 @@ pub struct Options {
     /// The most requests that hold pages at once.
     pub max_running: usize,
     pub max_queued: usize,
+    /// How many snapshots of a request's state the device keeps. At least 2.
+    pub snapshots: usize,
     /// How long a job may wait for pages.
     pub queue_timeout: Duration,
     /// What a page holds before it is written. Tests use 0xFF, which is NaN in every format.
@@ -49,6 +51,7 @@ impl Options {
             chunk_tokens: 256,
             max_running: 1,
             max_queued: 0,
+            snapshots: 2,
             queue_timeout: Duration::MAX,
             blank_byte: 0xFF,
         }
@@ -80,12 +83,18 @@ impl Blueprint {
         if max_context > own_context {
             tracing::warn!("--max-context {max_context} exceeds the model's own {own_context}");
         }
-        let layout = Layout::new(architecture.cache(&options), 1, options.max_running)?;
+        let layout =
+            Layout::new(architecture.cache(&options), 1, options.max_running, options.snapshots)?;
         let mut blueprint = Self { options, architecture, checkpoint, layout, max_context, config };
         let tokens =
             blueprint.options.cache_tokens.map_or_else(|| blueprint.tokens_that_fit(), Ok)?;
         let Self { options, architecture, .. } = &blueprint;
-        blueprint.layout = Layout::new(architecture.cache(options), tokens, options.max_running)?;
+        blueprint.layout = Layout::new(
+            architecture.cache(options),
+            tokens,
+            options.max_running,
+            options.snapshots,
+        )?;
         blueprint.max_context = max_context.min(blueprint.layout.tokens());
         Ok(blueprint)
     }

@@ -1,60 +1,76 @@
-//! The thread that runs the model, and the handle that feeds it.
+//! The handle that starts a model and feeds it.
 
 use std::{
     sync::{
         Arc,
-        mpsc::{self, RecvTimeoutError, TrySendError},
+        mpsc::{self, TrySendError},
     },
     thread,
     time::{Duration, Instant},
 };
 
-use baton_kernels::{Backend, BackendError, Device, HostMemory, Replicas};
+use baton_kernels::{Backend, Device, HostMemory, Replicas};
+use baton_prefix::Key;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
-    Blueprint, Chunk, Constraint, Fingerprint, Generation, JobError, LoadError, PagePool, Reserved,
-    Target, Token, Updates, Verified,
-    scheduler::{Job, Scheduler, Sequence, Step},
+    Blueprint, Chunk, Constraint, Damage, Fingerprint, Generation, JobError, LoadError, Need,
+    PagePool, Purpose, Reserved, Target, Tiers, Token, Updates, Verified,
+    scheduler::{Job, Scheduler, Sequence},
+    step_loop::{Event, Pulse, StepLoop, spawn},
     target::{open_cpu, open_cuda},
     team::Team,
 };
 
-/// How often jobs that are waiting for pages or for their readers are looked at again.
-const BLOCKED_POLL: Duration = Duration::from_millis(2);
-const IDLE_POLL: Duration = Duration::from_secs(1);
-/// A constraint runs on the step loop, and may recurse as deeply as its grammar nests.
-const STACK_BYTES: usize = 256 << 20;
+/// What a worker gives its engine.
+pub struct Surroundings<'a> {
+    /// [`Blueprint::cache_bytes`] of memory that peers read and write.
+    pub link: Option<HostMemory>,
+    pub tiers: Tiers,
+    pub on_damage: Box<dyn Fn(Damage) + Send + Sync>,
+    /// Told what share of the weights has been loaded.
+    pub progress: &'a mut dyn FnMut(f64),
+}
+
+/// Where the pages of a reply's history come from.
+pub enum History {
+    /// From the cache, and for the rest from this engine.
+    Local(Need),
+    /// From a room. Its sender did not have to compute `reused_tokens` of them.
+    Received { need: Need, pages: Box<Verified>, reused_tokens: usize },
+}
 
 pub struct Engine {
-    jobs: mpsc::SyncSender<Job>,
+    events: mpsc::SyncSender<Event>,
     pool: PagePool,
     fingerprint: Fingerprint,
     device: Device,
     vocabulary: usize,
     max_context: usize,
-    last_turn: Arc<Mutex<Instant>>,
+    pulse: Arc<Mutex<Pulse>>,
     thread: thread::JoinHandle<()>,
 }
 
 impl Engine {
-    /// Loads the weights, telling `progress` what share is done, and starts the step loop.
-    ///
-    /// `link` is [`Blueprint::cache_bytes`] of memory that peers read and write.
+    /// Loads the weights and starts the step loop.
     pub fn start(
         blueprint: Blueprint,
-        link: Option<HostMemory>,
-        progress: &mut dyn FnMut(f64),
+        mut surroundings: Surroundings<'_>,
     ) -> Result<Self, LoadError> {
-        let (options, bytes) = (&blueprint.options, blueprint.cache_bytes());
+        let (options, bytes, link) =
+            (&blueprint.options, blueprint.cache_bytes(), surroundings.link.take());
         match &options.target {
             &Target::Cpu { ranks, threads } => {
-                Self::start_on(open_cpu(ranks, threads, bytes, link)?, &blueprint, progress)
+                Self::start_on(open_cpu(ranks, threads, bytes, link)?, &blueprint, surroundings)
             }
             Target::Cuda(cards) => {
                 let shapes = blueprint.architecture.shapes(options);
-                Self::start_on(open_cuda(cards, Some(shapes), bytes, link)?, &blueprint, progress)
+                Self::start_on(
+                    open_cuda(cards, Some(shapes), bytes, link)?,
+                    &blueprint,
+                    surroundings,
+                )
             }
         }
     }
@@ -62,37 +78,27 @@ impl Engine {
     fn start_on<B: Backend>(
         (backends, cache): (Vec<B>, Replicas),
         blueprint: &Blueprint,
-        progress: &mut dyn FnMut(f64),
+        Surroundings { tiers, on_damage, progress, .. }: Surroundings<'_>,
     ) -> Result<Self, LoadError> {
         let Blueprint { options, architecture, layout, .. } = blueprint;
         let (device, total) =
             (backends[0].device(), blueprint.survey()?.formats.values().sum::<u64>());
-        let pool = PagePool::new(layout.clone(), cache, options.blank_byte);
         let (team, weights) =
             Team::load(blueprint, backends, &mut |done| progress(done as f64 / total as f64))?;
         let fingerprint = blueprint.fingerprint(weights, &device);
 
-        let (jobs, inbox) = mpsc::sync_channel(options.max_running + options.max_queued);
-        let last_turn = Arc::new(Mutex::new(Instant::now()));
-        let step_loop = StepLoop {
-            team,
-            scheduler: Scheduler::new(pool.clone(), options.chunk_tokens, options.queue_timeout),
-            pool: pool.clone(),
-            inbox,
-            last_turn: last_turn.clone(),
-        };
-        let run = move || {
-            if let Err(error) = step_loop.run() {
-                tracing::error!("the device failed: {error}");
-            }
-        };
-        let thread = thread::Builder::new()
-            .name("engine".into())
-            .stack_size(STACK_BYTES)
-            .spawn(run)
-            .map_err(BackendError::Thread)?;
+        let (pool, copier, writer) =
+            PagePool::new(layout.clone(), cache, options.blank_byte, tiers, on_damage);
+        spawn("copy", move || while copier.turn(true) {})?;
+        spawn("write", move || while writer.turn(true) {})?;
+        let (events, inbox) = mpsc::sync_channel(2 * options.max_running + options.max_queued);
+        let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), jobs: 0, queued_tokens: 0 }));
+        let scheduler = Scheduler::new(pool.clone(), options.chunk_tokens, options.queue_timeout);
+        let step_loop =
+            StepLoop { team, scheduler, pool: pool.clone(), inbox, pulse: pulse.clone() };
+        let thread = step_loop.start(&events, options.max_running)?;
         let (vocabulary, max_context) = (architecture.outline.vocab_size, blueprint.max_context);
-        Ok(Self { jobs, pool, fingerprint, device, vocabulary, max_context, last_turn, thread })
+        Ok(Self { events, pool, fingerprint, device, vocabulary, max_context, pulse, thread })
     }
 
     pub fn fingerprint(&self) -> &Fingerprint {
@@ -118,7 +124,20 @@ impl Engine {
 
     /// How long ago the step loop last came round, or `None` if it has died.
     pub fn silence(&self) -> Option<Duration> {
-        (!self.thread.is_finished()).then(|| self.last_turn.lock().elapsed())
+        (!self.thread.is_finished()).then(|| self.pulse.lock().time.elapsed())
+    }
+
+    /// How many jobs it has, and how many tokens they are waiting for.
+    pub fn load(&self) -> (usize, usize) {
+        let Pulse { jobs, queued_tokens, .. } = *self.pulse.lock();
+        (jobs, queued_tokens)
+    }
+
+    /// What it takes to compute `tokens`, which share pages only with others of the same `salt`.
+    pub fn need(&self, tokens: &[u32], salt: &str) -> Need {
+        let root = Key::root(&self.fingerprint.0, salt);
+        let keys = root.chain(tokens, self.pool.layout().page_tokens()).into();
+        Need { root, keys, tokens: tokens.len(), purpose: Purpose::Compute }
     }
 
     /// Says whether [`generate`](Self::generate) would take `generation`.
@@ -134,37 +153,49 @@ impl Engine {
         sampling.check()
     }
 
-    /// Waits its turn for the pages of `tokens` tokens, for a peer to fill.
-    pub async fn reserve(&self, tokens: usize) -> Result<Reserved, JobError> {
-        self.check_length(tokens)?;
-        let (reply, reserved) = oneshot::channel();
-        self.submit(Job::Reserve { tokens, since: Instant::now(), reply })?;
+    /// Waits its turn for pages, of which a peer is to fill those that are not cached.
+    pub async fn reserve(&self, need: Need) -> Result<Reserved, JobError> {
+        self.check_length(need.tokens)?;
+        let (need, (reply, reserved)) =
+            (Need { purpose: Purpose::Receive, ..need }, oneshot::channel());
+        self.submit(Job::Reserve { need, since: Instant::now(), reply })?;
         reserved.await.unwrap_or(Err(JobError::Stopped))
     }
 
-    /// Starts a reply. `history` holds [`Generation::history`]; without it, that is computed here.
+    /// Starts a reply. `history` is that of [`Generation::history`].
     pub fn generate(
         &self,
         generation: Generation,
         constraint: Option<Box<dyn Constraint>>,
-        history: Option<Verified>,
+        history: History,
     ) -> Result<Updates<Token>, JobError> {
         self.check(&generation)?;
         let end =
             self.max_context.min(generation.prompt.len().saturating_add(generation.max_tokens));
-        let (sequence, updates) = Sequence::reply(generation, end, history, Instant::now());
-        self.submit(Job::Run(sequence.under(constraint)?)).map(|()| updates)
+        let (History::Local(need) | History::Received { need, .. }) = &history;
+        let (mut sequence, updates) =
+            Sequence::reply(generation, need.clone(), end, Instant::now());
+        if let History::Received { pages, reused_tokens, .. } = history {
+            sequence.resume((*pages).into(), reused_tokens);
+        }
+        self.submit(Job::Run(sequence.under(constraint)?.into())).map(|()| updates)
     }
 
-    /// Computes `tokens` and hands over their pages as they are finished.
-    pub fn prefill(&self, tokens: Vec<u32>) -> Result<Updates<Chunk>, JobError> {
+    /// Computes `tokens`, and hands over their pages as they are finished, but for the first `skipped`.
+    pub fn prefill(
+        &self,
+        tokens: Vec<u32>,
+        salt: &str,
+        skipped: usize,
+    ) -> Result<Updates<Chunk>, JobError> {
         if tokens.is_empty() {
             return Err(JobError::Invalid("there are no tokens to compute".into()));
         }
         self.check_length(tokens.len())?;
         self.check_ids(&tokens)?;
-        let (sequence, updates) = Sequence::pages(tokens, Instant::now());
-        self.submit(Job::Run(sequence)).map(|()| updates)
+        let need = self.need(&tokens, salt);
+        let (sequence, updates) = Sequence::pages(tokens, need, skipped, Instant::now());
+        self.submit(Job::Run(sequence.into())).map(|()| updates)
     }
 
     fn check_length(&self, tokens: usize) -> Result<(), JobError> {
@@ -183,53 +214,15 @@ impl Engine {
     }
 
     fn submit(&self, job: Job) -> Result<(), JobError> {
-        self.jobs.try_send(job).map_err(|error| match error {
+        self.events.try_send(Event::Submitted(job)).map_err(|error| match error {
             TrySendError::Full(_) => JobError::Overloaded,
             TrySendError::Disconnected(_) => JobError::Stopped,
         })
     }
 }
 
-struct StepLoop<B: Backend> {
-    team: Team<B>,
-    scheduler: Scheduler,
-    pool: PagePool,
-    inbox: mpsc::Receiver<Job>,
-    last_turn: Arc<Mutex<Instant>>,
-}
-
-impl<B: Backend> StepLoop<B> {
-    /// Runs until the [`Engine`] is dropped.
-    fn run(mut self) -> Result<(), BackendError> {
-        let (mut step, mut patience) = (Step::default(), IDLE_POLL);
-        loop {
-            match self.inbox.recv_timeout(patience) {
-                Ok(job) => self.scheduler.submit(job),
-                Err(RecvTimeoutError::Timeout) if patience == IDLE_POLL => self.pool.trim(),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            }
-            self.inbox.try_iter().for_each(|job| self.scheduler.submit(job));
-
-            let now = Instant::now();
-            *self.last_turn.lock() = now;
-            self.scheduler.plan(now, &mut step);
-            let (waiting, running) = (self.scheduler.waiting(), self.scheduler.running());
-            metrics::gauge!("baton_jobs", "state" => "waiting").set(waiting as f64);
-            metrics::gauge!("baton_jobs", "state" => "running").set(running as f64);
-            patience = match (step.batch.tokens(), waiting + running) {
-                (0, 0) => IDLE_POLL,
-                (0, _) => BLOCKED_POLL,
-                _ => self.compute(&step).map(|()| Duration::ZERO)?,
-            };
-        }
-    }
-
-    fn compute(&mut self, step: &Step) -> Result<(), BackendError> {
-        let drawn = self.team.step(&step.batch, &step.draws)?;
-        metrics::counter!("baton_steps_total").increment(1);
-        metrics::counter!("baton_computed_tokens_total").increment(step.batch.tokens() as u64);
-        self.scheduler.commit(step, drawn, Instant::now());
-        Ok(())
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let _ = self.events.try_send(Event::Stop);
     }
 }

@@ -16,6 +16,7 @@ mod models;
 mod rank;
 mod sampler;
 mod scheduler;
+mod step_loop;
 mod target;
 mod team;
 mod trace;
@@ -25,10 +26,11 @@ pub use baton_kernels::{
 };
 pub use blueprint::{Blueprint, Options};
 pub use cache::{
-    Checked, Context, Exposed, Extent, Layout, PagePool, Quarantined, Reserved, Sealed, Usage,
-    Verified,
+    Change, Checked, Claim, Context, Copier, Damage, Disk, Exposed, Extent, Host, Layout, Name,
+    Need, PagePool, Purpose, Quarantined, Reach, Reserved, Sealed, Store, Tiers, Usage, Verified,
+    Wait, Writer,
 };
-pub use engine::Engine;
+pub use engine::{Engine, History, Surroundings};
 pub use error::{JobError, LoadError};
 pub use fingerprint::Fingerprint;
 pub use inspect::{Holding, Inspection};

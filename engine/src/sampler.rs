@@ -127,6 +127,7 @@ mod tests {
         Sampler::new(&Generation {
             prompt: vec![1],
             generated,
+            cache_salt: String::new(),
             max_tokens: 9,
             stop_tokens: vec![],
             sampling,

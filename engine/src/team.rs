@@ -112,7 +112,7 @@ impl<B: Backend> Member<B> {
                 let _ = outbox.send(result.map(drop));
             }
         };
-        thread::Builder::new().name("rank".into()).spawn(run).map_err(BackendError::Thread)?;
+        crate::step_loop::spawn("rank", run)?;
         Ok(Follower { batches, results })
     }
 }

@@ -3,7 +3,7 @@
 use baton_kernels::{Backend, BackendError, Batch, Replicas};
 
 use crate::{
-    Blueprint, JobError, LoadError, PagePool, Target,
+    Blueprint, JobError, LoadError, PagePool, Target, Tiers,
     cache::Context,
     loader::Loader,
     models::Pass,
@@ -60,11 +60,17 @@ impl Blueprint {
     ) -> Result<Vec<Observation>, TraceError> {
         let (mut backend, mut quiet, capacity) =
             (backends.remove(0), |_| (), self.options.capacity());
-        let pool = PagePool::new(self.layout.clone(), cache, self.options.blank_byte);
+        let (pool, ..) = PagePool::new(
+            self.layout.clone(),
+            cache,
+            self.options.blank_byte,
+            Tiers::default(),
+            drop,
+        );
         let mut loader = Loader::new(&self.checkpoint, &mut backend, Rank::ONLY, Some(&mut quiet));
         let mut model = self.architecture.load(&mut loader, &self.layout, capacity)?;
 
-        let mut context = Context::from(pool.reserve(tokens.len(), 0).ok_or(JobError::Overloaded)?);
+        let mut context = Context::from(pool.reserve(tokens.len()).ok_or(JobError::Overloaded)?);
         let (mut observations, mut failure) = (Vec::<Observation>::new(), Ok(()));
         for chunk in tokens.chunks(capacity.tokens) {
             let mut batch = Batch::default();
@@ -85,7 +91,7 @@ impl Blueprint {
             };
             model.forward(&mut Pass::new(&mut backend, true, Some(&mut observer)));
             backend.finish()?;
-            context.commit(chunk.len());
+            context.commit(&tokens[..context.tokens() + chunk.len()]);
         }
         Ok(failure.map(|()| observations)?)
     }

@@ -191,6 +191,14 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
   });
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return push(stream, [=](Lock&) {
+    if (!stream->card->check(pointer(from), bytes) || !stream->card->check(pointer(to), bytes))
+      return;
+    std::memcpy(pointer(to), pointer(from), bytes);
+  });
+}
+
 CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget /*target*/,
                                     CUflushGPUDirectRDMAWritesScope /*scope*/) {
   return on(nullptr, [](Lock&) { return CUDA_SUCCESS; });

@@ -2,6 +2,8 @@
 // missing barrier gives a wrong answer.
 #include "grid.h"
 
+#include <csetjmp>
+#include <csignal>
 #include <cstring>
 #include <vector>
 
@@ -71,6 +73,24 @@ void live() {
   pause(Stop::End);
 }
 
+thread_local sigjmp_buf* escape = nullptr;
+struct sigaction handlers_before[NSIG];
+
+// A kernel's fault fails its card. Any other is raised again, for whoever handled it before.
+void on_fault(int signal) {
+  if (escape) siglongjmp(*escape, 1);
+  sigaction(signal, &handlers_before[signal], nullptr);
+}
+
+bool catch_faults() {
+  struct sigaction own {};
+  own.sa_handler = on_fault;
+  own.sa_flags = SA_NODEFER;
+  for (const int signal : {SIGSEGV, SIGBUS, SIGILL})
+    sigaction(signal, &own, &handlers_before[signal]);
+  return true;
+}
+
 // Runs a warp until it reaches a barrier or its end.
 Stop run_warp(u32 first) {
   const Fiber& leader = fibers[first];
@@ -136,12 +156,17 @@ const char* run_grid(const Kernel& kernel, Extent grid, u32 threads, u32 shared_
   blockDim = {threads, 1, 1};
   fault = nullptr;
   backwards = !backwards;
+  [[maybe_unused]] static const bool is_catching = catch_faults();
+  sigjmp_buf here;
+  escape = &here;
+  if (sigsetjmp(here, 0) != 0) fault = "it used an address that is not its card's, or not aligned";
   const u64 blocks = u64(grid.x) * grid.y * grid.z;
   for (u64 nth = 0; nth < blocks && !fault; ++nth) {
     const u64 block = backwards ? blocks - 1 - nth : nth;
     blockIdx = {u32(block % grid.x), u32(block / grid.x % grid.y), u32(block / grid.x / grid.y)};
     run_block(shared_bytes);
   }
+  escape = nullptr;
   return fault;
 }
 

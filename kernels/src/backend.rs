@@ -12,7 +12,7 @@ pub enum BackendError {
     OutOfMemory { bytes: usize, source: std::io::Error },
     #[error("cannot start a compute thread: {0}")]
     Thread(std::io::Error),
-    #[error("another rank has stopped")]
+    #[error("another of the worker's threads has stopped")]
     RankLost,
     #[error("there is no CUDA card: {0}")]
     NoCard(String),

@@ -29,6 +29,9 @@ pub trait CacheMemory: Send + Sync {
 
     fn copy_in(&self, copies: &[(usize, &[u8])]);
 
+    /// Copies `from` to the offset `to`. The two must not overlap.
+    fn copy_within(&self, from: Range<usize>, to: usize);
+
     /// Makes what a network card has written visible to the device.
     fn acquire(&self) {}
 
@@ -156,6 +159,11 @@ impl CacheMemory for HostMemory {
         for &(offset, from) in copies {
             self.write(offset..offset + from.len(), |to| to.copy_from_slice(from));
         }
+    }
+
+    fn copy_within(&self, from: Range<usize>, to: usize) {
+        assert!(to.abs_diff(from.start) >= from.len());
+        self.copy_in(&[(to, self.read(from))]);
     }
 
     fn discard(&self, range: Range<usize>) {

@@ -54,6 +54,10 @@ impl Replicas {
         self.ranks.iter().for_each(|rank| rank.copy_in(copies));
     }
 
+    pub fn copy_within(&self, from: Range<usize>, to: usize) {
+        self.ranks.iter().for_each(|rank| rank.copy_within(from.clone(), to));
+    }
+
     /// Puts the ranges, which must not overlap, where the link reads them.
     pub fn export(&self, ranges: &[Range<usize>]) {
         if let Some(staging) = &self.staging {

@@ -34,13 +34,17 @@ impl Prefill for Rooms {
         request: Request<Streaming<RoomRequest>>,
     ) -> Result<Response<Self::OpenRoomStream>> {
         let (worker, mut requests) = (self.0.clone(), request.into_inner());
-        let Open { tokens, fingerprint } = opening(&mut requests).await?;
+        let Open { tokens, fingerprint, cache_salt, skipped_pages } =
+            opening(&mut requests).await?;
         if let Some(difference) = worker.engine.fingerprint().difference(&Fingerprint(fingerprint))
         {
             return Err(Status::failed_precondition(difference));
         }
         let link = worker.link.clone().ok_or_else(|| Status::internal("there is no link"))?;
-        let chunks = worker.engine.prefill(tokens).map_err(status_of)?;
+        let chunks = worker
+            .engine
+            .prefill(tokens, &cache_salt, skipped_pages as usize)
+            .map_err(status_of)?;
 
         let (outgoing, frames) = mpsc::channel(Line::CAPACITY);
         let line = Line { outgoing, incoming: Box::new(requests.map(frame_of)) };
@@ -77,9 +81,7 @@ fn parcels(worker: &Worker, chunks: Updates<Chunk>) -> impl Stream<Item = Result
         let parcel = loop {
             match (timeout(STALL_CHECK, chunks.recv()).await, worker.fault()) {
                 (Ok(chunk), _) => {
-                    break chunk?
-                        .map(|chunk| parcel_of(chunk.sealed))
-                        .map_err(|error| error.to_string());
+                    break chunk?.map(parcel_of).map_err(|error| error.to_string());
                 }
                 (Err(_), Some(fault)) => break Err(fault),
                 (Err(_), None) => {}

@@ -56,6 +56,8 @@ pub enum ApiError {
     UnknownModel { asked: String, served: String },
     #[error("the API key is wrong or missing; send it as `Authorization: Bearer KEY`")]
     Unauthorized,
+    #[error("this route is for administrators: {0}")]
+    Forbidden(&'static str),
     #[error("there is no such route")]
     NoRoute,
     #[error("this route does not take that method")]
@@ -97,6 +99,7 @@ impl ApiError {
             Self::TooLong { .. } => (StatusCode::BAD_REQUEST, INVALID, "context_length_exceeded"),
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, INVALID, "model_not_found"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, INVALID, "invalid_api_key"),
+            Self::Forbidden(_) => (StatusCode::FORBIDDEN, INVALID, "forbidden"),
             Self::NoRoute => (StatusCode::NOT_FOUND, INVALID, "unknown_url"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, INVALID, "method_not_allowed"),
             Self::Overloaded(_) => {

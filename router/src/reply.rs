@@ -34,6 +34,14 @@ pub struct Job {
     pub starts_text: bool,
 }
 
+/// What a request says of itself that bears on caching and not on its reply.
+#[derive(Default)]
+pub struct Affinity {
+    pub cache_salt: String,
+    /// A hash of the name of its session, which is a hint for placement and nothing more.
+    pub session: Option<u64>,
+}
+
 /// One token of one choice.
 pub struct Delta {
     pub choice: usize,
@@ -64,6 +72,8 @@ pub struct Reply {
 struct Choice {
     router: Arc<Router>,
     index: usize,
+    /// Usage counts each prompt once.
+    is_first_of_prompt: bool,
     generation: Generation,
     utf8: Utf8Decoder,
     reader: Reader,
@@ -85,18 +95,23 @@ impl Job {
         &self,
         router: &Arc<Router>,
         request_id: &str,
+        Affinity { cache_salt, session }: Affinity,
         place: OwnedSemaphorePermit,
     ) -> Result<Reply, ApiError> {
         let more = (1..self.choices()).map(|_| router.take_place());
         let places = [Ok(place)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
         let mut choices = Vec::new();
         for (index, place) in places.into_iter().enumerate() {
+            let request = GenerateRequest {
+                cache_salt: cache_salt.clone(),
+                ..self.request(index, request_id)
+            };
             choices.push(Choice {
+                is_first_of_prompt: index.is_multiple_of(self.choices_per_prompt),
                 router: router.clone(),
                 index,
                 began: Instant::now(),
-                generation: Generation::place(&router.cluster, self.request(index, request_id))
-                    .await?,
+                generation: Generation::place(&router.cluster, request, session).await?,
                 utf8: Utf8Decoder::default(),
                 reader: Reader::new(self.rules.clone()),
                 grammar_field: self.grammar.as_ref().map_or("", |(_, field)| field),
@@ -154,8 +169,9 @@ fn deltas(choice: Choice) -> BoxStream<'static, Result<Delta, ApiError>> {
 }
 
 impl Choice {
-    fn read(&mut self, token: GenerateReply) -> Delta {
-        self.measure();
+    fn read(&mut self, mut token: GenerateReply) -> Delta {
+        token.cached_tokens *= u64::from(self.is_first_of_prompt);
+        self.measure(token.cached_tokens);
         let (vocabulary, finish) = (&self.router.model.vocabulary, token.finish());
         let hidden = self.skips_special_tokens && vocabulary.is_special(token.token);
         let mut decoded = self.utf8.push(if finish == Finish::Stop || hidden {
@@ -188,7 +204,10 @@ impl Choice {
         }
     }
 
-    fn measure(&mut self) {
+    fn measure(&mut self, cached_tokens: u64) {
+        if self.last_token.is_none() {
+            metrics::counter!("baton_cached_prompt_tokens_total").increment(cached_tokens);
+        }
         let (name, since) = match self.last_token.replace(Instant::now()) {
             Some(last) => ("baton_inter_token_seconds", last),
             None => ("baton_time_to_first_token_seconds", self.began),

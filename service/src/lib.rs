@@ -12,7 +12,7 @@ pub use process::{
     LISTENING_ON, ROUTER_PORT, ServiceError, bind, listen, run, runtime, termination,
 };
 pub use settings::{
-    Device, Dtype, Effort, GpuDirect, Revision, Settings, Switch, default_state_dir,
+    Device, Dtype, Effort, GpuDirect, Placement, Revision, Settings, Switch, default_state_dir,
 };
 pub use sources::{Effective, SettingsError, Sourced};
 

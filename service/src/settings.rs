@@ -51,6 +51,10 @@ pub struct Settings {
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub api_key: Option<String>,
 
+    /// The key for routes that change the cluster [default: --api-key on loopback, and else they are refused]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    pub admin_key: Option<String>,
+
     /// The secret between the router and the workers. Workers need it beyond loopback
     #[arg(long, value_name = "TOKEN", value_parser = NonEmptyStringValueParser::new())]
     pub cluster_token: Option<String>,
@@ -148,22 +152,30 @@ pub struct Settings {
     pub stall_seconds: u32,
 
     /// Decode computes a prompt itself if it lacks fewer tokens than this. 0 means never
-    #[arg(long, value_name = "TOKENS", default_value_t = 0)]
+    #[arg(long, value_name = "TOKENS", default_value_t = 8)]
     pub local_prefill_below: usize,
 
-    /// Megabytes of host memory for cached prefixes. This build has no such cache
-    #[arg(long, value_name = "N", default_value = "0", value_parser = ["0"])]
-    pub host_cache_mb: String,
+    /// Snapshots of a V4 request's state that each worker's device keeps [default: twice --max-running]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..))]
+    pub cache_snapshots: Option<u16>,
 
-    /// Megabytes of disk for cached prefixes. This build has no such cache
-    #[arg(long, value_name = "N", default_value = "0", value_parser = ["0"])]
-    pub disk_cache_mb: String,
+    /// Megabytes of host memory in which each worker keeps prefixes
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub host_cache_mb: u32,
+
+    /// Megabytes of disk in which each worker keeps prefixes, under STATE_DIR/cache
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub disk_cache_mb: u32,
+
+    /// How the router chooses among workers
+    #[arg(long, value_enum, value_name = "POLICY", default_value_t = Placement::CacheAware)]
+    pub placement: Placement,
 
     /// How tokens are drafted. This build drafts none
     #[arg(long, value_name = "DRAFTER", default_value = "off", value_parser = ["off"])]
     pub speculate: String,
 
-    /// Holds the audit log [default: $XDG_STATE_HOME/baton, or ~/.local/state/baton]
+    /// Holds the audit log and the disk cache [default: $XDG_STATE_HOME/baton, or ~/.local/state/baton]
     #[arg(long, value_name = "FOLDER")]
     pub state_dir: Option<PathBuf>,
 
@@ -198,6 +210,16 @@ pub enum GpuDirect {
     On,
     #[value(alias = "false")]
     Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Placement {
+    #[value(alias = "cache_aware")]
+    CacheAware,
+    #[value(alias = "least_loaded")]
+    LeastLoaded,
+    #[value(alias = "round_robin")]
+    RoundRobin,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -238,7 +260,7 @@ impl Dtype {
 
 impl Settings {
     /// Names whose values are never shown.
-    pub(crate) const SECRETS: [&str; 2] = ["api-key", "cluster-token"];
+    pub(crate) const SECRETS: [&str; 3] = ["admin-key", "api-key", "cluster-token"];
 
     pub fn model_name(&self) -> &str {
         self.served_model_name.as_deref().unwrap_or(&self.model)
@@ -257,6 +279,10 @@ impl Settings {
         self.state_dir.clone().unwrap_or_else(default_state_dir)
     }
 
+    pub fn cache_snapshots(&self) -> u16 {
+        self.cache_snapshots.unwrap_or(2 * self.max_running)
+    }
+
     pub fn kernel_cache(&self) -> PathBuf {
         self.kernel_cache.clone().unwrap_or_else(|| self.state_dir().join("kernels"))
     }
@@ -269,6 +295,7 @@ impl Settings {
             "index-dtype" => Some(self.index_dtype().to_possible_value()?.get_name().into()),
             "state-dir" => Some(self.state_dir().display().to_string()),
             "kernel-cache" => Some(self.kernel_cache().display().to_string()),
+            "cache-snapshots" => Some(self.cache_snapshots().to_string()),
             _ => None,
         }
     }

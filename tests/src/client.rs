@@ -60,6 +60,13 @@ impl Client {
         Output::default().with(&self.post("/v1/completions", body))
     }
 
+    /// With how many of the prompt's tokens were cached.
+    pub fn complete_counted(&self, body: &Value) -> (Output, usize) {
+        let reply = self.post("/v1/completions", body);
+        let cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+        (Output::default().with(&reply), cached as usize)
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.send("/health", None).status() == 200
     }
@@ -108,6 +115,13 @@ impl Output {
             "return_token_ids": true,
             "return_tokens_as_token_ids": true,
         })
+    }
+
+    /// The same request, with a salt that keeps it from any cached page.
+    pub fn cold(request: &Value) -> Value {
+        let mut request = request.clone();
+        request["cache_salt"] = rand::random::<u64>().to_string().into();
+        request
     }
 
     /// Adds a whole completion, or one event of a stream.

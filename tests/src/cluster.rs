@@ -19,7 +19,7 @@ pub struct Process {
 
 /// `baton up` on a free port, with a state folder of its own.
 pub struct Cluster {
-    client: Client,
+    pub client: Client,
     pub supervisor: Process,
     state: TempDir,
 }

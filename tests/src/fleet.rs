@@ -24,16 +24,21 @@ impl Fleet {
         let flags = format!("--model={model} --poison-pages=true {flags}");
         let mut fleet =
             Self { client, running, addresses, flags, state: tempfile::tempdir().unwrap() };
-        let mut named = String::new();
-        for worker in workers {
-            let address = unshared_address();
-            named += &format!(" --{}-workers={address}", role_of(worker));
-            fleet.addresses.insert(worker.to_string(), address);
-        }
-        fleet.addresses.insert("router".into(), unshared_address());
+        fleet.addresses.extend(
+            workers.iter().chain(&["router"]).map(|&name| (name.into(), unshared_address())),
+        );
         fleet.client.url = format!("http://{}", fleet.addresses["router"]);
-        fleet.start("router", &named, &[]);
+        fleet.restart_router("");
         fleet
+    }
+
+    pub fn restart_router(&mut self, flags: &str) {
+        self.running.remove("router");
+        let workers = self.addresses.iter().filter(|(name, _)| *name != "router");
+        let named: String = workers
+            .map(|(name, address)| format!("--{}-workers={address} ", role_of(name)))
+            .collect();
+        self.start("router", &(named + flags), &[]);
     }
 
     pub fn start(&mut self, name: &str, flags: &str, variables: &[(&str, &str)]) {

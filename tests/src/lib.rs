@@ -52,6 +52,8 @@ pub fn program(name: &str) -> Command {
             command.env_remove(name);
         }
     }
+    // Every prompt goes through a room, unless a test says otherwise.
+    command.env("BATON_LOCAL_PREFILL_BELOW", "0");
     command.env("BATON_DEVICE", "cpu").env("BATON_KERNEL_CACHE", programs().join("kernels"));
     command
 }

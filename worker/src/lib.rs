@@ -7,10 +7,11 @@ mod mapping;
 mod serve;
 mod start;
 mod status;
+mod tiers;
 
 use std::{sync::Arc, time::Duration};
 
-use baton_engine::{Engine, Extent, JobError, Sealed};
+use baton_engine::{Chunk, Engine, Extent, JobError, Sealed};
 use baton_proto::{ClusterToken, Role};
 use baton_service::{Metrics, ModelFolder, Sourced};
 use baton_transfer::{
@@ -23,6 +24,9 @@ pub use mapping::memory_of;
 pub use serve::run;
 pub use start::{StartError, cache_dtype};
 use tonic::Status;
+
+/// How long the cache may take to be written through, or to be emptied.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Worker {
     pub settings: Sourced,
@@ -51,11 +55,11 @@ impl Worker {
     }
 }
 
-pub fn parcel_of(sealed: Vec<Sealed>) -> Parcel {
+pub fn parcel_of(Chunk { sealed, reused_tokens }: Chunk) -> Parcel {
     landing::blocking(|| Sealed::export(&sealed));
     let parts = sealed.iter().flat_map(Sealed::parts);
     let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
-    Parcel { parts, hold: Arc::new(sealed) }
+    Parcel { parts, hold: Arc::new(sealed), reused_tokens: reused_tokens as u64 }
 }
 
 fn part_of(Extent { pool, page, bytes }: Extent) -> Part {

@@ -9,7 +9,7 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 
-use crate::{Worker, start::StartError};
+use crate::{FLUSH_PATIENCE, Worker, start::StartError};
 
 /// The model has its own threads, so these only move messages and check pages.
 const SERVER_THREADS: usize = 2;
@@ -52,7 +52,11 @@ fn serve(
             () = termination => Ok(()),
             () = death_of(&worker) => Err(StartError::EngineDied),
         }
-    })
+    })?;
+    if !worker.engine.pool().write_through(FLUSH_PATIENCE) {
+        tracing::warn!("the disk cache was not written in time, and lacks some pages");
+    }
+    Ok(())
 }
 
 async fn death_of(worker: &Worker) {

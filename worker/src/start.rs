@@ -5,17 +5,18 @@ use std::{
     net::SocketAddr,
     num::NonZeroUsize,
     path::PathBuf,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use baton_engine::{Blueprint, CacheDtype, Engine, HostMemory, LoadError, Options, Target};
+use baton_engine::{Blueprint, CacheDtype, Engine, LoadError, Options, Surroundings, Target};
 use baton_proto::{BadToken, ClusterToken, Role};
 use baton_service::{
     Dtype, Files, GpuDirect, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
 };
 use baton_transfer::{Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station};
 
-use crate::{Worker, mapping};
+use crate::{Worker, mapping, tiers};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -35,6 +36,8 @@ pub enum StartError {
     Token(#[from] BadToken),
     #[error("cannot keep the audit log in {folder}: {source}; choose another --state-dir")]
     Audit { folder: PathBuf, source: io::Error },
+    #[error("cannot keep the disk cache in {folder}: {source}")]
+    DiskCache { folder: PathBuf, source: io::Error },
     #[error("{0}")]
     Unsupported(&'static str),
     #[error("the server failed: {0}")]
@@ -71,26 +74,38 @@ impl Worker {
         let folder = settings.state_dir().join("audit");
         let audit = AuditLog::open(folder.clone(), settings.audit_mb.get().saturating_mul(1 << 20))
             .map_err(|source| StartError::Audit { folder, source })?;
+        let (audit, identity) = (Arc::new(audit), Identity::of_this_process(id.clone()));
+        let (tiers, on_damage) =
+            (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), role, identity.clone()));
 
         let model = ModelFolder::find(&settings.model, Files::All)?;
         let blueprint = Blueprint::read(model.path(), options)?;
         let model_digest = model.digest()?;
+        let bytes = blueprint.cache_bytes();
+        let load = |link| {
+            let engine = Engine::start(
+                blueprint,
+                Surroundings { link, tiers, on_damage, progress: &mut progress(&id) },
+            )?;
+            let (kernels, context) = (&engine.device().kernels, engine.max_context());
+            tracing::info!(kernels, context, pages = engine.pool().usage().total, "{id} is ready");
+            Ok::<_, LoadError>(engine)
+        };
         let (engine, link) = match ucx {
-            None => (load(blueprint, None, &id)?, None),
+            None => (load(None)?, None),
             Some(ucx) if direct => {
-                let engine = load(blueprint, None, &id)?;
+                let engine = load(None)?;
                 let link = mapping::link_on(engine.pool(), ucx)?;
                 (engine, Some(link))
             }
             Some(ucx) => {
-                let link = Link::start(ucx.allocate(blueprint.cache_bytes())?)?;
-                (load(blueprint, Some(mapping::memory_of(&link)), &id)?, Some(link))
+                let link = Link::start(ucx.allocate(bytes)?)?;
+                (load(Some(mapping::memory_of(&link)))?, Some(link))
             }
         };
 
         let pools = engine.pool().layout().names().into_iter().map(String::from).collect();
-        let identity = Identity::of_this_process(id);
-        let station = Station { identity, pools, journal: Box::new(audit) };
+        let station = Station { identity, pools, journal: audit };
         Ok(Self {
             settings,
             model,
@@ -106,17 +121,14 @@ impl Worker {
     }
 }
 
-fn load(blueprint: Blueprint, memory: Option<HostMemory>, id: &str) -> Result<Engine, LoadError> {
+fn progress(id: &str) -> impl FnMut(f64) {
     let mut last_told = Instant::now();
-    let engine = Engine::start(blueprint, memory, &mut |done| {
+    move |done| {
         if last_told.elapsed() > PROGRESS_EVERY {
             tracing::info!("{id} has loaded {:.0}% of the weights", done * 100.0);
             last_told = Instant::now();
         }
-    })?;
-    let (kernels, context) = (&engine.device().kernels, engine.max_context());
-    tracing::info!(kernels, context, pages = engine.pool().usage().total, "{id} is ready");
-    Ok(engine)
+    }
 }
 
 pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
@@ -137,6 +149,7 @@ fn options(settings: &Settings) -> Result<Options, StartError> {
         chunk_tokens: settings.chunk_tokens as usize,
         max_running: settings.max_running.into(),
         max_queued: settings.max_queued.into(),
+        snapshots: settings.cache_snapshots().into(),
         queue_timeout: Duration::from_secs(settings.queue_seconds.into()),
         blank_byte: if settings.poison_pages { 0xFF } else { 0 },
     })

@@ -2,17 +2,39 @@
 
 use baton_engine::Usage;
 use baton_proto::{
-    MetricsReply, MetricsRequest, Pages, Setting, StatusRequest, WorkerStatus, worker_server,
+    CacheChanges, FlushCacheReply, FlushCacheRequest, MetricsReply, MetricsRequest, Pages, Setting,
+    StatusRequest, WatchCacheRequest, WorkerStatus, worker_server,
 };
 use baton_service::Effective;
-use tonic::{Request, Response, Result};
+use futures::{StreamExt, stream::BoxStream};
+use tonic::{Request, Response, Result, Status};
 
-use crate::Worker;
+use crate::{FLUSH_PATIENCE, Worker, landing::blocking, tiers};
 
 #[tonic::async_trait]
 impl worker_server::Worker for Worker {
+    type WatchCacheStream = BoxStream<'static, Result<CacheChanges>>;
+
+    async fn watch_cache(
+        &self,
+        _: Request<WatchCacheRequest>,
+    ) -> Result<Response<Self::WatchCacheStream>> {
+        Ok(Response::new(tiers::changes(self.engine.pool().clone()).map(Ok).boxed()))
+    }
+
+    async fn flush_cache(
+        &self,
+        _: Request<FlushCacheRequest>,
+    ) -> Result<Response<FlushCacheReply>> {
+        match blocking(|| self.engine.pool().clear(FLUSH_PATIENCE)) {
+            true => Ok(Response::new(FlushCacheReply {})),
+            false => Err(Status::deadline_exceeded("its disk cache is not yet empty")),
+        }
+    }
+
     async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<WorkerStatus>> {
         let (identity, device) = (&self.station.identity, self.engine.device());
+        let ((jobs, queued_tokens), layout) = (self.engine.load(), self.engine.pool().layout());
         let setting =
             |Effective { name, value, source }| Setting { name, value, source: source.into() };
         Ok(Response::new(WorkerStatus {
@@ -31,6 +53,10 @@ impl worker_server::Worker for Worker {
             max_context: self.engine.max_context() as u64,
             vocabulary: self.engine.vocabulary() as u32,
             fingerprint: self.engine.fingerprint().0.clone(),
+            page_tokens: layout.page_tokens() as u32,
+            needs_snapshots: layout.has_state(),
+            jobs: jobs as u64,
+            queued_tokens: queued_tokens as u64,
             model_digest: self.model_digest.clone(),
             settings: self.settings.effective.iter().cloned().map(setting).collect(),
         }))
@@ -49,9 +75,9 @@ impl worker_server::Worker for Worker {
 
 impl Worker {
     fn pages(&self) -> Pages {
-        let Usage { total, free, in_use, quarantined } = self.engine.pool().usage();
-        let [total, free, in_use, quarantined] =
-            [total, free, in_use, quarantined].map(|pages| pages as u64);
-        Pages { total, free, cached: 0, in_use, quarantined }
+        let Usage { total, free, cached, in_use, quarantined } = self.engine.pool().usage();
+        let [total, free, cached, in_use, quarantined] =
+            [total, free, cached, in_use, quarantined].map(|pages| pages as u64);
+        Pages { total, free, cached, in_use, quarantined }
     }
 }

@@ -61,6 +61,7 @@ impl Pages {
         self.ranges.chunks(count).map(move |ranges| Parcel {
             parts: parts.by_ref().take(ranges.len()).zip(self.checksums(ranges)).collect(),
             hold: self.memory.clone(),
+            reused_tokens: 0,
         })
     }
 

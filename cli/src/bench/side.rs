@@ -84,7 +84,7 @@ impl Side {
             Ok(())
         });
         let identity = Identity::of_this_process("bench".into());
-        let station = Station { identity, pools: Vec::new(), journal: Box::new(NoJournal) };
+        let station = Station { identity, pools: Vec::new(), journal: Arc::new(NoJournal) };
         Ok((Self { link, station, outgoing, incoming: Arc::new(incoming.into()) }, writing))
     }
 
@@ -121,9 +121,9 @@ impl Side {
         let (began, (answer, answered)) = (Instant::now(), oneshot::channel());
         let receiver = Receiver::invite(&self.station, self.line(), inlet, room, "bench");
         let timed = async { Ok::<_, Failure>((answered.await??, began.elapsed())) };
-        let (((_, transport), elapsed), ()) =
+        let ((arrival, elapsed), ()) =
             tokio::try_join!(timed, receiver.receive(landing, answer).map(Ok))?;
-        self.link.note_transport(transport);
+        self.link.note_transport(arrival.transport);
         if !pages.hold_contents_of(number) {
             return Err("the pages that arrived are not those that were sent".into());
         }

@@ -20,7 +20,8 @@ use tokio::{
 use super::Error;
 
 const LISTEN_TIMEOUT: Duration = Duration::from_secs(30);
-const STOP_GRACE: Duration = Duration::from_secs(4);
+/// A worker may take some seconds to write its cache to disk.
+const STOP_GRACE: Duration = Duration::from_secs(25);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 

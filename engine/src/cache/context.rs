@@ -2,31 +2,11 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{Extent, PagePool, Reserved, Verified, pool::Block};
+use baton_prefix::Key;
 
-/// A page, or a request's state, that will never change again. Clones share it.
-#[derive(Clone)]
-pub struct Sealed(Arc<(Block, Vec<u32>)>);
-
-impl Sealed {
-    fn new(block: Block) -> Self {
-        let checksums = block.pool.memory().checksums(&Extent::ranges(block.extents()));
-        Self(Arc::new((block, checksums)))
-    }
-
-    /// Puts the bytes where the link reads them.
-    pub fn export(all: &[Self]) {
-        if let Some(Self(first)) = all.first() {
-            let extents = all.iter().flat_map(|sealed| sealed.0.0.extents());
-            first.0.pool.memory().export(&Extent::ranges(extents));
-        }
-    }
-
-    /// Each part, with the CRC that it had when it was sealed.
-    pub fn parts(&self) -> impl Iterator<Item = (Extent, u32)> {
-        self.0.0.extents().zip(self.0.1.iter().copied())
-    }
-}
+use super::{
+    Name, PagePool, Reserved, Sealed, Verified, layout::Kind, pool::Block, promise::Promise,
+};
 
 pub struct Context {
     sealed: Vec<Sealed>,
@@ -34,38 +14,84 @@ pub struct Context {
     open: VecDeque<Block>,
     state: Block,
     tokens: usize,
+    /// Those of the prompt's whole pages, and that of the last sealed page.
+    keys: Arc<[Key]>,
+    key: Key,
+    user: u64,
+    promise: Option<Promise>,
+    /// Where the snapshot after the prompt's whole pages will go, and then that snapshot.
+    spare: Option<Block>,
+    prompt_snapshot: Option<Sealed>,
+    reply_snapshot: Latest,
 }
 
+/// The snapshot at a reply's last whole page. It is cached only when no later one will replace it.
+struct Latest(Option<(Name, Sealed, u64)>);
+
 impl From<Reserved> for Context {
-    fn from(Reserved { pages, state, .. }: Reserved) -> Self {
-        state.blank();
-        Self { sealed: Vec::new(), open: pages.into(), state, tokens: 0 }
+    fn from(reserved: Reserved) -> Self {
+        if reserved.resumed.is_none() {
+            reserved.state.blank();
+        }
+        Self::new(reserved)
     }
 }
 
 impl From<Verified> for Context {
-    fn from(
-        Verified { pages: Reserved { tokens, mut pages, state }, checksums }: Verified,
-    ) -> Self {
-        let open = pages.split_off(tokens / state.pool.layout().page_tokens()).into();
-        // Keep the sender's CRCs: computing them afresh would bless any damage since the check.
-        let mut checksums = checksums.into_iter();
-        let seal = |page: Block| {
-            let own = checksums.by_ref().take(page.extents().count()).collect();
-            Sealed(Arc::new((page, own)))
-        };
-        Self { sealed: pages.into_iter().map(seal).collect(), open, state, tokens }
+    fn from(Verified { pages, checksums }: Verified) -> Self {
+        let (tokens, mut context) = (pages.need.tokens, Self::new(pages));
+        let (mut checksums, whole) =
+            (checksums.into_iter(), context.keys.len() - context.sealed.len());
+        for page in Vec::from_iter(context.open.drain(..whole)) {
+            context.keep(Sealed::with(page, &mut checksums), &[]);
+        }
+        let mut checksums = checksums.skip(context.open.iter().flat_map(Block::extents).count());
+        if let Some(snapshot) = context.spare.take() {
+            Sealed::with(snapshot, &mut checksums).publish(context.snapshot_name(), context.user);
+        }
+        Self { tokens, promise: None, ..context }
     }
 }
 
 impl Context {
+    fn new(
+        Reserved { need, user, promise, prefix, resumed, pages, snapshot, state }: Reserved,
+    ) -> Self {
+        Self {
+            tokens: prefix.len() * state.pool.layout().page_tokens(),
+            key: prefix.len().checked_sub(1).map_or(need.root, |last| need.keys[last]),
+            prompt_snapshot: resumed.filter(|_| prefix.len() == need.keys.len()),
+            sealed: prefix,
+            open: pages.into(),
+            state,
+            keys: need.keys,
+            user,
+            promise,
+            spare: snapshot,
+            reply_snapshot: Latest(None),
+        }
+    }
+
     /// How many tokens are cached.
     pub fn tokens(&self) -> usize {
         self.tokens
     }
 
+    pub fn sealed(&self) -> &[Sealed] {
+        &self.sealed
+    }
+
     fn pool(&self) -> &PagePool {
         &self.state.pool
+    }
+
+    /// How many tokens one step may add: it must end where a snapshot is due.
+    pub fn step_limit(&self) -> usize {
+        if !self.pool().layout().has_state() {
+            return usize::MAX;
+        }
+        let stop = self.promise.as_ref().and_then(Promise::next_stop);
+        stop.unwrap_or(self.sealed.len() + 1) * self.pool().layout().page_tokens() - self.tokens
     }
 
     /// Makes room to write `more` tokens, and says whether the pool had it.
@@ -73,7 +99,7 @@ impl Context {
         let open_for = |tokens| self.pool().layout().pages_for(tokens) - self.sealed.len();
         let (begun, needed) = (open_for(self.tokens), open_for(self.tokens + more));
         while self.open.len() < needed {
-            match self.pool().take_page((self.sealed.len() + self.open.len()) as u32) {
+            match self.pool().take(Kind::Page, self.sealed.len() + self.open.len()) {
                 Some(page) => self.open.push_back(page),
                 None => return false,
             }
@@ -88,20 +114,73 @@ impl Context {
     }
 
     pub fn page_table(&self) -> impl Iterator<Item = u32> {
-        self.sealed.iter().map(|sealed| &sealed.0.0).chain(&self.open).map(|page| page.id)
+        self.sealed.iter().map(|sealed| &*sealed.block).chain(&self.open).map(|page| page.id)
     }
 
-    /// Counts `more` tokens as written, and returns the pages that this sealed.
-    pub fn commit(&mut self, more: usize) -> &[Sealed] {
-        self.tokens += more;
-        let (before, full) = (self.sealed.len(), self.tokens / self.pool().layout().page_tokens());
-        self.sealed.extend(self.open.drain(..full - before).map(Sealed::new));
-        &self.sealed[before..]
+    /// Counts all of `tokens`, from the sequence's first, as written. It caches the pages that
+    /// this fills, and takes the snapshot that is due.
+    pub fn commit(&mut self, tokens: &[u32]) {
+        self.tokens = tokens.len();
+        let page_tokens = self.pool().layout().page_tokens();
+        let filled = self.tokens / page_tokens - self.sealed.len();
+        if filled == 0 {
+            return;
+        }
+        for page in Sealed::all(self.open.drain(..filled).collect()) {
+            self.keep(page, &tokens[self.sealed.len() * page_tokens..][..page_tokens]);
+        }
+        let is_asked = self.promise.as_ref().is_some_and(|own| own.reach(self.sealed.len()));
+        let is_due = is_asked || self.sealed.len() > self.keys.len();
+        if is_due && self.pool().layout().has_state() && self.tokens.is_multiple_of(page_tokens) {
+            self.take_snapshot();
+        }
     }
 
-    /// Ends the sequence, sealing its unfinished page and its state as they are.
-    pub fn freeze(self) -> impl Iterator<Item = Sealed> {
+    /// `tokens` are the page's own. They are needed only past the prompt.
+    fn keep(&mut self, page: Sealed, tokens: &[u32]) {
+        self.key =
+            self.keys.get(self.sealed.len()).copied().unwrap_or_else(|| self.key.then(tokens));
+        page.publish(Name::page(self.key, self.sealed.len()), self.user);
+        self.sealed.push(page);
+    }
+
+    fn snapshot_name(&self) -> Name {
+        Name::snapshot(self.key, self.sealed.len())
+    }
+
+    fn take_snapshot(&mut self) {
+        let (name, pages) = (self.snapshot_name(), self.sealed.len());
+        self.reply_snapshot.0 = None;
+        // Only the prompt's is promised. Another is left out if all are in use.
+        let spare = self.spare.take_if(|_| pages == self.keys.len());
+        let Some(block) = spare.or_else(|| self.pool().take(Kind::Snapshot, pages)) else { return };
+        self.state.copy_to(&block);
+        let Some(snapshot) = Sealed::all(vec![block]).pop() else { return };
+        if pages > self.keys.len() {
+            self.reply_snapshot.0 = Some((name, snapshot, self.user));
+        } else {
+            snapshot.publish(name, self.user);
+            self.prompt_snapshot = Some(snapshot).filter(|_| pages == self.keys.len());
+        }
+    }
+
+    /// Lets go of what only [`freeze`](Self::freeze) needs.
+    pub fn will_not_freeze(&mut self) {
+        self.prompt_snapshot = None;
+    }
+
+    /// Ends the sequence. It gives its unfinished page, its prompt's snapshot and its state.
+    pub fn freeze(self) -> Vec<Sealed> {
         let unfinished = self.pool().layout().pages_for(self.tokens) - self.sealed.len();
-        self.open.into_iter().take(unfinished).chain([self.state]).map(Sealed::new)
+        let mut frozen =
+            Sealed::all(self.open.into_iter().take(unfinished).chain([self.state]).collect());
+        frozen.splice(unfinished..unfinished, self.prompt_snapshot);
+        frozen
+    }
+}
+
+impl Drop for Latest {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|(name, snapshot, user)| snapshot.publish(name, user));
     }
 }

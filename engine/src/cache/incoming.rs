@@ -55,8 +55,10 @@ impl Drop for Exposed {
 }
 
 impl Quarantined {
-    fn new(pages: Option<Reserved>) -> Self {
-        if let Some(pages) = &pages {
+    fn new(mut pages: Option<Reserved>) -> Self {
+        if let Some(pages) = &mut pages {
+            // The peer was never told where the prefix is, and nobody should wait for the rest.
+            (pages.prefix, pages.promise) = (Vec::new(), None);
             pages.state.pool.count_quarantined(pages.pages() as isize);
         }
         Self(pages)
@@ -83,7 +85,7 @@ mod tests {
     #[test]
     fn damage_to_any_one_part_withholds_all_the_pages() {
         let (pool, memory) = PagePool::tiny(4, 1);
-        let reserved = pool.reserve(7, 0).unwrap();
+        let reserved = pool.reserve(7).unwrap();
         let parts: Vec<_> = reserved.extents().into_iter().map(|extent| extent.bytes).collect();
         let expected = memory.checksums(&parts);
         assert_eq!(parts.len(), 5);
@@ -102,10 +104,10 @@ mod tests {
     #[test]
     fn exposed_pages_come_back_only_when_they_are_released() {
         let (pool, _) = PagePool::tiny(4, 3);
-        drop(pool.reserve(4, 0).unwrap().expose());
-        let held = pool.reserve(8, 0).unwrap().expose().quarantine();
-        assert_eq!(pool.usage(), Usage { total: 4, free: 1, in_use: 0, quarantined: 3 });
+        drop(pool.reserve(4).unwrap().expose());
+        let held = pool.reserve(8).unwrap().expose().quarantine();
+        assert_eq!(pool.usage(), Usage { total: 4, free: 1, cached: 0, in_use: 0, quarantined: 3 });
         held.release();
-        assert_eq!(pool.usage(), Usage { total: 4, free: 3, in_use: 0, quarantined: 1 });
+        assert_eq!(pool.usage(), Usage { total: 4, free: 3, cached: 0, in_use: 0, quarantined: 1 });
     }
 }

@@ -44,11 +44,14 @@ impl CacheSpec {
     }
 }
 
-/// The two things that the pool hands out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+/// What the pool hands out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Kind {
     Page,
+    /// A running request's.
     State,
+    /// A copy of a request's state at the end of a page.
+    Snapshot,
 }
 
 /// All the pages of one pool, or every request's copy of one piece of state, side by side.
@@ -65,7 +68,7 @@ struct Region {
 pub struct Extent {
     /// An index into [`Layout::names`].
     pub pool: u32,
-    /// Which of its request's pages this is; 0 for state.
+    /// Which of its request's pages this is. State has 0, and a snapshot the pages before it.
     pub page: u32,
     pub bytes: Range<usize>,
 }
@@ -82,28 +85,36 @@ pub struct Layout {
     regions: Vec<Region>,
     pages: u32,
     slots: u32,
+    /// They lie after the slots, in the same regions.
+    snapshots: u32,
     bytes: usize,
 }
 
 impl Layout {
     /// Room for `tokens` tokens, shared by at most `slots` requests.
-    pub(crate) fn new(spec: CacheSpec, tokens: usize, slots: usize) -> Result<Self, LoadError> {
-        Self::place(spec, tokens, slots).ok_or(LoadError::CacheTooLarge(tokens))
+    pub(crate) fn new(
+        spec: CacheSpec,
+        tokens: usize,
+        slots: usize,
+        snapshots: usize,
+    ) -> Result<Self, LoadError> {
+        Self::place(spec, tokens, slots, snapshots).ok_or(LoadError::CacheTooLarge(tokens))
     }
 
-    fn place(spec: CacheSpec, tokens: usize, slots: usize) -> Option<Self> {
+    fn place(spec: CacheSpec, tokens: usize, slots: usize, snapshots: usize) -> Option<Self> {
         let pages = u32::try_from(tokens.div_ceil(spec.page_tokens)).ok()?;
-        let slots = u32::try_from(slots).ok()?;
+        let (slots, snapshots) = (u32::try_from(slots).ok()?, u32::try_from(snapshots).ok()?);
+        let copies = slots.checked_add(snapshots)?;
         let pools =
             spec.pools.iter().map(|p| (p.name, Kind::Page, p.layers * spec.layer_bytes(p), pages));
-        let state = spec.state.iter().map(|state| (state.name, Kind::State, state.bytes, slots));
+        let state = spec.state.iter().map(|state| (state.name, Kind::State, state.bytes, copies));
         let (mut regions, mut offset) = (Vec::new(), 0usize);
         for (name, kind, block_bytes, count) in pools.chain(state) {
             regions.push(Region { name, kind, offset, block_bytes });
             let end = offset.checked_add(block_bytes.checked_mul(count as usize)?)?;
             offset = end.checked_next_multiple_of(CACHE_LINE)?;
         }
-        Some(Self { spec, regions, pages, slots, bytes: offset })
+        Some(Self { spec, regions, pages, slots, snapshots, bytes: offset })
     }
 
     /// The pools, then the pieces of state.
@@ -119,8 +130,13 @@ impl Layout {
         self.pages as usize * self.page_tokens()
     }
 
-    pub(crate) fn page_tokens(&self) -> usize {
+    pub fn page_tokens(&self) -> usize {
         self.spec.page_tokens
+    }
+
+    /// Whether a prefix can be resumed only where there is a snapshot.
+    pub fn has_state(&self) -> bool {
+        !self.spec.state.is_empty()
     }
 
     pub fn pages_for(&self, tokens: usize) -> usize {
@@ -131,6 +147,7 @@ impl Layout {
         match kind {
             Kind::Page => self.pages,
             Kind::State => self.slots,
+            Kind::Snapshot => self.snapshots,
         }
     }
 
@@ -140,9 +157,11 @@ impl Layout {
         kind: Kind,
         ids: Range<u32>,
     ) -> impl Iterator<Item = (u32, Range<usize>)> {
+        let (kind, skipped) =
+            if kind == Kind::Snapshot { (Kind::State, self.slots) } else { (kind, 0) };
         let regions = (0..).zip(&self.regions).filter(move |(_, region)| region.kind == kind);
         regions.filter(|(_, region)| region.block_bytes > 0).map(move |(number, region)| {
-            let at = |id: u32| region.offset + id as usize * region.block_bytes;
+            let at = |id: u32| region.offset + (skipped + id) as usize * region.block_bytes;
             (number, at(ids.start)..at(ids.end))
         })
     }
@@ -190,6 +209,6 @@ impl Layout {
         let pool = |name| PoolSpec { name, layers: 2, tokens_per_entry: 1, heads: 1, row };
         let state = vec![StateSpec { name: "window", bytes: 24 }];
         let spec = CacheSpec { page_tokens: 4, pools: vec![pool("kv"), pool("index_k")], state };
-        Self::place(spec, 4 * usize::from(pages), slots.into())
+        Self::place(spec, 4 * usize::from(pages), slots.into(), slots.into())
     }
 }

@@ -4,6 +4,7 @@
 //! youngest job gives up its own and computes them again later, to the same bits. Every job fits
 //! in the pool alone and the oldest never yields to a younger one, so there is always progress.
 
+mod queue;
 mod sequence;
 #[cfg(test)]
 mod tests;
@@ -14,29 +15,22 @@ use std::{
 };
 
 use baton_kernels::{Batch, Draw, NotFinite, Sampled};
+use queue::Queue;
+pub use queue::{Job, Ticket};
 pub use sequence::Sequence;
-use tokio::sync::oneshot;
 
-use crate::{JobError, PagePool, Reserved};
+use crate::{Claim, JobError, PagePool, Reserved};
 
 /// How long a job may keep its place while nobody reads its results.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub enum Job {
-    Run(Sequence),
-    /// Pages for a peer to fill, which wait their turn like any other job's.
-    Reserve {
-        tokens: usize,
-        since: Instant,
-        reply: oneshot::Sender<Result<Reserved, JobError>>,
-    },
-}
 
 /// One forward pass.
 #[derive(Default)]
 pub struct Step {
     pub batch: Batch,
     pub draws: Vec<Draw>,
+    /// Prefixes to bring meanwhile. Each result goes to [`Scheduler::recalled`].
+    pub recalls: Vec<(Ticket, Claim)>,
     members: Vec<Member>,
 }
 
@@ -47,19 +41,23 @@ struct Member {
 }
 
 pub struct Scheduler {
-    pool: PagePool,
+    page_tokens: usize,
     chunk_tokens: usize,
-    queue_timeout: Duration,
-    /// Both maps are keyed by order of arrival.
-    waiting: BTreeMap<u64, Job>,
+    waiting: Queue,
+    /// By order of arrival.
     running: BTreeMap<u64, Sequence>,
     arrivals: u64,
 }
 
 impl Scheduler {
     pub fn new(pool: PagePool, chunk_tokens: usize, queue_timeout: Duration) -> Self {
-        let (waiting, running) = Default::default();
-        Self { pool, chunk_tokens, queue_timeout, waiting, running, arrivals: 0 }
+        let (page_tokens, waiting) = (pool.layout().page_tokens(), Queue::new(pool, queue_timeout));
+        Self { page_tokens, chunk_tokens, waiting, running: BTreeMap::new(), arrivals: 0 }
+    }
+
+    /// The tokens that are still to be computed or received, if nothing that waits is cached.
+    pub fn queued_tokens(&self) -> usize {
+        self.waiting.tokens() + self.running.values().map(|own| own.uncached().len()).sum::<usize>()
     }
 
     pub fn waiting(&self) -> usize {
@@ -74,16 +72,25 @@ impl Scheduler {
         self.arrivals += 1;
         match job {
             Job::Run(sequence) if sequence.context.is_some() => {
-                self.running.insert(self.arrivals, sequence);
+                self.running.insert(self.arrivals, *sequence);
             }
-            job => drop(self.waiting.insert(self.arrivals, job)),
+            job => self.waiting.push(self.arrivals, job),
         }
+    }
+
+    pub fn recalled(&mut self, ticket: Ticket, pages: Option<Reserved>) {
+        self.running.extend(self.waiting.recalled(ticket, pages).map(|own| (ticket.0, own)));
     }
 
     /// Fills `step` with what can run now, which may be nothing.
     pub fn plan(&mut self, now: Instant, step: &mut Step) {
         self.retire(now);
-        self.admit();
+        for (ticket, claim) in self.waiting.admit(self.running.len(), now) {
+            match claim.is_cold() {
+                true => self.recalled(ticket, claim.recall()),
+                false => step.recalls.push((ticket, claim)),
+            }
+        }
         step.batch.clear();
         step.draws.clear();
         step.members.clear();
@@ -94,7 +101,8 @@ impl Scheduler {
             next = age + 1;
             // A reply's one token always rides along; only prompts share the chunk.
             let uncached = sequence.uncached().len();
-            let fed = if uncached == 1 { 1 } else { uncached.min(budget) };
+            let fed =
+                if uncached == 1 { 1 } else { uncached.min(budget).min(sequence.step_limit()) };
             if fed > 0 && !sequence.is_paused() && self.find_pages(age, fed, now) {
                 budget -= if uncached == 1 { 0 } else { fed };
                 step.add(age, &self.running[&age], fed);
@@ -117,50 +125,15 @@ impl Scheduler {
 
     /// Drops the jobs that nobody wants any more, and fails those that have waited too long.
     fn retire(&mut self, now: Instant) {
-        let overdue = |since: Instant, limit| now.saturating_duration_since(since) > limit;
-        let timeout = self.queue_timeout;
-        let late = self.waiting.extract_if(.., |_, job| match job {
-            Job::Run(sequence) => sequence.is_abandoned() || overdue(sequence.since, timeout),
-            Job::Reserve { since, reply, .. } => reply.is_closed() || overdue(*since, timeout),
-        });
-        for (_, job) in late {
-            match job {
-                Job::Run(mut sequence) => sequence.fail(JobError::QueueTimeout(timeout)),
-                Job::Reserve { reply, .. } => {
-                    drop(reply.send(Err(JobError::QueueTimeout(timeout))))
-                }
-            }
-        }
+        self.waiting.retire(now);
         self.running.retain(|_, sequence| {
-            let unread = sequence.is_paused() && overdue(sequence.since, UNREAD_TIMEOUT);
+            let unread = sequence.is_paused()
+                && now.saturating_duration_since(sequence.since) > UNREAD_TIMEOUT;
             if unread {
                 sequence.fail(JobError::Unread(UNREAD_TIMEOUT));
             }
             !unread && !sequence.is_abandoned()
         });
-    }
-
-    /// Gives pages to waiting jobs in order, keeping one spare for each that is running, so that
-    /// a newcomer is not preempted at once.
-    fn admit(&mut self) {
-        let mut next = 0;
-        while let Some((&age, job)) = self.waiting.range(next..).next() {
-            next = age + 1;
-            let tokens = match job {
-                Job::Run(sequence) if sequence.is_paused() => continue,
-                Job::Run(sequence) => sequence.len(),
-                Job::Reserve { tokens, .. } => *tokens,
-            };
-            let Some(reserved) = self.pool.reserve(tokens, self.running.len()) else { return };
-            match self.waiting.remove(&age) {
-                Some(Job::Run(mut sequence)) => {
-                    sequence.context = Some(reserved.into());
-                    self.running.insert(age, sequence);
-                }
-                Some(Job::Reserve { reply, .. }) => drop(reply.send(Ok(reserved))),
-                None => {}
-            }
-        }
     }
 
     /// Finds room for `fed` more tokens of the job `age`, and says whether it is still running.
@@ -173,8 +146,8 @@ impl Scheduler {
             let victim = paused.or(self.running.last_key_value()).map_or(age, |(&age, _)| age);
             if let Some(mut sequence) = self.running.remove(&victim) {
                 metrics::counter!("baton_preemptions_total").increment(1);
-                (sequence.context, sequence.since) = (None, now);
-                self.waiting.insert(victim, Job::Run(sequence));
+                sequence.preempt(self.page_tokens, now);
+                self.waiting.push(victim, Job::Run(sequence.into()));
             }
         }
         false

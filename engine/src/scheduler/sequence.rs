@@ -3,10 +3,11 @@
 use std::{sync::Arc, time::Instant};
 
 use baton_kernels::{Draw, NotFinite, Sampled};
+use baton_prefix::Key;
 use tokio::sync::mpsc;
 
 use crate::{
-    Chunk, Constraint, Finish, Generation, JobError, Token, Updates, Verified, cache::Context,
+    Chunk, Constraint, Finish, Generation, JobError, Need, Purpose, Token, Updates, cache::Context,
     sampler::Sampler,
 };
 
@@ -16,12 +17,25 @@ const UNREAD_RESULTS: usize = 256;
 type Outlet<T> = mpsc::Sender<Result<T, JobError>>;
 
 enum Goal {
-    Reply { sampler: Box<Sampler>, stop_tokens: Vec<u32>, end: usize, out: Outlet<Token> },
-    Pages { out: Outlet<Chunk> },
+    Reply {
+        sampler: Box<Sampler>,
+        stop_tokens: Vec<u32>,
+        end: usize,
+        out: Outlet<Token>,
+    },
+    /// `sent` counts the pages that the reader has.
+    Pages {
+        sent: usize,
+        out: Outlet<Chunk>,
+    },
 }
 
 pub struct Sequence {
     tokens: Vec<u32>,
+    /// What it asks of the pool whenever it has no context.
+    pub(super) need: Need,
+    /// How many tokens it did not have to compute, until that has been reported.
+    reused: Option<usize>,
     /// Absent while it waits, whether for the first time or after a preemption.
     pub(super) context: Option<Context>,
     /// When it was queued or last made progress.
@@ -37,29 +51,52 @@ struct Guide {
 }
 
 impl Sequence {
-    /// Generates until the sequence is `end` tokens long at most.
+    /// Generates until the sequence is `end` tokens long at most. `history` is that of `generation`.
     pub fn reply(
         generation: Generation,
+        history: Need,
         end: usize,
-        history: Option<Verified>,
         now: Instant,
     ) -> (Self, Updates<Token>) {
         let (out, updates) = mpsc::channel(UNREAD_RESULTS);
         let sampler = Box::new(Sampler::new(&generation));
         let Generation { prompt, generated, stop_tokens, .. } = generation;
-        let (tokens, context) = ([prompt, generated].concat(), history.map(Context::from));
-        assert!(context.as_ref().is_none_or(|context| context.tokens() < tokens.len()));
         let goal = Goal::Reply { sampler, stop_tokens, end, out };
-        (Self { tokens, context, since: now, goal, guide: None }, updates)
+        (Self::new([prompt, generated].concat(), history, goal, now), updates)
     }
 
-    /// Computes `tokens` and hands over their pages.
-    pub fn pages(tokens: Vec<u32>, now: Instant) -> (Self, Updates<Chunk>) {
+    /// Computes `tokens` and hands over their pages, but for the first `skipped`.
+    pub fn pages(
+        tokens: Vec<u32>,
+        need: Need,
+        skipped: usize,
+        now: Instant,
+    ) -> (Self, Updates<Chunk>) {
         let (out, updates) = mpsc::channel(UNREAD_RESULTS);
-        (
-            Self { tokens, context: None, since: now, goal: Goal::Pages { out }, guide: None },
-            updates,
-        )
+        (Self::new(tokens, need, Goal::Pages { sent: skipped, out }, now), updates)
+    }
+
+    fn new(tokens: Vec<u32>, need: Need, goal: Goal, since: Instant) -> Self {
+        let need = Need { tokens: tokens.len(), purpose: Purpose::Compute, ..need };
+        Self { tokens, need, reused: None, context: None, since, goal, guide: None }
+    }
+
+    /// Gives it its pages, of which `reused` tokens were computed for others. It says whether the
+    /// job goes on.
+    pub fn resume(&mut self, context: Context, reused: usize) -> bool {
+        self.reused.get_or_insert(reused);
+        self.context = Some(context);
+        self.hand_over()
+    }
+
+    /// Takes its pages away. What it has sealed stays cached for as long as there is room.
+    pub(super) fn preempt(&mut self, page_tokens: usize, now: Instant) {
+        (self.context, self.since) = (None, now);
+        let history = self.len() - usize::from(matches!(self.goal, Goal::Reply { .. }));
+        let Need { root, keys, tokens, .. } = &mut self.need;
+        let last: Key = keys.last().copied().unwrap_or(*root);
+        let more = last.chain(&self.tokens[keys.len() * page_tokens..history], page_tokens);
+        (*keys, *tokens) = ([&keys[..], &more].concat().into(), self.tokens.len());
     }
 
     pub fn under(mut self, constraint: Option<Box<dyn Constraint>>) -> Result<Self, JobError> {
@@ -78,10 +115,14 @@ impl Sequence {
         &self.tokens[self.context.as_ref().map_or(0, Context::tokens)..]
     }
 
+    pub(super) fn step_limit(&self) -> usize {
+        self.context.as_ref().map_or(0, Context::step_limit)
+    }
+
     pub(super) fn is_abandoned(&self) -> bool {
         match &self.goal {
             Goal::Reply { out, .. } => out.is_closed(),
-            Goal::Pages { out } => out.is_closed(),
+            Goal::Pages { out, .. } => out.is_closed(),
         }
     }
 
@@ -89,7 +130,7 @@ impl Sequence {
     pub(super) fn is_paused(&self) -> bool {
         match &self.goal {
             Goal::Reply { out, .. } => out.capacity() < 2,
-            Goal::Pages { out } => out.capacity() < 2,
+            Goal::Pages { out, .. } => out.capacity() < 2,
         }
     }
 
@@ -112,22 +153,16 @@ impl Sequence {
         fed: usize,
         drawn: Option<Result<Sampled, NotFinite>>,
     ) -> bool {
-        let last = fed == self.uncached().len();
         let Some(context) = &mut self.context else { return true };
-        let mut sealed = context.commit(fed).to_vec();
+        context.commit(&self.tokens[..context.tokens() + fed]);
         match (&mut self.goal, drawn) {
-            (Goal::Pages { out }, _) => {
-                sealed.extend(self.context.take_if(|_| last).into_iter().flat_map(Context::freeze));
-                out.try_send(Ok(Chunk { sealed })).is_ok() && !last
-            }
-            (Goal::Reply { .. }, None) => true,
+            (Goal::Pages { .. }, _) | (_, None) => self.hand_over(),
             (Goal::Reply { .. }, Some(Err(NotFinite))) => {
-                drop(sealed);
                 self.fail(JobError::NotFinite(self.len() - 1));
                 false
             }
             (Goal::Reply { sampler, stop_tokens, end, out }, Some(Ok(sampled))) => {
-                drop(sealed);
+                context.will_not_freeze();
                 sampler.observe(sampled.token);
                 self.tokens.push(sampled.token);
                 let finish = match stop_tokens.contains(&sampled.token) {
@@ -136,11 +171,29 @@ impl Sequence {
                 };
                 self.context.take_if(|_| finish.is_some());
                 let token = sampled.token;
-                out.try_send(Ok(Token { sampled, finish })).is_ok()
+                out.try_send(Ok(Token {
+                    sampled,
+                    finish,
+                    reused_tokens: self.reused.replace(0).unwrap_or(0),
+                }))
+                .is_ok()
                     && finish.is_none()
                     && self.constrain(token)
             }
         }
+    }
+
+    /// Gives a prefill's reader what is new, and says whether the job goes on.
+    fn hand_over(&mut self) -> bool {
+        let is_last = self.uncached().is_empty();
+        let (Goal::Pages { sent, out }, Some(context)) = (&mut self.goal, &self.context) else {
+            return true;
+        };
+        let mut sealed = context.sealed().get(*sent..).unwrap_or_default().to_vec();
+        *sent += sealed.len();
+        sealed.extend(self.context.take_if(|_| is_last).into_iter().flat_map(Context::freeze));
+        let chunk = Chunk { sealed, reused_tokens: self.reused.unwrap_or(0) };
+        chunk.sealed.is_empty() || out.try_send(Ok(chunk)).is_ok() && !is_last
     }
 
     /// Finds what may follow `token`, and says whether the job goes on.
@@ -157,7 +210,7 @@ impl Sequence {
         // Sending fails only if the reader has gone, and then nobody is left to tell.
         match &self.goal {
             Goal::Reply { out, .. } => drop(out.try_send(Err(error))),
-            Goal::Pages { out } => drop(out.try_send(Err(error))),
+            Goal::Pages { out, .. } => drop(out.try_send(Err(error))),
         }
     }
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{Finish, Generation, Sampling, Token, Updates};
+use crate::{Finish, Generation, Need, Purpose, Reach, Sampling, Token, Updates};
 
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -18,32 +18,54 @@ impl Rig {
         Self { scheduler, pool, now: Instant::now() }
     }
 
+    /// A prompt that shares nothing with any other.
     fn reply(&mut self, prompt: usize, max_tokens: usize) -> Updates<Token> {
+        self.reply_to(vec![self.scheduler.arrivals as u32 + 2; prompt], max_tokens)
+    }
+
+    fn reply_to(&mut self, prompt: Vec<u32>, max_tokens: usize) -> Updates<Token> {
+        let (end, sampling, cache_salt) =
+            (prompt.len() + max_tokens, Sampling::default(), String::new());
         let generation = Generation {
-            prompt: vec![0; prompt],
+            prompt,
             generated: vec![],
+            cache_salt,
             max_tokens,
             stop_tokens: vec![],
-            sampling: Sampling::default(),
+            sampling,
         };
-        let (sequence, updates) = Sequence::reply(generation, prompt + max_tokens, None, self.now);
-        self.scheduler.submit(Job::Run(sequence));
+        let history = need(&generation.history(), Purpose::Compute);
+        let (sequence, updates) = Sequence::reply(generation, history, end, self.now);
+        self.scheduler.submit(Job::Run(sequence.into()));
         updates
     }
 
-    /// Runs a step and counts its tokens.
+    /// Runs a step, once all prefixes have been brought, and counts its tokens.
     fn step(&mut self) -> usize {
         let mut step = Step::default();
         self.scheduler.plan(self.now, &mut step);
         let one = Ok(Sampled { token: 1, logprob: None, top: vec![] });
         self.scheduler.commit(&step, vec![one; step.draws.len()], self.now);
-        step.batch.tokens()
+        let recalled = step
+            .recalls
+            .drain(..)
+            .map(|(ticket, claim)| self.scheduler.recalled(ticket, claim.recall()));
+        if recalled.count() > 0 && step.batch.tokens() == 0 {
+            self.step()
+        } else {
+            step.batch.tokens()
+        }
     }
 
     /// Runs until nothing can, and gives the size of each step.
     fn settle(&mut self) -> Vec<usize> {
         (0..10_000).map(|_| self.step()).take_while(|&tokens| tokens > 0).collect()
     }
+}
+
+fn need(tokens: &[u32], purpose: Purpose) -> Need {
+    let root = baton_prefix::Key([0; 32]);
+    Need { root, keys: root.chain(tokens, 4).into(), tokens: tokens.len(), purpose }
 }
 
 fn drain<T>(updates: &mut Updates<T>) -> Vec<Result<T, JobError>> {
@@ -77,7 +99,7 @@ fn replies_that_cannot_fit_together_all_finish() {
         let finishes: Vec<_> = drain(&mut reply).into_iter().map(|t| t.unwrap().finish).collect();
         assert_eq!((finishes.len(), finishes[29]), (30, Some(Finish::Length)));
     }
-    assert_eq!(rig.pool.usage().free, 8);
+    assert_eq!(rig.pool.usage().in_use, 0);
 }
 
 #[test]
@@ -86,7 +108,7 @@ fn hanging_up_frees_a_job_by_the_next_step() {
     let jobs = [rig.reply(40, 1), rig.reply(40, 1)];
     assert_eq!(rig.step(), 4);
     drop(jobs);
-    assert_eq!((rig.step(), rig.pool.usage().free, rig.scheduler.waiting()), (0, 10, 0));
+    assert_eq!((rig.step(), rig.pool.usage().in_use, rig.scheduler.waiting()), (0, 0, 0));
 }
 
 #[test]
@@ -107,7 +129,7 @@ fn every_wait_ends_in_an_error() {
     let mut rig = Rig::new(80, 512);
     let mut unread = rig.reply(1, 300);
     rig.settle();
-    let _room = rig.pool.reserve(4, 0).unwrap();
+    let _room = rig.pool.reserve(4).unwrap();
     let mut queued = rig.reply(319, 1);
     rig.now += 2 * QUEUE_TIMEOUT;
     rig.step();
@@ -117,18 +139,49 @@ fn every_wait_ends_in_an_error() {
 }
 
 #[test]
-fn a_prefill_hands_over_exactly_the_parts_that_a_reservation_expects() {
-    for tokens in [1, 7, 8, 9] {
-        let mut rig = Rig::new(10, 3);
-        let (sequence, mut chunks) = Sequence::pages(vec![0; tokens], rig.now);
-        rig.scheduler.submit(Job::Run(sequence));
-        rig.settle();
-        let sealed: Vec<_> =
-            drain(&mut chunks).into_iter().flat_map(|c| c.unwrap().sealed).collect();
-        assert_eq!(rig.pool.usage().in_use, tokens.div_ceil(4));
-
-        let sent = sealed.iter().flat_map(|sealed| sealed.parts()).map(|(e, _)| (e.pool, e.page));
-        let wanted = rig.pool.reserve(tokens, 0).unwrap().extents();
-        assert!(sent.eq(wanted.iter().map(|extent| (extent.pool, extent.page))));
+fn a_prefill_hands_over_exactly_the_parts_that_a_reservation_expects_cached_or_not() {
+    for tokens in [1, 7, 8, 9].map(|count| vec![0; count]) {
+        let (mut rig, (receiver, _)) = (Rig::new(10, 3), PagePool::tiny(10, 1));
+        let wanted = receiver.claim(&need(&tokens, Purpose::Receive), 0, Reach::Device);
+        let wanted = wanted.ok().and_then(Claim::recall).unwrap().extents();
+        for reused in [0, tokens.len() / 4 * 4] {
+            let (sequence, mut chunks) =
+                Sequence::pages(tokens.clone(), need(&tokens, Purpose::Compute), 0, rig.now);
+            rig.scheduler.submit(Job::Run(sequence.into()));
+            assert_eq!(rig.settle().iter().sum::<usize>(), tokens.len() - reused);
+            let sealed =
+                Vec::from_iter(drain(&mut chunks).into_iter().flat_map(|c| c.unwrap().sealed));
+            let sent =
+                sealed.iter().flat_map(|sealed| sealed.parts()).map(|(e, _)| (e.pool, e.page));
+            assert!(sent.eq(wanted.iter().map(|extent| (extent.pool, extent.page))));
+        }
     }
+}
+
+#[test]
+fn prompts_that_arrive_together_compute_what_they_share_once() {
+    let mut rig = Rig::new(200, 50);
+    let replies = [5, 6, 7].map(|own| rig.reply_to([vec![0; 102], vec![own; 20]].concat(), 1));
+    assert_eq!(rig.settle().iter().sum::<usize>(), 122 + 2 * 22);
+    assert_eq!(
+        replies.map(|mut reply| drain(&mut reply)[0].clone().unwrap().reused_tokens),
+        [0, 100, 100]
+    );
+}
+
+#[test]
+fn a_next_turn_resumes_in_the_reply_and_a_fork_gets_a_snapshot_for_those_after_it() {
+    let mut rig = Rig::new(200, 50);
+    let mut computed = |parts: &[(u32, usize)], max_tokens| {
+        let _reply = rig.reply_to(
+            parts.iter().flat_map(|&(token, count)| vec![token; count]).collect(),
+            max_tokens,
+        );
+        rig.settle().iter().sum::<usize>()
+    };
+    assert_eq!(computed(&[(0, 30)], 11), 40);
+    assert_eq!(computed(&[(0, 30), (1, 11), (5, 6)], 1), 7);
+    assert_eq!(computed(&[(0, 30), (6, 6)], 1), 8);
+    assert_eq!(computed(&[(0, 13), (7, 10)], 1), 23);
+    assert_eq!(computed(&[(0, 13), (8, 10)], 1), 11);
 }

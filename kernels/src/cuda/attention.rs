@@ -11,6 +11,8 @@ use crate::{Latent, Paged};
 
 /// The scratch that attention's parts, or the indexer's scores, may take.
 const SCRATCH_BYTES: usize = 128 << 20;
+/// With this many blocks a card is busy without splitting them.
+const FULL_CARD_BLOCKS: usize = 384;
 /// The most blocks that a grid may have along y or z.
 const MOST_BLOCKS: usize = 65_535;
 
@@ -69,7 +71,8 @@ impl Cuda {
         let (tiles, most_parts) =
             (heads / group * group.div_ceil(ATTENTION_HEADS), seen.div_ceil(ATTENTION_ROWS));
         let part_bytes = 4 * rows * heads * most_parts * (value_width + 2);
-        let splits = rows * tiles < 2 * self.queue.stream.card.multiprocessors
+        let splits = self.step.bucket().is_some()
+            && rows * tiles < FULL_CARD_BLOCKS
             && (2..=MOST_BLOCKS).contains(&most_parts)
             && part_bytes <= SCRATCH_BYTES;
         let fresh_bytes = fresh.map_or(0, |_| rows * source.keys.row.bytes as usize);

@@ -22,7 +22,7 @@ pub struct Card {
     pub name: String,
     /// As in `sm_120`.
     pub architecture: u32,
-    pub multiprocessors: usize,
+    multiprocessors: usize,
     device: sys::CUdevice,
     context: sys::CUcontext,
 }

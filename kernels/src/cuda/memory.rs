@@ -104,6 +104,11 @@ impl CacheMemory for CardMemory {
         self.note(self.copies.copy_in(&Vec::from_iter(copies)));
     }
 
+    fn copy_within(&self, from: Range<usize>, to: usize) {
+        let [source, target] = [from.start, to].map(|offset| self.locate(offset, from.len()));
+        self.note(self.copies.copy(source, target, from.len()));
+    }
+
     fn acquire(&self) {
         self.note(self.copies.card.flush_remote_writes());
     }

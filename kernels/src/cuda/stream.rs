@@ -100,6 +100,12 @@ impl Stream {
         Ok(unsafe { result::memset_d8_async(to.0, byte, bytes, self.bind()?) }?)
     }
 
+    /// Does not wait.
+    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the stream is live, and the driver checks the addresses.
+        Ok(unsafe { result::memcpy_dtod_async(to.0, from.0, bytes, self.bind()?) }?)
+    }
+
     /// What this stream is given from now on comes after what `other` has been given so far.
     pub fn follow(&self, other: &Self) -> Result<()> {
         // SAFETY: both streams and the event are live, and are of one card.

@@ -1,6 +1,10 @@
 //! Lets a request in, and reads its JSON.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    hash::{DefaultHasher, Hasher},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::extract::{FromRequest, Request};
 use futures::StreamExt;
@@ -12,6 +16,7 @@ use super::RequestId;
 use crate::{
     Router,
     error::{ApiError, clipped},
+    reply::Affinity,
 };
 
 /// A million tokens of text take about 5 MB, and six times that if JSON escapes every character.
@@ -22,11 +27,15 @@ pub const BODY_BUDGET: usize = 1 << 30;
 /// A body this small does not wait for large ones to be tokenized.
 const SMALL_BODY: usize = 64 << 10;
 
+const LONGEST_SALT_BYTES: usize = 1024;
+
 /// A request that has a place in the queue.
 pub struct Admitted {
     pub router: Arc<Router>,
     pub id: String,
     pub place: OwnedSemaphorePermit,
+    /// It is whole once the body has been prepared.
+    pub affinity: Affinity,
     body: Body,
 }
 
@@ -42,13 +51,14 @@ impl FromRequest<Arc<Router>> for Admitted {
 
     async fn from_request(request: Request, router: &Arc<Router>) -> Result<Self, ApiError> {
         let id = request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
-        let place = router.take_place();
+        let session = request.headers().get("x-session-affinity").map(|name| hash(name.as_bytes()));
+        let (place, affinity) = (router.take_place(), Affinity { session, ..Affinity::default() });
         // A refused body is read too, or a client that is still sending would see only a reset.
         let reading = read(request, router, place.is_ok());
         let body = tokio::time::timeout(Duration::from_secs(BODY_SECONDS), reading).await;
         let place = place?;
         let body = body.or(Err(ApiError::BodyTooSlow(BODY_SECONDS)))??;
-        Ok(Self { router: router.clone(), id, place, body })
+        Ok(Self { router: router.clone(), id, place, affinity, body })
     }
 }
 
@@ -93,10 +103,38 @@ impl Admitted {
         let prepared = tokio::task::spawn_blocking(move || {
             let (_held, body) = ((turn, body.share), parse(body.bytes)?);
             check_model(&router, &body)?;
-            prepare(&router, &body)
+            Ok((affinity(&body)?, prepare(&router, &body)?))
         });
-        prepared.await.unwrap_or_else(|error| Err(ApiError::Failed(error.to_string())))
+        let (asked, prepared) =
+            prepared.await.unwrap_or_else(|error| Err(ApiError::Failed(error.to_string())))?;
+        self.affinity = Affinity { session: self.affinity.session.or(asked.session), ..asked };
+        Ok(prepared)
     }
+}
+
+fn affinity(body: &Value) -> Result<Affinity, ApiError> {
+    #[derive(Deserialize)]
+    struct Fields {
+        cache_salt: Option<String>,
+        prompt_cache_key: Option<String>,
+    }
+
+    let Fields { cache_salt, prompt_cache_key } = fields(body)?;
+    let (cache_salt, session) =
+        (cache_salt.unwrap_or_default(), prompt_cache_key.map(|key| hash(key.as_bytes())));
+    if cache_salt.len() > LONGEST_SALT_BYTES {
+        return Err(ApiError::field(
+            "cache_salt",
+            format!("may have at most {LONGEST_SALT_BYTES} bytes"),
+        ));
+    }
+    Ok(Affinity { cache_salt, session })
+}
+
+fn hash(name: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(name);
+    hasher.finish()
 }
 
 /// Reads the fields that `T` has and ignores the rest. An error names its field.

@@ -1,5 +1,6 @@
 //! The HTTP routes, and what all of them share: the key, the request id and the shape of errors.
 
+mod admin;
 mod anthropic;
 mod blocks;
 mod body;
@@ -38,6 +39,9 @@ const LONGEST_REQUEST_ID: usize = 128;
 struct RequestId(String);
 
 pub fn routes(router: Arc<Router>) -> axum::Router {
+    let admin = axum::Router::new()
+        .route("/flush_cache", post(admin::flush_cache))
+        .route_layer(middleware::from_fn_with_state(router.clone(), admin::authorize));
     axum::Router::new()
         .route("/v1/chat/completions", post(chat::complete))
         .route("/v1/completions", post(completions::complete))
@@ -52,6 +56,7 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
         .route("/metrics", get(status::metrics))
         .route("/server_info", get(status::server_info))
         .route_layer(middleware::from_fn_with_state(router.clone(), authorize))
+        .merge(admin)
         .route("/health", get(status::health))
         .fallback(async || ApiError::NoRoute)
         .method_not_allowed_fallback(async || ApiError::WrongMethod)

@@ -56,24 +56,24 @@ impl Heading {
             prompt_tokens: job.prompts.iter().map(Vec::len).sum(),
             completion_tokens: 0,
             reasoning_tokens: 0,
-            // No worker keeps pages from one request for the next.
             cached_tokens: 0,
         }
     }
 
     pub fn count(&mut self, delta: &Delta) {
         self.completion_tokens += 1;
+        self.cached_tokens += delta.token.cached_tokens as usize;
         self.reasoning_tokens += usize::from(delta.is_reasoning);
     }
 }
 
 pub async fn respond(
-    Admitted { router, id, place, .. }: Admitted,
+    Admitted { router, id, affinity, place, .. }: Admitted,
     job: &Job,
     streams: bool,
     mut speaker: impl Speaker,
 ) -> Result<Response, ApiError> {
-    let Reply { mut worker, mut deltas } = job.start(&router, &id, place).await?;
+    let Reply { mut worker, mut deltas } = job.start(&router, &id, affinity, place).await?;
     let mut response = if streams {
         let first = tokio::time::timeout(FIRST_TOKEN_PATIENCE, deltas.next()).await;
         let first = first.ok().flatten().transpose()?;

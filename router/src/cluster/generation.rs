@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use baton_proto::{
-    Finish, GenerateReply, GenerateRequest, Role, decode_client::DecodeClient, describe,
-};
+use baton_proto::{Finish, GenerateReply, GenerateRequest, decode_client::DecodeClient, describe};
 use tonic::{Code, Status, Streaming};
 
-use super::{Cluster, Fingerprint, Lease};
+use super::{Cluster, Fingerprint, JOB_TOKENS, Lease, Prompt};
 use crate::error::ApiError;
 
 /// Calls in a row that may fail without a token. More would let one request kill every worker
@@ -20,6 +18,7 @@ pub struct Generation {
     request: GenerateRequest,
     /// That of the worker that gave the first token. Only its like gives the same reply.
     fingerprint: Option<Fingerprint>,
+    session: Option<u64>,
     call: Call,
     fruitless_calls: u32,
 }
@@ -28,14 +27,38 @@ struct Call {
     decode: Lease,
     /// Held until the first token.
     prefill: Option<Lease>,
+    prefill_workers: Vec<String>,
     replies: Option<Streaming<GenerateReply>>,
+}
+
+impl Call {
+    async fn place(
+        cluster: &Cluster,
+        mut prompt: Prompt,
+        fingerprint: Option<&Fingerprint>,
+    ) -> Result<Self, ApiError> {
+        let decode = cluster.decode(&mut prompt, fingerprint).await?;
+        let (prefill, prefill_workers) = cluster.prefill(&mut prompt, &decode);
+        Ok(Self { decode: decode.lease, prefill, prefill_workers, replies: None })
+    }
 }
 
 impl Generation {
     /// Picks a worker. The work starts with the first call to [`Self::next`].
-    pub async fn place(cluster: &Cluster, request: GenerateRequest) -> Result<Self, ApiError> {
-        let call = Call { decode: cluster.decode(None).await?, prefill: None, replies: None };
-        Ok(Self { cluster: cluster.clone(), request, fingerprint: None, call, fruitless_calls: 0 })
+    pub async fn place(
+        cluster: &Cluster,
+        request: GenerateRequest,
+        session: Option<u64>,
+    ) -> Result<Self, ApiError> {
+        let call = Call::place(cluster, Prompt::new(&request, session), None).await?;
+        Ok(Self {
+            cluster: cluster.clone(),
+            request,
+            fingerprint: None,
+            session,
+            call,
+            fruitless_calls: 0,
+        })
     }
 
     /// The worker that has the reply now.
@@ -47,7 +70,15 @@ impl Generation {
     pub async fn next(&mut self) -> Result<GenerateReply, ApiError> {
         loop {
             match self.next_from_this_worker().await {
-                Ok(reply) => {
+                Ok(mut reply) => {
+                    // Only the first token tells of the prompt alone.
+                    let told = if self.request.generated.is_empty() {
+                        self.request.prompt.len()
+                    } else {
+                        0
+                    };
+                    reply.cached_tokens = reply.cached_tokens.min(told as u64);
+                    self.call.decode.set_load(JOB_TOKENS);
                     let status = &self.call.decode.status;
                     self.fingerprint.get_or_insert_with(|| status.fingerprint.clone());
                     (self.call.prefill, self.fruitless_calls) = (None, 0);
@@ -63,15 +94,14 @@ impl Generation {
     }
 
     async fn next_from_this_worker(&mut self) -> Result<GenerateReply, Status> {
-        let Call { decode, prefill, replies } = &mut self.call;
+        let Call { decode, prefill_workers, replies, .. } = &mut self.call;
         let replies = match replies {
             Some(replies) => replies,
             None => {
-                let mut request = self.request.clone();
-                let tokens = request.prompt.len() + request.generated.len();
-                if let Some((lease, addresses)) = self.cluster.pick(Role::Prefill, None, tokens) {
-                    (*prefill, request.prefill_workers) = (Some(lease), addresses);
-                }
+                let request = GenerateRequest {
+                    prefill_workers: std::mem::take(prefill_workers),
+                    ..self.request.clone()
+                };
                 let mut client = DecodeClient::new(decode.member.connection());
                 replies.insert(decode.while_up(client.generate(request)).await?.into_inner())
             }
@@ -97,7 +127,8 @@ impl Generation {
             return Err(ApiError::Unavailable(format!("{worker} was the last to fail: {why}")));
         }
         (self.call.prefill, self.call.replies) = (None, None);
-        self.call.decode = self.cluster.decode(self.fingerprint.as_ref()).await?;
+        let prompt = Prompt::new(&self.request, self.session);
+        self.call = Call::place(&self.cluster, prompt, self.fingerprint.as_ref()).await?;
         metrics::counter!("baton_failovers_total").increment(1);
         let (request_id, to) = (&self.request.request_id, &self.call.decode.status.id);
         tracing::warn!(request_id, from = worker, to, why, "a reply moves");

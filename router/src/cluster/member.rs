@@ -9,22 +9,26 @@ use std::{
 };
 
 use baton_proto::{
-    ClusterToken, Connection, MetricsRequest, Role, StatusRequest, WorkerStatus,
-    worker_client::WorkerClient,
+    CacheChanges, ClusterToken, Connection, FlushCacheRequest, MESSAGE_BYTES, MetricsRequest, Role,
+    StatusRequest, WatchCacheRequest, WorkerStatus, worker_client::WorkerClient,
 };
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::timeout,
 };
-use tonic::{Response, Status};
+use tonic::{Response, Status, Streaming};
 
+use super::holdings::Holdings;
 use crate::error::StartError;
 
 const PROBE_READY: Duration = Duration::from_millis(1000);
 const PROBE_OTHERS: Duration = Duration::from_millis(100);
 /// A worker that takes this long to answer is frozen or out of reach.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
+/// What a running job counts as, beside the tokens that it is waiting for.
+pub const JOB_TOKENS: usize = 16;
 
 pub struct Member {
     pub role: Role,
@@ -34,9 +38,10 @@ pub struct Member {
     connection: Mutex<Connection>,
     health: watch::Sender<Health>,
     probe_now: Notify,
-    /// Replies on a decode worker, and prompt tokens on a prefill worker.
+    pub(super) holdings: Mutex<Holdings>,
+    /// In tokens: what this router has given it, and what it had from others when it was last asked.
     load: AtomicUsize,
-    last_pick: AtomicUsize,
+    foreign_load: AtomicUsize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -93,7 +98,8 @@ impl Member {
             health: watch::Sender::new(health),
             probe_now: Notify::new(),
             load: AtomicUsize::new(0),
-            last_pick: AtomicUsize::new(0),
+            foreign_load: AtomicUsize::new(0),
+            holdings: Mutex::default(),
         })
     }
 
@@ -120,7 +126,7 @@ impl Member {
     /// Asks a worker that is ready for its present status. Others are being asked anyway.
     pub async fn refresh(&self) {
         if self.health().state == State::Ready {
-            self.probe().await;
+            self.probe(true).await;
         }
     }
 
@@ -140,9 +146,17 @@ impl Member {
         Some(Lease { member: self.clone(), status, outages, load: 0 })
     }
 
-    /// Lower is better.
-    pub(super) fn rank(&self) -> (usize, usize) {
-        (self.load.load(Relaxed), self.last_pick.load(Relaxed))
+    pub(super) fn load(&self) -> usize {
+        self.load.load(Relaxed).saturating_add(self.foreign_load.load(Relaxed))
+    }
+
+    pub async fn flush_cache(&self) -> Result<(), String> {
+        let mut client = WorkerClient::new(self.connection());
+        let flushed = timeout(FLUSH_TIMEOUT, client.flush_cache(FlushCacheRequest {})).await;
+        flushed
+            .or(Err("it did not answer in time"))?
+            .map(drop)
+            .map_err(|status| baton_proto::describe(&status))
     }
 
     /// Gives it no new work until it has answered a probe.
@@ -152,18 +166,57 @@ impl Member {
     }
 
     pub(super) async fn keep_probing(self: Arc<Self>, probed: watch::Sender<()>) {
+        let mut changes = None;
         loop {
-            self.probe().await;
+            // A worker is given work only once the router knows what it holds.
+            changes = match changes {
+                None => self.watch_cache().await,
+                open => open,
+            };
+            self.probe(changes.is_some()).await;
             probed.send_replace(());
-            let pause =
-                if self.health().state == State::Ready { PROBE_READY } else { PROBE_OTHERS };
-            let _ = timeout(pause, self.probe_now.notified()).await;
+            let is_ready = self.health().state == State::Ready;
+            changes = changes.filter(|_| is_ready);
+            tokio::select! {
+                () = self.probe_now.notified() => {}
+                () = tokio::time::sleep(if is_ready { PROBE_READY } else { PROBE_OTHERS }) => {}
+                () = self.follow(&mut changes), if changes.is_some() => {}
+            }
         }
     }
 
-    async fn probe(&self) {
-        let mut client = WorkerClient::new(self.connection());
+    async fn watch_cache(&self) -> Option<Streaming<CacheChanges>> {
+        let mut client =
+            WorkerClient::new(self.connection()).max_decoding_message_size(4 * MESSAGE_BYTES);
+        let mut changes = self.ask(client.watch_cache(WatchCacheRequest {})).await.ok()?;
+        let all = timeout(FLUSH_TIMEOUT, changes.message()).await.ok()?.ok()??;
+        self.holdings.lock().apply(all);
+        Some(changes)
+    }
+
+    /// Returns when the stream has ended.
+    async fn follow(&self, changes: &mut Option<Streaming<CacheChanges>>) {
+        while let Some(stream) = changes {
+            match stream.message().await {
+                Ok(Some(change)) => self.holdings.lock().apply(change),
+                _ => *changes = None,
+            }
+        }
+    }
+
+    async fn probe(&self, knows_holdings: bool) {
+        let (mut client, own_load) =
+            (WorkerClient::new(self.connection()), self.load.load(Relaxed));
         let answer = self.ask(client.get_status(StatusRequest {})).await;
+        if let Ok(WorkerStatus { jobs, queued_tokens, .. }) = answer {
+            if !knows_holdings && self.health().state != State::Ready {
+                return;
+            }
+            let all =
+                (jobs as usize).saturating_mul(JOB_TOKENS).saturating_add(queued_tokens as usize);
+            self.foreign_load
+                .store(all.saturating_sub(own_load.max(self.load.load(Relaxed))), Relaxed);
+        }
         let before = self.health().state;
         self.health.send_modify(|health| match answer.and_then(|status| self.usable(status)) {
             Ok(status) => {
@@ -210,11 +263,9 @@ impl Member {
 }
 
 impl Lease {
-    pub(super) fn loaded(mut self, load: usize, pick: usize) -> Self {
+    pub(super) fn set_load(&mut self, load: usize) {
         self.member.load.fetch_add(load, Relaxed);
-        self.member.last_pick.store(pick, Relaxed);
-        self.load += load;
-        self
+        self.member.load.fetch_sub(std::mem::replace(&mut self.load, load), Relaxed);
     }
 
     /// Waits for `call`, unless the worker goes down first.

@@ -5,6 +5,8 @@ use std::{collections::BTreeSet, fs};
 use baton_tests::*;
 use serde_json::Value;
 
+use crate::caching::Scene;
+
 const CUDA: &str = "--device cuda --cache-tokens 8192 --max-running 16";
 
 fn up(model: &str, flags: &str) -> Cluster {
@@ -106,8 +108,10 @@ fn pages_written_straight_to_a_card_give_the_bits_of_staged_ones() {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn a_wrong_kernel_stops_the_worker_by_name() {
-    let line = refusal(&format!("{CUDA} --prefill 0"), &[("EMULATED_BROKEN_KERNEL", "rope")]);
-    assert!(line.contains("self-test failed at angles, rope on card 0"), "{line}");
+    for kernel in ["rope", "merge_parts"] {
+        let line = refusal(&format!("{CUDA} --prefill 0"), &[("EMULATED_BROKEN_KERNEL", kernel)]);
+        assert!(line.contains("the self-test failed at") && line.contains(kernel), "{line}");
+    }
 }
 
 #[test]
@@ -146,4 +150,14 @@ fn what_the_cards_cannot_do_is_one_clear_line() {
         let line = refusal(&format!("--device cuda {flags}"), &[variable]);
         assert!(line.contains(words), "{line}");
     }
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn every_tier_gives_the_cold_bits_on_two_cards() {
+    let scene = |tier| {
+        Scene::new(&fixture(AGENT), 257, &format!("--device cuda --tp 2 --{tier}-cache-mb 64"))
+    };
+    scene("host").check_host_tier();
+    scene("disk").check_disk_tier();
 }

@@ -16,7 +16,7 @@ fn smollm2_gives_the_same_bits_in_any_company_chunking_or_topology() {
     let (watched, crowd) = (&requests[..6], &requests[..]);
     let cluster = Cluster::up(SMOLLM2, "--threads 2");
     let alone: Vec<_> = watched.iter().map(|request| cluster.complete(request)).collect();
-    assert_eq!(at_once(crowd, |request| cluster.complete(request))[..6], alone);
+    assert_eq!(at_once(crowd, |request| cluster.complete(&Output::cold(request)))[..6], alone);
 
     for flags in ["--threads 1 --chunk-tokens 7", "--prefill 0 --chunk-tokens 33 --cache-tokens 96"]
     {
@@ -82,8 +82,9 @@ fn the_whole_state_of_an_80_000_token_prompt_crosses_in_a_room() {
             ("csa_kv", 625),
             ("index_k", 625),
             ("hca_kv", 625),
-            ("window", 1),
-            ("compressor_carry", 1)
+            // The snapshot at the last whole page, and the state.
+            ("window", 2),
+            ("compressor_carry", 2)
         ]
     );
 }

@@ -45,7 +45,7 @@ impl Scene {
         let computed = || self.cluster.metric("baton_computed_tokens_total", "prefill");
         let (prefill, before) = (self.cluster.pid_of("prefill-0"), computed());
         thread::scope(|scope| {
-            let reply = scope.spawn(|| self.cluster.complete(&self.request));
+            let reply = scope.spawn(|| self.cluster.complete(&Output::cold(&self.request)));
             // By then the first page has been sealed.
             eventually("the room was under way", || computed() > before + 160.);
             signal(prefill, Signal::STOP);
@@ -63,7 +63,7 @@ impl Scene {
     fn recovers(&self) {
         self.cluster.settle();
         let matched = self.cluster.audit()["matched"].as_u64().unwrap();
-        assert_eq!(self.cluster.complete(&self.request), self.wanted);
+        assert_eq!(self.cluster.complete(&Output::cold(&self.request)), self.wanted);
         assert_eq!(self.cluster.audit()["matched"], matched + 1);
     }
 }

@@ -9,7 +9,8 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Journal, Outcome, Record, Side};
+use super::{CacheDamage, DamageRecord, Journal, Outcome, Record, Side, record::VERSION};
+use crate::Identity;
 
 /// A file is this share of what the folder may hold.
 const FILES_KEPT: u64 = 16;
@@ -29,7 +30,19 @@ impl AuditLog {
         Ok(Self { folder, folder_bytes, file: Mutex::default() })
     }
 
-    fn append(&self, record: &Record) -> io::Result<()> {
+    pub fn note_damage(&self, side: Side, worker: &Identity, cache_damage: CacheDamage) {
+        let (time, worker) = (jiff::Timestamp::now(), worker.into());
+        self.keep(side, &DamageRecord { version: VERSION, time, side, worker, cache_damage });
+    }
+
+    fn keep(&self, side: Side, record: &impl serde::Serialize) {
+        if let Err(error) = self.append(side, record) {
+            metrics::counter!("baton_audit_write_failures_total").increment(1);
+            tracing::error!(%error, "an audit record could not be written");
+        }
+    }
+
+    fn append(&self, side: Side, record: &impl serde::Serialize) -> io::Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
         let mut current = self.file.lock();
@@ -37,17 +50,17 @@ impl AuditLog {
             let has_room = |len| len < self.folder_bytes / FILES_KEPT;
             file.metadata().is_ok_and(|file| file.nlink() > 0 && has_room(file.len()))
         };
-        let mut file = current.take().filter(usable).map_or_else(|| self.rotate(record), Ok)?;
+        let mut file = current.take().filter(usable).map_or_else(|| self.rotate(side), Ok)?;
         file.write_all(&line)?;
         *current = Some(file);
         Ok(())
     }
 
-    fn rotate(&self, first: &Record) -> io::Result<File> {
+    fn rotate(&self, side: Side) -> io::Result<File> {
         create_private(&self.folder)?;
         self.prune()?;
-        let time = first.time.strftime("%Y%m%dT%H%M%SZ");
-        let name = format!("{}-{time}-{:08x}.jsonl", first.side.name(), rand::random::<u32>());
+        let time = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
+        let name = format!("{}-{time}-{:08x}.jsonl", side.name(), rand::random::<u32>());
         File::create_new(self.folder.join(name))
     }
 
@@ -78,10 +91,7 @@ impl AuditLog {
 impl Journal for AuditLog {
     fn write(&self, record: &Record) {
         measure(record);
-        if let Err(error) = self.append(record) {
-            metrics::counter!("baton_audit_write_failures_total").increment(1);
-            tracing::error!(room = record.room, %error, "an audit record could not be written");
-        }
+        self.keep(record.side, record);
     }
 }
 

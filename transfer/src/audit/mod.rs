@@ -5,7 +5,10 @@ mod record;
 mod verify;
 
 pub use log::AuditLog;
-pub use record::{Checksum, Contents, Outcome, Peer, PoolContents, Record, Repair, Side};
+pub use record::{
+    CacheDamage, Checksum, Contents, DamageRecord, Outcome, Peer, PoolContents, Record, Repair,
+    Side,
+};
 pub use verify::{AuditError, Finding, Rooms, Summary};
 
 /// Where records go. A failure to keep one must not stop its room.

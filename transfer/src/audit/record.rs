@@ -25,10 +25,30 @@ pub struct Record {
     pub transport: Option<String>,
     /// What the sender sealed, or what the receiver found in its own pool.
     pub contents: Option<Contents>,
+    /// How much of the prompt the sender found cached.
+    pub reused_tokens: u64,
     pub repaired_parts: usize,
     pub repairs: Vec<Repair>,
     /// Since this side opened the room.
     pub elapsed_us: u64,
+}
+
+/// The other kind of line: something cached was found damaged, and was not used.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DamageRecord {
+    pub version: u32,
+    pub time: jiff::Timestamp,
+    pub side: Side,
+    pub worker: Peer,
+    pub cache_damage: CacheDamage,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CacheDamage {
+    pub tier: String,
+    pub pool: Option<String>,
+    pub page: u32,
+    pub reason: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +118,7 @@ impl Record {
             receiver: None,
             transport: None,
             contents: None,
+            reused_tokens: 0,
             repaired_parts: 0,
             repairs: Vec::new(),
             elapsed_us: 0,

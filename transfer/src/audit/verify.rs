@@ -9,7 +9,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Outcome, Record, Side, record::VERSION};
+use super::{DamageRecord, Outcome, Record, Side, record::VERSION};
 
 /// Far longer than any record.
 const LONGEST_LINE_BYTES: u64 = 1 << 20;
@@ -27,6 +27,7 @@ pub enum AuditError {
 pub struct Rooms {
     records: BTreeMap<String, Vec<Record>>,
     damaged_lines: usize,
+    cache_damage: Vec<DamageRecord>,
 }
 
 /// Each room is counted under one of the five results.
@@ -41,6 +42,8 @@ pub struct Summary {
     pub damaged_lines: usize,
     pub mismatched_rooms: Vec<Finding>,
     pub unpaired_rooms: Vec<Finding>,
+    /// What the caches found damaged, and did not use.
+    pub cache_damage: Vec<DamageRecord>,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -85,7 +88,10 @@ impl Rooms {
                 _ if line.trim_ascii().is_empty() => {}
                 _ => match version_of(&line).filter(|&version| version > VERSION.into()) {
                     Some(version) => return Err(AuditError::Newer { path: path.into(), version }),
-                    None => self.damaged_lines += 1,
+                    None => match serde_json::from_slice(&line) {
+                        Ok(damage) => self.cache_damage.push(damage),
+                        Err(_) => self.damaged_lines += 1,
+                    },
                 },
             }
         }
@@ -105,7 +111,12 @@ impl Rooms {
 
     pub fn summary(&self) -> Summary {
         let (rooms, damaged_lines) = (self.records.len(), self.damaged_lines);
-        let mut summary = Summary { rooms, damaged_lines, ..Summary::default() };
+        let mut summary = Summary {
+            rooms,
+            damaged_lines,
+            cache_damage: self.cache_damage.clone(),
+            ..Summary::default()
+        };
         for (room, records) in &self.records {
             let finding = |problem| Finding { room: room.clone(), problem };
             match judge(records) {

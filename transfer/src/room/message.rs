@@ -137,6 +137,9 @@ pub struct Sentinel {
     pub manifest: Vec<Entry>,
     #[prost(fixed32, tag = 5)]
     pub checksum: u32,
+    /// As in [`Parcel`](super::Parcel).
+    #[prost(uint64, tag = 6)]
+    pub reused_tokens: u64,
 }
 
 pub fn seal(message: &impl Message) -> Vec<u8> {
@@ -172,7 +175,7 @@ mod tests {
         (any::<(u64, u64, u64, u32, u32)>(), vec(entry, 0..20)).prop_map(
             |((incarnation, number, sender_incarnation, round, checksum), manifest)| {
                 let room = RoomId { incarnation, number };
-                Sentinel { room, sender_incarnation, round, manifest, checksum }
+                Sentinel { room, sender_incarnation, round, manifest, checksum, reused_tokens: 9 }
             },
         )
     }

@@ -20,7 +20,7 @@ use std::{any::Any, fmt, ops::Range, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt};
 pub use message::{Door, RoomId, Transport};
-pub use receiver::{Inlet, Landing, Receiver};
+pub use receiver::{Arrival, Inlet, Landing, Receiver};
 pub use sender::{Dialer, Outlet, Parcel, Put, Sender};
 use tokio::{sync::mpsc, time::Instant};
 
@@ -49,7 +49,7 @@ pub struct Station {
     pub identity: Identity,
     /// The pools' names, by number.
     pub pools: Vec<String>,
-    pub journal: Box<dyn Journal>,
+    pub journal: Arc<dyn Journal>,
 }
 
 /// The control connection of one room. It keeps order, and ends rather than lose a frame.

@@ -68,7 +68,15 @@ pub struct Receiver<'a, I> {
     drained: bool,
 }
 
-type Answer<L> = oneshot::Sender<Result<(<L as Landing>::Verified, Transport), RoomError>>;
+/// What came of a room.
+pub struct Arrival<P> {
+    pub pages: P,
+    pub transport: Transport,
+    /// How much of the prompt the sender found cached.
+    pub reused_tokens: u64,
+}
+
+type Answer<L> = oneshot::Sender<Result<Arrival<<L as Landing>::Verified>, RoomError>>;
 
 impl<'a, I: Inlet> Receiver<'a, I> {
     pub fn invite(station: &'a Station, line: Line, inlet: I, room: RoomId, request: &str) -> Self {
@@ -99,10 +107,11 @@ impl<'a, I: Inlet> Receiver<'a, I> {
         let exposed = pages.expose();
         self.line.say(&Destinations { parts: parts.iter().map(destination).collect() });
         match self.fill::<L>(exposed, &parts, &accept.sender, &mut answer).await {
-            Ok(verified) => {
+            Ok(pages) => {
                 let repaired = self.record.repaired_parts > 0;
                 self.close(if repaired { Outcome::Repaired } else { Outcome::Verified });
-                let _ = answer.send(Ok((verified, accept.transport)));
+                let (transport, reused_tokens) = (accept.transport, self.record.reused_tokens);
+                let _ = answer.send(Ok(Arrival { pages, transport, reused_tokens }));
                 // Hanging up first might cost the sender the verdict.
                 let _ = timeout(SILENCE, self.line.last_report()).await;
             }
@@ -161,24 +170,25 @@ impl<'a, I: Inlet> Receiver<'a, I> {
         let mut deadline = soon();
         loop {
             tokio::select! {
-                biased;
-                frame = self.inlet.frame() => {
-                    let sentinel: Sentinel = message::open(&frame.ok_or(RoomError::Fenced)?)?;
-                    let from = (sentinel.room, sentinel.sender_incarnation, sentinel.round);
-                    if from == (self.room, sender.incarnation, round) {
-                        return Ok(sentinel);
-                    }
-                }
-                report = self.line.hear::<Report>() => {
-                    let Report { drained, failure } = report?;
-                    self.drained |= drained;
-                    if let Some(failure) = failure {
-                        return Err(RoomError::HungUp(failure));
-                    }
-                    deadline = soon();
-                }
-                () = sleep_until(deadline) => return Err(RoomError::Silent),
-            }
+                            biased;
+                            frame = self.inlet.frame() => {
+                                let sentinel: Sentinel = message::open(&frame.ok_or(RoomError::Fenced)?)?;
+                                let from = (sentinel.room, sentinel.sender_incarnation, sentinel.round);
+                                if from == (self.room, sender.incarnation, round) {
+                                    self.record.reused_tokens = sentinel.reused_tokens;
+            return Ok(sentinel);
+                                }
+                            }
+                            report = self.line.hear::<Report>() => {
+                                let Report { drained, failure } = report?;
+                                self.drained |= drained;
+                                if let Some(failure) = failure {
+                                    return Err(RoomError::HungUp(failure));
+                                }
+                                deadline = soon();
+                            }
+                            () = sleep_until(deadline) => return Err(RoomError::Silent),
+                        }
         }
     }
 

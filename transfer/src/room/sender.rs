@@ -22,6 +22,8 @@ use crate::{
 pub struct Parcel {
     pub parts: Vec<(Part, u32)>,
     pub hold: Hold,
+    /// How much of the prompt the sender found cached. The receiver and the log are told.
+    pub reused_tokens: u64,
 }
 
 /// A copy from this process's pool to an offset in the receiver's.
@@ -128,6 +130,7 @@ impl<'a, O: Outlet> Sender<'a, O> {
             room: self.invite.room,
             sender_incarnation: self.station.identity.incarnation,
             round: 0,
+            reused_tokens: self.record.reused_tokens,
             checksum: contents.checksum.0,
             manifest,
         };
@@ -170,7 +173,8 @@ impl<'a, O: Outlet> Sender<'a, O> {
                 parcel = parcels.next() => parcel,
             };
             let parcel = parcel.ok_or(RoomError::Protocol("it asked for an unknown part"))?;
-            let Parcel { parts, hold } = parcel.map_err(RoomError::Source)?;
+            let Parcel { parts, hold, reused_tokens } = parcel.map_err(RoomError::Source)?;
+            self.record.reused_tokens = reused_tokens;
             let mut puts = Vec::new();
             for (Part { pool, page, bytes: from }, checksum) in parts {
                 let Some(position) = missing.remove(&(pool, page)) else { continue };

@@ -1,4 +1,4 @@
-//! Runs the daemons' own room and pool code in a hostile world, on a virtual clock.
+//! Runs the daemons' own room, pool and cache code in a hostile world, on a virtual clock.
 //!
 //! `SEEDS=N` sets how many worlds are run, and `SEED=N` replays one with its story.
 #![allow(clippy::unwrap_used)]
@@ -7,6 +7,7 @@ mod fabric;
 mod memory;
 mod nodes;
 mod process;
+mod tiers;
 mod world;
 
 use std::collections::BTreeMap;
@@ -68,6 +69,9 @@ fn a_seed_always_gives_the_same_story() {
     for seed in 0..200 {
         assert_eq!(simulate(seed, None).story, simulate(seed, None).story, "seed {seed}");
     }
+    for seed in 0..25 {
+        assert_eq!(tiers::simulate(seed, false), tiers::simulate(seed, false), "seed {seed}");
+    }
 }
 
 #[test]
@@ -83,4 +87,35 @@ fn each_known_defect_is_caught() {
         println!("{defect:?} is caught by seeds {first:?}");
         assert_eq!(first.len(), 3, "{defect:?}");
     }
+}
+
+#[test]
+fn no_seed_makes_a_cache_give_a_wrong_page() {
+    let (seeds, mut counts) = (variable("SEEDS").unwrap_or(4000) / 8, BTreeMap::<&str, u64>::new());
+    for seed in variable("SEED").map_or(0..seeds, |seed| seed..seed + 1) {
+        let tiers::Tale { events, violations } = tiers::simulate(seed, false);
+        assert!(
+            violations.is_empty(),
+            "{violations:?} in {events:?}; replay with `make sim SEED={seed}`"
+        );
+        events.into_iter().for_each(|event| *counts.entry(event).or_default() += 1);
+    }
+    println!("{counts:#?}");
+    let hits = [
+        "a page came from disk",
+        "a page came from host memory",
+        "a snapshot was resumed",
+        "a room carried a delta",
+    ];
+    for event in hits.into_iter().chain(tiers::DAMAGE).chain(["index keys were late"]) {
+        let is_common = counts.get(event).is_some_and(|&count| count > seeds / 100);
+        assert!(is_common || variable("SEED").is_some(), "{event} is too rare");
+    }
+}
+
+#[test]
+fn a_cache_that_does_not_check_its_index_keys_is_caught() {
+    assert!(
+        (0..1000).any(|seed| tiers::simulate(seed, true).violations.contains(&tiers::WRONG_PAGES))
+    );
 }

@@ -10,7 +10,8 @@ use std::{
 };
 
 use baton_engine::{
-    CacheMemory, Exposed, Extent, Layout, PagePool, Quarantined, Reserved, Verified,
+    CacheMemory, Exposed, Extent, Layout, Need, PagePool, Purpose, Quarantined, Reach, Replicas,
+    Reserved, Tiers, Verified,
 };
 use baton_transfer::room::{Landing, Part};
 use baton_worker::Incoming;
@@ -40,7 +41,7 @@ pub enum Stage {
     Verified,
 }
 
-struct Bytes(Mutex<Vec<u8>>);
+pub struct Bytes(pub Mutex<Vec<u8>>);
 
 /// A request's hold on its bytes. It must go no later than its pages do.
 pub struct Claim {
@@ -54,7 +55,7 @@ impl Memory {
         let (bytes, owners) =
             (Arc::new(Bytes(vec![0; layout.bytes()].into())), vec![None; layout.bytes()]);
         let (pool, stages) = (
-            PagePool::new(layout, baton_engine::Replicas::single(bytes.clone()), 0xFF),
+            PagePool::new(layout, Replicas::single(bytes.clone()), 0xFF, Tiers::default(), drop).0,
             vec![Stage::Gone; 64].into(),
         );
         Arc::new(Self {
@@ -73,8 +74,16 @@ impl Memory {
         request: u32,
         tokens: usize,
     ) -> Option<(Reserved, Claim)> {
+        let need = Need {
+            root: baton_prefix::Key([request as u8; 32]),
+            keys: [].into(),
+            tokens,
+            purpose: Purpose::Compute,
+        };
         for _ in 0..60 {
-            if let Some(reserved) = self.pool.reserve(tokens, 0) {
+            if let Some(reserved) =
+                self.pool.claim(&need, 0, Reach::Nothing).ok().and_then(|claim| claim.recall())
+            {
                 let mut owners = self.owners.lock();
                 for Extent { bytes, .. } in reserved.extents() {
                     let held = |owner: &Option<u32>| {
@@ -104,7 +113,7 @@ impl Memory {
 
     pub fn is_all_free(&self) -> bool {
         let usage = self.pool.usage();
-        usage.free == usage.total && usage.quarantined == 0
+        usage.free + usage.cached == usage.total && usage.quarantined == 0
     }
 
     pub fn compute(&self, request: u32, extent: &Extent) {
@@ -184,6 +193,10 @@ impl CacheMemory for Bytes {
         copies
             .iter()
             .for_each(|&(at, from)| self.0.lock()[at..][..from.len()].copy_from_slice(from));
+    }
+
+    fn copy_within(&self, from: Range<usize>, to: usize) {
+        self.0.lock().copy_within(from, to);
     }
 
     fn discard(&self, range: Range<usize>) {

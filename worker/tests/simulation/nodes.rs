@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use baton_engine::Context;
+use baton_engine::{Chunk, Context};
 use baton_transfer::{
     Identity,
     room::{Line, Parcel, Receiver, RoomError, RoomId, Sender, Station},
@@ -55,7 +55,7 @@ fn station(world: &Arc<World>, name: String) -> Station {
     let identity =
         Identity { name, incarnation: world.below(usize::MAX) as u64, ..Identity::default() };
     let pools = ["kv", "index_k", "window"].map(String::from).into();
-    Station { identity, pools, journal: Box::new(Log(world.clone())) }
+    Station { identity, pools, journal: Arc::new(Log(world.clone())) }
 }
 
 impl Prefill {
@@ -127,11 +127,13 @@ impl Prefill {
             page.iter()
                 .chain(extents.last())
                 .for_each(|extent| self.memory.compute(request, extent));
-            if out.try_send(Ok(parcel_of(context.commit(count).into()))).is_err() {
+            context.commit(&vec![0; start + count]);
+            let sealed = context.sealed()[start / PAGE_TOKENS..].into();
+            if out.try_send(Ok(parcel_of(Chunk { sealed, reused_tokens: 0 }))).is_err() {
                 return;
             }
         }
-        let _ = out.try_send(Ok(parcel_of(context.freeze().collect())));
+        let _ = out.try_send(Ok(parcel_of(Chunk { sealed: context.freeze(), reused_tokens: 0 })));
     }
 }
 

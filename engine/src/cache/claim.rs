@@ -1,0 +1,173 @@
+//! Gives a request all its pages at once: those of a cached prefix, and new ones for the rest.
+
+use std::sync::Arc;
+
+use baton_prefix::Key;
+
+use super::{
+    Claim, Extent, Name, PagePool, Sealed,
+    layout::Kind,
+    pool::{Block, Books},
+    promise::Promise,
+    recall::Found,
+};
+
+/// A request waits for another's pages only if that saves it this many tokens.
+const WORTH_WAITING_TOKENS: usize = 64;
+
+/// What a request wants of the pool.
+#[derive(Clone)]
+pub struct Need {
+    /// The key of no tokens, and then those of the whole pages that may come from the cache.
+    pub root: Key,
+    pub keys: Arc<[Key]>,
+    /// How many tokens it wants pages for.
+    pub tokens: usize,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// It can begin only where there is a snapshot, if the model has state.
+    Compute,
+    /// A peer will send the missing pages and the state.
+    Receive,
+}
+
+/// How much of the cache is looked at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    Nothing,
+    Device,
+    AllTiers,
+}
+
+/// Why a request cannot have its pages yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    ForPages,
+    /// Another request is about to cache much of what it lacks.
+    ForSibling,
+}
+
+/// A verified prefix, and blocks for the rest which nobody has written or been told of.
+pub struct Reserved {
+    pub(super) need: Need,
+    pub(super) user: u64,
+    pub(super) promise: Option<Promise>,
+    pub(super) prefix: Vec<Sealed>,
+    /// The snapshot at the end of the prefix, of which `state` is a copy.
+    pub(super) resumed: Option<Sealed>,
+    pub(super) pages: Vec<Block>,
+    /// For the state after the last of the keys, if that is not cached.
+    pub(super) snapshot: Option<Block>,
+    pub(super) state: Block,
+}
+
+impl PagePool {
+    /// Takes everything for `need` if `spare_pages` would still be available, or else nothing.
+    pub fn claim(&self, need: &Need, spare_pages: usize, reach: Reach) -> Result<Claim, Wait> {
+        let (layout, keys) = (self.layout(), &need.keys);
+        let books = &mut *self.0.books.lock();
+        let (matched, start) = self.find(books, need, reach);
+        let resumes = layout.has_state() && need.purpose == Purpose::Compute;
+        let least = start + layout.pages_for(WORTH_WAITING_TOKENS);
+        if reach > Reach::Nothing && books.promises.follow(keys, least, resumes) {
+            return Err(Wait::ForSibling);
+        }
+
+        let names = (0..start).map(|page| Name::page(keys[page], page));
+        let snapshot_at = |pages: usize| Some(Name::snapshot(keys[pages.checked_sub(1)?], pages));
+        let resumed = snapshot_at(start).filter(|_| resumes);
+        let last = snapshot_at(keys.len()).filter(|last| match need.purpose {
+            Purpose::Compute => resumes && start < keys.len(),
+            Purpose::Receive => layout.has_state() && !self.has(books, last, reach),
+        });
+        let held = names.clone().filter(|name| books[Kind::Page].is_held(name)).count();
+        let snapshots =
+            resumed.iter().filter(|name| !books[Kind::Snapshot].is_held(name)).chain(&last);
+        if books[Kind::Page].available() + held < layout.pages_for(need.tokens) + spare_pages
+            || books[Kind::Snapshot].available() < snapshots.count()
+            || books[Kind::State].available() == 0
+        {
+            return Err(Wait::ForPages);
+        }
+
+        books.users += 1;
+        let user = books.users;
+        // All that is on the device is held before anything is taken, which may evict.
+        let held =
+            names.chain(resumed).map(|name| (name, Sealed::unverified(self, books, name, user)));
+        let found = Vec::from_iter(held).into_iter().map(|(name, held)| match held {
+            Some(sealed) => (name, Found::OnDevice(sealed)),
+            None => (name, Found::Below(self.take_from(books, name.kind, name.ordinal as usize))),
+        });
+        let found = found.collect();
+        // Where the cached pages end, this conversation forks from another.
+        let stops = [matched, keys.len()].into_iter().filter(|&pages| resumes && pages > start);
+        books.promises.add(user, keys.clone(), need.purpose, start, stops.collect());
+        let reserved = Reserved {
+            need: need.clone(),
+            user,
+            promise: Some(Promise { pool: self.clone(), user }),
+            prefix: Vec::new(),
+            resumed: None,
+            pages: (start..layout.pages_for(need.tokens))
+                .map(|page| self.take_from(books, Kind::Page, page))
+                .collect(),
+            snapshot: last.map(|_| self.take_from(books, Kind::Snapshot, keys.len())),
+            state: self.take_from(books, Kind::State, 0),
+        };
+        Ok(Claim { found, reserved })
+    }
+
+    /// Pages for a request that neither looks in the cache nor shares it.
+    pub(crate) fn reserve(&self, tokens: usize) -> Option<Reserved> {
+        let need =
+            Need { root: Key(rand::random()), keys: [].into(), tokens, purpose: Purpose::Compute };
+        self.claim(&need, 0, Reach::Nothing).ok()?.recall()
+    }
+
+    /// How many tokens `need` would find cached now.
+    pub fn cached_tokens(&self, need: &Need) -> usize {
+        self.find(&self.0.books.lock(), need, Reach::AllTiers).1 * self.layout().page_tokens()
+    }
+
+    /// How many pages are cached, and how many of them the request can use.
+    fn find(&self, books: &Books, need: &Need, reach: Reach) -> (usize, usize) {
+        let pages = need.keys.iter().enumerate().map(|(page, &key)| Name::page(key, page));
+        let matched = pages.take_while(|name| self.has(books, name, reach)).count();
+        if !self.layout().has_state() || need.purpose == Purpose::Receive {
+            return (matched, matched);
+        }
+        let resumable =
+            |&pages: &usize| self.has(books, &Name::snapshot(need.keys[pages - 1], pages), reach);
+        (matched, (1..=matched).rfind(resumable).unwrap_or(0))
+    }
+
+    fn has(&self, books: &Books, name: &Name, reach: Reach) -> bool {
+        reach >= Reach::Device && books[name.kind].has(name)
+            || reach == Reach::AllTiers && self.0.tiers.all().any(|tier| tier.has(name))
+    }
+}
+
+impl Reserved {
+    /// Every part that is still to be written, in the order of a manifest.
+    pub fn extents(&self) -> Vec<Extent> {
+        self.pages
+            .iter()
+            .chain(&self.snapshot)
+            .chain([&self.state])
+            .flat_map(Block::extents)
+            .collect()
+    }
+
+    /// Those that are still to be written.
+    pub fn pages(&self) -> usize {
+        self.pages.len()
+    }
+
+    pub fn cached_pages(&self) -> usize {
+        self.prefix.len()
+    }
+}

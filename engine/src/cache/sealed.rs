@@ -1,0 +1,65 @@
+//! What will never change again.
+
+use std::sync::Arc;
+
+use super::{
+    Extent, Name, PagePool,
+    pool::{Block, Books},
+};
+
+/// A page, a snapshot or a request's last state, with the CRCs of its parts. Clones share it.
+#[derive(Clone)]
+pub struct Sealed {
+    pub(super) block: Arc<Block>,
+    pub(super) checksums: Arc<[u32]>,
+}
+
+impl Sealed {
+    pub(super) fn all(blocks: Vec<Block>) -> Vec<Self> {
+        let Some(first) = blocks.first() else { return Vec::new() };
+        let ranges = Extent::ranges(blocks.iter().flat_map(Block::extents));
+        let mut checksums = first.pool.memory().checksums(&ranges).into_iter();
+        blocks.into_iter().map(|block| Self::with(block, &mut checksums)).collect()
+    }
+
+    /// Takes the CRCs that the parts had elsewhere. Computing them afresh would bless any damage.
+    pub(super) fn with(block: Block, checksums: &mut impl Iterator<Item = u32>) -> Self {
+        let checksums = checksums.take(block.extents().count()).collect();
+        Self { block: block.into(), checksums }
+    }
+
+    /// The bytes may have been damaged since they were sealed.
+    pub(super) fn unverified(
+        pool: &PagePool,
+        books: &mut Books,
+        name: Name,
+        user: u64,
+    ) -> Option<Self> {
+        let (id, checksums) = books[name.kind].hold(&name, user)?;
+        let block = Block { pool: pool.clone(), kind: name.kind, id, ordinal: name.ordinal };
+        Some(Self { block: block.into(), checksums })
+    }
+
+    /// Lets later requests find it, here and in the lower tiers.
+    pub(super) fn publish(&self, name: Name, user: u64) {
+        let Block { pool, kind, id, .. } = &*self.block;
+        // A device that has failed gives no CRCs.
+        if self.checksums.len() == self.block.extents().count() {
+            pool.0.books.lock()[*kind].keep(*id, name, self.checksums.clone(), user);
+            pool.offer(name, self, user);
+        }
+    }
+
+    /// Puts the bytes where the link reads them.
+    pub fn export(all: &[Self]) {
+        if let Some(first) = all.first() {
+            let extents = all.iter().flat_map(|sealed| sealed.block.extents());
+            first.block.pool.memory().export(&Extent::ranges(extents));
+        }
+    }
+
+    /// Each part, with the CRC that it had when it was sealed.
+    pub fn parts(&self) -> impl Iterator<Item = (Extent, u32)> {
+        self.block.extents().zip(self.checksums.iter().copied())
+    }
+}

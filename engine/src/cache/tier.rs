@@ -1,0 +1,182 @@
+//! The tiers below the device: bounded stores of whole pages and snapshots, with their CRCs.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
+    io,
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+
+use super::{Name, directory::Directory, shelf::Seniority};
+
+/// Keeps bytes under names. It need not keep them right, since everything read is verified.
+pub trait Store: Send + Sync {
+    fn read(&self, name: &Name) -> io::Result<Arc<Vec<u8>>>;
+    fn write(&self, name: &Name, bytes: Arc<Vec<u8>>) -> io::Result<()>;
+    fn remove(&self, name: &Name);
+
+    /// What it holds from before, with the sizes.
+    fn list(&self) -> Vec<(Name, u64)> {
+        Vec::new()
+    }
+
+    /// It will soon be read.
+    fn prefetch(&self, _: &Name) {}
+}
+
+#[derive(Default)]
+pub struct Host(Mutex<HashMap<Name, Arc<Vec<u8>>>>);
+
+#[derive(Default)]
+pub struct Tiers {
+    pub(super) host: Option<Tier>,
+    pub(super) disk: Option<Tier>,
+    pub(super) directory: Arc<Directory>,
+}
+
+pub(super) struct Tier {
+    pub name: &'static str,
+    store: Box<dyn Store>,
+    capacity: u64,
+    index: Mutex<Index>,
+    directory: Arc<Directory>,
+}
+
+#[derive(Default)]
+struct Index {
+    entries: HashMap<Name, (Seniority, u64)>,
+    order: BTreeSet<(Seniority, Name)>,
+    bytes: u64,
+}
+
+impl Tiers {
+    pub fn with_host(self, store: impl Store + 'static, bytes: u64) -> Self {
+        Self { host: Some(Tier::new("host", Box::new(store), bytes, &self.directory)), ..self }
+    }
+
+    pub fn with_disk(self, store: impl Store + 'static, bytes: u64) -> Self {
+        Self { disk: Some(Tier::new("disk", Box::new(store), bytes, &self.directory)), ..self }
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Tier> {
+        self.host.iter().chain(&self.disk)
+    }
+}
+
+impl Tier {
+    fn new(
+        name: &'static str,
+        store: Box<dyn Store>,
+        capacity: u64,
+        directory: &Arc<Directory>,
+    ) -> Self {
+        let tier =
+            Self { name, store, capacity, index: Mutex::default(), directory: directory.clone() };
+        tier.store.list().into_iter().for_each(|(name, bytes)| tier.enter(name, 0, bytes));
+        tier.make_room(0, (u64::MAX, Reverse(0)));
+        tier
+    }
+
+    pub fn has(&self, name: &Name) -> bool {
+        self.index.lock().entries.contains_key(name)
+    }
+
+    /// Counts it as used by the request `user`, and says whether it is here.
+    pub fn touch(&self, name: Name, user: u64) -> bool {
+        let Index { entries, order, .. } = &mut *self.index.lock();
+        let Some((seniority, _)) = entries.get_mut(&name) else { return false };
+        order.remove(&(*seniority, name));
+        seniority.0 = seniority.0.max(user);
+        order.insert((*seniority, name));
+        true
+    }
+
+    /// `None` if it is not here, or was evicted while it was read.
+    pub fn read(&self, name: &Name) -> Option<io::Result<Arc<Vec<u8>>>> {
+        self.has(name).then(|| self.store.read(name)).filter(|read| read.is_ok() || self.has(name))
+    }
+
+    pub fn prefetch(&self, name: &Name) -> bool {
+        self.has(name).then(|| self.store.prefetch(name)).is_some()
+    }
+
+    /// Only one thread may write to a tier.
+    pub fn write(&self, name: Name, user: u64, bytes: Arc<Vec<u8>>) {
+        let size = bytes.len() as u64;
+        if self.touch(name, user)
+            || size > self.capacity
+            || !self.make_room(size, (user, Reverse(name.ordinal)))
+        {
+            return;
+        }
+        match self.store.write(&name, bytes) {
+            Ok(()) => self.enter(name, user, size),
+            Err(error) => self.count_unwritten(&error.to_string()),
+        }
+    }
+
+    pub fn count_unwritten(&self, why: &str) {
+        metrics::counter!("baton_cache_unwritten_total", "tier" => self.name).increment(1);
+        tracing::debug!(tier = self.name, why, "a page was not kept");
+    }
+
+    pub fn remove(&self, name: &Name) {
+        let mut index = self.index.lock();
+        let Some((seniority, bytes)) = index.entries.remove(name) else { return };
+        index.order.remove(&(seniority, *name));
+        index.bytes -= bytes;
+        self.directory.remove(*name);
+        self.measure(&index);
+        drop(index);
+        self.store.remove(name);
+    }
+
+    pub fn clear(&self) {
+        let names = Vec::from_iter(self.index.lock().order.iter().map(|(_, name)| *name));
+        names.iter().for_each(|name| self.remove(name));
+    }
+
+    /// Evicts what is junior to `newcomer` until `bytes` fit, and says whether they do.
+    fn make_room(&self, bytes: u64, newcomer: Seniority) -> bool {
+        loop {
+            let index = self.index.lock();
+            let (fits, first) =
+                (index.bytes + bytes <= self.capacity, index.order.first().copied());
+            drop(index);
+            match first.filter(|(seniority, _)| !fits && *seniority < newcomer) {
+                Some((_, name)) => self.remove(&name),
+                None => return fits,
+            }
+        }
+    }
+
+    fn enter(&self, name: Name, user: u64, bytes: u64) {
+        let (mut index, seniority) = (self.index.lock(), (user, Reverse(name.ordinal)));
+        index.entries.insert(name, (seniority, bytes));
+        index.order.insert((seniority, name));
+        index.bytes += bytes;
+        self.directory.add(name);
+        self.measure(&index);
+    }
+
+    fn measure(&self, index: &Index) {
+        metrics::gauge!("baton_cache_bytes", "tier" => self.name).set(index.bytes as f64);
+    }
+}
+
+impl Store for Host {
+    fn read(&self, name: &Name) -> io::Result<Arc<Vec<u8>>> {
+        self.0.lock().get(name).cloned().ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn write(&self, name: &Name, bytes: Arc<Vec<u8>>) -> io::Result<()> {
+        self.0.lock().insert(*name, bytes);
+        Ok(())
+    }
+
+    fn remove(&self, name: &Name) {
+        self.0.lock().remove(name);
+    }
+}
