@@ -4,7 +4,7 @@ VENV := $(TARGET)/venv
 # DeepSeek's published prompt vectors are not ours to ship. They are checked if they are there.
 DSV4_VECTORS ?= ../shared/fixtures/dsv4-encoding
 
-.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-placement
+.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-caching
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -34,7 +34,7 @@ test-clients:
 	cargo test --locked --workspace --test cluster -- --ignored clients::
 
 test-namespaces:
-	@bash scripts/setup.sh test
+	@bash scripts/setup.sh namespaces
 	cargo build --locked --workspace --all-targets
 	cargo test --locked --workspace --test cluster -- --ignored --show-output namespaces::
 
@@ -55,7 +55,7 @@ lint:
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
-	@$(MAKE) --no-print-directory lint-cuda
+	@$(MAKE) --no-print-directory lint-cuda lint-deploy
 
 bench: build
 	python3 bench/serving.py $(ARGS)
@@ -63,13 +63,14 @@ bench: build
 bench-transfer: build
 	python3 bench/transfer.py $(ARGS)
 
-bench-placement:
+bench-caching: build
+	python3 bench/caching.py
 	cargo test --locked --release -p baton-router -- --ignored --nocapture time_to_place
 
 bench-context: build
 	python3 bench/context.py
 
-include kernels/cuda.mk
+include deploy/deploy.mk kernels/cuda.mk
 
 $(VENV)/%.txt: scripts/requirements/%.txt
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)

@@ -18,6 +18,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", HERE.parent / "target"))
@@ -65,9 +66,24 @@ def serving(command: list[str], ready_url: str, ready_text: bytes) -> Iterator[N
             server.terminate()
 
 
-def measure(url: str, load: str, figure: str) -> float:
+@contextmanager
+def cluster(flags: str = "") -> Iterator[tuple[str, Path]]:
+    """Runs `baton up`, and gives its URL and its state folder."""
+    with tempfile.TemporaryDirectory() as state:
+        port = str(free_port())
+        url = f"http://127.0.0.1:{port}"
+        up = [str(TARGET / "release/baton"), "up", "--port", port, "--state-dir", state]
+        with serving([*up, *flags.split()], f"{url}/health", b"ok"):
+            yield url, Path(state)
+
+
+def run_load(url: str, load: str) -> Any:
     command = [sys.executable, str(HERE / "loadgen.py"), *load.split(), "--base-url", f"{url}/v1"]
-    report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def measure(url: str, load: str, figure: str) -> float:
+    report = run_load(url, load)
     if report[figure] is None:
         sys.exit(f"{url} never had all its streams running at once: {report}")
     return float(report[figure])
@@ -104,13 +120,11 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.setdefault("THREADS", str(len(os.sched_getaffinity(0))))
 
-    ports = [str(free_port()), str(free_port())]
-    baton, ollama = (f"http://127.0.0.1:{port}" for port in ports)
+    port = str(free_port())
+    ollama = f"http://127.0.0.1:{port}"
     with ExitStack() as stack:
-        state = stack.enter_context(tempfile.TemporaryDirectory())
-        up = [str(TARGET / "release/baton"), "up", "--port", ports[0], "--state-dir", state]
-        peer = ["bash", str(HERE / "peers/ollama.sh"), args.peers, ports[1]]
-        stack.enter_context(serving(up, f"{baton}/health", b"ok"))
+        baton, _ = stack.enter_context(cluster())
+        peer = ["bash", str(HERE / "peers/ollama.sh"), args.peers, port]
         stack.enter_context(serving(peer, f"{ollama}/v1/models", b"smollm2"))
         for url in (baton, ollama):
             measure(url, "prefill --requests 1 --prompt-tokens 64", "prompt_tok_s")

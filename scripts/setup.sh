@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Installs what a step needs and the machine lacks.
 #
-#   scripts/setup.sh run|test|cuda|clients|lint
+#   scripts/setup.sh run|test|cuda|clients|namespaces|browser|lint|lists
 set -euo pipefail
 
-step=${1:?usage: setup.sh run|test|cuda|clients|lint}
+step=${1:?usage: setup.sh run|test|cuda|clients|namespaces|browser|lint|lists}
 packages=()
 
 has() { command -v "$1" >/dev/null; }
@@ -21,7 +21,15 @@ has_library() {
 has cc || packages+=(build-essential)
 has cargo || has curl || packages+=(curl ca-certificates)
 has_library libucp.so.0 || packages+=(libucx0)
+if [[ $step == namespaces ]]; then
+  has ip || packages+=(iproute2)
+  PATH=$PATH:/usr/sbin has dnsmasq || packages+=(dnsmasq-base)
+fi
+if [[ $step == browser ]]; then
+  has chromium || packages+=(chromium fonts-dejavu-core)
+fi
 if [[ $step == test ]]; then
+  has openssl || packages+=(openssl)
   has_header ucp/api/ucp.h || packages+=(libucx-dev)
 fi
 if [[ $step != run ]]; then
@@ -33,6 +41,7 @@ if [[ $step == clients ]]; then
 fi
 if [[ $step == lint ]]; then
   has shellcheck || packages+=(shellcheck)
+  has systemd-analyze || packages+=(systemd)
   has clang-format-14 || packages+=(clang-format-14)
   has clang-tidy-14 || packages+=(clang-tidy-14)
 fi
@@ -40,9 +49,14 @@ if [[ $step == cuda || $step == lint ]]; then
   has g++ || packages+=(g++)
 fi
 
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+# For packages that are downloaded and not installed.
+if [[ $step == lists ]]; then
+  "${as_root[@]}" apt-get update -qq
+fi
+
 if ((${#packages[@]})); then
-  as_root=()
-  ((EUID == 0)) || as_root=(sudo)
   if ! { has apt-get && has "${as_root[0]:-env}" &&
     "${as_root[@]}" apt-get update -qq &&
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \

@@ -1,31 +1,23 @@
 //! `baton chat`.
 
 use std::{
-    io::{self, BufRead, BufReader, IsTerminal, Write},
+    io::{self, IsTerminal, Write},
     process::ExitCode,
-    time::Duration,
 };
 
 use serde_json::{Value, json};
 
-use crate::printable;
-
-/// The router sends a keep-alive every few seconds, however long a reply takes.
-const SILENCE: Duration = Duration::from_secs(60);
+use crate::{
+    printable,
+    remote::{Error, Remote},
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// One message to send. Without it, each line of standard input is a turn
     message: Vec<String>,
-    /// The router [default: http://127.0.0.1:PORT]
-    #[arg(long)]
-    url: Option<String>,
-    /// The router's port on this machine
-    #[arg(long, env = "BATON_PORT", default_value_t = baton_service::ROUTER_PORT)]
-    port: u16,
-    /// The router's key
-    #[arg(long, env = "BATON_API_KEY", hide_env_values = true, value_name = "KEY")]
-    api_key: Option<String>,
+    #[command(flatten)]
+    remote: Remote,
     /// A system message to begin with
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -35,18 +27,6 @@ pub struct Arguments {
     /// The most tokens in each reply
     #[arg(long, value_name = "N")]
     max_tokens: Option<u64>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot reach the router; is `baton up` running? {0}")]
-    Unreachable(Box<ureq::Transport>),
-    #[error("{}", printable(.0))]
-    Refused(String),
-    #[error("the reply was cut off")]
-    CutOff,
-    #[error(transparent)]
-    Io(#[from] io::Error),
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
@@ -77,17 +57,8 @@ impl Arguments {
     /// Prints the reply as it comes, and returns it. Reasoning goes to standard error.
     fn ask(&self, messages: &[Value]) -> Result<String, Error> {
         let (mut reply, mut out, mut has_thought) = (String::new(), io::stdout(), false);
-        for line in BufReader::new(self.post(messages)?.into_reader()).lines() {
-            let line = line?;
-            let Some(data) = line.strip_prefix("data: ") else { continue };
-            if data == "[DONE]" {
-                writeln!(out)?;
-                return Ok(reply);
-            }
-            let event: Value = serde_json::from_str(data).map_err(io::Error::from)?;
-            if let Some(message) = event["error"]["message"].as_str() {
-                return Err(Error::Refused(message.into()));
-            }
+        let body = json!({"messages": messages, "stream": true, "temperature": self.temperature, "max_tokens": self.max_tokens});
+        self.remote.chat(&body, |event| {
             if let Some(reasoning) = event["choices"][0]["delta"]["reasoning_content"].as_str() {
                 write!(io::stderr(), "{}", printable(reasoning))?;
                 has_thought = true;
@@ -97,33 +68,10 @@ impl Arguments {
                 writeln!(io::stderr(), "\n")?;
             }
             write!(out, "{}", printable(text))?;
-            out.flush()?;
             reply += text;
-        }
-        Err(Error::CutOff)
-    }
-
-    fn post(&self, messages: &[Value]) -> Result<ureq::Response, Error> {
-        let url = self.url.clone().unwrap_or_else(|| format!("http://127.0.0.1:{}", self.port));
-        let root = url.trim_end_matches('/').trim_end_matches("/v1");
-        let agent = ureq::builder().timeout_read(SILENCE).build();
-        let mut request = agent.post(&format!("{root}/v1/chat/completions"));
-        if let Some(key) = &self.api_key {
-            request = request.set("authorization", &format!("Bearer {key}"));
-        }
-        let body = json!({
-            "messages": messages,
-            "stream": true,
-            "temperature": self.temperature,
-            "max_tokens": self.max_tokens,
-        });
-        request.send_json(body).map_err(|error| match error {
-            ureq::Error::Transport(transport) => Error::Unreachable(transport.into()),
-            ureq::Error::Status(status, response) => {
-                let body: Value = response.into_json().unwrap_or_default();
-                let message = body["error"]["message"].as_str().unwrap_or("no reason was given");
-                Error::Refused(format!("the router answered {status}: {message}"))
-            }
-        })
+            out.flush()
+        })?;
+        writeln!(out)?;
+        Ok(reply)
     }
 }

@@ -3,8 +3,14 @@
 mod audit;
 mod bench;
 mod chat;
+mod doctor;
 mod inspect;
+mod manuals;
+mod probe;
+mod remote;
 mod selftest;
+mod soak;
+mod status;
 mod trace;
 mod up;
 
@@ -25,6 +31,10 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 enum Cli {
     /// Talk to a running cluster
     Chat(chat::Arguments),
+    /// Show a running cluster's workers and latencies. Exits 1 if it is not healthy
+    Status(status::Arguments),
+    /// Load any OpenAI-compatible server with agents, and check its replies. Exits 1 if one is bad
+    Soak(soak::Arguments),
     /// Check a model's config and headers, and say how much memory it needs
     Inspect(inspect::Arguments),
     /// Run a prompt and show each operation's results. Exits 1 if there is a NaN
@@ -37,18 +47,43 @@ enum Cli {
     /// Read the audit log
     #[command(subcommand)]
     Audit(audit::Arguments),
+    /// Write the man pages, the shell completions and the docs' tables into a folder
+    #[command(hide = true)]
+    Manuals(manuals::Arguments),
 }
 
+/// These take the daemons' settings, which have a parser of their own since a file may hold them too.
+const WITH_SETTINGS: [(&str, &str); 3] = [
+    ("up", "Run a router and its workers on this machine"),
+    (
+        "doctor",
+        "Check that this machine can run a cluster with these settings, and say how to mend it",
+    ),
+    ("probe", "Exit 1 unless the worker at --host and --port is working"),
+];
+
 fn main() -> ExitCode {
-    let up = |name| Command::new(name).about("Run a router and its workers on this machine");
-    // The daemons' settings have a parser of their own, since a file may hold them too.
-    if std::env::args_os().nth(1).is_some_and(|first| first == "up") {
-        return baton_service::run(up("baton up"), 1, up::run);
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    if let Some((name, about)) = WITH_SETTINGS.into_iter().find(|(name, _)| first == *name) {
+        return baton_service::run(
+            Command::new(format!("baton {name}")).about(about),
+            1,
+            |settings| match name {
+                "up" => up::run(settings).map_err(Failure::from),
+                "doctor" => doctor::run(settings).map_err(Failure::from),
+                _ => probe::run(settings),
+            },
+        );
     }
-    let matches =
-        Cli::command().subcommand(Sourced::command(up("up")).display_order(0)).get_matches();
+    let listed = WITH_SETTINGS
+        .map(|(name, about)| Sourced::command(Command::new(name).about(about)).display_order(0));
+    let command = Cli::command().subcommands(listed);
+    let matches = command.clone().get_matches();
     let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit()) {
         Cli::Chat(arguments) => chat::run(arguments).map_err(Failure::from),
+        Cli::Status(arguments) => status::run(arguments).map_err(Failure::from),
+        Cli::Soak(arguments) => soak::run(arguments),
+        Cli::Manuals(arguments) => manuals::run(arguments, command).map_err(Failure::from),
         Cli::Inspect(arguments) => inspect::run(arguments),
         Cli::Trace(arguments) => trace::run(arguments),
         Cli::Selftest(arguments) => selftest::run(arguments),

@@ -7,7 +7,7 @@ mod wire;
 
 use std::{pin::Pin, process::ExitCode, sync::Arc};
 
-use baton_engine::{Constraint, Generation};
+use baton_engine::{Constraint, Generation, History};
 use baton_proto::{
     GenerateReply, GenerateRequest, Grammar, MESSAGE_BYTES, Role,
     decode_server::{Decode, DecodeServer},
@@ -70,6 +70,7 @@ impl Decode for Replies {
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>> {
         let (request, engine) = (request.get_ref(), &self.worker.engine);
+        let call = self.worker.drain.admit()?;
         let generation = wire::generation(request)?;
         engine.check(&generation).map_err(status_of)?;
         let constraint = match request.grammar.clone() {
@@ -77,9 +78,21 @@ impl Decode for Replies {
             None => None,
         };
         let history = self.rooms.fetch(generation.history(), request).await.map_err(status_of)?;
+        let (request_id, prompt_tokens) = (&request.request_id, request.prompt.len());
+        let from_room = matches!(history, History::Received { .. });
+        tracing::info!(
+            request_id,
+            prompt_tokens,
+            continued_after = request.generated.len(),
+            from_room,
+            "generating"
+        );
         let tokens = ReceiverStream::new(
             engine.generate(generation, constraint, history).map_err(status_of)?,
         );
-        Ok(Response::new(Box::pin(tokens.map(|token| token.map(wire::reply).map_err(status_of)))))
+        Ok(Response::new(Box::pin(tokens.map(move |token| {
+            let _held = &call;
+            token.map(wire::reply).map_err(status_of)
+        }))))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_proto::{
-    ClusterToken, Connection, MESSAGE_BYTES, Open, RoomRequest, prefill_client::PrefillClient,
+    Connection, Credentials, MESSAGE_BYTES, Open, RoomRequest, prefill_client::PrefillClient,
     room_request::Message,
 };
 use baton_transfer::room::Line;
@@ -56,11 +56,11 @@ impl Peer {
     }
 
     /// The call is made when the line is first listened to.
-    pub fn line(&self, open: Open, token: &ClusterToken) -> Result<Line> {
+    pub fn line(&self, open: Open, credentials: &Credentials) -> Result<Line> {
         let mut client = match &mut *self.client.lock() {
             Some(client) => client.clone(),
             none => {
-                let client = PrefillClient::new(baton_proto::connect(&self.address, token)?);
+                let client = PrefillClient::new(baton_proto::connect(&self.address, credentials)?);
                 none.insert(client.max_decoding_message_size(MESSAGE_BYTES)).clone()
             }
         };

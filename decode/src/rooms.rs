@@ -107,9 +107,10 @@ impl Rooms {
             tokens: tokens.into(),
             fingerprint: worker.engine.fingerprint().0.clone(),
             cache_salt: request.cache_salt.clone(),
+            request_id: request_id.clone(),
             skipped_pages: pages.0.cached_pages() as u32,
         };
-        let line = peer.line(open, &worker.token);
+        let line = peer.line(open, &worker.credentials);
         let line = line.map_err(|status| RoomError::HungUp(status.message().into()))?;
 
         // The room outlives this call, for as long as its pages are in quarantine.

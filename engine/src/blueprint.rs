@@ -122,6 +122,15 @@ impl Blueprint {
         self.layout.bytes()
     }
 
+    pub fn cache_tokens(&self) -> usize {
+        self.layout.tokens()
+    }
+
+    /// What each rank's weights and buffers take. It checks every tensor's name and shape.
+    pub fn model_bytes(&self) -> Result<usize, LoadError> {
+        Ok(self.survey()?.device_bytes)
+    }
+
     pub(crate) fn fingerprint(&self, weights: blake3::Hash, device: &Device) -> Fingerprint {
         let short = |hash: blake3::Hash| hash.to_hex()[..32].to_owned();
         let fields = [
@@ -139,7 +148,7 @@ impl Blueprint {
 }
 
 /// The machine's memory, or the container's limit if that is lower.
-fn host_memory_bytes() -> u64 {
+pub fn host_memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     let total = system.totalram.saturating_mul(system.mem_unit.into());
     let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok();

@@ -34,8 +34,10 @@ impl Prefill for Rooms {
         request: Request<Streaming<RoomRequest>>,
     ) -> Result<Response<Self::OpenRoomStream>> {
         let (worker, mut requests) = (self.0.clone(), request.into_inner());
-        let Open { tokens, fingerprint, cache_salt, skipped_pages } =
+        let Open { tokens, fingerprint, cache_salt, skipped_pages, request_id } =
             opening(&mut requests).await?;
+        let call = worker.drain.admit()?;
+        tracing::info!(request_id, tokens = tokens.len(), skipped_pages, "filling a room");
         if let Some(difference) = worker.engine.fingerprint().difference(&Fingerprint(fingerprint))
         {
             return Err(Status::failed_precondition(difference));
@@ -50,6 +52,7 @@ impl Prefill for Rooms {
         let line = Line { outgoing, incoming: Box::new(requests.map(frame_of)) };
         // In a task of its own, the room drains its puts even if the call is cancelled.
         let room = tokio::spawn(async move {
+            let _held = call;
             let sender = Sender::accept(&worker.station, line, &link).await?;
             sender.send(parcels(&worker, chunks)).await
         });

@@ -2,9 +2,12 @@
 
 mod connection;
 
-pub use connection::{BadToken, ClusterToken, Connection, MESSAGE_BYTES, connect};
+pub use connection::{Connection, Credentials, CredentialsError, MESSAGE_BYTES, connect};
 
 tonic::include_proto!("baton.v1");
+
+/// The message of the UNAVAILABLE with which a draining worker refuses work.
+pub const DRAINING: &str = "the worker is draining";
 
 /// A failed call in one line: tonic keeps the cause of a transport failure out of its message.
 pub fn describe(status: &tonic::Status) -> String {

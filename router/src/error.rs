@@ -15,7 +15,9 @@ pub enum StartError {
     #[error(transparent)]
     Model(#[from] ModelError),
     #[error(transparent)]
-    Token(#[from] baton_proto::BadToken),
+    Tls(#[from] baton_service::TlsError),
+    #[error("--tls-cert and --tls-key are not a certificate chain and its key in PEM: {0}")]
+    Certificate(String),
     #[error("the model's {file} is not usable: {problem}")]
     ModelFile { file: &'static str, problem: String },
     #[error(
@@ -58,6 +60,8 @@ pub enum ApiError {
     Unauthorized,
     #[error("this route is for administrators: {0}")]
     Forbidden(&'static str),
+    #[error("no worker has the id or the address {0:?}")]
+    UnknownWorker(String),
     #[error("there is no such route")]
     NoRoute,
     #[error("this route does not take that method")]
@@ -100,6 +104,7 @@ impl ApiError {
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, INVALID, "model_not_found"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, INVALID, "invalid_api_key"),
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, INVALID, "forbidden"),
+            Self::UnknownWorker(_) => (StatusCode::NOT_FOUND, INVALID, "worker_not_found"),
             Self::NoRoute => (StatusCode::NOT_FOUND, INVALID, "unknown_url"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, INVALID, "method_not_allowed"),
             Self::Overloaded(_) => {

@@ -1,6 +1,6 @@
 //! Accepts connections, and gives up those whose clients have gone quiet.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use hyper::server::conn::http1;
 use hyper_util::{
@@ -9,16 +9,49 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use rustix::net::sockopt::set_tcp_user_timeout;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, time::timeout};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
+
+use crate::error::StartError;
 
 /// Also how long an idle connection is kept. It is longer than clients keep theirs.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a client may leave what was sent to it unread.
 const UNREAD_TIMEOUT_MS: u32 = 300_000;
-const FINISH_GRACE: Duration = Duration::from_secs(2);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection that has just been accepted would be closed as idle, though its request is coming.
+const FIRST_BYTES: Duration = Duration::from_millis(250);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-pub async fn serve(listener: TcpListener, routes: axum::Router, stop: impl Future<Output = ()>) {
+#[expect(deprecated, reason = "ring lacks post-quantum keys, but the hub client and gRPC share it")]
+pub fn acceptor([chain, key]: [Vec<u8>; 2]) -> Result<TlsAcceptor, StartError> {
+    let config = || -> Result<_, Box<dyn std::error::Error>> {
+        let chain = CertificateDer::pem_slice_iter(&chain).collect::<Result<_, _>>()?;
+        Ok(ServerConfig::builder_with_provider(ring::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(&key)?)?)
+    };
+    config()
+        .map(|config| Arc::new(config).into())
+        .map_err(|error| StartError::Certificate(error.to_string()))
+}
+
+/// After `stop`, replies have `drain_time` to finish.
+pub async fn serve(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    routes: axum::Router,
+    stop: impl Future<Output = ()>,
+    drain_time: Duration,
+) {
     let (connections, mut stop) = (GracefulShutdown::new(), pin!(stop));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
@@ -33,9 +66,17 @@ pub async fn serve(listener: TcpListener, routes: axum::Router, stop: impl Futur
                 let _ = socket.set_nodelay(true);
                 let _ = set_tcp_user_timeout(&socket, UNREAD_TIMEOUT_MS);
                 let service = TowerToHyperService::new(routes.clone());
-                tokio::spawn(
-                    connections.watch(http.serve_connection(TokioIo::new(socket), service)),
-                );
+                let (http, tls, watcher) = (http.clone(), tls.clone(), connections.watcher());
+                tokio::spawn(async move {
+                    let Some(tls) = tls else {
+                        return watcher
+                            .watch(http.serve_connection(TokioIo::new(socket), service))
+                            .await
+                            .ok();
+                    };
+                    let socket = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()?.ok()?;
+                    watcher.watch(http.serve_connection(TokioIo::new(socket), service)).await.ok()
+                });
             }
             Err(error) => {
                 tracing::warn!(%error, "a connection could not be accepted");
@@ -44,5 +85,11 @@ pub async fn serve(listener: TcpListener, routes: axum::Router, stop: impl Futur
         }
     }
     drop(listener);
-    let _ = tokio::time::timeout(FINISH_GRACE, connections.shutdown()).await;
+    baton_service::systemd::stopping();
+    if connections.count() > 0 {
+        tokio::time::sleep(FIRST_BYTES).await;
+    }
+    if timeout(drain_time, connections.shutdown()).await.is_err() {
+        tracing::warn!("the router is stopping with replies unfinished");
+    }
 }

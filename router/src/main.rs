@@ -5,15 +5,18 @@ mod chat;
 mod cluster;
 mod error;
 mod http;
+mod latency;
 mod model;
 mod parse;
 mod reading;
 mod reply;
 mod text;
 
-use std::{process::ExitCode, sync::Arc};
+use std::{io::Write, process::ExitCode, sync::Arc};
 
-use baton_service::{Files, Metrics, ModelFolder, ROUTER_PORT, ServiceError, Sourced};
+use baton_service::{
+    Files, Metrics, ModelFolder, ROUTER_PORT, SERVING, ServiceError, Sourced, systemd,
+};
 use cluster::Cluster;
 use error::StartError;
 use model::Model;
@@ -28,8 +31,9 @@ pub struct Router {
     model: Model,
     cluster: Cluster,
     metrics: Metrics,
-    /// One for each reply that may run or wait.
-    places: Arc<Semaphore>,
+    latencies: latency::History,
+    /// It is held once more for each reply that runs or waits.
+    places: Arc<()>,
     /// One for each byte of the bodies that may be held.
     body_budget: Arc<Semaphore>,
     /// One for each thread that may be parsing or tokenizing a large body.
@@ -47,24 +51,47 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     }
     let listener = baton_service::listen(&settings, ROUTER_PORT, ("api-key", &settings.api_key))?;
     let metrics = Metrics::install(&[("role", "router")])?;
-    metrics::counter!("baton_markup_leaks_total").absolute(0);
+    for name in [
+        "baton_markup_leaks_total",
+        "baton_failovers_total",
+        "baton_handovers_total",
+        "baton_stream_errors_total",
+    ] {
+        metrics.expect(name, None);
+    }
+    let tls = settings.public_tls()?.map(http::acceptor).transpose()?;
+    systemd::keep_listener(&listener);
+    systemd::status("finding the model");
     let folder = ModelFolder::find(&settings.model, Files::WithoutWeights)?;
     let model = Model::load(&folder, &settings)?;
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = baton_service::runtime(threads)?;
     let served = runtime.block_on(async {
-        let cluster = Cluster::watch(&settings, folder.digest()?)?;
-        let places = usize::from(settings.max_running) + usize::from(settings.max_queued);
-        let places = Arc::new(Semaphore::new(places * settings.decode_workers.len()));
+        let (stop, drain_time) = (baton_service::termination()?, settings.drain_time());
+        let cluster = Cluster::watch(&settings, folder.digest()?).await?;
+        tokio::spawn(announce(cluster.clone(), settings.supervisor.is_some()));
+        let (places, latencies) = Default::default();
         let preparers = Arc::new(Semaphore::new(threads.max(2)));
         tokio::spawn(metrics.clone().keep_up());
         let body_budget = Arc::new(Semaphore::new(api::BODY_BUDGET));
-        let router = Router { settings, model, cluster, metrics, places, body_budget, preparers };
+        let router =
+            Router { settings, model, cluster, metrics, latencies, places, body_budget, preparers };
         let listener = tokio::net::TcpListener::from_std(listener).map_err(ServiceError::from)?;
-        http::serve(listener, api::routes(Arc::new(router)), baton_service::termination()?).await;
+        http::serve(listener, tls, api::routes(Arc::new(router)), stop, drain_time).await;
         Ok(())
     });
     runtime.shutdown_background();
     served
+}
+
+/// The router is ready whatever its workers are, so that they may start in any order.
+async fn announce(cluster: Cluster, is_supervised: bool) {
+    let watched = cluster.clone();
+    tokio::spawn(systemd::feed_watchdog(move || Ok(watched.trouble().unwrap_or("serving".into()))));
+    systemd::ready();
+    cluster.healthy().await;
+    if is_supervised {
+        let _ = writeln!(std::io::stdout(), "{SERVING}");
+    }
 }

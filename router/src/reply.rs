@@ -7,16 +7,19 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     Router,
     cluster::Generation,
     error::ApiError,
+    latency::Latency,
     parse::Event,
     reading::{Reader, Rules},
     text::Utf8Decoder,
 };
+
+/// One of the replies that may run or wait.
+pub type Place = Arc<()>;
 
 /// Checked work: every id is in the vocabulary, and every prompt leaves room for a token.
 pub struct Job {
@@ -82,7 +85,7 @@ struct Choice {
     at_start_of_text: bool,
     began: Instant,
     last_token: Option<Instant>,
-    _place: OwnedSemaphorePermit,
+    _place: Place,
 }
 
 impl Job {
@@ -96,7 +99,7 @@ impl Job {
         router: &Arc<Router>,
         request_id: &str,
         Affinity { cache_salt, session }: Affinity,
-        place: OwnedSemaphorePermit,
+        place: Place,
     ) -> Result<Reply, ApiError> {
         let more = (1..self.choices()).map(|_| router.take_place());
         let places = [Ok(place)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
@@ -124,6 +127,14 @@ impl Job {
         let tokens = self.prompts.iter().map(Vec::len).sum::<usize>() as u64;
         metrics::counter!("baton_prompt_tokens_total").increment(tokens);
         let worker = choices.first().map(|choice| choice.generation.worker());
+        let decode = worker.as_ref().map(|worker| &worker.id);
+        tracing::info!(
+            request_id,
+            prompt_tokens = tokens,
+            choices = choices.len(),
+            decode,
+            "placed"
+        );
         Ok(Reply { worker, deltas: stream::select_all(choices.into_iter().map(deltas)).boxed() })
     }
 
@@ -146,9 +157,13 @@ impl Job {
 }
 
 impl Router {
-    pub fn take_place(&self) -> Result<OwnedSemaphorePermit, ApiError> {
-        let place = self.places.clone().try_acquire_owned();
-        place.map_err(|_| ApiError::Overloaded("too many requests are waiting".into()))
+    pub fn take_place(&self) -> Result<Place, ApiError> {
+        let each = usize::from(self.settings.max_running) + usize::from(self.settings.max_queued);
+        let (most, place) = (each * self.cluster.decode_workers().max(1), self.places.clone());
+        let is_free = Arc::strong_count(&place) - 1 <= most;
+        is_free
+            .then_some(place)
+            .ok_or_else(|| ApiError::Overloaded("too many requests are waiting".into()))
     }
 }
 
@@ -208,11 +223,12 @@ impl Choice {
         if self.last_token.is_none() {
             metrics::counter!("baton_cached_prompt_tokens_total").increment(cached_tokens);
         }
-        let (name, since) = match self.last_token.replace(Instant::now()) {
-            Some(last) => ("baton_inter_token_seconds", last),
-            None => ("baton_time_to_first_token_seconds", self.began),
+        let (name, kind, since) = match self.last_token.replace(Instant::now()) {
+            Some(last) => ("baton_inter_token_seconds", Latency::TokenGap, last),
+            None => ("baton_time_to_first_token_seconds", Latency::FirstToken, self.began),
         };
         metrics::histogram!(name).record(since.elapsed());
+        self.router.latencies.record(kind, since.elapsed());
         metrics::counter!("baton_generated_tokens_total").increment(1);
     }
 }

@@ -1,19 +1,25 @@
 //! What every Baton process needs: settings, the model's files, logs, metrics and a life cycle.
 
+mod choices;
 mod hub;
+mod log;
 mod metrics;
 mod model;
 mod process;
 mod settings;
 mod sources;
+pub mod systemd;
+mod tls;
 
+pub use choices::{Device, Dtype, Effort, GpuDirect, Placement, Revision, Switch};
+pub use log::set_log_level;
 pub use model::{Files, ModelError, ModelFolder};
 pub use process::{
-    LISTENING_ON, ROUTER_PORT, ServiceError, bind, listen, run, runtime, termination,
+    DECODE_PORT, LISTENING_ON, PREFILL_PORT, ROUTER_PORT, SERVING, ServiceError, bind, listen, run,
+    runtime, termination,
 };
-pub use settings::{
-    Device, Dtype, Effort, GpuDirect, Placement, Revision, Settings, Switch, default_state_dir,
-};
+pub use settings::{Settings, default_state_dir};
 pub use sources::{Effective, SettingsError, Sourced};
+pub use tls::TlsError;
 
-pub use crate::metrics::Metrics;
+pub use crate::metrics::{METRICS, Metrics};

@@ -10,6 +10,43 @@ const SECONDS: &[f64] =
     &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60., 300.];
 const UPKEEP: Duration = Duration::from_secs(10);
 
+/// Every family, after `baton_`. Counters end in `_total`, and histograms in `_seconds`.
+#[rustfmt::skip]
+pub const METRICS: &[(&str, &str)] = &[
+    ("audit_write_failures_total", "Audit records that could not be written"),
+    ("cache_bytes", "What a lower tier holds, by tier"),
+    ("cache_damage_total", "Cached pages and snapshots that failed their check, by tier"),
+    ("cache_hit_tokens_total", "Tokens whose pages a worker found cached, by tier"),
+    ("cache_unwritten_total", "Pages and snapshots that a lower tier could not take, by tier"),
+    ("cached_prompt_tokens_total", "Prompt tokens that no worker had to compute"),
+    ("checksum_failures_total", "Parts of rooms that arrived damaged"),
+    ("computed_tokens_total", "Tokens that went through the model"),
+    ("failovers_total", "Replies that moved because their worker failed"),
+    ("fences_total", "Abandoned rooms whose sender had to be cut off"),
+    ("generated_tokens_total", "Tokens sent to clients"),
+    ("graph_captures_total", "CUDA graphs that were captured"),
+    ("graph_launches_total", "Decode steps that ran as a CUDA graph"),
+    ("handovers_total", "Replies that moved off a draining worker"),
+    ("inter_token_seconds", "The time between two tokens of a reply"),
+    ("jobs", "A worker's jobs, by state: waiting or running"),
+    ("kernel_launches_total", "CUDA kernels launched or captured"),
+    ("local_prefills_total", "Prompts that decode computed itself, by reason"),
+    ("markup_leaks_total", "Replies with tool call markup in their text"),
+    ("pages", "A pool's pages, by state: free, cached, in_use or quarantined"),
+    ("parser_recoveries_total", "Malformed tool calls that were understood, by kind"),
+    ("placements_total", "Requests given to a worker, by worker_role and placed_on"),
+    ("preemptions_total", "Jobs that gave up their pages because the pool was full"),
+    ("prompt_tokens_total", "Prompt tokens of all requests"),
+    ("requests_total", "HTTP answers, by route and status"),
+    ("room_seconds", "The time from a room's opening to its end"),
+    ("rooms_total", "Rooms, by outcome: sent, verified, repaired or aborted"),
+    ("steps_total", "Forward passes"),
+    ("stream_errors_total", "Streams that ended in an error event"),
+    ("time_to_first_token_seconds", "The time from a request's placement to its first token"),
+    ("transfer_bytes_total", "Bytes that crossed in rooms, by pool"),
+    ("worker_up", "1 for a worker that answers, by address and worker_role"),
+];
+
 #[derive(Clone)]
 pub struct Metrics(PrometheusHandle);
 
@@ -19,7 +56,25 @@ impl Metrics {
         let builder = PrometheusBuilder::new().set_buckets(SECONDS).map_err(io::Error::other)?;
         let builder =
             labels.iter().fold(builder, |b, &(key, value)| b.add_global_label(key, value));
-        Ok(Self(builder.install_recorder().map_err(io::Error::other)?))
+        let handle = builder.install_recorder().map_err(io::Error::other)?;
+        for &(name, help) in METRICS {
+            match format!("baton_{name}") {
+                name if name.ends_with("_total") => metrics::describe_counter!(name, help),
+                name if name.ends_with("_seconds") => metrics::describe_histogram!(name, help),
+                name => metrics::describe_gauge!(name, help),
+            }
+        }
+        Ok(Self(handle))
+    }
+
+    /// Starts counters at 0, since an alert cannot see the first rise of one that did not exist.
+    pub fn expect(&self, name: &'static str, label: Option<(&'static str, &[&'static str])>) {
+        match label {
+            Some((key, values)) => {
+                values.iter().for_each(|&value| metrics::counter!(name, key => value).absolute(0))
+            }
+            None => metrics::counter!(name).absolute(0),
+        }
     }
 
     pub fn render(&self) -> String {

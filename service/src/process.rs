@@ -18,8 +18,12 @@ use tokio::{
 use crate::{Settings, SettingsError, Sourced};
 
 pub const ROUTER_PORT: u16 = 30001;
-/// Starts the one line that a daemon prints on standard output. Its address follows.
+pub const PREFILL_PORT: u16 = 30002;
+pub const DECODE_PORT: u16 = 30003;
+/// Starts the first line that a daemon prints on standard output. Its address follows.
 pub const LISTENING_ON: &str = "listening on ";
+/// The line that a router prints there for its supervisor, when the cluster is first healthy.
+pub const SERVING: &str = "serving";
 /// Connections that may wait to be accepted. The standard library's 128 is less than one burst.
 const BACKLOG: i32 = 4096;
 
@@ -61,8 +65,7 @@ pub fn run<E: Display>(
 
 /// Returns false if the process's supervisor has already gone.
 fn prepare(settings: &Settings) -> bool {
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false);
-    log.with_max_level(settings.log_level).log_internal_errors(false).init();
+    crate::log::start(settings);
 
     // Each client takes a descriptor, and the usual soft limit is 1,024.
     let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
@@ -98,7 +101,8 @@ pub fn bind(
         return Err(ServiceError::Unguarded { address, secret: secret.0 });
     }
     let listener =
-        TcpListener::bind(address).map_err(|source| ServiceError::Listen { address, source })?;
+        crate::systemd::kept_listener(address).map_or_else(|| TcpListener::bind(address), Ok);
+    let listener = listener.map_err(|source| ServiceError::Listen { address, source })?;
     rustix::net::listen(&listener, BACKLOG).map_err(io::Error::from)?;
     listener.set_nonblocking(true)?;
     Ok(listener)

@@ -5,9 +5,12 @@ use std::{
     net::IpAddr,
     num::{NonZeroU64, NonZeroUsize},
     path::PathBuf,
+    time::Duration,
 };
 
 use clap::{ArgAction, Args, ValueEnum, builder::NonEmptyStringValueParser, value_parser};
+
+use crate::choices::*;
 
 #[derive(Args, Clone)]
 pub struct Settings {
@@ -59,6 +62,26 @@ pub struct Settings {
     #[arg(long, value_name = "TOKEN", value_parser = NonEmptyStringValueParser::new())]
     pub cluster_token: Option<String>,
 
+    /// The certificate chain, in PEM, with which the router serves HTTPS
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// The private key of --tls-cert
+    #[arg(long, value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+
+    /// This process's certificate for mutual TLS on gRPC. It must have the DNS name baton
+    #[arg(long, value_name = "FILE")]
+    pub cluster_tls_cert: Option<PathBuf>,
+
+    /// The private key of --cluster-tls-cert
+    #[arg(long, value_name = "FILE")]
+    pub cluster_tls_key: Option<PathBuf>,
+
+    /// The authority that signed the certificates of all the cluster's processes
+    #[arg(long, value_name = "FILE")]
+    pub cluster_tls_ca: Option<PathBuf>,
+
     /// Listen beyond loopback without a key or a token
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_value_t = false, default_missing_value = "true")]
@@ -73,7 +96,7 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub decode: u16,
 
-    /// Where the router finds prefill workers
+    /// Where the router finds prefill workers. A DNS name stands for all its addresses
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     pub prefill_workers: Vec<String>,
 
@@ -151,6 +174,10 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = value_parser!(u32).range(2..))]
     pub stall_seconds: u32,
 
+    /// How long a process that is told to stop lets its replies finish or move [default: 30, or 2 under baton up]
+    #[arg(long, value_name = "N")]
+    pub drain_seconds: Option<u32>,
+
     /// Decode computes a prompt itself if it lacks fewer tokens than this. 0 means never
     #[arg(long, value_name = "TOKENS", default_value_t = 8)]
     pub local_prefill_below: usize,
@@ -187,6 +214,10 @@ pub struct Settings {
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
 
+    /// How each line of the log is written
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+
     /// Fills new pages with NaN, so that a read of an unwritten row fails its request
     #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
     pub poison_pages: bool,
@@ -194,68 +225,6 @@ pub struct Settings {
     /// The process that started this one, and without which it stops
     #[arg(long, hide = true, value_name = "PID")]
     pub supervisor: Option<i32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Device {
-    Auto,
-    Cpu,
-    Cuda,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum GpuDirect {
-    Auto,
-    #[value(alias = "true")]
-    On,
-    #[value(alias = "false")]
-    Off,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Placement {
-    #[value(alias = "cache_aware")]
-    CacheAware,
-    #[value(alias = "least_loaded")]
-    LeastLoaded,
-    #[value(alias = "round_robin")]
-    RoundRobin,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Dtype {
-    F32,
-    Bf16,
-    Fp8,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Switch {
-    #[value(alias = "true")]
-    On,
-    #[value(alias = "false")]
-    Off,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Effort {
-    Low,
-    High,
-    Max,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Revision {
-    Original,
-    #[value(name = "0731")]
-    July31,
-}
-
-impl Dtype {
-    /// The default for index keys in a cache of this format. In fp8 they cost long-range recall.
-    pub fn of_index_keys(self) -> Self {
-        if self == Self::F32 { Self::F32 } else { Self::Bf16 }
-    }
 }
 
 impl Settings {
@@ -279,6 +248,10 @@ impl Settings {
         self.state_dir.clone().unwrap_or_else(default_state_dir)
     }
 
+    pub fn drain_time(&self) -> Duration {
+        Duration::from_secs(self.drain_seconds.unwrap_or(30).into())
+    }
+
     pub fn cache_snapshots(&self) -> u16 {
         self.cache_snapshots.unwrap_or(2 * self.max_running)
     }
@@ -296,6 +269,7 @@ impl Settings {
             "state-dir" => Some(self.state_dir().display().to_string()),
             "kernel-cache" => Some(self.kernel_cache().display().to_string()),
             "cache-snapshots" => Some(self.cache_snapshots().to_string()),
+            "drain-seconds" => Some(self.drain_time().as_secs().to_string()),
             _ => None,
         }
     }

@@ -19,7 +19,7 @@ const PREFIX: &str = "BATON_";
 #[derive(Clone)]
 pub struct Sourced {
     settings: Settings,
-    pub effective: Vec<Effective>,
+    at_start: Vec<Effective>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,8 +62,21 @@ impl Sourced {
         let matches = command.clone().try_get_matches_from(arguments)?;
         let settings = Settings::from_arg_matches(&matches)?;
         let shown = command.get_arguments().filter(|arg| !arg.is_hide_set());
-        let effective = shown.map(|arg| effective(arg, &matches, &settings, &filed)).collect();
-        Ok(Self { settings, effective })
+        let at_start = shown.map(|arg| effective(arg, &matches, &settings, &filed)).collect();
+        Ok(Self { settings, at_start })
+    }
+
+    pub fn effective(&self) -> Vec<Effective> {
+        let changed = crate::log::level().filter(|&level| level != self.log_level);
+        let now = |setting: &Effective| match changed.filter(|_| setting.name == "log-level") {
+            Some(level) => Effective {
+                value: Some(level.as_str().to_lowercase()),
+                source: "api",
+                ..setting.clone()
+            },
+            None => setting.clone(),
+        };
+        self.at_start.iter().map(now).collect()
     }
 
     /// A line for each `BATON_*` variable that is no setting.
@@ -182,7 +195,7 @@ mod tests {
         assert_eq!((settings.port, settings.max_queued), (Some(3), 2));
         assert_eq!(settings.decode_workers, ["a:1", "b:2"]);
         let shown = |name| {
-            let setting = settings.effective.iter().find(|setting| setting.name == name).unwrap();
+            let setting = settings.at_start.iter().find(|setting| setting.name == name).unwrap();
             (setting.value.as_deref().unwrap(), setting.source)
         };
         assert_eq!(shown("port"), ("3", "flag"));

@@ -74,6 +74,16 @@ impl Fleet {
         self.running.remove(name).unwrap().stop(Signal::KILL);
     }
 
+    /// Waits for it to exit.
+    pub fn terminate(&mut self, name: &str) -> std::process::ExitStatus {
+        self.running.remove(name).unwrap().stop(Signal::TERM)
+    }
+
+    /// Gives a port to a worker that the router has not been told of.
+    pub fn plan_another(&mut self, name: &str) -> String {
+        self.addresses.entry(name.into()).insert_entry(unshared_address()).get().clone()
+    }
+
     pub fn log(&self, name: &str) -> String {
         self.running[name].log()
     }

@@ -54,7 +54,10 @@ pub fn program(name: &str) -> Command {
     }
     // Every prompt goes through a room, unless a test says otherwise.
     command.env("BATON_LOCAL_PREFILL_BELOW", "0");
-    command.env("BATON_DEVICE", "cpu").env("BATON_KERNEL_CACHE", programs().join("kernels"));
+    command
+        .env("BATON_DRAIN_SECONDS", "2")
+        .env("BATON_DEVICE", "cpu")
+        .env("BATON_KERNEL_CACHE", programs().join("kernels"));
     command
 }
 

@@ -2,6 +2,7 @@
 //! and a gRPC server that reports on both.
 
 mod devices;
+mod drain;
 mod landing;
 mod mapping;
 mod serve;
@@ -12,7 +13,7 @@ mod tiers;
 use std::{sync::Arc, time::Duration};
 
 use baton_engine::{Chunk, Engine, Extent, JobError, Sealed};
-use baton_proto::{ClusterToken, Role};
+use baton_proto::{Credentials, Role};
 use baton_service::{Metrics, ModelFolder, Sourced};
 use baton_transfer::{
     Link,
@@ -22,7 +23,7 @@ pub use devices::{target, usable_cards};
 pub use landing::Incoming;
 pub use mapping::memory_of;
 pub use serve::run;
-pub use start::{StartError, cache_dtype};
+pub use start::{StartError, cache_dtype, options};
 use tonic::Status;
 
 /// How long the cache may take to be written through, or to be emptied.
@@ -37,7 +38,8 @@ pub struct Worker {
     /// Whether pages pass through host memory on their way to and from a card.
     staged: bool,
     pub station: Station,
-    pub token: ClusterToken,
+    pub credentials: Credentials,
+    pub drain: drain::Drain,
     role: Role,
     model_digest: String,
     metrics: Metrics,

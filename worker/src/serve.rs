@@ -3,16 +3,18 @@
 use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use baton_proto::{Role, worker_server::WorkerServer};
-use baton_service::{ServiceError, Sourced};
+use baton_service::{DECODE_PORT, PREFILL_PORT, ServiceError, Sourced, systemd};
 use tonic::{
     service::{InterceptorLayer, Routes},
-    transport::{Server, server::TcpIncoming},
+    transport::server::TcpIncoming,
 };
 
 use crate::{FLUSH_PATIENCE, Worker, start::StartError};
 
 /// The model has its own threads, so these only move messages and check pages.
 const SERVER_THREADS: usize = 2;
+/// A reply's last tokens may still be in a buffer when it has ended.
+const LAST_MESSAGES: Duration = Duration::from_millis(50);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Starts a worker, and serves `routes` and its status until it is told to stop.
@@ -27,7 +29,7 @@ fn serve(
     role: Role,
     routes: fn(Arc<Worker>) -> Routes,
 ) -> Result<(), StartError> {
-    let default_port = if role == Role::Prefill { 30002 } else { 30003 };
+    let default_port = if role == Role::Prefill { PREFILL_PORT } else { DECODE_PORT };
     let secret = ("cluster-token", &settings.cluster_token);
     let listener = baton_service::listen(&settings, default_port, secret)?;
     let address = listener.local_addr().map_err(ServiceError::from)?;
@@ -38,18 +40,24 @@ fn serve(
         let incoming =
             TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE));
         let routes = routes(worker.clone()).add_service(WorkerServer::from_arc(worker.clone()));
-        let server = Server::builder()
+        let server = worker
+            .credentials
+            .server()?
             // Clients that hang up are ordinary here, and HTTP/2 would take many for an attack.
             .http2_max_pending_accept_reset_streams(Some(1 << 16))
-            .layer(InterceptorLayer::new(worker.token.guard()))
+            .layer(InterceptorLayer::new(worker.credentials.token.guard()))
             .add_routes(routes)
             .serve_with_incoming(incoming);
         tokio::spawn(worker.metrics.clone().keep_up());
         let termination = baton_service::termination()?;
-        // Unfinished replies need no draining: the router continues them on another worker.
+        let watched = worker.clone();
+        tokio::spawn(systemd::feed_watchdog(move || {
+            watched.fault().map_or_else(|| Ok(watched.summary()), Err)
+        }));
+        systemd::ready();
         tokio::select! {
             served = server => Ok(served?),
-            () = termination => Ok(()),
+            () = drain_after(termination, &worker) => Ok(()),
             () = death_of(&worker) => Err(StartError::EngineDied),
         }
     })?;
@@ -63,4 +71,15 @@ async fn death_of(worker: &Worker) {
     while worker.engine.silence().is_some() {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
+}
+
+/// Routers move a draining worker's replies to others, or let them finish if there is none.
+async fn drain_after(termination: impl Future<Output = ()>, worker: &Worker) {
+    termination.await;
+    systemd::stopping();
+    worker.drain.set(true);
+    if tokio::time::timeout(worker.settings.drain_time(), worker.drain.idle()).await.is_err() {
+        tracing::warn!("the worker is stopping with replies unfinished");
+    }
+    tokio::time::sleep(LAST_MESSAGES).await;
 }

@@ -10,9 +10,10 @@ use std::{
 };
 
 use baton_engine::{Blueprint, CacheDtype, Engine, LoadError, Options, Surroundings, Target};
-use baton_proto::{BadToken, ClusterToken, Role};
+use baton_proto::{CredentialsError, Role};
 use baton_service::{
     Dtype, Files, GpuDirect, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
+    TlsError, systemd,
 };
 use baton_transfer::{Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station};
 
@@ -33,7 +34,9 @@ pub enum StartError {
     #[error(transparent)]
     Backend(#[from] baton_kernels::BackendError),
     #[error(transparent)]
-    Token(#[from] BadToken),
+    Tls(#[from] TlsError),
+    #[error(transparent)]
+    Credentials(#[from] CredentialsError),
     #[error("cannot keep the audit log in {folder}: {source}; choose another --state-dir")]
     Audit { folder: PathBuf, source: io::Error },
     #[error("cannot keep the disk cache in {folder}: {source}")]
@@ -65,7 +68,7 @@ impl Worker {
             _ => false,
         };
         let staged = has_rooms && !direct && matches!(options.target, Target::Cuda(_));
-        let token = ClusterToken::new(settings.cluster_token.as_deref())?;
+        let credentials = settings.credentials()?;
         let id = settings.worker_id.clone().unwrap_or_else(|| {
             let system = rustix::system::uname();
             format!("{}-{}-{}", role.name(), system.nodename().to_string_lossy(), address.port())
@@ -78,6 +81,8 @@ impl Worker {
         let (tiers, on_damage) =
             (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), role, identity.clone()));
 
+        expect_rare_events(&metrics, role);
+        systemd::status("finding the model");
         let model = ModelFolder::find(&settings.model, Files::All)?;
         let blueprint = Blueprint::read(model.path(), options)?;
         let model_digest = model.digest()?;
@@ -113,7 +118,8 @@ impl Worker {
             link,
             staged,
             station,
-            token,
+            credentials,
+            drain: Default::default(),
             role,
             model_digest,
             metrics,
@@ -123,9 +129,11 @@ impl Worker {
 
 fn progress(id: &str) -> impl FnMut(f64) {
     let mut last_told = Instant::now();
+    systemd::status("testing the kernels and loading the weights");
     move |done| {
         if last_told.elapsed() > PROGRESS_EVERY {
             tracing::info!("{id} has loaded {:.0}% of the weights", done * 100.0);
+            systemd::status(&format!("loaded {:.0}% of the weights", done * 100.0));
             last_told = Instant::now();
         }
     }
@@ -139,7 +147,7 @@ pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
     }
 }
 
-fn options(settings: &Settings) -> Result<Options, StartError> {
+pub fn options(settings: &Settings) -> Result<Options, StartError> {
     Ok(Options {
         target: crate::target(settings)?,
         cache_dtype: cache_dtype(settings.cache_dtype),
@@ -153,4 +161,21 @@ fn options(settings: &Settings) -> Result<Options, StartError> {
         queue_timeout: Duration::from_secs(settings.queue_seconds.into()),
         blank_byte: if settings.poison_pages { 0xFF } else { 0 },
     })
+}
+
+fn expect_rare_events(metrics: &Metrics, role: Role) {
+    metrics.expect("baton_cache_damage_total", Some(("tier", &["device", "host", "disk"])));
+    metrics.expect("baton_cache_unwritten_total", Some(("tier", &["host", "disk"])));
+    metrics.expect("baton_cache_hit_tokens_total", Some(("tier", &["device", "host", "disk"])));
+    metrics.expect("baton_preemptions_total", None);
+    if role == Role::Decode {
+        metrics
+            .expect("baton_rooms_total", Some(("outcome", &["verified", "repaired", "aborted"])));
+        metrics.expect(
+            "baton_local_prefills_total",
+            Some(("reason", &["no_prefill_worker", "room_failed"])),
+        );
+        metrics.expect("baton_checksum_failures_total", None);
+        metrics.expect("baton_fences_total", None);
+    }
 }

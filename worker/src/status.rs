@@ -2,8 +2,8 @@
 
 use baton_engine::Usage;
 use baton_proto::{
-    CacheChanges, FlushCacheReply, FlushCacheRequest, MetricsReply, MetricsRequest, Pages, Setting,
-    StatusRequest, WatchCacheRequest, WorkerStatus, worker_server,
+    AdjustReply, AdjustRequest, CacheChanges, FlushCacheReply, FlushCacheRequest, MetricsReply,
+    MetricsRequest, Pages, Setting, StatusRequest, WatchCacheRequest, WorkerStatus, worker_server,
 };
 use baton_service::Effective;
 use futures::{StreamExt, stream::BoxStream};
@@ -19,7 +19,9 @@ impl worker_server::Worker for Worker {
         &self,
         _: Request<WatchCacheRequest>,
     ) -> Result<Response<Self::WatchCacheStream>> {
-        Ok(Response::new(tiers::changes(self.engine.pool().clone()).map(Ok).boxed()))
+        // Its end makes routers ask for the status at once.
+        let changes = tiers::changes(self.engine.pool().clone()).take_until(self.drain.change());
+        Ok(Response::new(changes.map(Ok).boxed()))
     }
 
     async fn flush_cache(
@@ -30,6 +32,15 @@ impl worker_server::Worker for Worker {
             true => Ok(Response::new(FlushCacheReply {})),
             false => Err(Status::deadline_exceeded("its disk cache is not yet empty")),
         }
+    }
+
+    async fn adjust(&self, request: Request<AdjustRequest>) -> Result<Response<AdjustReply>> {
+        let AdjustRequest { draining, log_level } = request.into_inner();
+        let level = log_level.map(|level| level.parse()).transpose();
+        let level = level.or(Err(Status::invalid_argument("that is no log level")))?;
+        level.into_iter().for_each(baton_service::set_log_level);
+        draining.into_iter().for_each(|on| self.drain.set(on));
+        Ok(Response::new(AdjustReply {}))
     }
 
     async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<WorkerStatus>> {
@@ -55,10 +66,11 @@ impl worker_server::Worker for Worker {
             fingerprint: self.engine.fingerprint().0.clone(),
             page_tokens: layout.page_tokens() as u32,
             needs_snapshots: layout.has_state(),
+            draining: self.drain.is_on(),
             jobs: jobs as u64,
             queued_tokens: queued_tokens as u64,
             model_digest: self.model_digest.clone(),
-            settings: self.settings.effective.iter().cloned().map(setting).collect(),
+            settings: self.settings.effective().into_iter().map(setting).collect(),
         }))
     }
 
@@ -74,6 +86,12 @@ impl worker_server::Worker for Worker {
 }
 
 impl Worker {
+    pub(crate) fn summary(&self) -> String {
+        let (Pages { total, in_use, cached, .. }, (jobs, _)) = (self.pages(), self.engine.load());
+        let state = if self.drain.is_on() { "draining" } else { "serving" };
+        format!("{state}: {jobs} jobs; of {total} pages, {in_use} in use and {cached} cached")
+    }
+
     fn pages(&self) -> Pages {
         let Usage { total, free, cached, in_use, quarantined } = self.engine.pool().usage();
         let [total, free, cached, in_use, quarantined] =

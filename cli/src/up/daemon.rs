@@ -5,14 +5,16 @@ use std::{
     io::{self, Write},
     net::SocketAddr,
     process::Stdio,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use baton_service::LISTENING_ON;
+use baton_service::{LISTENING_ON, SERVING};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, ChildStderr, Command},
+    sync::Notify,
     task::JoinHandle,
     time::{sleep, timeout},
 };
@@ -32,6 +34,8 @@ pub struct Launch {
     /// Once a daemon has a port it keeps it, since the others know it by that.
     pub port: u16,
     pub token: String,
+    /// Notified when a router says that the cluster is healthy.
+    pub serving: Arc<Notify>,
 }
 
 pub struct Daemon {
@@ -81,13 +85,13 @@ impl Daemon {
         }
     }
 
-    pub async fn stop(&mut self) {
+    pub async fn stop(&mut self, drain_time: Duration) {
         let child = &mut self.process.child;
         if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
             // A frozen process cannot obey until it is woken.
             let _ = kill_process(pid, Signal::TERM).and(kill_process(pid, Signal::CONT));
         }
-        if timeout(STOP_GRACE, child.wait()).await.is_err() {
+        if timeout(drain_time + STOP_GRACE, child.wait()).await.is_err() {
             let _ = child.kill().await;
         }
     }
@@ -102,6 +106,7 @@ impl Launch {
             .args([format!("--port={}", self.port), format!("--supervisor={}", std::process::id())])
             // Any user of the machine can read arguments.
             .env("BATON_CLUSTER_TOKEN", &self.token)
+            .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -117,9 +122,10 @@ impl Launch {
             let mut lines = BufReader::new(output?).lines();
             let address = lines.next_line().await.ok()??.strip_prefix(LISTENING_ON)?.parse().ok();
             // UCX logs to standard output.
+            let serving = self.serving.clone();
             tokio::spawn(async move {
                 while let Ok(Some(line)) = lines.next_line().await {
-                    log_line(&line);
+                    if line == SERVING { serving.notify_one() } else { log_line(&line) }
                 }
             });
             address

@@ -8,14 +8,15 @@ use std::{
     io::{self, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
-    time::Duration,
+    sync::Arc,
 };
 
 use baton_service::{Files, ModelError, ModelFolder, ROUTER_PORT, ServiceError, Sourced};
 use daemon::{Daemon, Launch};
 use futures::future::{join_all, select_all};
 
-const HEALTH_POLL: Duration = Duration::from_millis(25);
+/// Someone is usually waiting at the terminal.
+const DRAIN_SECONDS: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -59,9 +60,9 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
         };
         // The router goes first, so that it does not report its workers lost.
         if let Some(mut last) = daemons.pop() {
-            last.stop().await;
+            last.stop(settings.drain_time()).await;
         }
-        join_all(daemons.iter_mut().map(Daemon::stop)).await;
+        join_all(daemons.iter_mut().map(|daemon| daemon.stop(settings.drain_time()))).await;
         result
     });
     runtime.shutdown_background();
@@ -76,11 +77,22 @@ async fn supervise(
 ) -> Result<(), Error> {
     let token = settings.cluster_token.clone();
     let token = token.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
-    let launch = |role, name, flags: Vec<String>, port| {
+    let serving = Arc::new(tokio::sync::Notify::new());
+    let launch = |role, name, mut flags: Vec<String>, port| {
+        flags.extend(
+            settings.drain_seconds.is_none().then(|| format!("--drain-seconds={DRAIN_SECONDS}")),
+        );
         // Our own flags come first, so that those added here override them.
         let inherited = std::env::args_os().skip(2);
         let arguments = inherited.chain(flags.into_iter().map(OsString::from)).collect();
-        Daemon::start(Launch { role, name, arguments, port, token: token.clone() })
+        Daemon::start(Launch {
+            role,
+            name,
+            arguments,
+            port,
+            token: token.clone(),
+            serving: serving.clone(),
+        })
     };
 
     let (mut router_flags, mut devices) = (Vec::new(), devices.into_iter());
@@ -95,29 +107,20 @@ async fn supervise(
     }
     let port = settings.port.unwrap_or(ROUTER_PORT);
     let router = launch("router", "router".into(), router_flags, port).await?;
-    let url = format!("http://{}", reachable(router.address));
+    let scheme = if settings.tls_cert.is_some() { "https" } else { "http" };
+    let url = format!("{scheme}://{}", reachable(router.address));
     daemons.push(router);
 
     let exits = select_all(daemons.iter_mut().map(|daemon| Box::pin(daemon.stillbirth())));
     tokio::select! {
         (error, ..) = exits => return Err(error),
-        () = healthy(&url) => welcome(&url, settings),
+        () = serving.notified() => welcome(&url, settings),
     }
     join_all(daemons.iter_mut().map(Daemon::keep_alive)).await;
     Ok(())
 }
 
-async fn healthy(url: &str) {
-    loop {
-        let request = ureq::get(&format!("{url}/health")).timeout(Duration::from_secs(5));
-        if tokio::task::spawn_blocking(|| request.call().is_ok()).await.unwrap_or(false) {
-            return;
-        }
-        tokio::time::sleep(HEALTH_POLL).await;
-    }
-}
-
-fn reachable(mut address: SocketAddr) -> SocketAddr {
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
     match address.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),

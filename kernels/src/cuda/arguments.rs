@@ -15,7 +15,7 @@ impl Add<usize> for Address {
     type Output = Self;
 
     fn add(self, bytes: usize) -> Self {
-        Self(self.0 + bytes as u64)
+        Self(self.0.wrapping_add(bytes as u64))
     }
 }
 

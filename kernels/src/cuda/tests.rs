@@ -150,3 +150,28 @@ fn a_compiled_kernel_is_kept_and_a_damaged_one_is_made_again() {
     std::fs::write(&path, [&blake3::hash(b"kept").as_bytes()[..], b"torn"].concat()).unwrap();
     assert_eq!(compiler.cubin(Module::Checksum).unwrap().len(), cubin.len());
 }
+
+/// The pool is said to begin 2^32 bytes before the cache, so only its page 65,536 exists.
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn offsets_pass_two_to_the_thirty_second() {
+    let (cuda, row) =
+        (&mut ranks(1, false)[0], RowFormat { dtype: CacheDtype::Bf16, width: 128, bf16_tail: 0 });
+    let offset = (1usize << 32).wrapping_neg();
+    let pool = Paged {
+        offset,
+        page_bytes: 1 << 16,
+        entries_per_page: 16,
+        tokens_per_entry: 1,
+        heads: 1,
+        row,
+    };
+    let (_cache, mut batch) = (cuda.allocate_cache(1 << 16).unwrap(), Batch::default());
+    batch.push(&[0], 0, 0, [1 << 16]);
+    cuda.begin(&batch);
+    let [mut rows, mut out] = [128; 2].map(|width| cuda.rows(1, width).unwrap());
+    cuda.write(&[0.5; 128], &mut rows).unwrap();
+    cuda.store(&rows, pool);
+    cuda.attend(&rows, pool, pool, &mut out);
+    assert_eq!(cuda.read(&out).unwrap(), [0.5; 128]);
+}

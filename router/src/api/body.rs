@@ -16,7 +16,7 @@ use super::RequestId;
 use crate::{
     Router,
     error::{ApiError, clipped},
-    reply::Affinity,
+    reply::{Affinity, Place},
 };
 
 /// A million tokens of text take about 5 MB, and six times that if JSON escapes every character.
@@ -33,7 +33,7 @@ const LONGEST_SALT_BYTES: usize = 1024;
 pub struct Admitted {
     pub router: Arc<Router>,
     pub id: String,
-    pub place: OwnedSemaphorePermit,
+    pub place: Place,
     /// It is whole once the body has been prepared.
     pub affinity: Affinity,
     body: Body,
@@ -162,7 +162,7 @@ pub fn function_tool(name: &Value, tool: &Value, parameters: &Value) -> Value {
     serde_json::json!({"type": "function", "function": given.map(|(key, value)| (key, value.clone())).collect::<Value>()})
 }
 
-fn parse(mut body: Vec<u8>) -> Result<Value, ApiError> {
+pub fn parse(mut body: Vec<u8>) -> Result<Value, ApiError> {
     replace_lone_surrogates(&mut body);
     match serde_json::from_slice(&body) {
         Ok(object @ Value::Object(_)) => Ok(object),

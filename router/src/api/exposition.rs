@@ -24,6 +24,17 @@ pub fn merge<'a>(texts: impl Iterator<Item = &'a str>) -> String {
     lines.flat_map(|line| [line, "\n"]).collect()
 }
 
+/// The sum of the counter's series whose labels contain `label`.
+pub fn sum(text: &str, name: &str, label: &str) -> u64 {
+    let series = text
+        .lines()
+        .filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.rsplit_once(' '));
+    series
+        .filter(|(labels, _)| labels.contains(label))
+        .filter_map(|(_, value)| value.parse::<u64>().ok())
+        .sum()
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

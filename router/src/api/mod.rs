@@ -10,6 +10,7 @@ mod completions;
 mod conversation;
 mod exposition;
 mod options;
+mod page;
 mod respond;
 mod responses;
 mod status;
@@ -23,7 +24,7 @@ use axum::{
     http::{HeaderMap, HeaderValue, StatusCode, header},
     middleware::{self, Next},
     response::{IntoResponse, Response},
-    routing::{get, post},
+    routing::{delete, get, post},
 };
 pub use body::BODY_BUDGET;
 use serde_json::{Value, json};
@@ -41,6 +42,11 @@ struct RequestId(String);
 pub fn routes(router: Arc<Router>) -> axum::Router {
     let admin = axum::Router::new()
         .route("/flush_cache", post(admin::flush_cache))
+        .route("/log_level", post(admin::set_log_level))
+        .route("/workers", post(admin::add))
+        .route("/workers/{id}", delete(admin::remove))
+        .route("/workers/{id}/drain", post(admin::drain))
+        .route("/workers/{id}/resume", post(admin::resume))
         .route_layer(middleware::from_fn_with_state(router.clone(), admin::authorize));
     axum::Router::new()
         .route("/v1/chat/completions", post(chat::complete))
@@ -53,10 +59,12 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/workers", get(status::workers))
+        .route("/status", get(status::overview))
         .route("/metrics", get(status::metrics))
         .route("/server_info", get(status::server_info))
         .route_layer(middleware::from_fn_with_state(router.clone(), authorize))
         .merge(admin)
+        .route("/", get(page::page))
         .route("/health", get(status::health))
         .fallback(async || ApiError::NoRoute)
         .method_not_allowed_fallback(async || ApiError::WrongMethod)
@@ -83,6 +91,7 @@ async fn identify(mut request: Request, next: Next) -> Response {
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }
     let status = response.status().as_str().to_owned();
+    tracing::debug!(request_id = id, route, status, "answered");
     metrics::counter!("baton_requests_total", "route" => route, "status" => status).increment(1);
     set_header(&mut response, REQUEST_ID, &id);
     response

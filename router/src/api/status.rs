@@ -7,16 +7,13 @@ use axum::{
     extract::{Path, State, rejection::PathRejection},
     response::IntoResponse,
 };
+use baton_service::METRICS;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::{
-    Router,
-    cluster::{self, Member},
-    error::ApiError,
-};
+use crate::{Router, cluster::Member, error::ApiError, latency::Latency};
 
-type Shared = State<Arc<Router>>;
+pub type Shared = State<Arc<Router>>;
 
 pub async fn health(State(router): Shared) -> Result<Json<Value>, ApiError> {
     match router.cluster.trouble() {
@@ -54,7 +51,7 @@ pub async fn workers(State(router): Shared) -> Json<Value> {
 }
 
 /// A worker that is down is shown as it last was.
-fn worker(member: &Member) -> Value {
+pub fn worker(member: &Member) -> Value {
     let health = member.health();
     let status = health.status.as_deref();
     let pages = status.and_then(|status| status.pages).unwrap_or_default();
@@ -64,11 +61,12 @@ fn worker(member: &Member) -> Value {
         "address": member.address,
         "pid": status.map(|status| status.pid),
         "incarnation": status.map(|status| format!("{:016x}", status.incarnation)),
-        "state": health.state,
+        "state": health.state.name(),
         "problem": health.problem,
         "device": status.map(|status| &status.device),
         "kernels": status.map(|status| &status.kernels),
         "transport": status.map(|status| &status.transport),
+        "jobs": status.map_or(0, |status| status.jobs),
         "pages": {
             "total": pages.total,
             "free": pages.free,
@@ -82,15 +80,50 @@ fn worker(member: &Member) -> Value {
 pub async fn metrics(State(router): Shared) -> impl IntoResponse {
     let members = router.cluster.members();
     let mut texts = join_all(members.iter().map(|member| member.metrics())).await;
-    for member in members {
-        let up = member.health().state == cluster::State::Ready;
-        let labels =
-            [("address", member.address.clone()), ("worker_role", member.role.name().into())];
-        metrics::gauge!("baton_worker_up", &labels).set(f64::from(up));
-    }
     texts.push(Some(router.metrics.render()));
+    // Written afresh each time, so that a worker that has been removed leaves no series behind.
+    let up = |member: &Arc<Member>| {
+        let (role, up) = (member.role.name(), u8::from(member.health().state.answers()));
+        format!(
+            "baton_worker_up{{role=\"router\",address={:?},worker_role=\"{role}\"}} {up}\n",
+            member.address
+        )
+    };
+    let help = METRICS.iter().find(|(name, _)| *name == "worker_up").map_or("", |(_, help)| help);
+    let heading = format!("# HELP baton_worker_up {help}\n# TYPE baton_worker_up gauge\n");
+    texts.push(Some(heading + &String::from_iter(members.iter().map(up))));
     let merged = super::exposition::merge(texts.iter().flatten().map(String::as_str));
     ([("content-type", "text/plain; version=0.0.4; charset=utf-8")], merged)
+}
+
+/// What the status page and `baton status` show.
+pub async fn overview(State(router): Shared) -> Json<Value> {
+    let members = router.cluster.members();
+    let describe = async |member: &Arc<Member>| {
+        let ((), text) = tokio::join!(member.refresh(), member.metrics());
+        let (mut shown, sum) = (worker(member), |name: &str, label: &str| {
+            super::exposition::sum(text.as_deref().unwrap_or_default(), name, label)
+        });
+        let rooms = ["sent", "verified", "repaired", "aborted"]
+            .map(|outcome| (outcome, sum("baton_rooms_total", &format!("outcome=\"{outcome}\""))));
+        shown["rooms"] = Value::from_iter(rooms);
+        shown["transfer_bytes"] = sum("baton_transfer_bytes_total", "").into();
+        shown["cache_damage"] = sum("baton_cache_damage_total", "").into();
+        shown
+    };
+    let (workers, own) = (join_all(members.iter().map(describe)).await, router.metrics.render());
+    let totals =
+        ["prompt_tokens", "cached_prompt_tokens", "generated_tokens", "failovers", "markup_leaks"];
+    Json(json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "model": router.model.name,
+        "trouble": router.cluster.trouble(),
+        "replies": Arc::strong_count(&router.places) - 1,
+        "totals": Value::from_iter(totals.map(|name| (name, super::exposition::sum(&own, &format!("baton_{name}_total"), "")))),
+        "workers": workers,
+        "first_token": router.latencies.points(Latency::FirstToken),
+        "token_gap": router.latencies.points(Latency::TokenGap),
+    }))
 }
 
 pub async fn server_info(State(router): Shared) -> Json<Value> {
@@ -106,7 +139,8 @@ pub async fn server_info(State(router): Shared) -> Json<Value> {
         }
         shown
     });
-    let settings = router.settings.effective.iter().map(|s| setting(&s.name, &s.value, s.source));
+    let settings =
+        router.settings.effective().into_iter().map(|s| setting(&s.name, &s.value, s.source));
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "router": {"pid": std::process::id(), "settings": settings.collect::<Value>()},

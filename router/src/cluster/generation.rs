@@ -69,7 +69,12 @@ impl Generation {
     /// Must not be called after a token that finishes the reply, nor after an error.
     pub async fn next(&mut self) -> Result<GenerateReply, ApiError> {
         loop {
-            match self.next_from_this_worker().await {
+            let Some(result) = self.next_from_this_worker().await.transpose() else {
+                metrics::counter!("baton_handovers_total").increment(1);
+                self.place_again("its worker is leaving").await?;
+                continue;
+            };
+            match result {
                 Ok(mut reply) => {
                     // Only the first token tells of the prompt alone.
                     let told = if self.request.generated.is_empty() {
@@ -93,7 +98,8 @@ impl Generation {
         }
     }
 
-    async fn next_from_this_worker(&mut self) -> Result<GenerateReply, Status> {
+    /// `None` if the reply is to move.
+    async fn next_from_this_worker(&mut self) -> Result<Option<GenerateReply>, Status> {
         let Call { decode, prefill_workers, replies, .. } = &mut self.call;
         let replies = match replies {
             Some(replies) => replies,
@@ -106,8 +112,13 @@ impl Generation {
                 replies.insert(decode.while_up(client.generate(request)).await?.into_inner())
             }
         };
-        let reply = decode.while_up(replies.message()).await?;
-        reply.ok_or_else(|| Status::unavailable("the reply ended early"))
+        tokio::select! {
+            biased;
+            reply = decode.while_up(replies.message()) => {
+                reply?.map(Some).ok_or_else(|| Status::unavailable("the reply ended early"))
+            }
+            () = self.cluster.relief(decode) => Ok(None),
+        }
     }
 
     /// Finds a worker to go on with, unless `failure` would only come again.
@@ -126,12 +137,23 @@ impl Generation {
         if self.fruitless_calls >= MOST_FRUITLESS_CALLS {
             return Err(ApiError::Unavailable(format!("{worker} was the last to fail: {why}")));
         }
+        let is_refusal =
+            failure.code() == Code::Unavailable && failure.message() == baton_proto::DRAINING;
+        metrics::counter!(if is_refusal {
+            "baton_handovers_total"
+        } else {
+            "baton_failovers_total"
+        })
+        .increment(1);
+        self.place_again(&why).await
+    }
+
+    async fn place_again(&mut self, why: &str) -> Result<(), ApiError> {
         (self.call.prefill, self.call.replies) = (None, None);
-        let prompt = Prompt::new(&self.request, self.session);
+        let (from, prompt) = (self.worker().id.clone(), Prompt::new(&self.request, self.session));
         self.call = Call::place(&self.cluster, prompt, self.fingerprint.as_ref()).await?;
-        metrics::counter!("baton_failovers_total").increment(1);
         let (request_id, to) = (&self.request.request_id, &self.call.decode.status.id);
-        tracing::warn!(request_id, from = worker, to, why, "a reply moves");
+        tracing::warn!(request_id, from, to, why, "a reply moves");
         Ok(())
     }
 }

@@ -9,8 +9,9 @@ use std::{
 };
 
 use baton_proto::{
-    CacheChanges, ClusterToken, Connection, FlushCacheRequest, MESSAGE_BYTES, MetricsRequest, Role,
-    StatusRequest, WatchCacheRequest, WorkerStatus, worker_client::WorkerClient,
+    AdjustRequest, CacheChanges, Connection, Credentials, FlushCacheRequest, MESSAGE_BYTES,
+    MetricsRequest, Role, StatusRequest, WatchCacheRequest, WorkerStatus,
+    worker_client::WorkerClient,
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -20,7 +21,6 @@ use tokio::{
 use tonic::{Response, Status, Streaming};
 
 use super::holdings::Holdings;
-use crate::error::StartError;
 
 const PROBE_READY: Duration = Duration::from_millis(1000);
 const PROBE_OTHERS: Duration = Duration::from_millis(100);
@@ -33,7 +33,7 @@ pub const JOB_TOKENS: usize = 16;
 pub struct Member {
     pub role: Role,
     pub address: String,
-    token: ClusterToken,
+    credentials: Credentials,
     model_digest: String,
     connection: Mutex<Connection>,
     health: watch::Sender<Health>,
@@ -44,13 +44,24 @@ pub struct Member {
     foreign_load: AtomicUsize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     /// It has never been ready.
     Starting,
     Ready,
+    /// It is given nothing new, and its replies move if they can.
+    Draining,
     Down,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        ["starting", "ready", "draining", "down"][self as usize]
+    }
+
+    pub fn answers(self) -> bool {
+        matches!(self, Self::Ready | Self::Draining)
+    }
 }
 
 #[derive(Clone)]
@@ -62,6 +73,8 @@ pub struct Health {
     pub status: Option<Arc<WorkerStatus>>,
     /// A call to it has failed since the last probe.
     suspect: bool,
+    /// The router has let go of it, and only replies that cannot move still use it.
+    removed: bool,
     outages: u64,
 }
 
@@ -77,22 +90,23 @@ impl Member {
     pub(super) fn new(
         role: Role,
         address: &str,
-        token: &ClusterToken,
+        credentials: &Credentials,
         model_digest: &str,
-    ) -> Result<Self, StartError> {
-        let connection = baton_proto::connect(address, token);
-        let connection = connection.map_err(|error| StartError::Address(error.message().into()))?;
+    ) -> Result<Self, String> {
+        let connection = baton_proto::connect(address, credentials)
+            .map_err(|error| error.message().to_owned())?;
         let health = Health {
             state: State::Starting,
             problem: None,
             status: None,
             suspect: false,
+            removed: false,
             outages: 0,
         };
         Ok(Self {
             role,
             address: address.into(),
-            token: token.clone(),
+            credentials: credentials.clone(),
             model_digest: model_digest.into(),
             connection: Mutex::new(connection),
             health: watch::Sender::new(health),
@@ -114,24 +128,20 @@ impl Member {
 
     pub fn describe(&self) -> String {
         let Health { state, problem, .. } = self.health();
-        let state = match state {
-            State::Starting => "starting",
-            State::Ready => "ready",
-            State::Down => "down",
-        };
+        let state = state.name();
         let why = problem.map(|problem| format!(": {problem}")).unwrap_or_default();
         format!("{} worker {} is {state}{why}", self.role.name(), self.id())
     }
 
     /// Asks a worker that is ready for its present status. Others are being asked anyway.
     pub async fn refresh(&self) {
-        if self.health().state == State::Ready {
+        if self.health().state.answers() {
             self.probe(true).await;
         }
     }
 
     pub async fn metrics(&self) -> Option<String> {
-        (self.health().state == State::Ready).then_some(())?;
+        self.health().state.answers().then_some(())?;
         let mut client = WorkerClient::new(self.connection());
         Some(self.ask(client.get_metrics(MetricsRequest {})).await.ok()?.text)
     }
@@ -159,15 +169,26 @@ impl Member {
             .map_err(|status| baton_proto::describe(&status))
     }
 
+    pub async fn adjust(&self, request: AdjustRequest) -> Result<(), String> {
+        self.ask(WorkerClient::new(self.connection()).adjust(request)).await?;
+        self.refresh().await;
+        Ok(())
+    }
+
+    pub(super) fn remove(&self) {
+        self.health.send_modify(|health| health.removed = true);
+    }
+
     /// Gives it no new work until it has answered a probe.
     pub(super) fn suspect(&self) {
         self.health.send_modify(|health| health.suspect = true);
         self.probe_now.notify_one();
     }
 
+    /// Ends when nothing else holds the member.
     pub(super) async fn keep_probing(self: Arc<Self>, probed: watch::Sender<()>) {
         let mut changes = None;
-        loop {
+        while Arc::strong_count(&self) > 1 {
             // A worker is given work only once the router knows what it holds.
             changes = match changes {
                 None => self.watch_cache().await,
@@ -175,7 +196,7 @@ impl Member {
             };
             self.probe(changes.is_some()).await;
             probed.send_replace(());
-            let is_ready = self.health().state == State::Ready;
+            let is_ready = self.health().state.answers();
             changes = changes.filter(|_| is_ready);
             tokio::select! {
                 () = self.probe_now.notified() => {}
@@ -209,7 +230,7 @@ impl Member {
             (WorkerClient::new(self.connection()), self.load.load(Relaxed));
         let answer = self.ask(client.get_status(StatusRequest {})).await;
         if let Ok(WorkerStatus { jobs, queued_tokens, .. }) = answer {
-            if !knows_holdings && self.health().state != State::Ready {
+            if !knows_holdings && !self.health().state.answers() {
                 return;
             }
             let all =
@@ -220,19 +241,22 @@ impl Member {
         let before = self.health().state;
         self.health.send_modify(|health| match answer.and_then(|status| self.usable(status)) {
             Ok(status) => {
-                (health.state, health.problem, health.suspect) = (State::Ready, None, false);
+                let state = if status.draining { State::Draining } else { State::Ready };
+                (health.state, health.problem, health.suspect) = (state, None, false);
                 health.status = Some(Arc::new(status));
             }
             Err(problem) => {
                 health.problem = Some(problem);
-                if health.state == State::Ready {
+                if health.state.answers() {
                     (health.state, health.outages) = (State::Down, health.outages + 1);
                 }
             }
         });
         match (before, self.health().state) {
             (State::Ready, State::Down) => tracing::warn!("{}", self.describe()),
-            (State::Down, State::Ready) => tracing::info!("{}", self.describe()),
+            (before, now) if before != now && before != State::Starting => {
+                tracing::info!("{}", self.describe())
+            }
             _ => {}
         }
     }
@@ -253,7 +277,7 @@ impl Member {
     ) -> Result<T, String> {
         let Ok(answer) = timeout(ANSWER_TIMEOUT, call).await else {
             // A connection to a host that was cut off may never notice.
-            if let Ok(fresh) = baton_proto::connect(&self.address, &self.token) {
+            if let Ok(fresh) = baton_proto::connect(&self.address, &self.credentials) {
                 *self.connection.lock() = fresh;
             }
             return Err(format!("it did not answer within {} s", ANSWER_TIMEOUT.as_secs()));
@@ -266,6 +290,12 @@ impl Lease {
     pub(super) fn set_load(&mut self, load: usize) {
         self.member.load.fetch_add(load, Relaxed);
         self.member.load.fetch_sub(std::mem::replace(&mut self.load, load), Relaxed);
+    }
+
+    /// Returns while the worker is draining or has been removed.
+    pub(super) async fn leaving(&self) {
+        let is_leaving = |health: &Health| health.removed || health.state == State::Draining;
+        let _ = self.member.health.subscribe().wait_for(is_leaving).await;
     }
 
     /// Waits for `call`, unless the worker goes down first.

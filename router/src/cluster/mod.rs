@@ -4,23 +4,36 @@ mod generation;
 mod holdings;
 mod member;
 mod placement;
+mod roster;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use baton_prefix::Key;
-use baton_proto::{ClusterToken, GenerateRequest, Role, WorkerStatus};
+use baton_proto::{GenerateRequest, Role, WorkerStatus};
 use baton_service::Settings;
 pub use generation::Generation;
+pub use member::Member;
+use member::State;
 use member::{JOB_TOKENS, Lease};
-pub use member::{Member, State};
 use parking_lot::Mutex;
 use placement::{Offer, Placer};
-use tokio::{sync::watch, time::Instant};
+use roster::Roster;
+use tokio::time::Instant;
 
 use crate::error::{ApiError, StartError};
 
 /// How long a request waits for a decode worker to come back when none is ready.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long a new router waits to hear from its workers before it takes requests.
+const FIRST_PROBES: Duration = Duration::from_secs(1);
 
 type Fingerprint = BTreeMap<String, String>;
 
@@ -28,9 +41,9 @@ type Fingerprint = BTreeMap<String, String>;
 pub struct Cluster(Arc<Shared>);
 
 struct Shared {
-    members: Vec<Arc<Member>>,
-    /// Marked whenever a member has been probed.
-    probed: watch::Sender<()>,
+    roster: Arc<Roster>,
+    /// Once it has been healthy, a worker that is still starting does not make it unhealthy.
+    has_started: AtomicBool,
     /// For prefill and for decode. One is held while a worker is picked, so that a burst sees its
     /// own load.
     placers: [Mutex<Placer>; 2],
@@ -82,32 +95,66 @@ pub struct Limits {
 
 impl Cluster {
     /// Starts probing every worker that the settings name.
-    pub fn watch(settings: &Settings, model_digest: String) -> Result<Self, StartError> {
-        let token = ClusterToken::new(settings.cluster_token.as_deref())?;
-        let (probed, mut members) = (watch::Sender::new(()), Vec::new());
-        let named =
-            [(Role::Prefill, &settings.prefill_workers), (Role::Decode, &settings.decode_workers)];
-        for (role, addresses) in named {
-            for address in addresses {
-                let member = Arc::new(Member::new(role, address, &token, &model_digest)?);
-                tokio::spawn(member.clone().keep_probing(probed.clone()));
-                members.push(member);
+    pub async fn watch(settings: &Settings, model_digest: String) -> Result<Self, StartError> {
+        let roster = Roster::new(settings.credentials()?, model_digest);
+        let mut probed = roster.probed.subscribe();
+        for (role, named) in
+            [(Role::Prefill, &settings.prefill_workers), (Role::Decode, &settings.decode_workers)]
+        {
+            for address in named {
+                roster.follow(role, address).await.map_err(StartError::Address)?;
             }
         }
+        let is_known = |member: &Arc<Member>| {
+            member.health().status.is_some() || member.health().problem.is_some()
+        };
+        let all_known = probed.wait_for(|()| roster.members().iter().all(is_known));
+        let _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
         let placers = [(); 2].map(|()| Mutex::new(Placer::new(settings.placement)));
-        let local_prefill_below = settings.local_prefill_below;
-        Ok(Self(Arc::new(Shared { members, probed, placers, local_prefill_below })))
+        let (has_started, local_prefill_below) = (false.into(), settings.local_prefill_below);
+        Ok(Self(Arc::new(Shared { roster, has_started, placers, local_prefill_below })))
     }
 
-    pub fn members(&self) -> &[Arc<Member>] {
-        &self.0.members
+    pub fn roster(&self) -> &Roster {
+        &self.0.roster
+    }
+
+    pub fn members(&self) -> Arc<[Arc<Member>]> {
+        self.roster().members()
+    }
+
+    pub fn decode_workers(&self) -> usize {
+        self.of(Role::Decode).count()
     }
 
     /// Why the cluster is not healthy, if it is not.
     pub fn trouble(&self) -> Option<String> {
-        let starting = self.members().iter().find(|m| m.health().state == State::Starting);
+        let members = self.members();
+        let starting = members
+            .iter()
+            .find(|m| !self.0.has_started.load(Relaxed) && m.health().state == State::Starting);
         let no_decode = || self.of(Role::Decode).all(|m| m.health().state != State::Ready);
-        starting.map(|member| member.describe()).or_else(|| no_decode().then(|| self.outage()))
+        let trouble =
+            starting.map(|member| member.describe()).or_else(|| no_decode().then(|| self.outage()));
+        self.0.has_started.fetch_or(trouble.is_none(), Relaxed);
+        trouble
+    }
+
+    pub async fn healthy(&self) {
+        let _ = self.roster().probed.subscribe().wait_for(|()| self.trouble().is_none()).await;
+    }
+
+    /// Returns once the worker of `lease` is leaving, and another could go on with its reply.
+    async fn relief(&self, lease: &Lease) {
+        let is_alike = |other: Lease| other.status.fingerprint == lease.status.fingerprint;
+        loop {
+            lease.leaving().await;
+            let mut probed = self.roster().probed.subscribe();
+            if self.of(Role::Decode).filter_map(|member| member.lease()).any(is_alike) {
+                return;
+            }
+            let _ = probed.changed().await;
+        }
     }
 
     pub fn limits(&self) -> Result<Limits, ApiError> {
@@ -123,7 +170,8 @@ impl Cluster {
         prompt: &mut Prompt,
         fingerprint: Option<&Fingerprint>,
     ) -> Result<Pick, ApiError> {
-        let (mut probed, deadline) = (self.0.probed.subscribe(), Instant::now() + OUTAGE_PATIENCE);
+        let (mut probed, deadline) =
+            (self.roster().probed.subscribe(), Instant::now() + OUTAGE_PATIENCE);
         loop {
             if let Some(pick) = self.pick(Role::Decode, prompt, fingerprint) {
                 return Ok(pick);
@@ -174,11 +222,15 @@ impl Cluster {
         Some(Pick { lease, missing_tokens, addresses })
     }
 
-    fn of(&self, role: Role) -> impl Iterator<Item = &Arc<Member>> {
-        self.members().iter().filter(move |member| member.role == role)
+    fn of(&self, role: Role) -> impl Iterator<Item = Arc<Member>> {
+        let members = self.members();
+        (0..members.len())
+            .map(move |at| members[at].clone())
+            .filter(move |member| member.role == role)
     }
 
     fn outage(&self) -> String {
-        self.of(Role::Decode).map(|member| member.describe()).collect::<Vec<_>>().join("; ")
+        let each = Vec::from_iter(self.of(Role::Decode).map(|member| member.describe()));
+        if each.is_empty() { "there is no decode worker".into() } else { each.join("; ") }
     }
 }

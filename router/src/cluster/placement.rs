@@ -247,7 +247,7 @@ mod tests {
 
     /// Every worker has a million tokens cached, and a different share of the prompt.
     #[test]
-    #[ignore = "a benchmark: run it with `make bench-placement`"]
+    #[ignore = "a benchmark: run it with `make bench-caching`"]
     fn time_to_place_80_000_tokens_among_64_workers() {
         let tokens = Vec::from_iter(0..80_000);
         for (page_tokens, needs_snapshots) in [(16, false), (64, false), (128, true)] {

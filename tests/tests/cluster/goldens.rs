@@ -18,7 +18,11 @@ fn smollm2_gives_the_golden_prompts_tokens_and_text() {
         assert_eq!(choice["token_ids"], json!(case.output_ids));
         assert_eq!(choice["finish_reason"], json!(case.finish_reason));
         assert_eq!(choice["message"]["content"], case.output_text.trim_end_matches("<|im_end|>"));
-        case.check(&cluster.complete(&Output::request(&case.prompt_ids, case.steps.len(), None)))
+        case.check(&cluster.complete(&Output::cold(&Output::request(
+            &case.prompt_ids,
+            case.steps.len(),
+            None,
+        ))))
     });
     println!("largest difference: {:e}", differences.into_iter().fold(0., f64::max));
 

@@ -33,54 +33,139 @@ fn sh(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 
+/// This network namespace and another, with a link between them.
+struct Hosts {
+    far: Process,
+    state: tempfile::TempDir,
+}
+
+impl Hosts {
+    fn new() -> Self {
+        let script = format!("{NEW_HOST}; echo made; exec sleep 900");
+        let mut far = Process::start(
+            Command::new("unshare").args(["--net", "--mount", "sh", "-ec", &script]),
+        );
+        far.announcement("made");
+        let (hosts, [(_, near), (_, far)]) =
+            (Self { far, state: tempfile::tempdir().unwrap() }, HOSTS);
+        sh(&format!("ip link add name near type veth peer name far netns {}", hosts.pid(1)));
+        sh(&format!("ip address add {near}/24 dev near; ip link set near up"));
+        hosts.on_far(&format!("ip address add {far}/24 dev far; ip link set far up"));
+        for (host, (device, _)) in HOSTS.into_iter().enumerate() {
+            let state = format!("/proc/{}/root/sys/class/net/{device}/operstate", hosts.pid(host));
+            eventually("the device was up", || fs::read_to_string(&state).unwrap() == "up\n");
+        }
+        hosts
+    }
+
+    fn pid(&self, host: usize) -> u32 {
+        [std::process::id(), self.far.pid()][host]
+    }
+
+    fn on_far(&self, script: &str) {
+        sh(&format!("nsenter --target {} --net sh -ec '{script}'", self.pid(1)));
+    }
+
+    fn start(&self, role: &str, host: usize, port: u16, flags: &str) -> Process {
+        let ((device, address), mut command) = (HOSTS[host], Command::new("nsenter"));
+        command.args(["--net", "--mount", "--target", &self.pid(host).to_string()]);
+        command.arg(programs().join(format!("baton-{role}")));
+        command.args(
+            format!("--host={address} --port={port} --worker-id={role}-{device} {flags}")
+                .split_whitespace(),
+        );
+        command.args(
+            "--device=cpu --threads=1 --chunk-tokens=32 --poison-pages=true --no-auth --model"
+                .split(' '),
+        );
+        command.arg(fixture(TINY_V4)).arg("--state-dir").arg(self.state.path());
+        command.envs([
+            ("UCX_TLS", "tcp"),
+            ("UCX_NET_DEVICES", device),
+            ("BATON_CLUSTER_TOKEN", "shibboleth"),
+        ]);
+        let mut process = Process::start(&mut command);
+        process.announcement("listening on ");
+        process
+    }
+}
+
+#[test]
+#[ignore = "needs user namespaces: run it with `make test-namespaces`"]
+fn two_routers_follow_their_workers_through_a_real_dns_server() {
+    if !is_inside() {
+        return;
+    }
+    let (hosts, [(_, near), (_, far)]) = (Hosts::new(), HOSTS);
+    let (zone, resolver) =
+        (hosts.state.path().join("zone"), hosts.state.path().join("resolv.conf"));
+    fs::write(&resolver, "nameserver 127.0.0.1\n").and(fs::write(&zone, "")).unwrap();
+    sh(&format!("mount --bind {} /etc/resolv.conf", resolver.display()));
+    let flags = "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/test/ --bind-interfaces --listen-address=127.0.0.1";
+    let mut dnsmasq = Command::new("dnsmasq");
+    dnsmasq
+        .env("PATH", "/usr/sbin:/usr/bin")
+        .args(flags.split(' '))
+        .arg(format!("--addn-hosts={}", zone.display()));
+    let mut dns = Process::start(&mut dnsmasq);
+    dns.announcement("dnsmasq: read ");
+    let publish = |decodes: &[&str]| {
+        let records = String::from_iter(decodes.iter().map(|host| format!("{host} decode.test\n")));
+        fs::write(&zone, format!("{far} prefill.test\n{records}")).unwrap();
+        signal(dns.pid(), Signal::HUP);
+    };
+
+    let named = "--prefill-workers=prefill.test:30002 --decode-workers=decode.test:30003";
+    let _routers = [30000, 30001].map(|port| hosts.start("router", 0, port, named));
+    let _workers = [("prefill", 1, 30002), ("decode", 0, 30003), ("decode", 1, 30003)]
+        .map(|(role, host, port)| hosts.start(role, host, port, ""));
+    let clients =
+        [30000, 30001].map(|port| Client { url: format!("http://{near}:{port}"), key: None });
+    let lists = |wanted: &[&str]| {
+        let ready = |client: &Client| {
+            std::collections::BTreeSet::from_iter(
+                client
+                    .workers()
+                    .iter()
+                    .map(|w| format!("{} {}", w["id"].as_str().unwrap(), w["state"])),
+            )
+        };
+        let wanted = std::collections::BTreeSet::from_iter(
+            wanted.iter().map(|id| format!("{id} \"ready\"")),
+        );
+        eventually(&format!("{wanted:?}"), || clients.iter().all(|client| ready(client) == wanted));
+    };
+    assert!(!clients[0].is_healthy());
+    assert_eq!(clients[0].try_post("/flush_cache", &serde_json::json!({})).0, 403);
+    publish(&[near]);
+    lists(&["prefill-far", "decode-near"]);
+
+    let sessions = Sessions::record(&clients[1]);
+    sessions.replay(&clients[0], || {
+        publish(&[near, far]);
+        lists(&["prefill-far", "decode-near", "decode-far"]);
+        publish(&[far]);
+        lists(&["prefill-far", "decode-far"]);
+    });
+    // Without its DNS server, a router keeps the workers that answer.
+    dns.stop(Signal::TERM);
+    thread::sleep(Duration::from_secs(5));
+    lists(&["prefill-far", "decode-far"]);
+    assert_eq!(audit([hosts.state.path().into()])["mismatched"], 0);
+}
+
 #[test]
 #[ignore = "needs user namespaces: run it with `make test-namespaces`"]
 fn across_a_partition_no_reply_differs_and_no_page_leaks() {
     if !is_inside() {
         return;
     }
-    let script = format!("{NEW_HOST}; echo made; exec sleep 900");
-    let mut far =
-        Process::start(Command::new("unshare").args(["--net", "--mount", "sh", "-ec", &script]));
-    far.announcement("made");
-    let ([(_, near_address), (_, far_address)], far) = (HOSTS, far.pid());
-    let on_far = |script: String| sh(&format!("nsenter --target {far} --net sh -ec '{script}'"));
-    sh(&format!("ip link add name near type veth peer name far netns {far}"));
-    sh(&format!("ip address add {near_address}/24 dev near; ip link set near up"));
-    on_far(format!("ip address add {far_address}/24 dev far; ip link set far up"));
-    let pids = [std::process::id(), far];
-    for (pid, (device, _)) in pids.into_iter().zip(HOSTS) {
-        let state = format!("/proc/{pid}/root/sys/class/net/{device}/operstate");
-        eventually("the device was up", || fs::read_to_string(&state).unwrap() == "up\n");
-    }
-
-    let (model, state) = (fixture(TINY_V4), tempfile::tempdir().unwrap());
-    let start = |role: &str, host: usize, port: u16, flags: &str| {
-        let ((device, address), mut command) = (HOSTS[host], Command::new("nsenter"));
-        command
-            .args(["--net", "--mount", "--target", &pids[host].to_string()])
-            .arg(programs().join(format!("baton-{role}")));
-        command.args(
-            format!("--host={address} --port={port} --worker-id={role}-{device} {flags}")
-                .split_whitespace(),
-        );
-        command.args([
-            "--threads=1",
-            "--chunk-tokens=32",
-            "--poison-pages=true",
-            "--no-auth",
-            "--model",
-            &model,
-        ]);
-        command.envs([
-            ("UCX_TLS", "tcp"),
-            ("UCX_NET_DEVICES", device),
-            ("BATON_CLUSTER_TOKEN", "shibboleth"),
-        ]);
-        let mut process = Process::start(command.arg("--state-dir").arg(state.path()));
-        process.announcement("listening on ");
-        process
-    };
+    let hosts = Hosts::new();
+    let ([(_, near_address), (_, far_address)], model) = (HOSTS, fixture(TINY_V4));
+    let (start, on_far) = (
+        |role, host, port, flags: &str| hosts.start(role, host, port, flags),
+        |script: String| hosts.on_far(&script),
+    );
     let _near = [start("prefill", 0, 30002, ""), start("decode", 0, 30003, "")];
     let mut far_workers = [start("prefill", 1, 30002, ""), start("decode", 1, 30003, "")];
     let named = HOSTS
@@ -118,7 +203,7 @@ fn across_a_partition_no_reply_differs_and_no_page_leaks() {
     });
     client.settle();
     let (audit, failovers) =
-        (audit([state.path().into()]), client.metric("baton_failovers_total", ""));
+        (audit([hosts.state.path().into()]), client.metric("baton_failovers_total", ""));
     let fences = client.metric("baton_fences_total", "");
     println!(
         "{replies} replies, {failovers} failovers, {} rooms, {} aborted, {fences} fenced",

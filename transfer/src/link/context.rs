@@ -67,6 +67,15 @@ impl Ucx {
             && environment::may_use_rdma()
     }
 
+    /// Each transport that it may use, with its device, as in `tcp/eth0`.
+    pub fn resources(&self) -> Vec<String> {
+        // SAFETY: the context is live, and the stream is open.
+        let description =
+            printed(|stream| unsafe { (self.api.ucp_context_print_info)(self.handle, stream) });
+        let lines = description.lines().filter(|line| line.contains(" resource "));
+        lines.filter_map(|line| line.split_whitespace().next_back()).map(String::from).collect()
+    }
+
     /// Peers on the same host can map only memory that UCX allocated.
     pub fn allocate(self, bytes: usize) -> Result<Mapping, LinkError> {
         let parameters = ucp_mem_map_params_t {
@@ -172,5 +181,23 @@ pub(super) unsafe fn copied(start: *const c_void, bytes: usize) -> Vec<u8> {
         0 => Vec::new(),
         // SAFETY: the caller vouches for the range.
         _ => unsafe { std::slice::from_raw_parts(start.cast(), bytes) }.to_vec(),
+    }
+}
+
+/// What `print` writes to the C stream that it is given.
+pub(super) fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
+    let (mut start, mut bytes) = (null_mut(), 0);
+    // SAFETY: the stream is checked, and its buffer is read after it has been closed and before it
+    // is freed.
+    unsafe {
+        let stream = libc::open_memstream(&mut start, &mut bytes);
+        if stream.is_null() {
+            return String::new();
+        }
+        print(stream);
+        libc::fclose(stream);
+        let text = copied(start.cast(), bytes);
+        libc::free(start.cast());
+        String::from_utf8_lossy(&text).into()
     }
 }

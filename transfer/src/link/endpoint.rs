@@ -8,7 +8,7 @@ use prost::Message;
 
 use super::{
     LinkError, Mapping,
-    context::{check, copied},
+    context::{check, printed},
     thread::Reply,
     worker::{FRAME, Worker},
 };
@@ -152,21 +152,10 @@ impl<'a> Endpoint<'a> {
     /// UCX names an endpoint's transports only in the description that it prints.
     pub fn transport(&self) -> Result<Transport, LinkError> {
         let handle = self.working().ok_or(LinkError::Closed)?;
-        let (mut start, mut bytes) = (null_mut(), 0);
-        // SAFETY: the stream is checked, and its buffer is read after it has been closed and
-        // before it is freed.
-        let description = unsafe {
-            let stream = libc::open_memstream(&mut start, &mut bytes);
-            if stream.is_null() {
-                return Err(LinkError::Closed);
-            }
-            (self.worker.api.ucp_ep_print_info)(handle, stream);
-            libc::fclose(stream);
-            let description = copied(start.cast(), bytes);
-            libc::free(start.cast());
-            description
-        };
-        transport_in(&String::from_utf8_lossy(&description)).ok_or_else(|| LinkError::Failed {
+        // SAFETY: the endpoint is open, and so is the stream.
+        let description =
+            printed(|stream| unsafe { (self.worker.api.ucp_ep_print_info)(handle, stream) });
+        transport_in(&description).ok_or_else(|| LinkError::Failed {
             action: "name its transport",
             status: "the endpoint lists no lane".into(),
         })

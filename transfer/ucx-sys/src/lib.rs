@@ -35,6 +35,7 @@ functions! {
     fn ucs_status_string(Status) -> *const c_char;
     fn ucp_init_version(c_uint, c_uint, *const ucp_params_t, Handle, *mut Handle) -> Status;
     fn ucp_context_query(Handle, *mut ucp_context_attr_t) -> Status;
+    fn ucp_context_print_info(Handle, *mut libc::FILE);
     fn ucp_cleanup(Handle);
 
     fn ucp_mem_map(Handle, *const ucp_mem_map_params_t, *mut Handle) -> Status;

@@ -1,0 +1,80 @@
+"""Runs `baton soak` on a tiny V4 with every tier on, while workers are killed.
+
+The router and the first worker of each role are spared, so that their memory can be watched.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import time
+
+from serving import HERE, TARGET, cluster, fetch, megabytes
+
+BATON = str(TARGET / "release/baton")
+MODEL = HERE.parent / "tests/fixtures/models/dsv4-tiny-bf16"
+FLAGS = (
+    "--prefill 2 --decode 2 --threads 1 --cache-tokens 131072 --host-cache-mb 48"
+    " --disk-cache-mb 256"
+)
+SAMPLE_SECONDS = 5
+KILL_EVERY = 6
+MOST_GROWTH = 1.1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=int, default=20)
+    seconds = 60 * parser.parse_args().minutes
+
+    with cluster(f"--model {MODEL} {FLAGS}") as (url, state):
+        info = json.loads(fetch(f"{url}/server_info"))
+        spared = {w["id"]: w["pid"] for w in info["workers"] if w["id"].endswith("-0")}
+        spared["router"] = info["router"]["pid"]
+        samples: dict[str, list[tuple[float, int]]] = {name: [] for name in spared}
+        options = f"--seconds {seconds} --turns 6 --words 25 --max-tokens 32 --replays 200"
+        command = [BATON, "soak", "--url", url, "--logprobs", *options.split()]
+        kills, began = 0, time.monotonic()
+        with subprocess.Popen([*command, "--report", str(state / "soak.json")]):
+            while time.monotonic() < began + seconds - SAMPLE_SECONDS:
+                time.sleep(SAMPLE_SECONDS)
+                for name, pid in spared.items():
+                    files = len(os.listdir(f"/proc/{pid}/fd"))
+                    samples[name].append((megabytes(pid, "VmRSS"), files))
+                if len(samples["router"]) % KILL_EVERY == 0:
+                    workers = json.loads(fetch(f"{url}/workers") or "{}").get("workers", [])
+                    others = [w for w in workers if w["id"] not in spared and w["state"] == "ready"]
+                    for worker in random.sample(others, min(1, len(others))):
+                        os.kill(worker["pid"], signal.SIGKILL)
+                        kills += 1
+        report = json.loads((state / "soak.json").read_text())
+        verify = subprocess.run([BATON, "audit", "verify", "--json", state], capture_output=True)
+        audit = json.loads(verify.stdout)
+        metrics = fetch(f"{url}/metrics").decode().splitlines()
+
+    print(f"\n{kills} workers were killed.")
+    print({name: n for name, n in audit.items() if isinstance(n, int)}, audit["cache_damage"])
+    watched = ("baton_cache_hit", "baton_failovers")
+    print(*(line for line in metrics if line.startswith(watched)), sep="\n")
+    print("\n| Process | RSS in each quarter, MB | File descriptors |\n| --- | --- | --- |")
+    is_flat = True
+    for name, series in samples.items():
+        size, cells = len(series) // 4, []
+        for values in zip(*series, strict=True):
+            quarters = [statistics.median(values[at * size :][:size]) for at in range(4)]
+            is_flat &= quarters[3] <= MOST_GROWTH * quarters[1]
+            cells.append(", ".join(f"{value:.0f}" for value in quarters))
+        print(f"| {name} | {' | '.join(cells)} |")
+    # Random weights write markup as often as anything else, so leaks mean nothing here.
+    faults = report["errors"] + report["differing_replays"] + audit["mismatched"]
+    sys.exit(0 if is_flat and faults == 0 and not audit["cache_damage"] else 1)
+
+
+if __name__ == "__main__":
+    main()

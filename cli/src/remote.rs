@@ -1,0 +1,98 @@
+//! Calls to a running server.
+
+use std::{
+    io::{self, BufRead, BufReader},
+    time::Duration,
+};
+
+use serde_json::Value;
+
+use crate::printable;
+
+#[derive(clap::Args)]
+pub struct Remote {
+    /// The server [default: http://127.0.0.1:PORT]
+    #[arg(long)]
+    url: Option<String>,
+    /// The router's port on this machine
+    #[arg(long, env = "BATON_PORT", default_value_t = baton_service::ROUTER_PORT)]
+    port: u16,
+    /// The server's key
+    #[arg(long, env = "BATON_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+    /// How long the server may say nothing. Baton's streams are never silent for long
+    #[arg(long, value_name = "N", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout_seconds: u32,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot reach the server; is `baton up` running? {0}")]
+    Unreachable(Box<ureq::Transport>),
+    #[error("{}", printable(.0))]
+    Refused(String),
+    #[error("the reply was cut off")]
+    CutOff,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Remote {
+    pub fn root(&self) -> String {
+        let url = self.url.clone().unwrap_or_else(|| format!("http://127.0.0.1:{}", self.port));
+        url.trim_end_matches('/').trim_end_matches("/v1").into()
+    }
+
+    pub fn get(&self, path: &str) -> Result<Value, Error> {
+        Ok(self.request("GET", path).call().map_err(refusal)?.into_json()?)
+    }
+
+    /// Sends a chat that asks for a stream, and gives each of its events to `hear`.
+    pub fn chat(
+        &self,
+        body: &Value,
+        mut hear: impl FnMut(&Value) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        const LARGEST_REPLY_BYTES: u64 = 1 << 30;
+        let reply =
+            self.request("POST", "/v1/chat/completions").send_json(body).map_err(refusal)?;
+        for line in BufReader::new(io::Read::take(reply.into_reader(), LARGEST_REPLY_BYTES)).lines()
+        {
+            let line = line?;
+            let event: Value = match line.strip_prefix("data:").map(str::trim) {
+                None => continue,
+                Some("[DONE]") => return Ok(()),
+                Some(data) => serde_json::from_str(data).map_err(io::Error::from)?,
+            };
+            match &event["error"] {
+                Value::Null => hear(&event)?,
+                error => {
+                    return Err(Error::Refused(
+                        error["message"].as_str().map_or_else(|| error.to_string(), String::from),
+                    ));
+                }
+            }
+        }
+        Err(Error::CutOff)
+    }
+
+    fn request(&self, method: &str, path: &str) -> ureq::Request {
+        let agent =
+            ureq::builder().timeout_read(Duration::from_secs(self.timeout_seconds.into())).build();
+        let request = agent.request(method, &format!("{}{path}", self.root()));
+        self.api_key
+            .iter()
+            .fold(request, |request, key| request.set("authorization", &format!("Bearer {key}")))
+    }
+}
+
+fn refusal(error: ureq::Error) -> Error {
+    match error {
+        ureq::Error::Transport(transport) => Error::Unreachable(transport.into()),
+        ureq::Error::Status(status, response) => {
+            let body: Value = response.into_json().unwrap_or_default();
+            let message = body["error"]["message"].as_str().unwrap_or("no reason was given");
+            Error::Refused(format!("the server answered {status}: {message}"))
+        }
+    }
+}

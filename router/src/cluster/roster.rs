@@ -1,0 +1,131 @@
+//! Who the workers are: those that the settings name, directly or through DNS, and those that an
+//! administrator adds.
+
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
+
+use baton_proto::{Credentials, Role};
+use parking_lot::Mutex;
+use tokio::{net::lookup_host, sync::watch, time::timeout};
+
+use super::Member;
+
+const MOST_MEMBERS: usize = 1024;
+const RESOLVE_EVERY: Duration = Duration::from_secs(2);
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Roster {
+    members: Mutex<Arc<[Arc<Member>]>>,
+    /// Marked whenever a member has been probed.
+    pub probed: watch::Sender<()>,
+    credentials: Credentials,
+    model_digest: String,
+}
+
+impl Roster {
+    pub fn new(credentials: Credentials, model_digest: String) -> Arc<Self> {
+        Arc::new(Self {
+            members: Mutex::default(),
+            probed: watch::Sender::new(()),
+            credentials,
+            model_digest,
+        })
+    }
+
+    pub fn members(&self) -> Arc<[Arc<Member>]> {
+        self.members.lock().clone()
+    }
+
+    /// One that is there already stays as it is.
+    pub fn add(&self, role: Role, address: &str) -> Result<Arc<Member>, String> {
+        let mut members = self.members.lock();
+        match members.iter().find(|member| member.address == address) {
+            Some(known) if known.role == role => return Ok(known.clone()),
+            Some(known) => {
+                return Err(format!("{address} is listed as a {} worker", known.role.name()));
+            }
+            None if members.len() >= MOST_MEMBERS => {
+                return Err(format!("a router takes at most {MOST_MEMBERS} workers"));
+            }
+            None => {}
+        }
+        let member = Arc::new(Member::new(role, address, &self.credentials, &self.model_digest)?);
+        tokio::spawn(member.clone().keep_probing(self.probed.clone()));
+        *members = members.iter().chain([&member]).cloned().collect();
+        Ok(member)
+    }
+
+    pub fn remove(&self, address: &str) {
+        let mut members = self.members.lock();
+        let (gone, kept): (Vec<_>, Vec<_>) =
+            members.iter().cloned().partition(|member| member.address == address);
+        *members = kept.into();
+        for member in gone {
+            tracing::info!("{} worker {} is no longer used", member.role.name(), member.id());
+            member.remove();
+        }
+    }
+
+    /// Adds the worker at `address`, or if that is a name, those that it stands for from now on.
+    pub async fn follow(self: &Arc<Self>, role: Role, address: &str) -> Result<(), String> {
+        if address.parse::<SocketAddr>().is_ok() {
+            return self.add(role, address).map(drop);
+        }
+        baton_proto::connect(address, &self.credentials)
+            .map_err(|error| error.message().to_owned())?;
+        let (roster, name, mut listed) = (self.clone(), address.to_owned(), BTreeSet::new());
+        if let Err(error) = roster.resolve(role, &name, &mut listed).await {
+            tracing::warn!(name, error, "a name of workers has no address yet");
+        }
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(RESOLVE_EVERY).await;
+                let _ = roster.resolve(role, &name, &mut listed).await;
+            }
+        });
+        Ok(())
+    }
+
+    /// Acts only on changes to the answer, so a worker that an administrator removed stays out.
+    async fn resolve(
+        &self,
+        role: Role,
+        name: &str,
+        listed: &mut BTreeSet<String>,
+    ) -> Result<(), String> {
+        let answer = timeout(RESOLVE_TIMEOUT, lookup_host(name))
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
+        let (now, result) = match answer.map(Vec::from_iter) {
+            Ok(found) => {
+                // A host with both kinds of address is one worker.
+                let wants_v4 = found.iter().any(SocketAddr::is_ipv4);
+                (
+                    found
+                        .iter()
+                        .filter(|own| own.is_ipv4() == wants_v4)
+                        .map(SocketAddr::to_string)
+                        .collect(),
+                    Ok(()),
+                )
+            }
+            // The name may have gone, or only its server. Workers that still answer are kept.
+            Err(error) => {
+                let silent = |address: &String| {
+                    self.members()
+                        .iter()
+                        .any(|m| m.address == *address && !m.health().state.answers())
+                };
+                (
+                    BTreeSet::from_iter(listed.iter().filter(|address| !silent(address)).cloned()),
+                    Err(error.to_string()),
+                )
+            }
+        };
+        listed.difference(&now).for_each(|address| self.remove(address));
+        for refusal in now.difference(listed).filter_map(|address| self.add(role, address).err()) {
+            tracing::warn!(name, "{refusal}");
+        }
+        *listed = now;
+        result
+    }
+}

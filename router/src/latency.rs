@@ -1,0 +1,103 @@
+//! The latencies of the last few minutes, for the status page.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+const SLOT_SECONDS: u64 = 5;
+const SLOTS: u64 = 60;
+/// Four to each doubling from 10 µs, which reaches past ten minutes.
+const BUCKETS: usize = 104;
+const LEAST_SECONDS: f64 = 1e-5;
+
+#[derive(Clone, Copy)]
+pub enum Latency {
+    FirstToken,
+    TokenGap,
+}
+
+pub struct History {
+    began: Instant,
+    slots: Mutex<VecDeque<(u64, [[u32; BUCKETS]; 2])>>,
+}
+
+/// One stretch of time in which there was a token.
+#[derive(Serialize)]
+pub struct Point {
+    pub seconds_ago: u64,
+    pub count: u32,
+    pub p50_ms: f64,
+    pub p99_ms: f64,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self { began: Instant::now(), slots: Mutex::default() }
+    }
+}
+
+impl History {
+    fn slot(&self) -> u64 {
+        self.began.elapsed().as_secs() / SLOT_SECONDS
+    }
+
+    pub fn record(&self, kind: Latency, latency: Duration) {
+        let bucket = (4.0 * (latency.as_secs_f64() / LEAST_SECONDS).log2()).round() as usize;
+        let (mut slots, now) = (self.slots.lock(), self.slot());
+        if slots.front().is_none_or(|slot| slot.0 != now) {
+            slots.push_front((now, [[0; BUCKETS]; 2]));
+            slots.truncate(SLOTS as usize);
+        }
+        slots[0].1[kind as usize][bucket.min(BUCKETS - 1)] += 1;
+    }
+
+    /// The latest first.
+    pub fn points(&self, kind: Latency) -> Vec<Point> {
+        let (slots, now) = (self.slots.lock(), self.slot());
+        let point = |(slot, counts): &(u64, [[u32; BUCKETS]; 2])| {
+            let (counts, mut sum) = (counts[kind as usize], 0);
+            let through = counts.map(|count| {
+                sum += count;
+                sum
+            });
+            let quantile = |share: f64| {
+                let bucket =
+                    through.partition_point(|&below| f64::from(below) < share * f64::from(sum));
+                1e3 * LEAST_SECONDS * (bucket as f64 / 4.0).exp2()
+            };
+            Point {
+                seconds_ago: (now - slot) * SLOT_SECONDS,
+                count: sum,
+                p50_ms: quantile(0.5),
+                p99_ms: quantile(0.99),
+            }
+        };
+        slots
+            .iter()
+            .filter(|slot| now - slot.0 < SLOTS)
+            .map(point)
+            .filter(|point| point.count > 0)
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantiles_are_within_a_tenth() {
+        let history = History::default();
+        (1..=100).for_each(|ms| history.record(Latency::TokenGap, Duration::from_millis(ms)));
+        let [Point { count: 100, p50_ms, p99_ms, .. }] = history.points(Latency::TokenGap)[..]
+        else {
+            panic!()
+        };
+        assert!((p50_ms / 50.0 - 1.0).abs() < 0.1 && (p99_ms / 99.0 - 1.0).abs() < 0.1);
+        assert!(history.points(Latency::FirstToken).is_empty());
+    }
+}

@@ -1,0 +1,234 @@
+//! What an operator does to a running cluster, and sees of it.
+
+use std::{fs, net::TcpListener, process::Output as Ran};
+
+use baton_tests::*;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+fn printed(ran: &Ran) -> String {
+    String::from_utf8_lossy(&ran.stdout).into()
+}
+
+/// The worker that is running a reply.
+fn busy(fleet: &Fleet) -> String {
+    let is_busy = |worker: &Value| worker["state"] == "ready" && worker["pages"]["in_use"] != 0;
+    let mut found = None;
+    eventually("a worker was busy", || {
+        found = fleet.workers().into_iter().find(is_busy);
+        found.is_some()
+    });
+    found.unwrap()["id"].as_str().unwrap().into()
+}
+
+/// Each action must move the reply, which is far too long to end meanwhile.
+#[test]
+fn a_reply_keeps_its_bits_as_its_workers_are_drained_added_removed_and_stopped() {
+    let (model, flags) = (fixture(TINY_V4), "--prefill 0 --threads 1");
+    let mut fleet = Fleet::plan(&model, &["decode-a", "decode-b"], flags);
+    ["decode-a", "decode-b"]
+        .iter()
+        .for_each(|worker| fleet.start(worker, "--drain-seconds 170", &[]));
+    eventually("all were ready", || fleet.is_healthy());
+    let mut events =
+        fleet.stream("/v1/completions", &Output::request(&prompt(0, 9), 60_000, Some(1)));
+    let mut reply = Output::default();
+    let mut read_until_moved = |fleet: &Fleet, times: usize| {
+        while fleet.metric("baton_handovers_total", "") < times as f64 {
+            reply = events
+                .by_ref()
+                .take(50)
+                .fold(std::mem::take(&mut reply), |sum, event| sum.with(&event));
+        }
+    };
+
+    let first = busy(&fleet);
+    assert_eq!(fleet.post(&format!("/workers/{first}/drain"), &json!({}))["state"], "draining");
+    read_until_moved(&fleet, 1);
+    let second = busy(&fleet);
+
+    let address = fleet.plan_another("decode-c");
+    assert_eq!(fleet.try_post("/workers", &json!({"role": "decode", "address": address})).0, 201);
+    assert!(fleet.is_healthy());
+    fleet.start("decode-c", "--drain-seconds 170", &[]);
+    ureq::delete(&format!("{}/workers/{second}", fleet.url)).call().unwrap();
+    read_until_moved(&fleet, 2);
+    assert_eq!((busy(&fleet), fleet.workers().len()), ("decode-c".into(), 2));
+
+    assert_eq!(fleet.post(&format!("/workers/{first}/resume"), &json!({}))["state"], "ready");
+    fleet.signal("decode-c", Signal::TERM);
+    read_until_moved(&fleet, 3);
+    assert!(fleet.terminate("decode-c").success());
+    assert_eq!(fleet.metric("baton_failovers_total", ""), 0.);
+
+    let reply = events.take(400).fold(reply, |sum, event| sum.with(&event));
+    let undisturbed = Output::request(&prompt(0, 9), reply.tokens.len(), Some(1));
+    assert!(Cluster::up(&model, flags).complete(&undisturbed) == reply);
+}
+
+#[test]
+fn the_only_worker_finishes_its_replies_before_it_stops() {
+    let mut fleet = Fleet::plan(&fixture(AGENT), &["decode"], "--prefill 0");
+    fleet.start("decode", "--drain-seconds 170", &[]);
+    eventually("it was ready", || fleet.is_healthy());
+    let mut events = fleet.stream("/v1/completions", &Output::request(&prompt(0, 9), 1500, None));
+    events.next().unwrap();
+    fleet.signal("decode", Signal::TERM);
+    assert_eq!(events.count(), 1499);
+    assert!(fleet.terminate("decode").success());
+}
+
+#[test]
+fn routes_that_change_the_cluster_need_the_right_key_and_a_sound_body() {
+    let mut cluster = Cluster::up(&fixture(AGENT), "--api-key user --admin-key boss");
+    let status = |cluster: &Cluster, path: &str, body: Value| cluster.try_post(path, &body).0;
+    cluster.client.key = Some("user".into());
+    assert!(!cluster.get("/server_info").to_string().contains("boss"));
+    for path in ["/workers", "/workers/decode-0/drain", "/log_level", "/flush_cache"] {
+        assert_eq!(status(&cluster, path, json!({})), 401);
+    }
+    cluster.client.key = Some("boss".into());
+    assert_eq!(status(&cluster, "/workers/nobody/drain", json!({})), 404);
+    for (path, body) in [
+        ("/workers", json!({"role": "cook", "address": "127.0.0.1:1"})),
+        ("/workers", json!({"role": "decode", "address": "no port"})),
+        ("/log_level", json!({"level": "loud"})),
+        ("/log_level", json!([])),
+    ] {
+        assert_eq!(status(&cluster, path, body), 400);
+    }
+
+    let open = Cluster::up(&fixture(AGENT), "--prefill 0");
+    let from_a_page =
+        ureq::post(&format!("{}/flush_cache", open.url)).set("origin", "http://example.test");
+    assert!(matches!(from_a_page.call(), Err(ureq::Error::Status(403, _))));
+}
+
+#[test]
+fn a_request_has_one_id_in_the_json_logs_of_all_three_processes_whose_level_can_change() {
+    let mut fleet =
+        Fleet::plan(&fixture(AGENT), &["prefill", "decode"], "--log-format json --log-level error");
+    ["prefill", "decode"].iter().for_each(|worker| fleet.start(worker, "", &[]));
+    eventually("all were ready", || fleet.is_healthy());
+    let logged = |id: &str| {
+        let request = ureq::post(&format!("{}/v1/completions", fleet.url)).set("x-request-id", id);
+        request.send_json(Output::request(&prompt(0, 20), 1, None)).unwrap();
+        ["router", "prefill", "decode"].map(|name| {
+            let log = fleet.log(name);
+            let lines =
+                log.lines().skip(1).map(|line| serde_json::from_str::<Value>(line).unwrap());
+            lines.filter(|line| line["request_id"] == id).count()
+        })
+    };
+    assert_eq!(logged("quiet"), [0; 3]);
+    fleet.post("/log_level", &json!({"level": "info", "worker": "decode"}));
+    assert_eq!(logged("one"), [0, 0, 1]);
+    fleet.post("/log_level", &json!({"level": "info"}));
+    assert_eq!(logged("all"), [1; 3]);
+    assert_eq!(
+        fleet.get("/server_info")["workers"][0]["settings"]["log-level"],
+        json!({"value": "info", "source": "api"})
+    );
+}
+
+#[test]
+fn the_page_and_the_status_command_show_the_cluster_and_a_name_stays_text() {
+    let mut cluster = Cluster::up(&fixture(AGENT), "--api-key k --served-model-name <script>m");
+    assert_eq!(cluster.send("/", None).status(), 401);
+    cluster.client.key = Some("k".into());
+    cluster.complete(&Output::request(&prompt(0, 20), 4, None));
+    // `any:k`
+    let page = ureq::get(&cluster.url)
+        .set("authorization", "Basic YW55Oms=")
+        .call()
+        .unwrap()
+        .into_string()
+        .unwrap();
+    assert!(page.contains("&lt;script&gt;m") && !page.contains("<script"), "{page}");
+    assert!(page.contains("1 verified") && page.matches("<polyline").count() == 4, "{page}");
+
+    let ran =
+        program("baton").args(["status", "--api-key=k", "--url", &cluster.url]).output().unwrap();
+    let text = printed(&ran);
+    assert!(
+        ran.status.success()
+            && text.matches(" ready ").count() == 2
+            && text.contains("4 tokens generated"),
+        "{text}"
+    );
+}
+
+#[test]
+fn the_doctor_says_what_is_wrong_and_how_to_mend_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let doctor = |flags: &str, variable: (&str, &str)| {
+        let mut command = program("baton");
+        command
+            .args(["doctor", "--port=0", "--model", &fixture(AGENT), "--state-dir"])
+            .arg(folder.path());
+        command.args(flags.split_whitespace()).envs([variable]).output().unwrap()
+    };
+    let well = doctor("", ("BATON_PROT", "1"));
+    assert!(
+        well.status.success()
+            && printed(&well).contains("nearest is BATON_PORT")
+            && printed(&well).contains("tcp/lo")
+    );
+
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    for (flags, variable, subject) in [
+        (&*format!("--port={}", taken.local_addr().unwrap().port()), ("A", ""), "ports"),
+        ("--model /no/such/model", ("A", ""), "model"),
+        ("--tp 3", ("A", ""), "model"),
+        ("--cache-tokens 9000000000 --decode 64", ("A", ""), "memory"),
+        ("--tls-cert /no/such.pem", ("A", ""), "config"),
+        ("--state-dir /dev/null/state", ("A", ""), "state"),
+        ("--device cuda", ("CUDA_VISIBLE_DEVICES", ""), "driver"),
+        ("", ("UCX_TLS", "carrier_pigeon"), "ucx"),
+    ] {
+        let ran = doctor(flags, variable);
+        let text = printed(&ran);
+        assert!(
+            !ran.status.success()
+                && text.contains(&format!("FAIL {subject}"))
+                && text.contains("to mend it"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn the_docs_list_every_setting_metric_and_alert_and_the_examples_are_valid() {
+    let (folder, read) = (tempfile::tempdir().unwrap(), |path: &str| {
+        fs::read_to_string(format!("{ROOT}/{path}")).unwrap()
+    });
+    assert!(program("baton").arg("manuals").arg(folder.path()).status().unwrap().success());
+    for (table, page) in
+        [("settings.md", "docs/configuration.md"), ("metrics.md", "docs/operations.md")]
+    {
+        let table = fs::read_to_string(folder.path().join(table)).unwrap();
+        assert!(
+            read(page).contains(&format!("--- |\n{table}\n")),
+            "{page} must have this table:\n{table}"
+        );
+    }
+    let (alerts, manual) = (read("deploy/monitoring/alerts.yml"), read("docs/operations.md"));
+    for alert in alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
+        assert!(
+            manual.contains(&format!("| `{alert}` |"))
+                && read("deploy/monitoring/alerts.test.yml").contains(alert),
+            "{alert}"
+        );
+    }
+    for example in fs::read_dir(format!("{ROOT}/deploy/examples")).unwrap() {
+        let mut command = program("baton-router");
+        command.arg("--config").arg(example.unwrap().path().join("baton.toml"));
+        // The file has been accepted by the time that this is refused.
+        assert!(
+            complaint(command.args(["--host=127.0.0.1", "--port=0", "--model=/no/such/model"]))
+                .contains("/no/such/model")
+        );
+    }
+}
