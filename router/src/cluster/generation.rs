@@ -113,11 +113,12 @@ impl Generation {
             }
         };
         tokio::select! {
+            // A worker that is ahead of its client always has a token ready.
             biased;
+            () = self.cluster.relief(decode) => Ok(None),
             reply = decode.while_up(replies.message()) => {
                 reply?.map(Some).ok_or_else(|| Status::unavailable("the reply ended early"))
             }
-            () = self.cluster.relief(decode) => Ok(None),
         }
     }
 
