@@ -35,7 +35,9 @@ mount -t cgroup2 cgroup2 "$root/sys/fs/cgroup"
 for folder in dev run tmp; do mount -t tmpfs -o mode=755 tmpfs "$root/$folder"; done
 chmod 1777 "$root/tmp"
 for device in null zero full random urandom tty; do cp -a "/dev/$device" "$root/dev"; done
-mkdir "$root/work-of-test" "$root/srv/model"
+mkdir "$root"/{work-of-test,srv/model,dev/pts}
+mount -t devpts -o newinstance devpts "$root/dev/pts"
+ln -s pts/ptmx "$root/dev/ptmx"
 mount --bind "$work" "$root/work-of-test"
 cp "$here"/../../tests/fixtures/models/dsv4-tiny-agent/* "$root/srv/model"
 cp "$here/check.sh" "$root/srv"
