@@ -118,7 +118,7 @@ void run_block(u32 shared_bytes) {
     for (u32 warp = 0; warp < warps; ++warp) {
       ended += run_warp(32 * (backwards ? warps - 1 - warp : warp)) == Stop::End;
     }
-    if (ended % warps != 0 && !fault) fault = "some warps skipped a barrier";
+    if (ended != 0 && ended != warps && !fault) fault = "some warps skipped a barrier";
   }
   for (u32 at = shared_bytes; at < shared_bytes + 64; ++at) {
     if (shared[at] != 0xFF) fault = "it wrote past its shared memory";

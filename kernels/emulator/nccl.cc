@@ -50,7 +50,7 @@ void gather(const Communicator& own, const char* from, char* to, size_t bytes, L
 }  // namespace
 
 extern "C" int ncclCommInitAll(void** communicators, int ranks, const int* devices) {
-  const auto group = std::make_shared<Group>(ranks);
+  const auto group = std::make_shared<Group>(Group{size_t(ranks)});
   for (int rank = 0; rank < ranks; ++rank) {
     if (std::count(devices, devices + ranks, devices[rank]) > 1) return INVALID_ARGUMENT;
     CUcontext card = nullptr;
