@@ -36,8 +36,9 @@ pub struct Router {
     places: Arc<()>,
     /// One for each byte of the bodies that may be held.
     body_budget: Arc<Semaphore>,
-    /// One for each thread that may be parsing or tokenizing a large body.
-    preparers: Arc<Semaphore>,
+    /// One for each thread that may be parsing or tokenizing a small body, and a large one. Threads
+    /// must be few, since the tokenizer keeps megabytes of words on each.
+    preparers: [Arc<Semaphore>; 2],
 }
 
 fn main() -> ExitCode {
@@ -72,7 +73,7 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
         let cluster = Cluster::watch(&settings, folder.digest()?).await?;
         tokio::spawn(announce(cluster.clone(), settings.supervisor.is_some()));
         let (places, latencies) = Default::default();
-        let preparers = Arc::new(Semaphore::new(threads.max(2)));
+        let preparers = [(); 2].map(|()| Arc::new(Semaphore::new(threads.max(2))));
         tokio::spawn(metrics.clone().keep_up());
         let body_budget = Arc::new(Semaphore::new(api::BODY_BUDGET));
         let router =

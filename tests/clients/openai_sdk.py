@@ -23,7 +23,10 @@ assert events[0].choices[0].delta.role == "assistant"
 
 whole = client.chat.completions.create(**question, logprobs=True, top_logprobs=2)
 assert whole.choices[0].message.content == text
-assert whole.usage == events[-1].usage
+cold, warm = events[-1].usage, whole.usage
+assert (warm.prompt_tokens, warm.total_tokens) == (cold.prompt_tokens, cold.total_tokens)
+cached = [usage.prompt_tokens_details.cached_tokens for usage in (cold, warm)]
+assert cached == [0, (warm.prompt_tokens - 1) // 16 * 16], cached
 assert [len(token.top_logprobs) for token in whole.choices[0].logprobs.content] == [2] * 8
 assert whole._request_id
 

@@ -96,10 +96,8 @@ impl Admitted {
         prepare: fn(&Router, &Value) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
         let (router, body) = (self.router.clone(), std::mem::take(&mut self.body));
-        let turn = match body.bytes.len() {
-            ..SMALL_BODY => None,
-            _ => router.preparers.clone().acquire_owned().await.ok(),
-        };
+        let lane = &router.preparers[usize::from(body.bytes.len() >= SMALL_BODY)];
+        let turn = lane.clone().acquire_owned().await.ok();
         let prepared = tokio::task::spawn_blocking(move || {
             let (_held, body) = ((turn, body.share), parse(body.bytes)?);
             check_model(&router, &body)?;

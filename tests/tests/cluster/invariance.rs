@@ -12,13 +12,15 @@ fn requests(lengths: impl IntoIterator<Item = usize>, tokens: usize) -> Vec<Valu
 
 #[test]
 fn smollm2_gives_the_same_bits_in_any_company_chunking_or_topology() {
-    let requests = requests([15, 16, 17, 18, 66, 33].into_iter().chain(1..=26), 20);
+    // No two of the first six can finish together in a pool of 112 tokens.
+    let requests = requests([15, 16, 17, 18, 66, 33].into_iter().chain(1..=26), 36);
     let (watched, crowd) = (&requests[..6], &requests[..]);
     let cluster = Cluster::up(SMOLLM2, "--threads 2");
     let alone: Vec<_> = watched.iter().map(|request| cluster.complete(request)).collect();
     assert_eq!(at_once(crowd, |request| cluster.complete(&Output::cold(request)))[..6], alone);
 
-    for flags in ["--threads 1 --chunk-tokens 7", "--prefill 0 --chunk-tokens 33 --cache-tokens 96"]
+    for flags in
+        ["--threads 1 --chunk-tokens 7", "--prefill 0 --chunk-tokens 33 --cache-tokens 112"]
     {
         let cluster = Cluster::up(SMOLLM2, flags);
         assert_eq!(at_once(watched, |request| cluster.complete(request)), alone, "{flags}");
