@@ -61,7 +61,8 @@ impl Arguments {
     /// of the cache.
     fn tokens_that_fit(&self, model: &Inspection) -> Option<u64> {
         let weights = model.formats.values().sum::<u64>() as f64 / f64::from(self.cards);
-        let state = total(&model.per_request) * f64::from(self.max_running);
+        // By default there are two snapshots for each request, as large as its own state.
+        let state = 3.0 * total(&model.per_request) * f64::from(self.max_running);
         let free = f64::from(self.card_gb) * GIB * (1.0 - HEADROOM) - weights - state;
         (free > 0.0).then(|| (free / total(&model.per_token).max(1.0)) as u64)
     }
