@@ -4,7 +4,8 @@ VENV := $(TARGET)/venv
 # DeepSeek's published prompt vectors are not ours to ship. They are checked if they are there.
 DSV4_VECTORS ?= ../shared/fixtures/dsv4-encoding
 
-.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-caching
+.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-caching \
+	bench-speculation
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -66,6 +67,9 @@ bench-transfer: build
 bench-caching: build
 	python3 bench/caching.py
 	cargo test --locked --release -p baton-router -- --ignored --nocapture time_to_place
+
+bench-speculation: build
+	python3 bench/speculation.py
 
 bench-context: build
 	python3 bench/context.py

@@ -31,6 +31,8 @@ pub struct Options {
     /// The most requests that hold pages at once.
     pub max_running: usize,
     pub max_queued: usize,
+    /// Whether steps check guesses that are quoted from the context. It changes no token.
+    pub speculates: bool,
     /// How many snapshots of a request's state the device keeps. At least 2.
     pub snapshots: usize,
     /// How long a job may wait for pages.
@@ -51,6 +53,7 @@ impl Options {
             chunk_tokens: 256,
             max_running: 1,
             max_queued: 0,
+            speculates: false,
             snapshots: 2,
             queue_timeout: Duration::MAX,
             blank_byte: 0xFF,

@@ -59,12 +59,13 @@ impl Sampling {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Seen {
     anywhere: bool,
     in_reply: u32,
 }
 
+#[derive(Clone)]
 pub struct Sampler {
     sampling: Sampling,
     /// Only the tokens whose logits will change.

@@ -54,7 +54,12 @@ impl Batch {
 
     /// Asks for the logits that follow the token pushed last.
     pub fn want_logits(&mut self) {
-        self.outputs.extend(self.rows.len().checked_sub(1));
+        self.want_logits_after_last(1);
+    }
+
+    /// Asks for those that follow each of the last `count` tokens.
+    pub fn want_logits_after_last(&mut self, count: usize) {
+        self.outputs.extend(self.rows.len().saturating_sub(count)..self.rows.len());
     }
 
     pub fn wants_logits(&self) -> bool {

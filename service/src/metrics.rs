@@ -21,6 +21,8 @@ pub const METRICS: &[(&str, &str)] = &[
     ("cached_prompt_tokens_total", "Prompt tokens that no worker had to compute"),
     ("checksum_failures_total", "Parts of rooms that arrived damaged"),
     ("computed_tokens_total", "Tokens that went through the model"),
+    ("draft_tokens_accepted_total", "Guessed tokens that were right"),
+    ("draft_tokens_total", "Tokens that speculation guessed"),
     ("failovers_total", "Replies that moved because their worker failed"),
     ("fences_total", "Abandoned rooms whose sender had to be cut off"),
     ("generated_tokens_total", "Tokens sent to clients"),

@@ -198,9 +198,9 @@ pub struct Settings {
     #[arg(long, value_enum, value_name = "POLICY", default_value_t = Placement::CacheAware)]
     pub placement: Placement,
 
-    /// How tokens are drafted. This build drafts none
-    #[arg(long, value_name = "DRAFTER", default_value = "off", value_parser = ["off"])]
-    pub speculate: String,
+    /// How replies are guessed ahead, which changes no token
+    #[arg(long, value_name = "DRAFTER", default_value = "off")]
+    pub speculate: Speculate,
 
     /// Holds the audit log and the disk cache [default: $XDG_STATE_HOME/baton, or ~/.local/state/baton]
     #[arg(long, value_name = "FOLDER")]

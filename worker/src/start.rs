@@ -13,7 +13,7 @@ use baton_engine::{Blueprint, CacheDtype, Engine, LoadError, Options, Surroundin
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
     Dtype, Files, GpuDirect, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
-    TlsError, systemd,
+    Speculate, TlsError, systemd,
 };
 use baton_transfer::{Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station};
 
@@ -157,6 +157,7 @@ pub fn options(settings: &Settings) -> Result<Options, StartError> {
         chunk_tokens: settings.chunk_tokens as usize,
         max_running: settings.max_running.into(),
         max_queued: settings.max_queued.into(),
+        speculates: settings.speculate == Speculate::Ngram,
         snapshots: settings.cache_snapshots().into(),
         queue_timeout: Duration::from_secs(settings.queue_seconds.into()),
         blank_byte: if settings.poison_pages { 0xFF } else { 0 },
@@ -167,6 +168,8 @@ fn expect_rare_events(metrics: &Metrics, role: Role) {
     metrics.expect("baton_cache_damage_total", Some(("tier", &["device", "host", "disk"])));
     metrics.expect("baton_cache_unwritten_total", Some(("tier", &["host", "disk"])));
     metrics.expect("baton_cache_hit_tokens_total", Some(("tier", &["device", "host", "disk"])));
+    metrics.expect("baton_draft_tokens_total", None);
+    metrics.expect("baton_draft_tokens_accepted_total", None);
     metrics.expect("baton_preemptions_total", None);
     if role == Role::Decode {
         metrics

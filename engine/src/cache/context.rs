@@ -23,6 +23,8 @@ pub struct Context {
     spare: Option<Block>,
     prompt_snapshot: Option<Sealed>,
     reply_snapshot: Latest,
+    /// The state from before a step that may be taken back.
+    backup: Option<Block>,
 }
 
 /// The snapshot at a reply's last whole page. It is cached only when no later one will replace it.
@@ -69,6 +71,7 @@ impl Context {
             promise,
             spare: snapshot,
             reply_snapshot: Latest(None),
+            backup: None,
         }
     }
 
@@ -108,6 +111,25 @@ impl Context {
         true
     }
 
+    /// Like [`prepare`](Self::prepare), for a step that may end in [`roll_back`](Self::roll_back).
+    pub fn prepare_to_try(&mut self, more: usize) -> bool {
+        let is_prepared = self.prepare(more);
+        if !is_prepared || !self.pool().layout().has_state() {
+            return is_prepared;
+        }
+        self.backup = self.pool().take(Kind::Snapshot, self.sealed.len());
+        self.backup.as_ref().inspect(|backup| self.state.copy_to(backup)).is_some()
+    }
+
+    /// Ends a step that went wrong after `tokens`. A page's later rows are never read before they are
+    /// written again, but a state has moved on, so with one the whole step is taken back.
+    pub fn roll_back(&mut self, tokens: &[u32]) {
+        match self.backup.take() {
+            Some(backup) => backup.copy_to(&self.state),
+            None => self.commit(tokens),
+        }
+    }
+
     /// Which copy of the per-request state is this sequence's.
     pub fn slot(&self) -> u32 {
         self.state.id
@@ -120,7 +142,7 @@ impl Context {
     /// Counts all of `tokens`, from the sequence's first, as written. It caches the pages that
     /// this fills, and takes the snapshot that is due.
     pub fn commit(&mut self, tokens: &[u32]) {
-        self.tokens = tokens.len();
+        (self.tokens, self.backup) = (tokens.len(), None);
         let page_tokens = self.pool().layout().page_tokens();
         let filled = self.tokens / page_tokens - self.sealed.len();
         if filled == 0 {

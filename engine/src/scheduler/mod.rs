@@ -1,9 +1,11 @@
 //! Decides what each step computes. It does no I/O and reads no clock.
 //!
-//! Jobs are served oldest first. A reply takes pages as it grows, and when there are none the
-//! youngest job gives up its own and computes them again later, to the same bits. Every job fits
-//! in the pool alone and the oldest never yields to a younger one, so there is always progress.
+//! Jobs are served oldest first, but half of each chunk is for the prompt that is nearest its end.
+//! A reply takes pages as it grows, and when there are none the youngest job gives up its own and
+//! computes them again later, to the same bits. Every job fits in the pool alone and the oldest
+//! never yields to a younger one, so there is always progress. Drafts get only what is left over.
 
+mod drafter;
 mod queue;
 mod sequence;
 #[cfg(test)]
@@ -37,12 +39,14 @@ pub struct Step {
 struct Member {
     age: u64,
     fed: usize,
-    draws: bool,
+    draws: usize,
 }
 
 pub struct Scheduler {
     page_tokens: usize,
     chunk_tokens: usize,
+    /// Drafts may bring a step's draws up to this many.
+    most_draws: usize,
     waiting: Queue,
     /// By order of arrival.
     running: BTreeMap<u64, Sequence>,
@@ -52,7 +56,18 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(pool: PagePool, chunk_tokens: usize, queue_timeout: Duration) -> Self {
         let (page_tokens, waiting) = (pool.layout().page_tokens(), Queue::new(pool, queue_timeout));
-        Self { page_tokens, chunk_tokens, waiting, running: BTreeMap::new(), arrivals: 0 }
+        Self {
+            page_tokens,
+            chunk_tokens,
+            most_draws: 0,
+            waiting,
+            running: BTreeMap::new(),
+            arrivals: 0,
+        }
+    }
+
+    pub fn drafting_up_to(self, most_draws: usize) -> Self {
+        Self { most_draws, ..self }
     }
 
     /// The tokens that are still to be computed or received, if nothing that waits is cached.
@@ -95,26 +110,40 @@ impl Scheduler {
         step.draws.clear();
         step.members.clear();
 
-        let mut budget = self.chunk_tokens;
-        let mut next = 0;
-        while let Some((&age, sequence)) = self.running.range(next..).next() {
-            next = age + 1;
-            // A reply's one token always rides along; only prompts share the chunk.
-            let uncached = sequence.uncached().len();
-            let fed =
-                if uncached == 1 { 1 } else { uncached.min(budget).min(sequence.step_limit()) };
-            if fed > 0 && !sequence.is_paused() && self.find_pages(age, fed, now) {
-                budget -= if uncached == 1 { 0 } else { fed };
-                step.add(age, &self.running[&age], fed);
-            }
+        let mut shares = self.shares();
+        shares.retain(|&age, &mut fed| fed > 0 && self.find_pages(age, fed, now));
+        let draws = self.most_draws.saturating_sub(shares.len());
+        let mut spare = draws.min(self.chunk_tokens.saturating_sub(shares.values().sum()));
+        for (age, fed) in shares {
+            let Some(sequence) = self.running.get_mut(&age) else { continue };
+            spare -= sequence.draft(spare);
+            step.add(age, sequence, fed);
         }
+    }
+
+    /// How many tokens each job may feed. A reply's one always rides along; prompts share the chunk.
+    fn shares(&self) -> BTreeMap<u64, usize> {
+        let ready = self.running.iter().filter(|(_, sequence)| !sequence.is_paused());
+        let (replies, prompts): (Vec<_>, Vec<_>) =
+            ready.partition(|(_, sequence)| sequence.uncached().len() == 1);
+        let mut shares = BTreeMap::from_iter(replies.into_iter().map(|(&age, _)| (age, 1)));
+        let shortest = prompts.iter().min_by_key(|(_, sequence)| sequence.uncached().len());
+        let turns = shortest.map(|job| (job, self.chunk_tokens / 2)).into_iter();
+        let mut budget = self.chunk_tokens;
+        for (&(&age, sequence), most) in turns.chain(prompts.iter().map(|job| (job, usize::MAX))) {
+            let share = shares.entry(age).or_default();
+            let wanted = sequence.uncached().len().min(sequence.step_limit()) - *share;
+            let more = wanted.min(most).min(budget);
+            (*share, budget) = (*share + more, budget - more);
+        }
+        shares
     }
 
     /// Takes the results of the step planned last, one for each of its draws.
     pub fn commit(&mut self, step: &Step, drawn: Vec<Result<Sampled, NotFinite>>, now: Instant) {
         let mut drawn = drawn.into_iter();
         for member in &step.members {
-            let drawn = if member.draws { drawn.next() } else { None };
+            let drawn = drawn.by_ref().take(member.draws).collect();
             let Some(sequence) = self.running.get_mut(&member.age) else { continue };
             sequence.since = now;
             if !sequence.advance(member.fed, drawn) {
@@ -157,17 +186,10 @@ impl Scheduler {
 impl Step {
     fn add(&mut self, age: u64, sequence: &Sequence, fed: usize) {
         let Some(context) = &sequence.context else { return };
-        self.batch.push(
-            &sequence.uncached()[..fed],
-            context.tokens(),
-            context.slot(),
-            context.page_table(),
-        );
-        let draw = sequence.draw_after(fed);
-        self.members.push(Member { age, fed, draws: draw.is_some() });
-        if let Some(draw) = draw {
-            self.batch.want_logits();
-            self.draws.push(draw);
-        }
+        let (tokens, draws) = sequence.feed(fed);
+        self.batch.push(&tokens, context.tokens(), context.slot(), context.page_table());
+        self.batch.want_logits_after_last(draws.len());
+        self.members.push(Member { age, fed, draws: draws.len() });
+        self.draws.extend(draws);
     }
 }

@@ -1,11 +1,12 @@
 //! One job, from the queue to its last result.
 
-use std::{sync::Arc, time::Instant};
+use std::{borrow::Cow, mem, sync::Arc, time::Instant};
 
 use baton_kernels::{Draw, NotFinite, Sampled};
 use baton_prefix::Key;
 use tokio::sync::mpsc;
 
+use super::drafter::Drafter;
 use crate::{
     Chunk, Constraint, Finish, Generation, JobError, Need, Purpose, Token, Updates, cache::Context,
     sampler::Sampler,
@@ -42,6 +43,9 @@ pub struct Sequence {
     pub(super) since: Instant,
     goal: Goal,
     guide: Option<Box<Guide>>,
+    drafter: Drafter,
+    /// Guesses at the next tokens, which the step under way feeds too.
+    draft: Vec<u32>,
 }
 
 struct Guide {
@@ -78,7 +82,8 @@ impl Sequence {
 
     fn new(tokens: Vec<u32>, need: Need, goal: Goal, since: Instant) -> Self {
         let need = Need { tokens: tokens.len(), purpose: Purpose::Compute, ..need };
-        Self { tokens, need, reused: None, context: None, since, goal, guide: None }
+        let (reused, context, guide, drafter, draft) = Default::default();
+        Self { tokens, need, reused, context, since, goal, guide, drafter, draft }
     }
 
     /// Gives it its pages, of which `reused` tokens were computed for others. It says whether the
@@ -134,53 +139,94 @@ impl Sequence {
         }
     }
 
-    /// The draw that follows a step of `fed` tokens, if it leaves none uncached.
-    pub(super) fn draw_after(&self, fed: usize) -> Option<Draw> {
-        match &self.goal {
-            Goal::Reply { sampler, .. } if fed == self.uncached().len() => {
-                let allowed = self.guide.as_ref().map(|guide| guide.allowed.clone());
-                Some(Draw { allowed, ..sampler.draw(self.len()) })
-            }
-            _ => None,
+    /// Adds at most `most` guesses to a reply's next step, and counts them. None can end the reply.
+    pub(super) fn draft(&mut self, most: usize) -> usize {
+        // A constraint cannot take a token back, so it cannot say what may follow a guess.
+        let may_draft = most > 0 && self.uncached().len() == 1 && self.guide.is_none();
+        let (true, Goal::Reply { stop_tokens, end, out, .. }, Some(context)) =
+            (may_draft, &self.goal, &mut self.context)
+        else {
+            return 0;
+        };
+        let most = most
+            .min(context.step_limit() - 1)
+            .min(end.saturating_sub(self.tokens.len() + 1))
+            .min(out.capacity().saturating_sub(2));
+        let guesses = self.drafter.draft(&self.tokens).take(most);
+        self.draft = guesses.take_while(|token| !stop_tokens.contains(token)).collect();
+        if !self.draft.is_empty() && !context.prepare_to_try(1 + self.draft.len()) {
+            self.draft.clear();
         }
+        self.draft.len()
     }
 
-    /// Takes the result of a step of `fed` tokens, and says whether the job goes on.
-    ///
-    /// A finished job's pages are given up before its reader can learn that it has finished.
-    pub(super) fn advance(
-        &mut self,
-        fed: usize,
-        drawn: Option<Result<Sampled, NotFinite>>,
-    ) -> bool {
+    /// The next `fed` tokens and the draft. If they leave none uncached, there is a draw before each
+    /// guess and one at the end, each as it would be in a step of its own.
+    pub(super) fn feed(&self, fed: usize) -> (Vec<u32>, Vec<Draw>) {
+        let mut draws = Vec::new();
+        if let Goal::Reply { sampler, .. } = &self.goal
+            && fed == self.uncached().len()
+        {
+            let allowed = self.guide.as_ref().map(|guide| guide.allowed.clone());
+            draws.push(Draw { allowed, ..sampler.draw(self.len()) });
+            let mut ahead = Cow::Borrowed(&**sampler);
+            for (&guess, position) in self.draft.iter().zip(self.len() + 1..) {
+                ahead.to_mut().observe(guess);
+                draws.push(ahead.draw(position));
+            }
+        }
+        ([&self.uncached()[..fed], &self.draft].concat(), draws)
+    }
+
+    /// Takes the results of a step of `fed` tokens and the draft, and says whether the job goes on.
+    pub(super) fn advance(&mut self, fed: usize, drawn: Vec<Result<Sampled, NotFinite>>) -> bool {
+        let (draft, mut drawn) = (mem::take(&mut self.draft), drawn.into_iter().peekable());
+        let mut accepted = 0;
+        while let Some(guess) = draft.get(accepted)
+            && let Some(Ok(right)) = drawn.next_if(|d| d.as_ref().is_ok_and(|d| d.token == *guess))
+        {
+            accepted += 1;
+            if !self.emit(right) {
+                return false;
+            }
+        }
+        if !draft.is_empty() {
+            self.drafter.learn(draft.len(), accepted);
+        }
         let Some(context) = &mut self.context else { return true };
-        context.commit(&self.tokens[..context.tokens() + fed]);
-        match (&mut self.goal, drawn) {
-            (Goal::Pages { .. }, _) | (_, None) => self.hand_over(),
-            (Goal::Reply { .. }, Some(Err(NotFinite))) => {
+        let right = &self.tokens[..context.tokens() + fed + accepted];
+        if accepted == draft.len() {
+            context.commit(right);
+        } else {
+            context.roll_back(right);
+        }
+        match drawn.next() {
+            None => self.hand_over(),
+            Some(Ok(sampled)) => self.emit(sampled),
+            Some(Err(NotFinite)) => {
                 self.fail(JobError::NotFinite(self.len() - 1));
                 false
             }
-            (Goal::Reply { sampler, stop_tokens, end, out }, Some(Ok(sampled))) => {
-                context.will_not_freeze();
-                sampler.observe(sampled.token);
-                self.tokens.push(sampled.token);
-                let finish = match stop_tokens.contains(&sampled.token) {
-                    true => Some(Finish::Stop),
-                    false => (self.tokens.len() >= *end).then_some(Finish::Length),
-                };
-                self.context.take_if(|_| finish.is_some());
-                let token = sampled.token;
-                out.try_send(Ok(Token {
-                    sampled,
-                    finish,
-                    reused_tokens: self.reused.replace(0).unwrap_or(0),
-                }))
-                .is_ok()
-                    && finish.is_none()
-                    && self.constrain(token)
-            }
         }
+    }
+
+    /// Adds a token to a reply, and says whether the job goes on.
+    ///
+    /// A finished job's pages are given up before its reader can learn that it has finished.
+    fn emit(&mut self, sampled: Sampled) -> bool {
+        let Goal::Reply { sampler, stop_tokens, end, out } = &mut self.goal else { return true };
+        let token = sampled.token;
+        self.context.iter_mut().for_each(Context::will_not_freeze);
+        sampler.observe(token);
+        self.tokens.push(token);
+        let finish = match stop_tokens.contains(&token) {
+            true => Some(Finish::Stop),
+            false => (self.tokens.len() >= *end).then_some(Finish::Length),
+        };
+        self.context.take_if(|_| finish.is_some());
+        let reused_tokens = self.reused.replace(0).unwrap_or(0);
+        let is_read = out.try_send(Ok(Token { sampled, finish, reused_tokens })).is_ok();
+        is_read && finish.is_none() && self.constrain(token)
     }
 
     /// Gives a prefill's reader what is new, and says whether the job goes on.

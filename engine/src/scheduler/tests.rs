@@ -82,6 +82,24 @@ fn a_long_prompt_goes_in_chunks_while_replies_continue() {
 }
 
 #[test]
+fn a_short_prompt_passes_a_long_one_which_keeps_half_of_each_chunk() {
+    let mut rig = Rig::new(100, 8);
+    let [mut long, mut short] = [rig.reply(33, 1), rig.reply(8, 1)];
+    let finished = [(); 6].map(|()| (rig.step(), drain(&mut long).len(), drain(&mut short).len()));
+    assert_eq!(finished, [(8, 0, 0), (8, 0, 1), (8, 0, 0), (8, 0, 0), (8, 0, 0), (1, 1, 0)]);
+}
+
+#[test]
+fn drafts_stop_at_a_page_s_end_and_a_wrong_one_is_fed_again() {
+    let mut rig = Rig::new(100, 8);
+    rig.scheduler.most_draws = 8;
+    let mut reply = rig.reply_to(vec![5, 6, 1, 1, 9, 0, 5, 6], 12);
+    // The first draft is 1, 9, 0, of which only the 1 is right. Three tokens then go in again.
+    assert_eq!(rig.settle(), [4, 4, 4, 3, 1, 4, 3]);
+    assert!(drain(&mut reply).into_iter().map(|t| t.unwrap().sampled.token).eq([1; 12]));
+}
+
+#[test]
 fn pages_are_taken_as_a_reply_grows() {
     let mut rig = Rig::new(100, 8);
     let _reply = rig.reply(3, 300);

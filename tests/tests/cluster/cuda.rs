@@ -154,6 +154,12 @@ fn what_the_cards_cannot_do_is_one_clear_line() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn speculation_changes_no_bit() {
+    crate::speculation::check(&fixture(AGENT), CUDA, 3, 36);
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn every_tier_gives_the_cold_bits_on_two_cards() {
     let scene = |tier| {
         Scene::new(&fixture(AGENT), 257, &format!("--device cuda --tp 2 --{tier}-cache-mb 64"))

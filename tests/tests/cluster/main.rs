@@ -23,4 +23,5 @@ mod placement;
 mod prompts;
 mod rooms;
 mod soak;
+mod speculation;
 mod tls;
