@@ -37,7 +37,7 @@ pub struct Router {
     /// One for each byte of the bodies that may be held.
     body_budget: Arc<Semaphore>,
     /// One for each thread that may be parsing or tokenizing a small body, and a large one. Threads
-    /// must be few, since the tokenizer keeps megabytes of words on each.
+    /// must be few, since the allocator keeps what each has used at its peak.
     preparers: [Arc<Semaphore>; 2],
 }
 

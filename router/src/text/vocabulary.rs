@@ -32,7 +32,10 @@ struct Piece {
 impl Vocabulary {
     pub fn parse(json: &str) -> Result<Self, Error> {
         let mut tokenizer = Tokenizer::from_bytes(json)?;
-        tokenizer.with_truncation(None)?.with_padding(None);
+        // The cache of words never evicts, and clients' text would grow it to 80 MB on each thread.
+        let mut model = tokenizer.get_model().clone();
+        model.resize_cache(0);
+        tokenizer.with_model(model).with_truncation(None)?.with_padding(None);
         let mut added: Vec<_> = tokenizer.get_added_tokens_decoder().into_iter().collect();
         added.sort_by_key(|(id, _)| *id);
 
