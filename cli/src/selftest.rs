@@ -14,7 +14,7 @@ use crate::Failure;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// What is tested. The CPU's vector kernels are compared with its portable ones
+    /// What is tested. The CPU's vector kernels are compared with its portable ones, as with --short
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
     /// The cards to test. With several, their sum over NCCL is tested too
@@ -34,14 +34,16 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let Arguments { device, cards: ordinals, block_scaled_mma: block_scaled, short, kernel_cache } =
         arguments;
-    let effort = if short { Effort::Short } else { Effort::Full };
+    let is_cpu = baton_worker::usable_cards(device)? == 0;
+    // The portable kernels are far too slow for full sizes.
+    let effort = if short || is_cpu { Effort::Short } else { Effort::Full };
     let (test, failures) =
         (SelfTest { shapes: Shapes::of_real_models(), effort }, AtomicUsize::new(0));
     let report = |place: &str, peak, found: Finding| {
         failures.fetch_add((!found.passed()).into(), Ordering::Relaxed);
         let _ = writeln!(io::stdout(), "{place}{}", line(&found, peak));
     };
-    if baton_worker::usable_cards(device)? == 0 {
+    if is_cpu {
         if block_scaled {
             return Err("--block-scaled-mma needs --device cuda".into());
         }

@@ -232,3 +232,9 @@ fn the_docs_list_every_setting_metric_and_alert_and_the_examples_are_valid() {
         );
     }
 }
+
+#[test]
+fn the_self_test_passes_on_the_cpu() {
+    let output = program("baton").args(["selftest", "--device=cpu"]).output().unwrap();
+    assert!(output.status.success() && output.stdout.ends_with(b"\n0 failed.\n"), "{output:?}");
+}
