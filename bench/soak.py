@@ -20,8 +20,8 @@ from serving import HERE, TARGET, cluster, fetch, megabytes
 BATON = str(TARGET / "release/baton")
 MODEL = HERE.parent / "tests/fixtures/models/dsv4-tiny-bf16"
 FLAGS = (
-    "--prefill 2 --decode 2 --threads 1 --cache-tokens 131072 --host-cache-mb 48"
-    " --disk-cache-mb 256"
+    "--prefill 2 --decode 2 --threads 1 --cache-tokens 49152 --cache-snapshots 64"
+    " --host-cache-mb 24 --disk-cache-mb 256"
 )
 SAMPLE_SECONDS = 5
 KILL_EVERY = 6

@@ -16,6 +16,7 @@ use tonic::{Result, Status};
 #[derive(Default)]
 pub struct Compiler(OnceLock<Result<(ParserFactory, TokEnv), String>>);
 
+#[derive(Clone)]
 struct Guide {
     matcher: Matcher,
     tokens: TokEnv,
@@ -86,6 +87,10 @@ impl Constraint for Guide {
             .filter(|&&token| token < trie.eos_token())
             .for_each(|&token| mask.set(token as usize, may_stop));
         if mask.is_zero() { Err("it allows no token".into()) } else { Ok(mask.as_slice().into()) }
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
     }
 
     fn observe(&mut self, token: u32) -> Result<(), String> {

@@ -17,6 +17,15 @@ const DEFAULT_MEMORY_SHARE: u64 = 8;
 const CARD_SPARE_SHARE: usize = 8;
 const CARD_SPARE_BYTES: usize = 3 << 30;
 
+/// Where guesses at a reply's next tokens come from. They change no token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Speculation {
+    /// The reply's own context.
+    Ngram,
+    /// The model's block for multi-token prediction.
+    Mtp,
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub target: Target,
@@ -31,8 +40,7 @@ pub struct Options {
     /// The most requests that hold pages at once.
     pub max_running: usize,
     pub max_queued: usize,
-    /// Whether steps check guesses that are quoted from the context. It changes no token.
-    pub speculates: bool,
+    pub speculation: Option<Speculation>,
     /// How many snapshots of a request's state the device keeps. At least 2.
     pub snapshots: usize,
     /// How long a job may wait for pages.
@@ -53,11 +61,15 @@ impl Options {
             chunk_tokens: 256,
             max_running: 1,
             max_queued: 0,
-            speculates: false,
+            speculation: None,
             snapshots: 2,
             queue_timeout: Duration::MAX,
             blank_byte: 0xFF,
         }
+    }
+
+    fn runs_mtp(&self) -> bool {
+        self.speculation == Some(Speculation::Mtp)
     }
 
     pub(crate) fn capacity(&self) -> Capacity {
@@ -77,7 +89,7 @@ pub struct Blueprint {
 impl Blueprint {
     pub fn read(folder: &Path, options: Options) -> Result<Self, LoadError> {
         let config = JsonFile::read(folder.join("config.json"))?;
-        let architecture = Architecture::parse(&config)?;
+        let architecture = Architecture::parse(&config, options.runs_mtp())?;
         architecture.check_ranks(options.target.ranks())?;
         let checkpoint = Checkpoint::open(folder)?;
 
@@ -146,7 +158,10 @@ impl Blueprint {
             ("device", device.arithmetic.clone()),
             ("numerics", NUMERICS_VERSION.to_string()),
         ];
-        Fingerprint(fields.into_iter().map(|(field, value)| (field.into(), value)).collect())
+        let mtp = self.options.runs_mtp().then(|| ("speculate", "mtp".into()));
+        Fingerprint(
+            fields.into_iter().chain(mtp).map(|(field, value)| (field.into(), value)).collect(),
+        )
     }
 }
 

@@ -93,8 +93,7 @@ impl Engine {
         spawn("write", move || while writer.turn(true) {})?;
         let (events, inbox) = mpsc::sync_channel(2 * options.max_running + options.max_queued);
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), jobs: 0, queued_tokens: 0 }));
-        let scheduler = Scheduler::new(pool.clone(), options.chunk_tokens, options.queue_timeout)
-            .drafting_up_to(if options.speculates { options.max_running } else { 0 });
+        let scheduler = Scheduler::new(pool.clone(), options);
         let step_loop =
             StepLoop { team, scheduler, pool: pool.clone(), inbox, pulse: pulse.clone() };
         let thread = step_loop.start(&events, options.max_running)?;

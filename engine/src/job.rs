@@ -36,6 +36,9 @@ pub trait Constraint: Send {
     fn allowed(&mut self) -> Result<Vec<u32>, String>;
 
     fn observe(&mut self, token: u32) -> Result<(), String>;
+
+    /// A copy that guesses can be tried on.
+    fn fork(&self) -> Box<dyn Constraint>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -24,7 +24,7 @@ mod trace;
 pub use baton_kernels::{
     CacheDtype, CacheMemory, Cards, Device, Filter, HostMemory, Replicas, Sampled,
 };
-pub use blueprint::{Blueprint, Options, host_memory_bytes};
+pub use blueprint::{Blueprint, Options, Speculation, host_memory_bytes};
 pub use cache::{
     Change, Checked, Claim, Context, Copier, Damage, Disk, Exposed, Extent, Host, Layout, Name,
     Need, PagePool, Purpose, Quarantined, Reach, Reserved, Sealed, Store, Tiers, Usage, Verified,

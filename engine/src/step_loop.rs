@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use crate::{
     Claim, Need, PagePool, Reserved,
     scheduler::{Job, Scheduler, Step, Ticket},
-    team::Team,
+    team::{Part, Team},
 };
 
 /// How often jobs that are waiting for pages or for their readers are looked at again.
@@ -118,7 +118,8 @@ impl<B: Backend> StepLoop<B> {
             }
 
             let time = Instant::now();
-            self.scheduler.plan(time, &mut step);
+            self.scheduler
+                .plan(time, &mut step, |batch, draws| self.team.step(Part::Mtp, batch, draws))?;
             for (ticket, claim) in step.recalls.drain(..) {
                 // Each claim holds one of the slots, so there is always room.
                 let helper = if claim.reads_tiers() { &helpers.loader } else { &helpers.verifier };
@@ -141,7 +142,7 @@ impl<B: Backend> StepLoop<B> {
     }
 
     fn compute(&mut self, step: &Step) -> Result<(), BackendError> {
-        let drawn = self.team.step(&step.batch, &step.draws)?;
+        let drawn = self.team.step(Part::Whole, &step.batch, &step.draws)?;
         metrics::counter!("baton_steps_total").increment(1);
         metrics::counter!("baton_computed_tokens_total").increment(step.batch.tokens() as u64);
         self.scheduler.commit(step, drawn, Instant::now());

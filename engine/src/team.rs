@@ -17,6 +17,16 @@ use crate::{
     rank::Rank,
 };
 
+/// What of a model a step runs.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Whole,
+    Mtp,
+}
+
+/// A token for each draw.
+pub type Drawn = Vec<Result<Sampled, NotFinite>>;
+
 pub struct Team<B: Backend> {
     leader: Member<B>,
     followers: Vec<Follower>,
@@ -28,7 +38,7 @@ struct Member<B: Backend> {
 }
 
 struct Follower {
-    batches: SyncSender<Arc<Batch>>,
+    batches: SyncSender<(Part, Arc<Batch>)>,
     results: Receiver<Result<(), BackendError>>,
 }
 
@@ -74,40 +84,40 @@ impl<B: Backend> Team<B> {
     /// Returns when every rank has finished the step.
     pub fn step(
         &mut self,
+        part: Part,
         batch: &Batch,
         draws: &[Draw],
-    ) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
+    ) -> Result<Drawn, BackendError> {
         if !self.followers.is_empty() {
             let shared = Arc::new(batch.clone());
-            let tell = |follower: &Follower| follower.batches.send(shared.clone());
+            let tell = |follower: &Follower| follower.batches.send((part, shared.clone()));
             self.followers.iter().try_for_each(tell).or(Err(BackendError::RankLost))?;
         }
-        let drawn = self.leader.step(batch, draws)?;
+        let drawn = self.leader.step(part, batch, draws)?;
         let hear = |follower: &Follower| follower.results.recv().or(Err(BackendError::RankLost))?;
         self.followers.iter().try_for_each(hear).map(|()| drawn)
     }
 }
 
 impl<B: Backend> Member<B> {
-    fn step(
-        &mut self,
-        batch: &Batch,
-        draws: &[Draw],
-    ) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
+    fn step(&mut self, part: Part, batch: &Batch, draws: &[Draw]) -> Result<Drawn, BackendError> {
         self.backend.begin(batch);
-        let logits =
-            self.model.forward(&mut Pass::new(&mut self.backend, batch.wants_logits(), None));
+        let pass = &mut Pass::new(&mut self.backend, batch.wants_logits(), None);
+        let logits = match part {
+            Part::Whole => self.model.forward(pass),
+            Part::Mtp => self.model.guess(pass),
+        };
         self.backend.sample(logits, draws)
     }
 
     fn follow(mut self) -> Result<Follower, BackendError> {
         let ((batches, inbox), (outbox, results)) =
-            (sync_channel::<Arc<Batch>>(1), sync_channel(1));
+            (sync_channel::<(_, Arc<Batch>)>(1), sync_channel(1));
         let run = move || {
-            for batch in inbox {
+            for (part, batch) in inbox {
                 // The leader may be waiting on its card for this rank, and never read the result.
                 let result = self
-                    .step(&batch, &[])
+                    .step(part, &batch, &[])
                     .inspect_err(|error| tracing::error!("a rank failed: {error}"));
                 let _ = outbox.send(result.map(drop));
             }

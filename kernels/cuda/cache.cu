@@ -17,6 +17,17 @@ KERNEL(store_window, 32, Step step, const float* rows, RowFormat format, Slotted
              to.locate(token.slot) + u64(token.position % tokens) * format.bytes);
 }
 
+KERNEL(preceding, 256, Step step, const float* rows, Slotted last, float* to, u32 width) {
+  const u64 row = blockIdx.x;
+  const Token token = step.tokens[row];
+  const float* from = row == token.first_row
+                          ? reinterpret_cast<const float*>(last.locate(token.slot))
+                          : rows + (row - 1) * width;
+  EACH_CHANNEL(channel, width) {
+    to[row * width + channel] = token.position == 0 ? 0.0F : from[channel];
+  }
+}
+
 // Rounds a step's window rows as later steps will find them.
 KERNEL(encode_rows, 32, const float* rows, RowFormat format, u8* to) {
   encode_row(format, rows + u64(blockIdx.x) * format.width, to + u64(blockIdx.x) * format.bytes);

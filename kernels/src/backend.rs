@@ -101,6 +101,7 @@ pub trait Backend: Allocator {
     /// Adds `bias` to every row.
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
 
+    /// Each stretch that is as wide as `gain` has a norm of its own.
     fn rms_norm(&mut self, input: &Self::Rows, gain: &Self::Vector, eps: f32, out: &mut Self::Rows);
 
     /// Divides each head by its root mean square.
@@ -152,6 +153,10 @@ pub trait Backend: Allocator {
 
     /// Rounds rows and writes them to their windows, once attention has read what they replace.
     fn store_window(&mut self, rows: &Self::Rows, to: Window);
+
+    /// Gives each token the row of the one before it: of `rows`, or else of `last`, a window of one
+    /// f32 row. Zeros come before a sequence's first.
+    fn preceding(&mut self, rows: &Self::Rows, last: Window, out: &mut Self::Rows);
 
     /// Picks the entries with the highest sums over heads of `weight * max(0, query · key)`, or
     /// all if they fit. Of equal scores the earlier wins. A NaN among them spoils the token.

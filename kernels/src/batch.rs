@@ -34,15 +34,15 @@ impl Batch {
     }
 
     /// Adds the next `tokens` of a sequence. `pages` must cover it from its start to their end.
-    pub fn push(
+    pub fn push<'a>(
         &mut self,
-        tokens: &[u32],
+        tokens: impl IntoIterator<Item = &'a u32>,
         first_position: usize,
         slot: u32,
         pages: impl IntoIterator<Item = u32>,
     ) {
         let (first_row, first_page, span) = (self.rows.len(), self.pages.len(), self.spans.len());
-        let rows = tokens.iter().zip(first_position..);
+        let rows = tokens.into_iter().zip(first_position..);
         self.rows.extend(rows.map(|(&token, position)| Row { token, position, span }));
         self.pages.extend(pages);
         self.spans.push(Span {

@@ -32,6 +32,7 @@ pub enum Placement {
 pub enum Speculate {
     Off,
     Ngram,
+    Mtp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -9,7 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_engine::{Blueprint, CacheDtype, Engine, LoadError, Options, Surroundings, Target};
+use baton_engine::{
+    Blueprint, CacheDtype, Engine, LoadError, Options, Speculation, Surroundings, Target,
+};
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
     Dtype, Files, GpuDirect, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
@@ -157,7 +159,11 @@ pub fn options(settings: &Settings) -> Result<Options, StartError> {
         chunk_tokens: settings.chunk_tokens as usize,
         max_running: settings.max_running.into(),
         max_queued: settings.max_queued.into(),
-        speculates: settings.speculate == Speculate::Ngram,
+        speculation: match settings.speculate {
+            Speculate::Off => None,
+            Speculate::Ngram => Some(Speculation::Ngram),
+            Speculate::Mtp => Some(Speculation::Mtp),
+        },
         snapshots: settings.cache_snapshots().into(),
         queue_timeout: Duration::from_secs(settings.queue_seconds.into()),
         blank_byte: if settings.poison_pages { 0xFF } else { 0 },

@@ -3,6 +3,7 @@
 mod glm;
 mod llama;
 mod mlp;
+mod mtp;
 mod pass;
 mod rope;
 mod v4;
@@ -48,6 +49,15 @@ pub struct Outline {
     tie_word_embeddings: bool,
     #[serde(default)]
     attention_bias: bool,
+    /// Whether the MTP block is run, as one more layer.
+    #[serde(skip)]
+    has_mtp: bool,
+}
+
+impl Outline {
+    fn layers_with_mtp(&self) -> usize {
+        self.num_hidden_layers + usize::from(self.has_mtp)
+    }
 }
 
 pub struct Architecture {
@@ -66,6 +76,8 @@ pub struct Model<A: Allocator> {
     embedding: A::Matrix,
     trunk: Trunk<A>,
     norm: A::Vector,
+    /// The last norm of the MTP block, if that is run.
+    mtp_norm: Option<A::Vector>,
     /// Only the first rank finds logits.
     leads: bool,
     /// Absent when the embedding serves as the head.
@@ -83,16 +95,20 @@ enum Trunk<A: Allocator> {
 }
 
 impl Architecture {
-    pub fn parse(file: &JsonFile) -> Result<Self, LoadError> {
+    pub fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
         #[derive(Deserialize)]
         struct Kind {
             model_type: String,
+            #[serde(default)]
+            num_nextn_predict_layers: usize,
         }
 
-        let family = match file.parse::<Kind>()?.model_type.as_str() {
+        let Kind { model_type, num_nextn_predict_layers: blocks } = file.parse()?;
+        let outline = || file.parse().map(|outline| Outline { has_mtp, ..outline });
+        let family = match model_type.as_str() {
             "llama" | "mistral" => Family::Llama(llama::Config::parse(file)?),
-            "deepseek_v4" => Family::V4(v4::Config::parse(file)?),
-            "glm_moe_dsa" => Family::Glm(glm::Config::parse(file)?),
+            "deepseek_v4" => Family::V4(v4::Config::parse(file, outline()?)?),
+            "glm_moe_dsa" => Family::Glm(glm::Config::parse(file, outline()?)?),
             other => {
                 let known = "deepseek_v4, glm_moe_dsa, llama and mistral";
                 return Err(
@@ -101,7 +117,11 @@ impl Architecture {
             }
         };
         file.only("hidden_act", "silu")?;
-        let outline: Outline = file.parse()?;
+        if has_mtp && (blocks == 0 || matches!(family, Family::Llama(_))) {
+            let advice = "it has no MTP block for --speculate mtp; ngram works with any model";
+            return Err(file.unsupported(advice));
+        }
+        let outline = outline()?;
         file.require(outline.rms_norm_eps > 0.0, "rms_norm_eps must be positive")?;
         Ok(Self { outline, family })
     }
@@ -155,6 +175,10 @@ impl Architecture {
             Family::V4(_) => ["embed", "norm", "head"],
             Family::Llama(_) | Family::Glm(_) => ["model.embed_tokens", "model.norm", "lm_head"],
         };
+        let mtp_norm = match self.family {
+            Family::V4(_) => "mtp.0.norm".into(),
+            _ => format!("model.layers.{}.shared_head.norm", self.outline.num_hidden_layers),
+        };
         let (tokens, leads) = (capacity.tokens, loader.rank.index == 0);
         Ok(Model {
             embedding: loader.matrix(embedding, vocab_size, hidden_size)?,
@@ -166,6 +190,11 @@ impl Architecture {
                 Family::Glm(c) => Trunk::Glm(glm::Glm::load(c, loader, layout, tokens)?.into()),
             },
             norm: loader.gain(norm, hidden_size)?,
+            mtp_norm: self
+                .outline
+                .has_mtp
+                .then(|| loader.gain(&mtp_norm, hidden_size))
+                .transpose()?,
             leads,
             head: (leads && !tie_word_embeddings)
                 .then(|| loader.matrix(head, vocab_size, hidden_size))
@@ -189,13 +218,33 @@ impl<B: Backend> Model<B> {
             Trunk::Glm(trunk) => trunk.forward(pass, &mut self.hidden),
         }
         pass.leave_layers();
-        if self.leads && !pass.ends_with_cache() {
+        self.find_logits(pass, false);
+        if self.mtp_norm.is_some() {
+            self.guess(&mut Pass::new(&mut **pass, false, None));
+        }
+        &self.logits
+    }
+
+    /// Runs the MTP block. Logits may be asked for only of tokens that the trunk will see next.
+    pub fn guess(&mut self, pass: &mut Pass<'_, B>) -> &B::Rows {
+        pass.embed(&self.embedding, &mut self.hidden);
+        match &mut self.trunk {
+            Trunk::Llama(_) => {}
+            Trunk::V4(trunk) => trunk.guess(pass, &mut self.hidden),
+            Trunk::Glm(trunk) => trunk.guess(pass, &mut self.hidden),
+        }
+        self.find_logits(pass, true);
+        &self.logits
+    }
+
+    fn find_logits(&mut self, pass: &mut Pass<'_, B>, of_mtp: bool) {
+        if self.leads && pass.wants_logits() {
+            let norm = self.mtp_norm.as_ref().filter(|_| of_mtp).unwrap_or(&self.norm);
             pass.select_outputs(&self.hidden, &mut self.outputs);
-            pass.rms_norm(&self.outputs, &self.norm, self.eps, &mut self.hidden);
+            pass.rms_norm(&self.outputs, norm, self.eps, &mut self.hidden);
             let head = self.head.as_ref().unwrap_or(&self.embedding);
             pass.matmul(&self.hidden, &mut [(head, &mut self.logits)]);
             pass.trace("logits", &self.logits);
         }
-        &self.logits
     }
 }

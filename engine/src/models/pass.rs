@@ -29,6 +29,10 @@ impl<'a, B: Backend> Pass<'a, B> {
         self.layer = None;
     }
 
+    pub fn wants_logits(&self) -> bool {
+        self.wants_logits
+    }
+
     /// Whether the pass may end once this layer has filled its cache.
     pub fn ends_with_cache(&self) -> bool {
         self.in_last_layer && !self.wants_logits && self.observer.is_none()

@@ -6,6 +6,7 @@
 //! never yields to a younger one, so there is always progress. Drafts get only what is left over.
 
 mod drafter;
+mod guide;
 mod queue;
 mod sequence;
 #[cfg(test)]
@@ -16,12 +17,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_kernels::{Batch, Draw, NotFinite, Sampled};
+use baton_kernels::{Batch, Draw};
 use queue::Queue;
 pub use queue::{Job, Ticket};
 pub use sequence::Sequence;
 
-use crate::{Claim, JobError, PagePool, Reserved};
+use crate::{Claim, JobError, Options, PagePool, Reserved, Speculation, team::Drawn};
 
 /// How long a job may keep its place while nobody reads its results.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -45,6 +46,7 @@ struct Member {
 pub struct Scheduler {
     page_tokens: usize,
     chunk_tokens: usize,
+    speculation: Option<Speculation>,
     /// Drafts may bring a step's draws up to this many.
     most_draws: usize,
     waiting: Queue,
@@ -54,20 +56,16 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(pool: PagePool, chunk_tokens: usize, queue_timeout: Duration) -> Self {
-        let (page_tokens, waiting) = (pool.layout().page_tokens(), Queue::new(pool, queue_timeout));
+    pub fn new(pool: PagePool, options: &Options) -> Self {
         Self {
-            page_tokens,
-            chunk_tokens,
-            most_draws: 0,
-            waiting,
+            page_tokens: pool.layout().page_tokens(),
+            chunk_tokens: options.chunk_tokens,
+            speculation: options.speculation,
+            most_draws: options.max_running,
+            waiting: Queue::new(pool, options.queue_timeout),
             running: BTreeMap::new(),
             arrivals: 0,
         }
-    }
-
-    pub fn drafting_up_to(self, most_draws: usize) -> Self {
-        Self { most_draws, ..self }
     }
 
     /// The tokens that are still to be computed or received, if nothing that waits is cached.
@@ -97,8 +95,13 @@ impl Scheduler {
         self.running.extend(self.waiting.recalled(ticket, pages).map(|own| (ticket.0, own)));
     }
 
-    /// Fills `step` with what can run now, which may be nothing.
-    pub fn plan(&mut self, now: Instant, step: &mut Step) {
+    /// Fills `step` with what can run now, which may be nothing. `ask_mtp` runs the MTP block.
+    pub fn plan<E>(
+        &mut self,
+        now: Instant,
+        step: &mut Step,
+        ask_mtp: impl FnOnce(&Batch, &[Draw]) -> Result<Drawn, E>,
+    ) -> Result<(), E> {
         self.retire(now);
         for (ticket, claim) in self.waiting.admit(self.running.len(), now) {
             match claim.is_cold() {
@@ -106,19 +109,25 @@ impl Scheduler {
                 false => step.recalls.push((ticket, claim)),
             }
         }
-        step.batch.clear();
-        step.draws.clear();
-        step.members.clear();
-
         let mut shares = self.shares();
         shares.retain(|&age, &mut fed| fed > 0 && self.find_pages(age, fed, now));
         let draws = self.most_draws.saturating_sub(shares.len());
-        let mut spare = draws.min(self.chunk_tokens.saturating_sub(shares.values().sum()));
-        for (age, fed) in shares {
-            let Some(sequence) = self.running.get_mut(&age) else { continue };
-            spare -= sequence.draft(spare);
-            step.add(age, sequence, fed);
+        let spare = draws.min(self.chunk_tokens.saturating_sub(shares.values().sum()));
+        let planned = self.running.iter_mut().filter(|(age, _)| shares.contains_key(age));
+        match self.speculation {
+            None => {}
+            Some(Speculation::Ngram) => {
+                planned.fold(spare, |spare, (_, sequence)| spare - sequence.quote(spare));
+            }
+            Some(Speculation::Mtp) => {
+                let willing = planned.filter_map(|own| (own.1.room_for_draft() > 0).then_some(own));
+                step.guess(willing.take(spare).collect(), ask_mtp)?;
+            }
         }
+        step.fill(
+            shares.iter().filter_map(|(age, &fed)| Some((*age, self.running.get(age)?, fed))),
+        );
+        Ok(())
     }
 
     /// How many tokens each job may feed. A reply's one always rides along; prompts share the chunk.
@@ -140,7 +149,7 @@ impl Scheduler {
     }
 
     /// Takes the results of the step planned last, one for each of its draws.
-    pub fn commit(&mut self, step: &Step, drawn: Vec<Result<Sampled, NotFinite>>, now: Instant) {
+    pub fn commit(&mut self, step: &Step, drawn: Drawn, now: Instant) {
         let mut drawn = drawn.into_iter();
         for member in &step.members {
             let drawn = drawn.by_ref().take(member.draws).collect();
@@ -184,12 +193,31 @@ impl Scheduler {
 }
 
 impl Step {
-    fn add(&mut self, age: u64, sequence: &Sequence, fed: usize) {
-        let Some(context) = &sequence.context else { return };
-        let (tokens, draws) = sequence.feed(fed);
-        self.batch.push(&tokens, context.tokens(), context.slot(), context.page_table());
-        self.batch.want_logits_after_last(draws.len());
-        self.members.push(Member { age, fed, draws: draws.len() });
-        self.draws.extend(draws);
+    /// Takes each job, by its age, with the number of its tokens to feed.
+    fn fill<'a>(&mut self, jobs: impl Iterator<Item = (u64, &'a Sequence, usize)>) {
+        self.batch.clear();
+        self.draws.clear();
+        self.members.clear();
+        for (age, sequence, fed) in jobs {
+            let draws = sequence.feed(fed, &mut self.batch, &mut self.draws);
+            self.members.push(Member { age, fed, draws });
+        }
+    }
+
+    /// The block is given each reply's next step, draw and all, which makes the two agree most often.
+    fn guess<E>(
+        &mut self,
+        replies: Vec<(&u64, &mut Sequence)>,
+        ask_mtp: impl FnOnce(&Batch, &[Draw]) -> Result<Drawn, E>,
+    ) -> Result<(), E> {
+        if replies.is_empty() {
+            return Ok(());
+        }
+        self.fill(replies.iter().map(|(age, sequence)| (**age, &**sequence, 1)));
+        self.draws.iter_mut().for_each(|draw| draw.logprobs = None);
+        for ((_, sequence), guess) in replies.into_iter().zip(ask_mtp(&self.batch, &self.draws)?) {
+            sequence.try_out(Vec::from_iter(guess.map(|sampled| sampled.token)));
+        }
+        Ok(())
     }
 }

@@ -2,14 +2,17 @@
 
 use std::{borrow::Cow, mem, sync::Arc, time::Instant};
 
-use baton_kernels::{Draw, NotFinite, Sampled};
+use baton_kernels::{Batch, Draw, NotFinite, Sampled};
 use baton_prefix::Key;
 use tokio::sync::mpsc;
 
-use super::drafter::Drafter;
+use super::{
+    drafter::{self, Drafter},
+    guide::Guide,
+};
 use crate::{
     Chunk, Constraint, Finish, Generation, JobError, Need, Purpose, Token, Updates, cache::Context,
-    sampler::Sampler,
+    sampler::Sampler, team::Drawn,
 };
 
 /// Results that may wait for a slow reader before its job pauses.
@@ -42,16 +45,12 @@ pub struct Sequence {
     /// When it was queued or last made progress.
     pub(super) since: Instant,
     goal: Goal,
-    guide: Option<Box<Guide>>,
+    guide: Option<Guide>,
     drafter: Drafter,
     /// Guesses at the next tokens, which the step under way feeds too.
     draft: Vec<u32>,
-}
-
-struct Guide {
-    constraint: Box<dyn Constraint>,
-    /// The tokens that may come next.
-    allowed: Arc<[u32]>,
+    /// What the guide would allow after each of them.
+    allowed_ahead: Vec<Arc<[u32]>>,
 }
 
 impl Sequence {
@@ -82,8 +81,8 @@ impl Sequence {
 
     fn new(tokens: Vec<u32>, need: Need, goal: Goal, since: Instant) -> Self {
         let need = Need { tokens: tokens.len(), purpose: Purpose::Compute, ..need };
-        let (reused, context, guide, drafter, draft) = Default::default();
-        Self { tokens, need, reused, context, since, goal, guide, drafter, draft }
+        let (reused, context, guide, drafter, draft, allowed_ahead) = Default::default();
+        Self { tokens, need, reused, context, since, goal, guide, drafter, draft, allowed_ahead }
     }
 
     /// Gives it its pages, of which `reused` tokens were computed for others. It says whether the
@@ -105,10 +104,7 @@ impl Sequence {
     }
 
     pub fn under(mut self, constraint: Option<Box<dyn Constraint>>) -> Result<Self, JobError> {
-        if let Some(mut constraint) = constraint {
-            let allowed = constraint.allowed().map_err(JobError::Constraint)?;
-            self.guide = Some(Box::new(Guide { constraint, allowed: allowed.into() }));
-        }
+        self.guide = constraint.map(Guide::new).transpose().map_err(JobError::Constraint)?;
         Ok(self)
     }
 
@@ -139,47 +135,63 @@ impl Sequence {
         }
     }
 
-    /// Adds at most `most` guesses to a reply's next step, and counts them. None can end the reply.
-    pub(super) fn draft(&mut self, most: usize) -> usize {
-        // A constraint cannot take a token back, so it cannot say what may follow a guess.
-        let may_draft = most > 0 && self.uncached().len() == 1 && self.guide.is_none();
-        let (true, Goal::Reply { stop_tokens, end, out, .. }, Some(context)) =
-            (may_draft, &self.goal, &mut self.context)
+    /// How many guesses a reply's next step could take. It is asked once for each step.
+    pub(super) fn room_for_draft(&mut self) -> usize {
+        let (Goal::Reply { end, out, .. }, 1) = (&self.goal, self.uncached().len()) else {
+            return 0;
+        };
+        let room = self.step_limit().min(end.saturating_sub(self.len())).min(out.capacity() - 1);
+        if self.drafter.rests() { 0 } else { room.saturating_sub(1) }
+    }
+
+    /// Adds at most `most` guesses from the context to the next step, and counts them.
+    pub(super) fn quote(&mut self, most: usize) -> usize {
+        match most.min(self.room_for_draft()) {
+            0 => 0,
+            most => self.try_out(drafter::quote(&self.tokens).take(most).collect()),
+        }
+    }
+
+    /// Adds `guesses` to the next step, as far as the reply could go on after them, and counts those.
+    pub(super) fn try_out(&mut self, mut guesses: Vec<u32>) -> usize {
+        let (Goal::Reply { stop_tokens, .. }, Some(context)) = (&self.goal, &mut self.context)
         else {
             return 0;
         };
-        let most = most
-            .min(context.step_limit() - 1)
-            .min(end.saturating_sub(self.tokens.len() + 1))
-            .min(out.capacity().saturating_sub(2));
-        let guesses = self.drafter.draft(&self.tokens).take(most);
-        self.draft = guesses.take_while(|token| !stop_tokens.contains(token)).collect();
-        if !self.draft.is_empty() && !context.prepare_to_try(1 + self.draft.len()) {
-            self.draft.clear();
+        guesses.truncate(guesses.iter().take_while(|guess| !stop_tokens.contains(guess)).count());
+        if let Some(guide) = self.guide.as_ref().filter(|_| !guesses.is_empty()) {
+            self.allowed_ahead = guide.look_ahead(&guesses);
+            guesses.truncate(self.allowed_ahead.len());
+        }
+        if !guesses.is_empty() && context.prepare_to_try(1 + guesses.len()) {
+            self.draft = guesses;
         }
         self.draft.len()
     }
 
-    /// The next `fed` tokens and the draft. If they leave none uncached, there is a draw before each
-    /// guess and one at the end, each as it would be in a step of its own.
-    pub(super) fn feed(&self, fed: usize) -> (Vec<u32>, Vec<Draw>) {
-        let mut draws = Vec::new();
-        if let Goal::Reply { sampler, .. } = &self.goal
-            && fed == self.uncached().len()
-        {
-            let allowed = self.guide.as_ref().map(|guide| guide.allowed.clone());
-            draws.push(Draw { allowed, ..sampler.draw(self.len()) });
-            let mut ahead = Cow::Borrowed(&**sampler);
-            for (&guess, position) in self.draft.iter().zip(self.len() + 1..) {
-                ahead.to_mut().observe(guess);
-                draws.push(ahead.draw(position));
-            }
+    /// Adds the next `fed` tokens and the draft to a step. If they leave none uncached, there is a draw
+    /// before each guess and one at the end, each as it would be in a step of its own. It counts them.
+    pub(super) fn feed(&self, fed: usize, batch: &mut Batch, draws: &mut Vec<Draw>) -> usize {
+        let Some(context) = &self.context else { return 0 };
+        let tokens = self.uncached()[..fed].iter().chain(&self.draft);
+        batch.push(tokens, context.tokens(), context.slot(), context.page_table());
+        let (Goal::Reply { sampler, .. }, true) = (&self.goal, fed == self.uncached().len()) else {
+            return 0;
+        };
+        let allowed = self.guide.as_ref().map(|guide| guide.allowed.clone());
+        draws.push(Draw { allowed, ..sampler.draw(self.len()) });
+        let mut ahead = Cow::Borrowed(&**sampler);
+        for (at, &guess) in self.draft.iter().enumerate() {
+            ahead.to_mut().observe(guess);
+            let allowed = self.allowed_ahead.get(at).cloned();
+            draws.push(Draw { allowed, ..ahead.draw(self.len() + 1 + at) });
         }
-        ([&self.uncached()[..fed], &self.draft].concat(), draws)
+        batch.want_logits_after_last(1 + self.draft.len());
+        1 + self.draft.len()
     }
 
     /// Takes the results of a step of `fed` tokens and the draft, and says whether the job goes on.
-    pub(super) fn advance(&mut self, fed: usize, drawn: Vec<Result<Sampled, NotFinite>>) -> bool {
+    pub(super) fn advance(&mut self, fed: usize, drawn: Drawn) -> bool {
         let (draft, mut drawn) = (mem::take(&mut self.draft), drawn.into_iter().peekable());
         let mut accepted = 0;
         while let Some(guess) = draft.get(accepted)
@@ -244,11 +256,8 @@ impl Sequence {
 
     /// Finds what may follow `token`, and says whether the job goes on.
     fn constrain(&mut self, token: u32) -> bool {
-        let Some(Guide { constraint, allowed }) = self.guide.as_deref_mut() else { return true };
-        let next = constraint.observe(token).and_then(|()| constraint.allowed());
-        next.map(|next| *allowed = next.into())
-            .map_err(|why| self.fail(JobError::Constraint(why)))
-            .is_ok()
+        let observed = self.guide.as_mut().map_or(Ok(()), |guide| guide.observe(token));
+        observed.map_err(|why| self.fail(JobError::Constraint(why))).is_ok()
     }
 
     pub(super) fn fail(&mut self, error: JobError) {

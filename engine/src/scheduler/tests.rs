@@ -1,5 +1,10 @@
+use std::convert::Infallible;
+
+use baton_kernels::Sampled;
+use rand::{Rng, SeedableRng};
+
 use super::*;
-use crate::{Finish, Generation, Need, Purpose, Reach, Sampling, Token, Updates};
+use crate::{Finish, Generation, Need, Purpose, Reach, Sampling, Target, Token, Updates};
 
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -8,14 +13,19 @@ struct Rig {
     scheduler: Scheduler,
     pool: PagePool,
     now: Instant,
+    /// Stands for the MTP block.
+    guesses: Box<dyn FnMut() -> u32>,
 }
 
 impl Rig {
     /// Pages hold 4 tokens.
     fn new(pages: usize, chunk_tokens: usize) -> Self {
         let (pool, _) = PagePool::tiny(pages, 8);
-        let scheduler = Scheduler::new(pool.clone(), chunk_tokens, QUEUE_TIMEOUT);
-        Self { scheduler, pool, now: Instant::now() }
+        let options = Options::for_one_sequence(1, Target::Cpu { ranks: 1, threads: 1 });
+        let options =
+            Options { chunk_tokens, max_running: 8, queue_timeout: QUEUE_TIMEOUT, ..options };
+        let scheduler = Scheduler::new(pool.clone(), &options);
+        Self { scheduler, pool, now: Instant::now(), guesses: Box::new(|| 1) }
     }
 
     /// A prompt that shares nothing with any other.
@@ -43,9 +53,11 @@ impl Rig {
     /// Runs a step, once all prefixes have been brought, and counts its tokens.
     fn step(&mut self) -> usize {
         let mut step = Step::default();
-        self.scheduler.plan(self.now, &mut step);
-        let one = Ok(Sampled { token: 1, logprob: None, top: vec![] });
-        self.scheduler.commit(&step, vec![one; step.draws.len()], self.now);
+        let sampled = |token| Ok(Sampled { token, logprob: None, top: vec![] });
+        let Ok(()) = self.scheduler.plan(self.now, &mut step, |_, draws| {
+            Ok::<_, Infallible>(draws.iter().map(|_| sampled((self.guesses)())).collect())
+        });
+        self.scheduler.commit(&step, vec![sampled(1); step.draws.len()], self.now);
         let recalled = step
             .recalls
             .drain(..)
@@ -92,11 +104,26 @@ fn a_short_prompt_passes_a_long_one_which_keeps_half_of_each_chunk() {
 #[test]
 fn drafts_stop_at_a_page_s_end_and_a_wrong_one_is_fed_again() {
     let mut rig = Rig::new(100, 8);
-    rig.scheduler.most_draws = 8;
+    rig.scheduler.speculation = Some(Speculation::Ngram);
     let mut reply = rig.reply_to(vec![5, 6, 1, 1, 9, 0, 5, 6], 12);
     // The first draft is 1, 9, 0, of which only the 1 is right. Three tokens then go in again.
     assert_eq!(rig.settle(), [4, 4, 4, 3, 1, 4, 3]);
     assert!(drain(&mut reply).into_iter().map(|t| t.unwrap().sampled.token).eq([1; 12]));
+}
+
+#[test]
+fn a_block_saves_steps_as_often_as_it_is_right_and_is_seldom_asked_if_it_is_wrong() {
+    let [never, half, mostly, always] = [0.0, 0.5, 0.9, 1.0].map(|share| {
+        let (mut rig, mut random) = (Rig::new(100, 8), rand_chacha::ChaCha8Rng::seed_from_u64(1));
+        rig.scheduler.speculation = Some(Speculation::Mtp);
+        rig.guesses = Box::new(move || random.random_bool(share).into());
+        let (mut reply, steps) = (rig.reply(1, 240), rig.settle());
+        assert!(drain(&mut reply).into_iter().map(|t| t.unwrap().sampled.token).eq([1; 240]));
+        (steps.len(), steps.iter().sum::<usize>() - 240)
+    });
+    // Each is the steps taken, and the tokens fed in vain.
+    assert_eq!([never.0, always.0, always.1], [240, 120, 0]);
+    assert!(never.1 <= 20 && half.0 < 215 && mostly.0 < 145, "{never:?} {half:?} {mostly:?}");
 }
 
 #[test]

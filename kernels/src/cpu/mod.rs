@@ -274,6 +274,20 @@ impl Backend for Cpu {
         }
     }
 
+    fn preceding(&mut self, rows: &Rows, last: Window, out: &mut Rows) {
+        let (batch, memory) = (&self.batch, &self.memory);
+        each_row!(self, out, batch.rows.len(), |at, row| {
+            let span = &batch.spans[batch.rows[at].span];
+            match (batch.rows[at].position, at == span.rows.start) {
+                (0, _) => row.fill(0.0),
+                (_, true) => {
+                    codec::decode(last.row, memory.read(last.locate(span.slot, 0)), 0, row)
+                }
+                (_, false) => row.copy_from_slice(rows.row(at - 1)),
+            }
+        });
+    }
+
     fn select(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
         select::select(self, queries, weights, keys, out);
     }

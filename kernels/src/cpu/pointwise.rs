@@ -11,10 +11,12 @@ pub fn add(row: &mut [f32], other: &[f32]) {
 
 #[inline(always)]
 pub fn rms_norm(row: &[f32], gain: &[f32], eps: f32, out: &mut [f32]) {
-    assert!(row.len() == gain.len() && row.len() == out.len());
-    let scale = inverse_rms(row, eps);
-    for ((out, value), gain) in out.iter_mut().zip(row).zip(gain) {
-        *out = value * scale * gain;
+    assert!(row.len().is_multiple_of(gain.len()) && row.len() == out.len());
+    for (row, out) in row.chunks(gain.len()).zip(out.chunks_mut(gain.len())) {
+        let scale = inverse_rms(row, eps);
+        for ((out, value), gain) in out.iter_mut().zip(row).zip(gain) {
+            *out = value * scale * gain;
+        }
     }
 }
 

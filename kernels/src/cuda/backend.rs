@@ -178,13 +178,9 @@ impl Backend for Cuda {
     }
 
     fn rms_norm(&mut self, input: &Rows, gain: &Buffer, eps: f32, out: &mut Rows) {
-        self.normalize(
-            input.start(),
-            gain.start,
-            eps,
-            out.resize(input.len),
-            [input.len, input.width],
-        );
+        let width = gain.bytes / 4;
+        let stretches = [input.len * (input.width / width), width];
+        self.normalize(input.start(), gain.start, eps, out.resize(input.len), stretches);
     }
 
     fn normalize_heads(&mut self, rows: &mut Rows, head_width: usize, eps: f32) {
@@ -288,6 +284,12 @@ impl Backend for Cuda {
             grid,
             &[&self.step.place, rows, &format, &place, &to.tokens],
         );
+    }
+
+    fn preceding(&mut self, rows: &Rows, last: Window, out: &mut Rows) {
+        let (last, to) = (Slotted::new(self.cache_start(), last.place), out.resize(self.step.rows));
+        let (grid, step) = (Grid::channels(out.len, out.width), self.step.place);
+        self.queue.launch(Module::Cache, "preceding", grid, &[&step, rows, &last, &to, &out.width]);
     }
 
     fn select(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {

@@ -34,8 +34,9 @@ struct Record {
 }
 
 pub struct Queue {
-    /// NCCL wants the graphs that use a communicator gone before it is.
-    graphs: HashMap<Bucket, (Record, Graph)>,
+    /// By bucket and by length, which tells a model's pass from its MTP block's. NCCL wants the
+    /// graphs that use a communicator gone before it is.
+    graphs: HashMap<(Bucket, usize), (Record, Graph)>,
     pub stream: Arc<Stream>,
     pub communicator: Option<Communicator>,
     kernels: Kernels,
@@ -125,13 +126,14 @@ impl Queue {
     }
 
     fn replay(&mut self, bucket: Bucket) -> Result<()> {
-        if self.graphs.get(&bucket).is_none_or(|(record, _)| *record != self.record) {
+        let key = (bucket, self.record.commands.len());
+        if self.graphs.get(&key).is_none_or(|(record, _)| *record != self.record) {
             metrics::counter!("baton_graph_captures_total").increment(1);
             let graph = self.stream.capture(|| self.issue_each())?;
-            self.graphs.insert(bucket, (self.record.clone(), graph));
+            self.graphs.insert(key, (self.record.clone(), graph));
         }
         metrics::counter!("baton_graph_launches_total").increment(1);
-        self.stream.replay(&self.graphs[&bucket].1)
+        self.stream.replay(&self.graphs[&key].1)
     }
 
     fn issue_each(&self) -> Result<()> {

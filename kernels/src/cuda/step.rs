@@ -34,6 +34,7 @@ pub struct Step {
     pub tokens: usize,
     /// No sequence is longer.
     pub context: usize,
+    /// Every token wants logits, as do those of replies and their guesses.
     is_decode: bool,
     memory: Buffer,
     words: Vec<u32>,
@@ -53,7 +54,7 @@ impl Step {
 
     pub fn load(&mut self, batch: &Batch, stream: &Arc<Stream>) -> Result<()> {
         self.tokens = batch.rows.len();
-        self.is_decode = batch.spans.len() == self.tokens && batch.outputs.len() == self.tokens;
+        self.is_decode = batch.outputs.len() == self.tokens;
         self.rows = if self.is_decode { bucket_for(self.tokens) } else { self.tokens };
         let outputs = if self.is_decode { self.rows } else { batch.outputs.len() };
         let longest = batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0);

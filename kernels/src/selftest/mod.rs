@@ -69,6 +69,7 @@ enum Case {
     Experts(Encoding, usize),
     Route { by_token: bool },
     Pointwise(rows::Operation),
+    Preceding,
     Streams,
     Compress { overlaps: bool },
     Store(RowFormat),
@@ -179,7 +180,7 @@ impl SelfTest {
             }
         }
         cases.extend([false, true].map(|overlaps| Case::Compress { overlaps }));
-        cases.extend([Case::Streams, Case::Checksum, Case::Sample]);
+        cases.extend([Case::Preceding, Case::Streams, Case::Checksum, Case::Sample]);
         for &shapes in &self.shapes {
             cases.extend([shapes.keys].into_iter().chain(shapes.index_keys).map(Case::Store));
             for form in [Form::Prefill, Form::Decode] {
@@ -212,6 +213,7 @@ impl Case {
                 (format!("route (by {})", if by_token { "token" } else { "score" }), SUMMED)
             }
             Self::Pointwise(operation) => (operation.kernels().into(), SUMMED),
+            Self::Preceding => ("preceding".into(), EXACT),
             Self::Streams => ("project_streams, read_streams, write_streams".into(), SUMMED),
             Self::Compress { overlaps } => {
                 (format!("compress (groups of {})", attention::group_tokens(overlaps)), SUMMED)
@@ -240,6 +242,7 @@ impl Case {
             Self::Experts(encoding, tokens) => products::experts(rig, encoding, tokens),
             Self::Route { by_token } => products::route(rig, by_token),
             Self::Pointwise(operation) => rows::pointwise(rig, operation),
+            Self::Preceding => rows::preceding(rig),
             Self::Streams => rows::streams(rig),
             Self::Compress { overlaps } => attention::compress(rig, overlaps),
             Self::Store(row) => attention::store(rig, row),

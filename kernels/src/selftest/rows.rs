@@ -3,7 +3,10 @@
 use half::bf16;
 
 use super::{EXACT, Effort, Finding, Outcome, error_between, rig::Rig};
-use crate::{Backend, BackendError, Encoding, Mixer, Pairing, Rope, Weights};
+use crate::{
+    Backend, BackendError, CacheDtype, Encoding, Mixer, Pairing, Rope, RowFormat, Slotted, Weights,
+    Window,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
@@ -35,7 +38,7 @@ pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outc
         (rig.noisy_rows(tokens, width)?, rig.noisy_vector(width)?, rig.noisy_vector(10)?);
     let mut buffers =
         [rig.noisy_rows(tokens, width)?, rig.rows(tokens, 20)?, rig.rows(tokens, width - 20)?];
-    let half = rig.noisy_rows(tokens, head_width)?;
+    let (half, head_gain) = (rig.noisy_rows(tokens, head_width)?, rig.noisy_vector(head_width)?);
     let rope = |pairing, backwards| Rope { head_width, first_channel: 6, pairing, backwards };
     // Each with how many times it reads or writes a whole row.
     type Run<'a, B> = &'a dyn Fn(&mut B, &mut [<B as crate::Allocator>::Rows; 3]);
@@ -51,7 +54,7 @@ pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outc
             b.add_bias(out, &gain);
         }),
         O::Norm => (4, &|b, [out, ..]| {
-            b.rms_norm(&input, &gain, 1e-5, out);
+            b.rms_norm(&input, &head_gain, 1e-5, out);
             b.normalize_heads(out, head_width, 0.1);
         }),
         O::Centre => (2, &|b, [out, ..]| b.centre(out)),
@@ -63,6 +66,21 @@ pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outc
         }),
     };
     rig.measure([4 * passes * tokens * width, 0], &mut buffers, run, |b, [out, ..]| b.read(out))
+}
+
+/// The second step begins a sequence and goes on with two that the first has left their rows for.
+pub fn preceding(rig: &mut Rig<'_, impl Backend>) -> Outcome {
+    let [tokens, width] = rig.size([4, 300], [512, 16384]);
+    let row = RowFormat { dtype: CacheDtype::F32, width, bf16_tail: 0 };
+    let last = Window { place: Slotted { offset: 64, slot_bytes: row.bytes() }, tokens: 1, row };
+    rig.allocate_cache(64 + 3 * row.bytes())?.fill(0..64 + 3 * row.bytes(), 0xFF);
+    rig.begin_spans(&[0..2, 7..10], 0);
+    let earlier = rig.noisy_rows(5, width)?;
+    rig.store_window(&earlier, last);
+    rig.begin_spans(&[2..3, 10..10 + tokens, 0..2], 0);
+    let (rows, mut out) = (rig.noisy_rows(tokens + 3, width)?, rig.rows(tokens + 3, width)?);
+    let work = [8 * tokens * width, 0];
+    rig.measure(work, &mut out, |b, out| b.preceding(&rows, last, out), |b, out| b.read(out))
 }
 
 pub fn streams(rig: &mut Rig<'_, impl Backend>) -> Outcome {

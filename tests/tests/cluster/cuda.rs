@@ -155,7 +155,7 @@ fn what_the_cards_cannot_do_is_one_clear_line() {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn speculation_changes_no_bit() {
-    crate::speculation::check(&fixture(TINY_V4), CUDA, 2, 30);
+    crate::speculation::check(TINY_V4, CUDA, 2, 30);
 }
 
 #[test]

@@ -24,34 +24,94 @@ fn two_turns(cluster: &Cluster, request: &Value) -> [Output; 2] {
     [first, cluster.complete(&next)]
 }
 
+const WITH_MTP: [&str; 3] = [TINY_V4, "dsv4-tiny-nvfp4", "glm5-tiny-bf16"];
+
+/// How many tokens were guessed, and how many of them were right.
+fn tally(cluster: &Cluster) -> [f64; 2] {
+    ["total", "accepted_total"]
+        .map(|name| cluster.metric(&format!("baton_draft_tokens_{name}"), ""))
+}
+
+fn compare(model: &str, flags: &str, ways: &[&str], requests: &[Value]) {
+    let run = |way: &str| {
+        let cluster = Cluster::up(model, &format!("--speculate {way} {flags}"));
+        let outputs = at_once(requests, |request| two_turns(&cluster, request));
+        cluster.settle();
+        (outputs, tally(&cluster))
+    };
+    let (wanted, none) = run("off");
+    assert_eq!(none, [0.; 2]);
+    for way in ways {
+        let (found, [drafted, accepted]) = run(way);
+        assert_eq!(found, wanted, "{model} {way} {flags}");
+        assert!(0. < accepted && accepted < drafted, "{model} {way}: {accepted} of {drafted}");
+    }
+}
+
 pub fn check(model: &str, flags: &str, count: usize, tokens: usize) {
-    let requests = requests(count, tokens);
-    let [off, ngram] =
-        ["off", "ngram"].map(|how| Cluster::up(model, &format!("--speculate {how} {flags}")));
-    let [wanted, found] =
-        [&off, &ngram].map(|cluster| at_once(&requests, |request| two_turns(cluster, request)));
-    assert_eq!(found, wanted, "{model} {flags}");
-    let [drafted, accepted] = ["total", "accepted_total"]
-        .map(|name| ngram.metric(&format!("baton_draft_tokens_{name}"), ""));
-    assert!(0. < accepted && accepted < drafted, "{model}: {accepted} of {drafted}");
-    assert_eq!(off.metric("baton_draft_tokens_total", ""), 0.);
-    ngram.settle();
+    compare(&fixture(model), flags, &["ngram", "mtp"], &requests(count, tokens));
 }
 
 #[test]
 fn each_family_gives_the_same_bits() {
-    check(SMOLLM2, "", 3, 40);
-    for model in [TINY_V4, "dsv4-tiny-nvfp4", "glm5-tiny-bf16", "glm52-tiny-bf16"] {
-        check(&fixture(model), "", 8, 300);
-    }
+    compare(SMOLLM2, "", &["ngram"], &requests(3, 40));
+    compare(&fixture("glm52-tiny-bf16"), "", &["ngram"], &requests(8, 300));
+    WITH_MTP.iter().for_each(|model| check(model, "", 8, 300));
 }
 
 #[test]
 fn so_it_does_on_two_ranks_with_few_pages_snapshots_and_places() {
     let flags = "--tp 2 --cache-dtype fp8 --cache-tokens 1024 --cache-snapshots 2 --max-running 6";
+    [TINY_V4, "glm5-tiny-bf16"].iter().for_each(|model| check(model, flags, 8, 300));
+}
+
+#[test]
+fn so_it_does_under_a_grammar() {
+    let item = json!({"enum": ["left", "lift", [true, 10]]});
+    let schema = json!({"type": "array", "items": item, "minItems": 25, "maxItems": 30});
+    let requests = [0, 1, 2, 3].map(|seed| {
+        let mut request = Output::request(&prompt(seed, 100), 400, Some(seed));
+        request["response_format"] =
+            json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        request
+    });
     for model in [TINY_V4, "glm5-tiny-bf16"] {
-        check(&fixture(model), flags, 8, 300);
+        compare(&fixture(model), "", &["ngram", "mtp"], &requests);
     }
+}
+
+/// A bias leaves only the two rivals, so the count of right guesses tells which one was guessed.
+#[test]
+fn the_block_guesses_as_the_reference_does_after_any_chunks_rooms_and_cache_hits() {
+    for (model, flags) in
+        WITH_MTP.into_iter().flat_map(|m| [(m, "--chunk-tokens 7"), (m, "--tp 2")])
+    {
+        let golden = std::fs::read_to_string(fixture(model) + "/mtp.json").unwrap();
+        let golden: Value = golden.parse().unwrap();
+        let cluster =
+            Cluster::up(&fixture(model), &format!("--speculate mtp --cache-dtype f32 {flags}"));
+        let mut wanted = [0.; 2];
+        for case in golden["cases"].as_array().unwrap() {
+            let mut request = Output::request(&[], 2, None);
+            request["prompt"] = json!(
+                golden["ids"].as_array().unwrap()[..case["tokens"].as_u64().unwrap() as usize]
+            );
+            request["logit_bias"] =
+                json!({golden["rivals"][0].to_string(): 90, golden["rivals"][1].to_string(): 90});
+            let is_right = case["guess"] == cluster.complete(&request).tokens[0];
+            wanted = [wanted[0] + 1., wanted[1] + f64::from(is_right)];
+            assert_eq!(tally(&cluster), wanted, "{model} {flags} {case}");
+        }
+        assert_eq!(wanted[0], 40.);
+    }
+}
+
+#[test]
+fn a_model_without_the_block_is_refused() {
+    let state = tempfile::tempdir().unwrap();
+    let flags = ["--speculate=mtp", "--port=0", "--model", SMOLLM2, "--state-dir"];
+    let line = complaint(program("baton-decode").args(flags).arg(state.path()));
+    assert!(line.contains("no MTP block"), "{line}");
 }
 
 #[test]

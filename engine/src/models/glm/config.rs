@@ -7,12 +7,13 @@ use crate::{
     LoadError, Options,
     cache::{CacheSpec, PoolSpec},
     checkpoint::JsonFile,
-    models::{Outline, mlp, rope::Rotary, size},
+    models::{Outline, mlp, mtp, rope::Rotary, size},
 };
 
 /// The numbers of the pools, as [`Config::cache`] lists them.
 pub const KV_POOL: usize = 0;
 pub const INDEX_POOL: usize = 1;
+pub const MTP_STATE: usize = 0;
 
 #[derive(Deserialize)]
 pub struct Keys {
@@ -71,9 +72,8 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn parse(file: &JsonFile) -> Result<Self, LoadError> {
-        let (outline, keys, mlp): (Outline, Keys, _) =
-            (file.parse()?, file.parse()?, mlp::Config::parse(file)?);
+    pub fn parse(file: &JsonFile, outline: Outline) -> Result<Self, LoadError> {
+        let (keys, mlp): (Keys, _) = (file.parse()?, mlp::Config::parse(file)?);
         let layers = outline.num_hidden_layers;
         let indexers = keys.indexer_types(layers).filter(|types| types.len() >= layers);
         let indexers = indexers.filter(|types| types[0] == IndexerType::Full).ok_or_else(|| {
@@ -99,8 +99,8 @@ impl Config {
         file.only("attention_bias", false)?;
         file.only("rope_interleave", true)?;
         file.only("indexer_rope_interleave", true)?;
-        let indexed_layers =
-            (0..layers).filter(|&layer| indexers[layer] == IndexerType::Full).collect();
+        let has_indexer = |&layer: &usize| layer == layers || indexers[layer] == IndexerType::Full;
+        let indexed_layers = (0..outline.layers_with_mtp()).filter(has_indexer).collect();
         Ok(Self { outline, keys, mlp, rotary: Rotary::parse_without_yarn(file)?, indexed_layers })
     }
 
@@ -110,8 +110,8 @@ impl Config {
     }
 
     pub fn is_dense(&self, layer: usize) -> bool {
-        let listed = self.keys.mlp_layer_types.as_ref().map(|types| types[layer] == MlpType::Dense);
-        listed.unwrap_or(layer < self.keys.first_k_dense_replace)
+        let listed = self.keys.mlp_layer_types.as_ref().and_then(|types| types.get(layer));
+        listed.map_or(layer < self.keys.first_k_dense_replace, |&kind| kind == MlpType::Dense)
     }
 
     pub fn cache(&self, options: &Options) -> CacheSpec {
@@ -122,10 +122,11 @@ impl Config {
         let pool =
             |name, layers, row| PoolSpec { name, layers, tokens_per_entry: 1, heads: 1, row };
         let pools = vec![
-            pool("kv", self.outline.num_hidden_layers, row),
+            pool("kv", self.outline.layers_with_mtp(), row),
             pool("index_k", self.indexed_layers.len(), key),
         ];
-        CacheSpec { page_tokens: 64, pools, state: Vec::new() }
+        let state = self.outline.has_mtp.then(|| mtp::state(self.outline.hidden_size));
+        CacheSpec { page_tokens: 64, pools, state: Vec::from_iter(state) }
     }
 }
 

@@ -107,7 +107,7 @@ impl<A: Allocator> Attention<A> {
         let Keys { head_dim, q_lora_rank, o_groups, o_lora_rank, sliding_window, .. } = config.keys;
         let (hidden, heads) = (config.outline.hidden_size, config.outline.num_attention_heads);
         let (at, ratio, row) =
-            (format!("layers.{layer}.attn"), config.ratio(layer), layout.row(CSA_POOL));
+            (config.name(layer) + ".attn", config.ratio(layer), layout.row(CSA_POOL));
         let place = layout.slotted(WINDOW_STATE, layer * sliding_window * row.bytes());
         let compressor = (ratio > 0).then(|| {
             let pool = if ratio == CSA { CSA_POOL } else { HCA_POOL };

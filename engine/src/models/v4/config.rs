@@ -7,7 +7,7 @@ use crate::{
     LoadError, Options,
     cache::{CacheSpec, PoolSpec, StateSpec},
     checkpoint::JsonFile,
-    models::{Outline, mlp, rope::Rotary, size},
+    models::{Outline, mlp, mtp, rope::Rotary, size},
 };
 
 /// Tokens to an entry in layers that pick their entries, and in those that read them all.
@@ -20,6 +20,7 @@ pub const INDEX_POOL: usize = 1;
 pub const HCA_POOL: usize = 2;
 pub const WINDOW_STATE: usize = 0;
 pub const CARRY_STATE: usize = 1;
+pub const MTP_STATE: usize = 2;
 
 #[derive(Deserialize)]
 pub struct Keys {
@@ -58,15 +59,16 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn parse(file: &JsonFile) -> Result<Self, LoadError> {
-        let (outline, mut keys): (Outline, Keys) = (file.parse()?, file.parse()?);
+    pub fn parse(file: &JsonFile, outline: Outline) -> Result<Self, LoadError> {
+        let mut keys: Keys = file.parse()?;
         let (layers, rotary_width) = (outline.num_hidden_layers, keys.qk_rope_head_dim);
         file.require(
             keys.compress_ratios.len() >= layers,
             "compress_ratios must list every layer",
         )?;
-        // The rest belong to the blocks that draft tokens.
+        // The rest belong to the blocks that guess tokens. An MTP block has only its window.
         keys.compress_ratios.truncate(layers);
+        keys.compress_ratios.resize(outline.layers_with_mtp(), 0);
         let known = keys.compress_ratios.iter().all(|ratio| [0, CSA, HCA].contains(ratio));
         file.require(known, "compress_ratios must be 0, 4 or 128")?;
         file.require(
@@ -97,6 +99,19 @@ impl Config {
             && ranks <= self.mlp.shared_width()
     }
 
+    /// What the names of a layer's tensors begin with.
+    pub fn name(&self, layer: usize) -> String {
+        if layer < self.outline.num_hidden_layers {
+            format!("layers.{layer}")
+        } else {
+            "mtp.0".into()
+        }
+    }
+
+    pub fn streams_width(&self) -> usize {
+        usize::from(self.keys.hc_mult) * self.outline.hidden_size
+    }
+
     pub fn ratio(&self, layer: usize) -> usize {
         self.keys.compress_ratios[layer]
     }
@@ -115,7 +130,7 @@ impl Config {
 
     pub fn cache(&self, options: &Options) -> CacheSpec {
         let (Keys { head_dim, qk_rope_head_dim, index_head_dim, .. }, layers) =
-            (&self.keys, self.outline.num_hidden_layers);
+            (&self.keys, self.outline.layers_with_mtp());
         let row = RowFormat {
             dtype: options.cache_dtype,
             width: *head_dim,
@@ -129,20 +144,13 @@ impl Config {
             heads: 1,
             row,
         };
-        CacheSpec {
-            page_tokens: HCA,
-            pools: vec![
-                pool("csa_kv", CSA, row),
-                pool("index_k", CSA, key),
-                pool("hca_kv", HCA, row),
-            ],
-            state: vec![
-                StateSpec {
-                    name: "window",
-                    bytes: layers * self.keys.sliding_window * row.bytes(),
-                },
-                StateSpec { name: "compressor_carry", bytes: self.carry_below(layers) },
-            ],
-        }
+        let pools =
+            vec![pool("csa_kv", CSA, row), pool("index_k", CSA, key), pool("hca_kv", HCA, row)];
+        let mut state = vec![
+            StateSpec { name: "window", bytes: layers * self.keys.sliding_window * row.bytes() },
+            StateSpec { name: "compressor_carry", bytes: self.carry_below(layers) },
+        ];
+        state.extend(self.outline.has_mtp.then(|| mtp::state(self.streams_width())));
+        CacheSpec { page_tokens: HCA, pools, state }
     }
 }

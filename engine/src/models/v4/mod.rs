@@ -3,10 +3,12 @@
 mod attention;
 mod compressor;
 mod config;
+mod mtp;
 
 use attention::Attention;
 use baton_kernels::{Allocator, Backend, Choice, Mixer, Pairing, Rope, Scoring};
 pub use config::Config;
+use mtp::Mtp;
 
 use super::{Pass, mlp, mlp::Mlp};
 use crate::{Layout, LoadError, loader::Loader};
@@ -14,7 +16,11 @@ use crate::{Layout, LoadError, loader::Loader};
 pub struct V4<A: Allocator> {
     layers: Vec<Layer<A>>,
     head: Mixer<A>,
-    eps: f32,
+    mtp: Option<Mtp<A>>,
+    buffers: Buffers<A>,
+}
+
+struct Buffers<A: Allocator> {
     streams: A::Rows,
     weights: A::Rows,
     head_weights: A::Rows,
@@ -30,6 +36,7 @@ struct Layer<A: Allocator> {
     mlp_mixer: Mixer<A>,
     mlp_norm: A::Vector,
     mlp: Mlp<A>,
+    eps: f32,
 }
 
 /// The last `rotary_width` channels of each head turn.
@@ -54,9 +61,8 @@ impl Config {
         at: &str,
         [numbers, scales]: [usize; 2],
     ) -> Result<Mixer<A>, LoadError> {
-        let inputs = self.streams() * self.outline.hidden_size;
         Ok(Mixer {
-            projection: loader.exact(&format!("{at}_fn"), [numbers, inputs])?,
+            projection: loader.exact(&format!("{at}_fn"), [numbers, self.streams_width()])?,
             base: loader.vector(&format!("{at}_base"), &[numbers])?,
             scale: loader.vector(&format!("{at}_scale"), &[scales])?,
             norm_eps: self.outline.rms_norm_eps,
@@ -72,9 +78,9 @@ impl Config {
         layer: usize,
     ) -> Result<Layer<A>, LoadError> {
         let (at, hidden, sizes) =
-            (format!("layers.{layer}"), self.outline.hidden_size, [self.block_numbers(), 3]);
+            (self.name(layer), self.outline.hidden_size, [self.block_numbers(), 3]);
         let experts = self.mlp.n_routed_experts;
-        let choice = if layer < self.keys.num_hash_layers {
+        let choice = if layer < self.keys.num_hash_layers.min(self.outline.num_hidden_layers) {
             let shape = [self.outline.vocab_size, self.mlp.num_experts_per_tok];
             Choice::ByToken(loader.table(&format!("{at}.ffn.gate.tid2eid"), shape, experts)?)
         } else {
@@ -89,6 +95,7 @@ impl Config {
             mlp_mixer: self.mixer(loader, &format!("{at}.hc_ffn"), sizes)?,
             mlp_norm: loader.gain(&format!("{at}.ffn_norm"), hidden)?,
             mlp: self.mlp.load_routed(loader, &format!("{at}.ffn"), names, scoring, choice)?,
+            eps: self.outline.rms_norm_eps,
         })
     }
 }
@@ -104,44 +111,64 @@ impl<A: Allocator> V4<A> {
             (0..config.outline.num_hidden_layers).map(|at| config.layer(loader, layout, at));
         let layers = layers.collect::<Result<_, _>>()?;
         let head = config.mixer(loader, "hc_head", [config.streams(), 1])?;
-        let (rank, device, hidden) = (loader.rank, &mut *loader.device, config.outline.hidden_size);
-        Ok(Self {
-            layers,
-            head,
-            eps: config.outline.rms_norm_eps,
-            streams: device.rows(tokens, config.streams() * hidden)?,
+        let mtp = config.outline.has_mtp.then(|| Mtp::load(config, loader, layout, tokens));
+        let (rank, device) = (loader.rank, &mut *loader.device);
+        let buffers = Buffers {
+            streams: device.rows(tokens, config.streams_width())?,
             weights: device.rows(tokens, config.block_numbers())?,
             head_weights: device.rows(tokens, config.streams())?,
-            normed: device.rows(tokens, hidden)?,
+            normed: device.rows(tokens, config.outline.hidden_size)?,
             attention: attention::Buffers::new(config, device, rank, tokens)?,
             mlp: config.mlp.buffers(device, rank, tokens, config.mlp.shared_width())?,
-        })
+        };
+        Ok(Self { layers, head, mtp: mtp.transpose()?, buffers })
     }
 }
 
 impl<B: Backend> V4<B> {
     pub fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
-        let Self { streams, weights, normed, .. } = self;
-        pass.repeat(hidden, streams);
-        self.attention.begin(pass);
+        let b = &mut self.buffers;
+        pass.repeat(hidden, &mut b.streams);
+        b.attention.begin(pass);
         for (number, layer) in self.layers.iter().enumerate() {
-            pass.enter_layer(number, self.layers.len());
-            pass.read_streams(streams, &layer.attention_mixer, weights, hidden);
-            pass.rms_norm(hidden, &layer.attention_norm, self.eps, normed);
-            pass.trace("attention input", normed);
-            layer.attention.forward(pass, normed, &mut self.attention, hidden);
-            if pass.ends_with_cache() {
-                return;
-            }
-            pass.write_streams(streams, weights, hidden);
-
-            pass.read_streams(streams, &layer.mlp_mixer, weights, hidden);
-            pass.rms_norm(hidden, &layer.mlp_norm, self.eps, normed);
-            pass.trace("mlp input", normed);
-            layer.mlp.forward(pass, normed, &mut self.mlp, hidden);
-            pass.write_streams(streams, weights, hidden);
-            pass.trace("residual", streams);
+            pass.enter_layer(number, self.layers.len() + usize::from(self.mtp.is_some()));
+            layer.forward(pass, b, hidden);
         }
-        pass.read_streams(streams, &self.head, &mut self.head_weights, hidden);
+        b.collapse(pass, &self.head, hidden);
+    }
+
+    pub fn guess(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
+        pass.enter_layer(self.layers.len(), self.layers.len() + 1);
+        self.mtp.iter_mut().for_each(|mtp| mtp.forward(pass, &mut self.buffers, hidden));
+    }
+}
+
+impl<B: Backend> Buffers<B> {
+    fn collapse(&mut self, pass: &mut Pass<'_, B>, head: &Mixer<B>, out: &mut B::Rows) {
+        if pass.wants_logits() {
+            pass.read_streams(&self.streams, head, &mut self.head_weights, out);
+        }
+    }
+}
+
+impl<B: Backend> Layer<B> {
+    /// Updates the streams. `hidden` is working space.
+    fn forward(&self, pass: &mut Pass<'_, B>, b: &mut Buffers<B>, hidden: &mut B::Rows) {
+        let Buffers { streams, weights, normed, .. } = b;
+        pass.read_streams(streams, &self.attention_mixer, weights, hidden);
+        pass.rms_norm(hidden, &self.attention_norm, self.eps, normed);
+        pass.trace("attention input", normed);
+        self.attention.forward(pass, normed, &mut b.attention, hidden);
+        if pass.ends_with_cache() {
+            return;
+        }
+        pass.write_streams(streams, weights, hidden);
+
+        pass.read_streams(streams, &self.mlp_mixer, weights, hidden);
+        pass.rms_norm(hidden, &self.mlp_norm, self.eps, normed);
+        pass.trace("mlp input", normed);
+        self.mlp.forward(pass, normed, &mut b.mlp, hidden);
+        pass.write_streams(streams, weights, hidden);
+        pass.trace("residual", streams);
     }
 }
