@@ -4,8 +4,7 @@ VENV := $(TARGET)/venv
 # DeepSeek's published prompt vectors are not ours to ship. They are checked if they are there.
 DSV4_VECTORS ?= ../shared/fixtures/dsv4-encoding
 
-.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-caching \
-	bench-speculation
+.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-caching
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -58,8 +57,10 @@ lint:
 	$(VENV)/bin/mypy
 	@$(MAKE) --no-print-directory lint-cuda lint-deploy
 
+# All of docs/performance.md, or parts of it, as in: make bench ARGS='router layer'
 bench: build
-	python3 bench/serving.py $(ARGS)
+	cargo build --locked --release --workspace --example instant_worker
+	python3 bench/performance.py $(ARGS)
 
 bench-transfer: build
 	python3 bench/transfer.py $(ARGS)
@@ -67,9 +68,6 @@ bench-transfer: build
 bench-caching: build
 	python3 bench/caching.py
 	cargo test --locked --release -p baton-router -- --ignored --nocapture time_to_place
-
-bench-speculation: build
-	python3 bench/speculation.py
 
 bench-context: build
 	python3 bench/context.py

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import json
-import random
 import re
 import statistics
-import time
-import urllib.request
 
-from serving import cluster, fetch, run_load
+from harness import cluster, fetch, random_prompt, run_load, stream
 
 CLUSTERS = [
     ("1 + 1", ""),
@@ -47,25 +44,20 @@ def report_agents() -> None:
 
 
 def first_token_ms(url: str, prompt: list[int]) -> float:
-    body = json.dumps({"prompt": prompt, "max_tokens": 1}).encode()
-    start = time.monotonic()
-    with urllib.request.urlopen(f"{url}/v1/completions", body, timeout=60) as response:
-        response.read()
-    return (time.monotonic() - start) * 1e3
+    return 1e3 * stream(url, {"prompt": prompt, "max_tokens": 1}).first_seconds
 
 
 def report_suffixes() -> None:
-    def tokens(count: int) -> list[int]:
-        return random.choices(range(100, 30_000), k=count)
-
     print("\n| Uncached tokens | " + " | ".join(map(str, SUFFIXES)) + " |")
     print("| --- " * (1 + len(SUFFIXES)) + "|")
     for name, below in [("through a room, ms", 0), ("on decode, ms", 1000)]:
         with cluster(f"--local-prefill-below {below}") as (url, _):
-            prefix = tokens(PREFIX_TOKENS)
-            first_token_ms(url, prefix + tokens(1))
+            prefix = random_prompt(PREFIX_TOKENS)
+            first_token_ms(url, prefix + random_prompt(1))
             times = [
-                statistics.median(first_token_ms(url, prefix + tokens(count + 1)) for _ in range(7))
+                statistics.median(
+                    first_token_ms(url, prefix + random_prompt(count + 1)) for _ in range(7)
+                )
                 for count in SUFFIXES
             ]
             print(f"| {name} | " + " | ".join(f"{ms:.0f}" for ms in times) + " |")

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 
-from serving import HERE, TARGET, cluster, fetch, megabytes
+from harness import HERE, TARGET, cluster, fetch, megabytes
 
 BATON = str(TARGET / "release/baton")
 MODEL = HERE.parent / "tests/fixtures/models/dsv4-tiny-bf16"

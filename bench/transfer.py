@@ -15,7 +15,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from serving import HERE, TARGET
+from harness import HERE, TARGET
 
 NIXL = "nixl-cu12==1.5.1"
 PAGE_KIB = ["32", "256"]

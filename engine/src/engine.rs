@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
-    Blueprint, Chunk, Constraint, Damage, Fingerprint, Generation, JobError, LoadError, Need,
-    PagePool, Purpose, Reserved, Target, Tiers, Token, Updates, Verified,
+    Blueprint, Chunk, Constraint, Cores, Damage, Fingerprint, Generation, JobError, LoadError,
+    Need, PagePool, Purpose, Reserved, Target, Tiers, Token, Updates, Verified,
     scheduler::{Job, Scheduler, Sequence},
     step_loop::{Event, Pulse, StepLoop, spawn},
     target::{open_cpu, open_cuda},
@@ -28,6 +28,8 @@ pub struct Surroundings<'a> {
     /// [`Blueprint::cache_bytes`] of memory that peers read and write.
     pub link: Option<HostMemory>,
     pub tiers: Tiers,
+    /// With it, a CPU computes on half of its threads while the other role is busy too.
+    pub cores: Option<Arc<Cores>>,
     pub on_damage: Box<dyn Fn(Damage) + Send + Sync>,
     /// Told what share of the weights has been loaded.
     pub progress: &'a mut dyn FnMut(f64),
@@ -62,7 +64,12 @@ impl Engine {
             (&blueprint.options, blueprint.cache_bytes(), surroundings.link.take());
         match &options.target {
             &Target::Cpu { ranks, threads } => {
-                Self::start_on(open_cpu(ranks, threads, bytes, link)?, &blueprint, surroundings)
+                let (mut ranks, cache) = open_cpu(ranks, threads, bytes, link)?;
+                for (cpu, cores) in ranks.iter_mut().zip(surroundings.cores.iter().cycle().cloned())
+                {
+                    cpu.share_cores(move || cores.are_wanted());
+                }
+                Self::start_on((ranks, cache), &blueprint, surroundings)
             }
             Target::Cuda(cards) => {
                 let shapes = blueprint.architecture.shapes(options);
@@ -78,7 +85,7 @@ impl Engine {
     fn start_on<B: Backend>(
         (backends, cache): (Vec<B>, Replicas),
         blueprint: &Blueprint,
-        Surroundings { tiers, on_damage, progress, .. }: Surroundings<'_>,
+        Surroundings { tiers, cores, on_damage, progress, .. }: Surroundings<'_>,
     ) -> Result<Self, LoadError> {
         let Blueprint { options, architecture, layout, .. } = blueprint;
         let (device, total) =
@@ -95,7 +102,7 @@ impl Engine {
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), jobs: 0, queued_tokens: 0 }));
         let scheduler = Scheduler::new(pool.clone(), options);
         let step_loop =
-            StepLoop { team, scheduler, pool: pool.clone(), inbox, pulse: pulse.clone() };
+            StepLoop { team, scheduler, pool: pool.clone(), inbox, cores, pulse: pulse.clone() };
         let thread = step_loop.start(&events, options.max_running)?;
         let (vocabulary, max_context) = (architecture.outline.vocab_size, blueprint.max_context);
         Ok(Self { events, pool, fingerprint, device, vocabulary, max_context, pulse, thread })

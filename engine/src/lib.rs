@@ -6,6 +6,7 @@
 mod blueprint;
 mod cache;
 mod checkpoint;
+mod cores;
 mod engine;
 mod error;
 mod fingerprint;
@@ -30,6 +31,7 @@ pub use cache::{
     Need, PagePool, Purpose, Quarantined, Reach, Reserved, Sealed, Store, Tiers, Usage, Verified,
     Wait, Writer,
 };
+pub use cores::Cores;
 pub use engine::{Engine, History, Surroundings};
 pub use error::{JobError, LoadError};
 pub use fingerprint::Fingerprint;

@@ -13,7 +13,7 @@ use baton_kernels::{Backend, BackendError};
 use parking_lot::Mutex;
 
 use crate::{
-    Claim, Need, PagePool, Reserved,
+    Claim, Cores, Need, PagePool, Reserved,
     scheduler::{Job, Scheduler, Step, Ticket},
     team::{Part, Team},
 };
@@ -43,6 +43,7 @@ pub struct StepLoop<B: Backend> {
     pub scheduler: Scheduler,
     pub pool: PagePool,
     pub inbox: mpsc::Receiver<Event>,
+    pub cores: Option<Arc<Cores>>,
     pub pulse: Arc<Mutex<Pulse>>,
 }
 
@@ -133,6 +134,7 @@ impl<B: Backend> StepLoop<B> {
             };
             metrics::gauge!("baton_jobs", "state" => "waiting").set(waiting as f64);
             metrics::gauge!("baton_jobs", "state" => "running").set(running as f64);
+            self.cores.iter().for_each(|cores| cores.set_busy(step.batch.tokens() > 0));
             patience = match (step.batch.tokens(), waiting + running) {
                 (0, 0) => IDLE_POLL,
                 (0, _) => BLOCKED_POLL,

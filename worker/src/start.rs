@@ -10,7 +10,7 @@ use std::{
 };
 
 use baton_engine::{
-    Blueprint, CacheDtype, Engine, LoadError, Options, Speculation, Surroundings, Target,
+    Blueprint, CacheDtype, Cores, Engine, LoadError, Options, Speculation, Surroundings, Target,
 };
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
@@ -43,6 +43,8 @@ pub enum StartError {
     Audit { folder: PathBuf, source: io::Error },
     #[error("cannot keep the disk cache in {folder}: {source}")]
     DiskCache { folder: PathBuf, source: io::Error },
+    #[error("cannot share the cores through {folder}: {source}; set --threads")]
+    Cores { folder: PathBuf, source: io::Error },
     #[error("{0}")]
     Unsupported(&'static str),
     #[error("the server failed: {0}")]
@@ -83,6 +85,8 @@ impl Worker {
         let (tiers, on_damage) =
             (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), role, identity.clone()));
 
+        let cores = shared_cores(&settings, &options.target, role)?;
+
         expect_rare_events(&metrics, role);
         systemd::status("finding the model");
         let model = ModelFolder::find(&settings.model, Files::All)?;
@@ -92,7 +96,7 @@ impl Worker {
         let load = |link| {
             let engine = Engine::start(
                 blueprint,
-                Surroundings { link, tiers, on_damage, progress: &mut progress(&id) },
+                Surroundings { link, tiers, cores, on_damage, progress: &mut progress(&id) },
             )?;
             let (kernels, context) = (&engine.device().kernels, engine.max_context());
             tracing::info!(kernels, context, pages = engine.pool().usage().total, "{id} is ready");
@@ -127,6 +131,21 @@ impl Worker {
             metrics,
         })
     }
+}
+
+/// An operator who sets `--threads` has shared them out already.
+fn shared_cores(
+    settings: &Settings,
+    target: &Target,
+    role: Role,
+) -> Result<Option<Arc<Cores>>, StartError> {
+    let other = if role == Role::Prefill { Role::Decode } else { Role::Prefill };
+    let (folder, shares) = (
+        settings.state_dir().join("busy"),
+        matches!(target, Target::Cpu { .. }) && settings.threads.is_none(),
+    );
+    let cores = shares.then(|| Cores::open(&folder, [role.name(), other.name()]).map(Arc::new));
+    cores.transpose().map_err(|source| StartError::Cores { folder, source })
 }
 
 fn progress(id: &str) -> impl FnMut(f64) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::simd::{Simd, first};
+use super::simd::{Simd, first, nibble_of};
 use crate::{Weights, weights::is_e4m3_nan};
 
 pub const PANEL: usize = 32;
@@ -79,7 +79,7 @@ impl Format for Bf16 {
     }
 }
 
-/// Scales are kept as f32, since there are few of them.
+/// Outputs `j` and `16 + j` are neighbours. Scales are kept as f32, since there are few of them.
 pub struct Fp8;
 
 impl Format for Fp8 {
@@ -87,12 +87,12 @@ impl Format for Fp8 {
     const SCALE_BYTES: usize = 4 * PANEL;
 
     fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        to.copy_from_slice(&bits.map(|bits| bits as u8));
+        (0..PANEL).for_each(|j| to[j % HALF_PANEL * 2 + j / HALF_PANEL] = bits[j] as u8);
     }
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
-        [simd.e4m3s(&packed[lane..]), simd.e4m3s(&packed[HALF_PANEL + lane..])]
+        simd.e4m3_pairs(&packed[2 * lane..])
     }
 
     fn pack_scale(weights: &Weights<'_>, output: usize, mut inputs: Range<usize>, to: &mut [u8]) {
@@ -108,7 +108,7 @@ impl Format for Fp8 {
     }
 }
 
-/// Outputs `j` and `16 + j` share a byte. Scales stay the bytes that they were.
+/// Scales stay the bytes that they were.
 pub struct Fp4<const E4M3_SCALES: bool>;
 pub type MxFp4 = Fp4<false>;
 pub type NvFp4 = Fp4<true>;
@@ -118,12 +118,13 @@ impl<const E4M3_SCALES: bool> Format for Fp4<E4M3_SCALES> {
     const SCALE_BYTES: usize = PANEL;
 
     fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        (0..HALF_PANEL).for_each(|j| to[j] = (bits[j] | bits[HALF_PANEL + j] << 4) as u8);
+        let codes = (0..PANEL).map(|j| u128::from(bits[j]) << (4 * nibble_of(j)));
+        to.copy_from_slice(&codes.sum::<u128>().to_le_bytes());
     }
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2] {
-        simd.e2m1_pairs(&packed[lane..])
+        simd.e2m1_pairs(packed, lane)
     }
 
     fn pack_scale(weights: &Weights<'_>, output: usize, inputs: Range<usize>, to: &mut [u8]) {

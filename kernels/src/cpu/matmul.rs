@@ -120,20 +120,29 @@ impl Product<'_> {
     #[inline(always)]
     fn panel<S: Simd, F: Format>(&self, simd: S, panel: usize) {
         let (weights, width) = (self.matrix.panel(panel), self.matrix.inputs);
-        let tiles = tiles(self.input.len() / width, S::TILE_ROWS);
-        let mut ahead = Ahead::new::<F>(weights, tiles.len() * HALF_PANEL / S::LANES);
+        let (count, stretches) = (self.input.len() / width, HALF_PANEL / S::LANES);
+        // So few rows leave registers for the whole width, and need its sums to hide their latency.
+        if stretches == 2 && (1..=S::TILE_ROWS / 2).contains(&count) {
+            return with_tile_rows!(count, S::TILE_ROWS / 2, |ROWS| {
+                let (mut sums, ahead) = ([[0.0; PANEL]; ROWS], &mut Ahead::new::<F>(weights, 1));
+                let (input, lanes) = (self.input.as_chunks().0, [0, S::LANES]);
+                tile::<S, F, ROWS, 2>(simd, input, (self.matrix, weights), lanes, ahead, &mut sums);
+                self.write(0..ROWS, panel, &sums);
+            });
+        }
+        let tiles = tiles(count, S::TILE_ROWS);
+        let ahead = &mut Ahead::new::<F>(weights, tiles.len() * stretches);
         for rows in tiles {
             let input = &self.input[rows.start * width..rows.end * width];
             with_tile_rows!(rows.len(), S::TILE_ROWS, |ROWS| {
-                let mut sums = [[0.0; PANEL]; ROWS];
+                let (mut sums, input) = ([[0.0; PANEL]; ROWS], input.as_chunks().0);
                 for lane in (0..HALF_PANEL).step_by(S::LANES) {
-                    let input = input.as_chunks().0;
-                    tile::<S, F, ROWS>(
+                    tile::<S, F, ROWS, 1>(
                         simd,
                         input,
                         (self.matrix, weights),
-                        lane,
-                        &mut ahead,
+                        [lane],
+                        ahead,
                         &mut sums,
                     );
                 }
@@ -175,32 +184,40 @@ impl Ahead {
     }
 }
 
+/// One pass over a panel, for the two vectors of outputs at each of `lanes`.
 #[inline(always)]
-fn tile<S: Simd, F: Format, const ROWS: usize>(
+fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
     simd: S,
     input: &[[f32; ROWS]],
     (matrix, panel): (&Matrix, &[u8]),
-    lane: usize,
+    lanes: [usize; WIDE],
     ahead: &mut Ahead,
     out: &mut [[f32; PANEL]; ROWS],
 ) {
-    assert!(lane <= HALF_PANEL - S::LANES);
-    let mut sums = [[simd.splat(0.0); 2]; ROWS];
-    for (input, (scales, weights)) in input.chunks(matrix.run).zip(matrix.runs::<F>(panel)) {
-        let scales = F::scales(simd, scales, lane, matrix.overall_scale);
+    assert!(lanes.iter().all(|&lane| lane <= HALF_PANEL - S::LANES));
+    let mut sums = [[[simd.splat(0.0); 2]; ROWS]; WIDE];
+    for (input, (packed_scales, weights)) in input.chunks(matrix.run).zip(matrix.runs::<F>(panel)) {
+        let mut scales = [None; WIDE];
+        for at in 0..WIDE {
+            scales[at] = F::scales(simd, packed_scales, lanes[at], matrix.overall_scale);
+        }
         ahead.address = ahead.address.wrapping_add(ahead.step * F::SCALE_BYTES / F::BYTES);
         for (input, packed) in input.iter().zip(weights.chunks_exact(F::BYTES)) {
             prefetch(ahead.address);
             ahead.address = ahead.address.wrapping_add(ahead.step);
-            let [low, high] = widen::<S, F>(simd, packed, lane, scales);
-            for row in 0..ROWS {
-                let (x, [a, b]) = (simd.splat(input[row]), sums[row]);
-                sums[row] = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
+            for at in 0..WIDE {
+                let [low, high] = widen::<S, F>(simd, packed, lanes[at], scales[at]);
+                for row in 0..ROWS {
+                    let (x, [a, b]) = (simd.splat(input[row]), sums[at][row]);
+                    sums[at][row] = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
+                }
             }
         }
     }
-    for row in 0..ROWS {
-        simd.store(sums[row][0], &mut out[row][lane..]);
-        simd.store(sums[row][1], &mut out[row][HALF_PANEL + lane..]);
+    for (lane, sums) in lanes.into_iter().zip(sums) {
+        for row in 0..ROWS {
+            simd.store(sums[row][0], &mut out[row][lane..]);
+            simd.store(sums[row][1], &mut out[row][HALF_PANEL + lane..]);
+        }
     }
 }

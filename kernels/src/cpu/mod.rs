@@ -76,6 +76,11 @@ impl Cpu {
         Ok(Self { isa: Isa::Portable, ..Self::new(threads)? })
     }
 
+    /// Leaves half of the threads idle while another process wants their cores.
+    pub fn share_cores(&mut self, are_wanted: impl Fn() -> bool + Send + 'static) {
+        self.threads.share_cores(Box::new(are_wanted));
+    }
+
     /// Takes `memory` as the cache.
     pub fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory> {
         self.memory = Arc::new(memory);

@@ -10,6 +10,11 @@ use crate::weights::E2M1;
 /// The bits of an f16 that a sign-extended E4M3 code fills once it is shifted by 7.
 pub const E4M3_IN_F16: i16 = !0x407F;
 
+/// Where the `code`th of 32 E2M1 codes lies. It is the order in which byte shuffles widen them.
+pub const fn nibble_of(code: usize) -> usize {
+    2 * ((code & 8) + code % 4 * 2 + code / 16) + code / 4 % 2
+}
+
 pub trait Simd: Copy {
     const LANES: usize;
     /// Rows of a two-vector-wide tile whose sums all fit in registers.
@@ -24,10 +29,12 @@ pub trait Simd: Copy {
     fn f16s(self, bytes: &[u8]) -> Self::F32s;
     /// Widens `LANES` finite E4M3 codes, to 1/256 of their values: they are read as f16.
     fn e4m3s(self, bytes: &[u8]) -> Self::F32s;
+    /// As [`e4m3s`](Self::e4m3s), for the low and the high code of each of the first `LANES` pairs.
+    fn e4m3_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     /// Widens `LANES` E8M0 codes. The code for NaN gives infinity.
     fn e8m0s(self, bytes: &[u8]) -> Self::F32s;
-    /// Widens the low and the high E2M1 code of each of the first `LANES` bytes.
-    fn e2m1_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
+    /// Widens those from `lane` on and from `16 + lane` on, of 32 E2M1 codes in [`nibble_of`]'s order.
+    fn e2m1_pairs(self, bytes: &[u8], lane: usize) -> [Self::F32s; 2];
     fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8];
 
     #[inline(always)]
@@ -99,16 +106,23 @@ macro_rules! vectorize {
         }
     };
     (@with $proof:ident, $simd:pat_param, $body:expr) => {
-        $proof.vectorize(
+        $proof.vectorize($crate::cpu::simd::once(
             #[inline(always)]
             || {
                 let $simd = $proof;
                 $body
             },
-        )
+        ))
     };
 }
 pub(super) use vectorize;
+
+/// Makes a closure `FnOnce` by birth. Any other is called through a shim that may not be inlined,
+/// and every vector operation in it then becomes a call.
+#[inline(always)]
+pub fn once<R, F: FnOnce() -> R>(closure: F) -> F {
+    closure
+}
 
 /// Runs `$body` with the constant `$name` equal to `$rows`, at most `$most`.
 macro_rules! with_tile_rows {
@@ -190,9 +204,14 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn e2m1_pairs(self, bytes: &[u8]) -> [[f32; 8]; 2] {
-        [0, 4]
-            .map(|shift| first::<[u8; 8]>(bytes).map(|pair| E2M1[usize::from(pair >> shift & 15)]))
+    fn e4m3_pairs(self, bytes: &[u8]) -> [[f32; 8]; 2] {
+        [0, 1].map(|half| self.e4m3s(&first::<[[u8; 2]; 8]>(bytes).map(|pair| pair[half])))
+    }
+
+    #[inline(always)]
+    fn e2m1_pairs(self, bytes: &[u8], lane: usize) -> [[f32; 8]; 2] {
+        let value = |nibble: usize| E2M1[usize::from(bytes[nibble / 2] >> (nibble % 2 * 4) & 15)];
+        [lane, 16 + lane].map(|start| std::array::from_fn(|at| value(nibble_of(start + at))))
     }
 
     #[inline(always)]

@@ -20,6 +20,7 @@ use super::scratch::Scratch;
 use crate::BackendError;
 
 const PARK_AFTER: Duration = Duration::from_micros(500);
+const LOOK_AROUND_EVERY: Duration = Duration::from_millis(1);
 /// Values that are not worth another thread's attention in a row-by-row operation.
 const VALUES_PER_TASK: usize = 8192;
 
@@ -30,7 +31,8 @@ struct Job<'a> {
 
 #[derive(Default)]
 struct Shared {
-    threads: usize,
+    /// How many threads may work now.
+    threads: AtomicUsize,
     job: AtomicPtr<Job<'static>>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
@@ -41,24 +43,44 @@ pub struct Threads {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
     scratch: Scratch,
+    /// Whether another process wants the cores, and when that was last asked.
+    neighbour: Option<(Box<dyn Fn() -> bool + Send>, Instant)>,
 }
 
 impl Threads {
     /// A pool of `threads`, of which the caller of [`run`](Self::run) is one.
     pub fn new(threads: usize) -> Result<Self, BackendError> {
-        let shared = Arc::new(Shared { threads: threads.max(1), ..Shared::default() });
-        let mut pool = Self { shared, helpers: Vec::new(), scratch: Scratch::default() };
+        let shared = Arc::new(Shared { threads: threads.max(1).into(), ..Shared::default() });
+        let mut pool =
+            Self { shared, helpers: Vec::new(), scratch: Scratch::default(), neighbour: None };
         for number in 1..threads {
             let shared = pool.shared.clone();
             let builder = thread::Builder::new().name(format!("compute-{number}"));
-            pool.helpers.push(builder.spawn(move || shared.help()).map_err(BackendError::Thread)?);
+            pool.helpers
+                .push(builder.spawn(move || shared.help(number)).map_err(BackendError::Thread)?);
         }
         Ok(pool)
     }
 
+    pub fn share_cores(&mut self, are_wanted: Box<dyn Fn() -> bool + Send>) {
+        self.neighbour = Some((are_wanted, Instant::now()));
+    }
+
+    fn helpers_allowed(&mut self) -> usize {
+        if let Some((are_wanted, asked)) = &mut self.neighbour
+            && asked.elapsed() > LOOK_AROUND_EVERY
+        {
+            let threads = (1 + self.helpers.len()) >> u8::from(are_wanted());
+            self.shared.threads.store(threads.max(1), Ordering::Relaxed);
+            *asked = Instant::now();
+        }
+        self.shared.threads.load(Ordering::Relaxed) - 1
+    }
+
     /// Runs each of `0..tasks` exactly once, and returns when all have finished.
     pub fn run(&mut self, tasks: usize, run: impl Fn(usize, &mut Scratch) + Sync) {
-        if tasks < 2 || self.helpers.is_empty() {
+        let helpers = if tasks < 2 { 0 } else { self.helpers_allowed().min(tasks - 1) };
+        if helpers == 0 {
             return (0..tasks).for_each(|task| run(task, &mut self.scratch));
         }
         let job = Job { tasks, run: &run };
@@ -66,7 +88,7 @@ impl Threads {
         self.shared.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
         self.shared.unfinished.store(tasks, Ordering::Relaxed);
         self.shared.unclaimed.store(tasks, Ordering::Release);
-        self.helpers.iter().take(tasks - 1).for_each(|helper| helper.thread().unpark());
+        self.helpers[..helpers].iter().for_each(|helper| helper.thread().unpark());
         self.shared.work(&mut self.scratch);
         while !spin_until(|| self.shared.unfinished.load(Ordering::Acquire) == 0) {}
     }
@@ -121,11 +143,12 @@ impl Drop for Threads {
 }
 
 impl Shared {
-    fn help(&self) {
+    fn help(&self, number: usize) {
         let _guard = AbortOnPanic;
         let mut scratch = Scratch::default();
         while !self.stop.load(Ordering::Acquire) {
-            if spin_until(|| self.unclaimed.load(Ordering::Relaxed) > 0) {
+            let may_work = number < self.threads.load(Ordering::Relaxed);
+            if may_work && spin_until(|| self.unclaimed.load(Ordering::Relaxed) > 0) {
                 self.work(&mut scratch);
             } else {
                 thread::park();
@@ -135,7 +158,8 @@ impl Shared {
 
     /// Claims long runs of tasks first, which stream well, and single ones last, which end level.
     fn work(&self, scratch: &mut Scratch) {
-        let share = |left: usize| left.div_ceil(2 * self.threads);
+        let threads = self.threads.load(Ordering::Relaxed);
+        let share = |left: usize| left.div_ceil(2 * threads);
         let claim = |left| (left > 0).then(|| left - share(left));
         let mut finished = 0;
         while let Ok(left) = self.unclaimed.fetch_update(Ordering::AcqRel, Ordering::Relaxed, claim)
@@ -208,6 +232,22 @@ impl<'a, T> Scattered<'a, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn half_of_the_threads_rest_while_their_cores_are_wanted() {
+        let (mut threads, wanted) = (Threads::new(4).unwrap(), Arc::new(AtomicBool::default()));
+        let seen = wanted.clone();
+        threads.share_cores(Box::new(move || seen.load(Ordering::Relaxed)));
+        let helpers = [true, false].map(|is_wanted| {
+            wanted.store(is_wanted, Ordering::Relaxed);
+            thread::sleep(2 * LOOK_AROUND_EVERY);
+            let mut counts = [0; 50];
+            threads.for_each(&mut counts, |_, count, _| *count += 1);
+            assert_eq!(counts, [1; 50]);
+            threads.helpers_allowed()
+        });
+        assert_eq!(helpers, [1, 3]);
+    }
 
     #[test]
     fn every_task_runs_once_in_every_region() {

@@ -1,16 +1,17 @@
 //! [`Simd`] for x86-64. Holding an `Avx2` or `Avx512` proves that the processor has it.
 #![allow(unsafe_code)]
 
-use std::arch::x86_64::{__m256, __m256i, __m512, _MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
+use std::arch::x86_64::{__m256, __m512, _MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
 
 use bytemuck::{bytes_of, cast};
 
-use super::simd::{E4M3_IN_F16, Simd, first};
+use super::simd::{E4M3_IN_F16, Simd, first, nibble_of};
 use crate::weights::E2M1;
 
 pulp::simd_type!({
     pub struct Avx2 {
         pub sse2: f!("sse2"),
+        pub ssse3: f!("ssse3"),
         pub avx: f!("avx"),
         pub avx2: f!("avx2"),
         pub fma: f!("fma"),
@@ -77,25 +78,33 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn e2m1_pairs(self, bytes: &[u8]) -> [__m256; 2] {
-        let pairs = self.avx2._mm256_cvtepu8_epi32(cast([first::<u64>(bytes), 0]));
-        [self.e2m1s(pairs), self.e2m1s(self.avx2._mm256_srli_epi32::<4>(pairs))]
+    fn e4m3_pairs(self, bytes: &[u8]) -> [__m256; 2] {
+        // A product with 128 picks one code of each pair, extends its sign and shifts it.
+        let (sse, pairs) = (self.sse2, first(bytes));
+        let low = self.ssse3._mm_maddubs_epi16(sse._mm_set1_epi16(128), pairs);
+        let (high, mask) = (sse._mm_srai_epi16::<1>(pairs), sse._mm_set1_epi16(E4M3_IN_F16));
+        let [low, high] = [sse._mm_and_si128(low, mask), sse._mm_and_si128(high, mask)];
+        [self.f16s(bytes_of(&low)), self.f16s(bytes_of(&high))]
+    }
+
+    #[inline(always)]
+    fn e2m1_pairs(self, bytes: &[u8], lane: usize) -> [__m256; 2] {
+        let (avx2, twice) = (self.avx2, cast([first::<u128>(bytes); 2]));
+        let codes = avx2._mm256_srlv_epi32(twice, cast([[0; 4], [4; 4]]));
+        let codes = avx2._mm256_and_si256(codes, self.avx._mm256_set1_epi8(15));
+        // The two bytes of each code's bf16 are looked up apart.
+        let [low, high] = [2, 3].map(|byte| cast([E2M1.map(|value| value.to_le_bytes()[byte]); 2]));
+        let (low, high) =
+            (avx2._mm256_shuffle_epi8(low, codes), avx2._mm256_shuffle_epi8(high, codes));
+        self.bf16_pairs(bytes_of(&match lane {
+            0 => avx2._mm256_unpacklo_epi8(low, high),
+            _ => avx2._mm256_unpackhi_epi8(low, high),
+        }))
     }
 
     #[inline(always)]
     fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
         transpose(self.avx, square)
-    }
-}
-
-impl Avx2 {
-    /// Looks each lane's magnitude up by its low three bits, and takes its sign from the fourth.
-    #[inline(always)]
-    fn e2m1s(self, codes: __m256i) -> __m256 {
-        let (avx, avx2) = (self.avx, self.avx2);
-        let magnitudes = avx2._mm256_permutevar8x32_ps(first(bytes_of(&E2M1)), codes);
-        let signs = avx._mm256_and_ps(cast(avx2._mm256_slli_epi32::<28>(codes)), self.splat(-0.0));
-        avx._mm256_or_ps(magnitudes, signs)
     }
 }
 
@@ -144,11 +153,25 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn e2m1_pairs(self, bytes: &[u8]) -> [__m512; 2] {
+    fn e4m3_pairs(self, bytes: &[u8]) -> [__m512; 2] {
+        let (avx2, pairs) = (self.avx2, first(bytes));
+        let low = avx2._mm256_maddubs_epi16(self.avx._mm256_set1_epi16(128), pairs);
+        let (high, mask) =
+            (avx2._mm256_srai_epi16::<1>(pairs), self.avx._mm256_set1_epi16(E4M3_IN_F16));
+        let [low, high] = [avx2._mm256_and_si256(low, mask), avx2._mm256_and_si256(high, mask)];
+        [self.f16s(bytes_of(&low)), self.f16s(bytes_of(&high))]
+    }
+
+    #[inline(always)]
+    fn e2m1_pairs(self, bytes: &[u8], _: usize) -> [__m512; 2] {
         let (avx, values) = (self.avx512f, cast(E2M1));
-        let pairs = avx._mm512_cvtepu8_epi32(first(bytes));
-        let high = avx._mm512_srli_epi32::<4>(pairs);
-        [avx._mm512_permutexvar_ps(pairs, values), avx._mm512_permutexvar_ps(high, values)]
+        let nibbles: [u32; 16] = std::array::from_fn(|lane| nibble_of(lane) as u32);
+        let words = cast([first::<u128>(bytes); 4]);
+        let words = avx._mm512_permutexvar_epi32(cast(nibbles.map(|nibble| nibble / 8)), words);
+        let low = avx._mm512_srlv_epi32(words, cast(nibbles.map(|nibble| nibble % 8 * 4)));
+        // Code 16 + n is in the byte after code n's.
+        let high = avx._mm512_srli_epi32::<8>(low);
+        [avx._mm512_permutexvar_ps(low, values), avx._mm512_permutexvar_ps(high, values)]
     }
 
     #[inline(always)]

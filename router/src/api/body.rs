@@ -129,6 +129,10 @@ fn affinity(body: &Value) -> Result<Affinity, ApiError> {
     Ok(Affinity { cache_salt, session })
 }
 
+pub fn salt(body: &Value) -> &str {
+    body["cache_salt"].as_str().unwrap_or_default()
+}
+
 fn hash(name: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();
     hasher.write(name);
@@ -143,8 +147,16 @@ pub fn fields<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, ApiError> {
 
 /// Begins a chat request with the fields that another API spells the same: the usual, and `more`.
 pub fn shared_fields(body: &Value, more: &[&str]) -> Value {
-    let usual =
-        ["stream", "temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs"];
+    let usual = [
+        "stream",
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "seed",
+        "cache_salt",
+        "chat_template_kwargs",
+    ];
     usual.iter().chain(more).map(|&name| (name, body[name].clone())).collect()
 }
 

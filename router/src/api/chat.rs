@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    body::{Admitted, fields},
+    body::{Admitted, fields, salt},
     choices::{CallPart, Dialect, Passage, Wishes, Writer, respond},
+    envelope::{Message, Said},
     options::{Asked, MOST_LOGPROBS, Options, within},
 };
 use crate::{
@@ -22,7 +23,8 @@ const DIALECT: Dialect = Dialect {
     id_prefix: "chatcmpl",
     whole_object: "chat.completion",
     event_object: "chat.completion.chunk",
-    choice,
+    said,
+    logprobs,
     shares_prompt: true,
 };
 
@@ -50,9 +52,9 @@ pub fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError>
     let starts_in_reasoning = text.trim_end().ends_with(THINK_OPEN);
     let starts_after = starts_in_reasoning.then(|| THINK_CLOSE.into());
     let asked = Asked {
-        prompts: vec![
-            limits.encode(router, "messages", &text, |text| vocabulary.encode_prompt(text))?,
-        ],
+        prompts: vec![limits.encode(router, "messages", &text, |text| {
+            vocabulary.encode_prompt(text, salt(body))
+        })?],
         grammar: chat
             .grammar(format.syntax())?
             .map(|(lark, field)| (Grammar { lark, starts_after }, field)),
@@ -75,24 +77,16 @@ pub fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError>
     Ok((options.job(router, limits, asked)?, options.wishes()))
 }
 
-fn choice(writer: &Writer, passage: &Passage) -> Value {
-    let (mut message, streams) = (json!({}), writer.wishes.stream);
-    if passage.opens {
-        message["role"] = "assistant".into();
-    }
-    let is_silent = passage.text.is_empty()
-        && (!passage.calls.is_empty() || streams && !passage.reasoning.is_empty());
-    message["content"] = if is_silent { Value::Null } else { passage.text.as_str().into() };
-    if !passage.reasoning.is_empty() {
-        message["reasoning_content"] = passage.reasoning.as_str().into();
-    }
-    if !passage.calls.is_empty() {
-        message["tool_calls"] = passage.calls.iter().map(|part| call(part, streams)).collect();
-    }
-    let logprobs = writer.job.sampling.logprobs.map(|_| {
-        json!({"content": passage.tokens.iter().map(|token| logprobs(writer, token)).collect::<Value>()})
-    });
-    json!({if streams { "delta" } else { "message" }: message, "logprobs": logprobs})
+fn said<'a>(writer: &Writer, passage: &'a Passage) -> Said<'a> {
+    let (Passage { text, reasoning, calls, .. }, streams) = (passage, writer.wishes.stream);
+    let is_silent = text.is_empty() && (!calls.is_empty() || streams && !reasoning.is_empty());
+    let message = Message {
+        role: passage.opens.then_some("assistant"),
+        content: (!is_silent).then_some(text),
+        reasoning_content: reasoning,
+        tool_calls: calls.iter().map(|part| call(part, streams)).collect(),
+    };
+    if streams { Said::Delta(message) } else { Said::Message(message) }
 }
 
 fn call(CallPart { index, opening, arguments }: &CallPart, streams: bool) -> Value {
@@ -107,7 +101,11 @@ fn call(CallPart { index, opening, arguments }: &CallPart, streams: bool) -> Val
     call
 }
 
-fn logprobs(writer: &Writer, token: &GenerateReply) -> Value {
+fn logprobs(writer: &Writer, passage: &Passage) -> Value {
+    json!({"content": passage.tokens.iter().map(|token| logprob(writer, token)).collect::<Value>()})
+}
+
+fn logprob(writer: &Writer, token: &GenerateReply) -> Value {
     let entry = |id, logprob: f32| json!({"token": writer.token_name(id), "logprob": logprob, "bytes": writer.token_bytes(id)});
     let mut chosen = entry(token.token, token.logprob());
     chosen["top_logprobs"] = token.top.iter().map(|top| entry(top.token, top.logprob)).collect();

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     body::Admitted,
+    envelope::{Choice, Envelope, Said},
     error_body,
     respond::{Heading, Speaker, fresh_id},
 };
@@ -55,8 +56,8 @@ pub struct Dialect {
     pub id_prefix: &'static str,
     pub whole_object: &'static str,
     pub event_object: &'static str,
-    /// The fields of a choice, other than its index, finish reason and token ids.
-    pub choice: fn(&Writer, &Passage) -> Value,
+    pub said: for<'a> fn(&Writer, &'a Passage) -> Said<'a>,
+    pub logprobs: fn(&Writer, &Passage) -> Value,
     /// Whether the prompt's ids go beside the choices, or else in each.
     pub shares_prompt: bool,
 }
@@ -66,6 +67,7 @@ pub struct Writer {
     dialect: &'static Dialect,
     pub job: Arc<Job>,
     pub wishes: Wishes,
+    id: String,
     heading: Heading,
     passages: Vec<Passage>,
 }
@@ -79,7 +81,8 @@ pub async fn respond(
     let passages =
         (0..job.choices()).map(|choice| Passage { choice, opens: true, ..Passage::default() });
     let (router, passages) = (request.router.clone(), passages.collect());
-    let writer = Writer { router, dialect, job: job.clone(), wishes, heading, passages };
+    let id = format!("{}-{}", dialect.id_prefix, heading.id);
+    let writer = Writer { router, dialect, job: job.clone(), wishes, id, heading, passages };
     super::respond::respond(request, &job, wishes.stream, writer).await
 }
 
@@ -117,7 +120,8 @@ impl Speaker for Writer {
 
     fn hear(&mut self, delta: Delta) -> Vec<Event> {
         self.heading.count(&delta);
-        let name_length = self.token_name(delta.token.token).chars().count();
+        let name = self.job.sampling.logprobs.map(|_| self.token_name(delta.token.token));
+        let name_length = name.map_or(0, |name| name.chars().count());
         let passage = &mut self.passages[delta.choice];
         delta.events.into_iter().for_each(|event| passage.add(event));
         passage.tokens.push(delta.token);
@@ -131,7 +135,8 @@ impl Speaker for Writer {
         let rest =
             Passage { choice, offset: offset + name_length, calls_begun, ..Passage::default() };
         let passage = std::mem::replace(passage, rest);
-        vec![Event::default().data(self.envelope(&[passage]).to_string())]
+        let data = serde_json::to_string(&self.envelope(&[passage]));
+        vec![Event::default().data(data.unwrap_or_default())]
     }
 
     fn close(&mut self) -> Vec<Event> {
@@ -165,43 +170,42 @@ impl Writer {
         self.router.model.vocabulary.bytes(id)
     }
 
-    fn envelope(&self, passages: &[Passage]) -> Value {
-        let Dialect { id_prefix, whole_object, event_object, shares_prompt, .. } = self.dialect;
-        let mut envelope = json!({
-            "id": format!("{id_prefix}-{}", self.heading.id),
-            "object": if self.wishes.stream { event_object } else { whole_object },
-            "created": self.heading.created,
-            "model": self.heading.model,
-            "choices": passages.iter().map(|passage| self.choice(passage)).collect::<Value>(),
-        });
-        if *shares_prompt && self.wishes.token_ids && passages.iter().any(|passage| passage.opens) {
-            envelope["prompt_token_ids"] = json!(self.job.prompts.first());
+    fn envelope<'a>(&'a self, passages: &'a [Passage]) -> Envelope<'a> {
+        let Dialect { whole_object, event_object, shares_prompt, .. } = *self.dialect;
+        let tells_prompt =
+            shares_prompt && self.wishes.token_ids && passages.iter().any(|p| p.opens);
+        Envelope {
+            id: &self.id,
+            object: if self.wishes.stream { event_object } else { whole_object },
+            created: self.heading.created,
+            model: &self.heading.model,
+            choices: passages.iter().map(|passage| self.choice(passage)).collect(),
+            prompt_token_ids: self.job.prompts.first().filter(|_| tells_prompt),
         }
-        envelope
     }
 
-    fn choice(&self, passage: &Passage) -> Value {
-        let mut choice = (self.dialect.choice)(self, passage);
-        choice["index"] = passage.choice.into();
-        choice["finish_reason"] = json!(passage.ending.as_ref().map(|ending| match ending {
-            Ending::Stop | Ending::StopString(_) => "stop",
-            Ending::Length => "length",
-            Ending::Calls => "tool_calls",
-        }));
-        if self.wishes.token_ids {
-            choice["token_ids"] = passage.tokens.iter().map(|token| token.token).collect();
-            if passage.opens && !self.dialect.shares_prompt {
-                let prompt = &self.job.prompts[passage.choice / self.job.choices_per_prompt];
-                choice["prompt_token_ids"] = json!(prompt);
-            }
+    fn choice<'a>(&'a self, passage: &'a Passage) -> Choice<'a> {
+        let (ids, job) = (self.wishes.token_ids, &self.job);
+        let tells_prompt = ids && passage.opens && !self.dialect.shares_prompt;
+        Choice {
+            said: (self.dialect.said)(self, passage),
+            logprobs: job.sampling.logprobs.map(|_| (self.dialect.logprobs)(self, passage)),
+            index: passage.choice,
+            finish_reason: passage.ending.as_ref().map(|ending| match ending {
+                Ending::Stop | Ending::StopString(_) => "stop",
+                Ending::Length => "length",
+                Ending::Calls => "tool_calls",
+            }),
+            token_ids: ids.then(|| passage.tokens.iter().map(|token| token.token).collect()),
+            prompt_token_ids: tells_prompt
+                .then(|| &job.prompts[passage.choice / job.choices_per_prompt]),
         }
-        choice
     }
 
     fn with_usage(&self, passages: &[Passage]) -> Value {
         let Heading { prompt_tokens, completion_tokens, reasoning_tokens, cached_tokens, .. } =
             self.heading;
-        let mut envelope = self.envelope(passages);
+        let mut envelope = json!(self.envelope(passages));
         envelope["usage"] = json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

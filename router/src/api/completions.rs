@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::{
     body::{Admitted, fields},
     choices::{Dialect, Passage, Wishes, Writer, respond},
+    envelope::Said,
     options::{Asked, MOST_CHOICES, MOST_LOGPROBS, Options, at_most, token_ids, within},
 };
 use crate::{
@@ -21,7 +22,8 @@ const DIALECT: Dialect = Dialect {
     id_prefix: "cmpl",
     whole_object: "text_completion",
     event_object: "text_completion",
-    choice,
+    said: |_, passage| Said::Text(&passage.text),
+    logprobs,
     shares_prompt: false,
 };
 
@@ -80,11 +82,6 @@ fn encode(
     let rule = "must be a string, a list of token ids, or a list of either";
     let ids = Vec::<i64>::deserialize(prompt).map_err(|_| ApiError::field("prompt", rule))?;
     token_ids("prompt", &ids, limits.vocabulary)
-}
-
-fn choice(writer: &Writer, passage: &Passage) -> Value {
-    let logprobs = writer.job.sampling.logprobs.map(|_| logprobs(writer, passage));
-    json!({"text": passage.text, "logprobs": logprobs})
 }
 
 fn logprobs(writer: &Writer, Passage { tokens, offset, .. }: &Passage) -> Value {

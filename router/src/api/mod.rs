@@ -8,6 +8,7 @@ mod chat;
 mod choices;
 mod completions;
 mod conversation;
+mod envelope;
 mod exposition;
 mod options;
 mod page;

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    body::{Admitted, fields},
+    body::{Admitted, fields, salt},
     options::token_ids,
 };
 use crate::{Router, cluster::Limits, error::ApiError};
@@ -46,7 +46,7 @@ pub async fn tokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
 pub fn of_chat(router: &Router, body: &Value) -> Result<Vec<u32>, ApiError> {
     let vocabulary = &router.model.vocabulary;
     let text = router.model.format.prompt(&super::conversation::read(router, body)?, vocabulary)?;
-    encode(router, "messages", &text, |text| vocabulary.encode_prompt(text))
+    encode(router, "messages", &text, |text| vocabulary.encode_prompt(text, salt(body)))
 }
 
 fn encode(

@@ -1,5 +1,6 @@
 //! Text to tokens, and tokens to text.
 
+mod memo;
 mod python_json;
 mod stops;
 mod template;

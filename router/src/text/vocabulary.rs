@@ -7,6 +7,8 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
 use tokenizers::{Error, Tokenizer};
 
+use super::memo::Memo;
+
 /// A Unicode noncharacter. Inside a marker it says that the marker was typed; doubled, it is itself.
 const ESCAPE: char = '\u{FDD0}';
 const SENTENCEPIECE_SPACE: char = '▁';
@@ -17,6 +19,9 @@ pub struct Vocabulary {
     literal: Tokenizer,
     markers: AhoCorasick,
     marker_ids: Vec<u32>,
+    /// For each marker, whether a text that is cut before it gives the same tokens.
+    cuts: Vec<bool>,
+    memo: Memo,
     pieces: Vec<Piece>,
     longest_piece: usize,
     /// SentencePiece starts a text with a space that is not part of it.
@@ -57,13 +62,26 @@ impl Vocabulary {
         let markers = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .build(added.iter().map(|(_, token)| &token.content))?;
+        let cuts =
+            added.iter().map(|(_, token)| cuts_cleanly(&tokenizer, &token.content)).collect();
         let mut literal = tokenizer.clone();
         literal.add_special_tokens(added.into_iter().map(|(_, token)| token.special(true)))?;
         literal.set_encode_special_tokens(true);
 
         let longest_piece = pieces.iter().map(|piece| piece.bytes.len()).max().unwrap_or(1).max(1);
         let adds_space = decoder.contains("Strip") || decoder.contains("Metaspace");
-        Ok(Self { tokenizer, literal, markers, marker_ids, pieces, longest_piece, adds_space })
+        let memo = Memo::default();
+        Ok(Self {
+            tokenizer,
+            literal,
+            markers,
+            marker_ids,
+            cuts,
+            memo,
+            pieces,
+            longest_piece,
+            adds_space,
+        })
     }
 
     /// Every marker in `text` becomes its token.
@@ -97,8 +115,19 @@ impl Vocabulary {
         }
     }
 
-    /// Markers become their tokens, except those in quoted text.
-    pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>, Error> {
+    /// Markers become their tokens, except those in quoted text. What lies between two markers is
+    /// remembered for prompts with the same `salt`.
+    pub fn encode_prompt(&self, prompt: &str, salt: &str) -> Result<Vec<u32>, Error> {
+        let cuts = self.markers.find_iter(prompt).filter(|marker| self.cuts[marker.pattern()]);
+        let (mut ids, mut done) = (Vec::new(), 0);
+        for end in cuts.map(|marker| marker.start()).chain([prompt.len()]) {
+            let stretch = &prompt[std::mem::replace(&mut done, end)..end];
+            ids.extend(&*self.memo.recall(salt, stretch, || self.encode_quoted(stretch))?);
+        }
+        Ok(ids)
+    }
+
+    fn encode_quoted(&self, prompt: &str) -> Result<Vec<u32>, Error> {
         if !prompt.contains(ESCAPE) {
             return self.encode(prompt, false);
         }
@@ -147,6 +176,15 @@ fn is_markup(token: &str) -> bool {
     token.chars().count() > 2 && token.starts_with(['<', '[', '｜'])
 }
 
+/// It does not if the marker takes in the spaces before it, or is read only as a whole word.
+fn cuts_cleanly(tokenizer: &Tokenizer, marker: &str) -> bool {
+    let ids = |text: &str| tokenizer.encode_fast(text, false).ok().map(|e| e.get_ids().to_vec());
+    ["a", "a ", "\n"].iter().all(|before| {
+        let rest = format!("{marker}b");
+        ids(before).zip(ids(&rest)).map(|(a, b)| [a, b].concat()) == ids(&format!("{before}{rest}"))
+    })
+}
+
 fn unquote(text: &str) -> String {
     let (mut plain, mut characters) = (String::with_capacity(text.len()), text.chars());
     while let Some(character) = characters.next() {
@@ -182,13 +220,30 @@ mod tests {
 
     use super::*;
 
-    static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| {
-        let json = include_str!("../../../tests/fixtures/models/dsv4-tiny-bf16/tokenizer.json");
-        Vocabulary::parse(json).unwrap()
+    const JSON: &str = include_str!("../../../tests/fixtures/models/dsv4-tiny-bf16/tokenizer.json");
+    static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary::parse(JSON).unwrap());
+    /// With markers that depend on what is around them.
+    static VARIANTS: LazyLock<[Vocabulary; 4]> = LazyLock::new(|| {
+        ["special", "lstrip", "rstrip", "single_word"].map(|flag| {
+            let mut json: Value = JSON.parse().unwrap();
+            let added = json["added_tokens"].as_array_mut().unwrap();
+            added.iter_mut().for_each(|token| token[flag] = true.into());
+            Vocabulary::parse(&json.to_string()).unwrap()
+        })
     });
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_prompt_in_remembered_stretches_has_the_tokens_of_the_whole(parts in vec(select(&[
+            "<｜User｜>", "<think>", "</think>", "｜DSML｜", "<", "think>", " ", "the", " é", "\n",
+        ][..]), 0..12)) {
+            for vocabulary in VARIANTS.iter().chain([&*VOCABULARY]) {
+                let whole = vocabulary.encode(&parts.concat(), false).unwrap();
+                prop_assert_eq!(vocabulary.encode_prompt(&parts.concat(), "").unwrap(), whole);
+            }
+        }
 
         #[test]
         fn quoted_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
@@ -197,7 +252,7 @@ mod tests {
         ][..]), 0..12)) {
             let (vocabulary, text) = (&*VOCABULARY, parts.concat());
             let prompt = format!("<｜User｜>{}<think>", vocabulary.quote(&text));
-            let ids = vocabulary.encode_prompt(&prompt).unwrap();
+            let ids = vocabulary.encode_prompt(&prompt, "").unwrap();
             let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
             prop_assert_eq!(markers.count(), 2);
             let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();

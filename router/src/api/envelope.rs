@@ -1,0 +1,47 @@
+//! The JSON of a list of choices. One is written for each token, so it borrows what it can.
+
+use serde::Serialize;
+use serde_json::Value;
+
+#[derive(Serialize)]
+pub struct Envelope<'a> {
+    pub id: &'a str,
+    pub object: &'a str,
+    pub created: i64,
+    pub model: &'a str,
+    pub choices: Vec<Choice<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<&'a Vec<u32>>,
+}
+
+#[derive(Serialize)]
+pub struct Choice<'a> {
+    #[serde(flatten)]
+    pub said: Said<'a>,
+    pub logprobs: Option<Value>,
+    pub index: usize,
+    pub finish_reason: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<&'a Vec<u32>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Said<'a> {
+    Text(&'a str),
+    Message(Message<'a>),
+    Delta(Message<'a>),
+}
+
+#[derive(Serialize)]
+pub struct Message<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<&'a str>,
+    pub content: Option<&'a str>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<Value>,
+}
