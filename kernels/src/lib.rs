@@ -29,4 +29,4 @@ pub use selftest::{Effort, Finding, Peak, SelfTest, Shapes};
 pub use weights::{Encoding, ScaleEncoding, Scales, Weights};
 
 /// Raised whenever an operation's bits change, so that old and new workers refuse to pair.
-pub const NUMERICS_VERSION: u32 = 1;
+pub const NUMERICS_VERSION: u32 = 2;

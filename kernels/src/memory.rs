@@ -60,9 +60,17 @@ unsafe impl Sync for HostMemory {}
 impl HostMemory {
     /// Zeroed memory of this process alone, which becomes resident as it is touched.
     pub fn private(len: usize) -> Result<Self, BackendError> {
-        let mut map = anonymous(len)?;
+        anonymous(len).map(Self::of)
+    }
+
+    /// As [`private`](Self::private). Where the system has no huge pages it is only slower to read.
+    pub(crate) fn in_huge_pages(len: usize) -> Result<Self, BackendError> {
+        anonymous(len).inspect(|map| drop(map.advise(memmap2::Advice::HugePage))).map(Self::of)
+    }
+
+    fn of(mut map: MmapMut) -> Self {
         let start = NonNull::from(&mut map[..]).cast();
-        Ok(Self { start, len, pinned: false, _owner: Box::new(map) })
+        Self { start, len: map.len(), pinned: false, _owner: Box::new(map) }
     }
 
     /// Wraps memory that someone else mapped. `pinned` says that a device has registered its

@@ -144,6 +144,21 @@ impl<'a> Weights<'a> {
         }
     }
 
+    /// The [`bits`](Self::bits) of an output's inputs from `first` on.
+    #[inline(always)]
+    pub(crate) fn bits_from(&self, output: usize, first: usize, to: &mut [u32]) {
+        let (row, column) = self.stored_at(output, first);
+        let index = row * self.stored_columns + column;
+        match self.encoding.bits() {
+            4 if !self.transposed && (index | to.len()).is_multiple_of(2) => {
+                for (to, &pair) in to.as_chunks_mut().0.iter_mut().zip(&self.bytes[index / 2..]) {
+                    *to = [pair & 15, pair >> 4].map(u32::from);
+                }
+            }
+            _ => (first..).zip(to).for_each(|(input, to)| *to = self.bits(output, input)),
+        }
+    }
+
     pub(crate) fn scale(&self, output: usize, input: usize) -> f32 {
         let bits = self.scale_bits(output, input);
         self.scales.map_or(1.0, |scales| {

@@ -3,13 +3,15 @@
 //! Everything is held as lines of 64 values, so that one small product serves for scores and for
 //! mixing, whatever the head width and the cache format.
 
+use std::ops::Range;
+
 use super::{
-    codec::decode,
+    codec::{decode, decode_bf16},
     math::{self, PARTIALS, exp, larger},
     scratch::Scratch,
-    simd::{Simd, tiles, with_tile_rows},
+    simd::{Simd, prefetch, tiles, with_tile_rows},
 };
-use crate::RowFormat;
+use crate::{CacheDtype, RowFormat};
 
 pub const BLOCK: usize = 64;
 pub type Line = [f32; BLOCK];
@@ -81,6 +83,36 @@ impl<'a> Attention<'a> {
         if let rest @ 1.. = format.width % BLOCK {
             decode(format, row, whole * BLOCK, &mut self.block[whole * BLOCK + slot][..rest]);
         }
+    }
+
+    /// Decodes rows into the slots from `slot` on, and gives the slot after them. It asks for as many
+    /// bytes at `ahead`, a few with each row, since a burst of such requests would stall.
+    #[inline(always)]
+    pub fn load_rows(
+        &mut self,
+        mut slot: usize,
+        format: RowFormat,
+        rows: &[u8],
+        ahead: *const u8,
+    ) -> usize {
+        let ask = |bytes: Range<usize>| {
+            bytes.step_by(64).for_each(|at| prefetch::<false>(ahead.wrapping_add(at)))
+        };
+        // The commonest rows are so short that finding their format would take as long as decoding them.
+        if (format.dtype, format.width) == (CacheDtype::Bf16, BLOCK) {
+            let rows = rows.as_chunks::<{ 2 * BLOCK }>().0;
+            for (at, (row, line)) in rows.iter().zip(&mut self.block[slot..]).enumerate() {
+                ask(at * row.len()..(at + 1) * row.len());
+                decode_bf16(row, line);
+            }
+            return slot + rows.len();
+        }
+        for (at, row) in rows.chunks_exact(format.bytes()).enumerate() {
+            ask(at * row.len()..(at + 1) * row.len());
+            self.load(slot, format, row);
+            slot += 1;
+        }
+        slot
     }
 
     /// Scores every query against the first `slots` rows of the block.

@@ -75,7 +75,7 @@ pub fn decode(format: RowFormat, row: &[u8], first: usize, to: &mut [f32]) {
 }
 
 #[inline(always)]
-fn decode_bf16(bytes: &[u8], to: &mut [f32]) {
+pub fn decode_bf16(bytes: &[u8], to: &mut [f32]) {
     let bytes = &bytes.as_chunks().0[..to.len()];
     for (to, bytes) in to.iter_mut().zip(bytes) {
         *to = f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);

@@ -7,7 +7,7 @@ use super::{
     Rows,
     block::{Attention, BLOCK},
     scratch::Scratch,
-    simd::{Isa, Simd, prefetch, vectorize},
+    simd::{Isa, Simd, vectorize},
     threads::{Scattered, Threads},
 };
 use crate::{Batch, HostMemory, Paged};
@@ -75,10 +75,11 @@ impl Dense<'_> {
         for start in (0..end).step_by(BLOCK) {
             let (block, next) =
                 (start..end.min(start + BLOCK), start + BLOCK..end.min(start + 2 * BLOCK));
-            self.load(&mut attention, &self.keys, pages, head, block.clone(), next.clone());
+            let [keys, values] = [(&self.keys, &block), (&self.values, &block)];
+            self.load(&mut attention, pages, head, keys, values);
             attention.score(simd, block.len());
             attention.weigh(|query| (first.position + query / group + 1).saturating_sub(start));
-            self.load(&mut attention, &self.values, pages, head, block.clone(), next);
+            self.load(&mut attention, pages, head, values, (&self.keys, &next));
             attention.mix(simd, block.len());
         }
 
@@ -88,26 +89,20 @@ impl Dense<'_> {
         }
     }
 
-    /// Decodes the rows of `block`, and asks for those of `next`, whose pages may lie anywhere.
+    /// Decodes the rows of a block, and meanwhile asks for those that are needed next.
     #[inline(always)]
     fn load(
         &self,
         attention: &mut Attention<'_>,
-        from: &Paged,
         pages: &[u32],
         head: usize,
-        block: Range<usize>,
-        next: Range<usize>,
+        (from, block): (&Paged, &Range<usize>),
+        (next_from, next): (&Paged, &Range<usize>),
     ) {
-        let mut slot = 0;
-        for run in from.runs(pages, head, block) {
-            for row in self.memory.read(run).chunks_exact(from.row.bytes()) {
-                attention.load(slot, from.row, row);
-                slot += 1;
-            }
-        }
-        for run in from.runs(pages, head, next) {
-            self.memory.read(run).chunks(64).for_each(|line| prefetch(line.as_ptr()));
+        let (mut slot, mut next) = (0, next_from.runs(pages, head, next.clone()));
+        for run in from.runs(pages, head, block.clone()) {
+            let ahead = self.memory.read(next.next().unwrap_or(run.clone())).as_ptr();
+            slot = attention.load_rows(slot, from.row, self.memory.read(run), ahead);
         }
     }
 }

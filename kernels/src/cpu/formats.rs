@@ -7,7 +7,7 @@ use crate::{Weights, weights::is_e4m3_nan};
 
 pub const PANEL: usize = 32;
 pub const HALF_PANEL: usize = PANEL / 2;
-/// What [`Simd::e4m3s`] leaves to be made up.
+/// What [`Simd::e4m3_pairs`] leaves to be made up.
 const E4M3_SHORTFALL: f32 = 256.0;
 
 /// How one input's 32 weights are laid out in a panel.
@@ -24,10 +24,10 @@ pub trait Format {
     /// Packs the scales of `inputs` for one output of a panel.
     fn pack_scale(_: &Weights<'_>, _output: usize, _inputs: Range<usize>, _to: &mut [u8]) {}
 
-    /// What [`unpack`](Self::unpack)'s values must be multiplied by, if anything.
+    /// What [`unpack`](Self::unpack)'s values must be multiplied by.
     #[inline(always)]
-    fn scales<S: Simd>(_: S, _packed: &[u8], _lane: usize, _overall: f32) -> Option<[S::F32s; 2]> {
-        None
+    fn scales<S: Simd>(simd: S, _packed: &[u8], _lane: usize, _overall: f32) -> [S::F32s; 2] {
+        [simd.splat(1.0); 2]
     }
 }
 
@@ -79,7 +79,12 @@ impl Format for Bf16 {
     }
 }
 
-/// Outputs `j` and `16 + j` are neighbours. Scales are kept as f32, since there are few of them.
+/// Makes neighbours of outputs `j` and `16 + j`.
+fn paired(output: usize) -> usize {
+    output % HALF_PANEL * 2 + output / HALF_PANEL
+}
+
+/// Scales are kept as f32, since there are few of them.
 pub struct Fp8;
 
 impl Format for Fp8 {
@@ -87,7 +92,7 @@ impl Format for Fp8 {
     const SCALE_BYTES: usize = 4 * PANEL;
 
     fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        (0..PANEL).for_each(|j| to[j % HALF_PANEL * 2 + j / HALF_PANEL] = bits[j] as u8);
+        (0..PANEL).for_each(|j| to[paired(j)] = bits[j] as u8);
     }
 
     #[inline(always)]
@@ -103,8 +108,8 @@ impl Format for Fp8 {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(simd: S, packed: &[u8], lane: usize, _: f32) -> Option<[S::F32s; 2]> {
-        Some(F32::unpack(simd, packed, lane))
+    fn scales<S: Simd>(simd: S, packed: &[u8], lane: usize, _: f32) -> [S::F32s; 2] {
+        F32::unpack(simd, packed, lane)
     }
 }
 
@@ -118,8 +123,11 @@ impl<const E4M3_SCALES: bool> Format for Fp4<E4M3_SCALES> {
     const SCALE_BYTES: usize = PANEL;
 
     fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        let codes = (0..PANEL).map(|j| u128::from(bits[j]) << (4 * nibble_of(j)));
-        to.copy_from_slice(&codes.sum::<u128>().to_le_bytes());
+        let mut nibbles = [0; PANEL];
+        (0..PANEL).for_each(|j| nibbles[nibble_of(j)] = bits[j] as u8);
+        to.iter_mut()
+            .zip(nibbles.as_chunks().0)
+            .for_each(|(to, [low, high])| *to = low | high << 4);
     }
 
     #[inline(always)]
@@ -128,31 +136,18 @@ impl<const E4M3_SCALES: bool> Format for Fp4<E4M3_SCALES> {
     }
 
     fn pack_scale(weights: &Weights<'_>, output: usize, inputs: Range<usize>, to: &mut [u8]) {
-        to[output % PANEL] = weights.scale_bits(output, inputs.start) as u8;
+        let at = if E4M3_SCALES { paired(output % PANEL) } else { output % PANEL };
+        to[at] = weights.scale_bits(output, inputs.start) as u8;
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(simd: S, packed: &[u8], lane: usize, overall: f32) -> Option<[S::F32s; 2]> {
-        let (low, high) = (&packed[lane..], &packed[HALF_PANEL + lane..]);
+    fn scales<S: Simd>(simd: S, packed: &[u8], lane: usize, overall: f32) -> [S::F32s; 2] {
         if !E4M3_SCALES {
-            return Some([simd.e8m0s(low), simd.e8m0s(high)]);
+            return [simd.e8m0s(&packed[lane..]), simd.e8m0s(&packed[HALF_PANEL + lane..])];
         }
         let overall = simd.splat(overall * E4M3_SHORTFALL);
-        Some([simd.mul(simd.e4m3s(low), overall), simd.mul(simd.e4m3s(high), overall)])
-    }
-}
-
-/// The values of the weights that [`Format::unpack`] names.
-#[inline(always)]
-pub fn widen<S: Simd, F: Format>(
-    simd: S,
-    packed: &[u8],
-    lane: usize,
-    scales: Option<[S::F32s; 2]>,
-) -> [S::F32s; 2] {
-    match (F::unpack(simd, packed, lane), scales) {
-        ([low, high], Some([a, b])) => [simd.mul(low, a), simd.mul(high, b)],
-        (values, None) => values,
+        let [low, high] = simd.e4m3_pairs(&packed[2 * lane..]);
+        [simd.mul(low, overall), simd.mul(high, overall)]
     }
 }
 

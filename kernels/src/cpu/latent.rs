@@ -107,7 +107,10 @@ impl Reader<'_> {
                     && ahead < count
                     && seen.picked.is_some()
                 {
-                    self.row(seen, ahead).1.chunks(64).for_each(|line| prefetch(line.as_ptr()));
+                    self.row(seen, ahead)
+                        .1
+                        .chunks(64)
+                        .for_each(|line| prefetch::<false>(line.as_ptr()));
                 }
             }
             attention.score(simd, slots);

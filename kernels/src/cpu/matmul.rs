@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{
     Rows,
-    formats::{Format, HALF_PANEL, PANEL, widen, with_format},
+    formats::{Format, HALF_PANEL, PANEL, with_format},
     matrix::Matrix,
     scratch::Scratch,
     simd::{Isa, Simd, prefetch, tiles, vectorize, with_tile_rows},
@@ -15,7 +15,7 @@ use super::{
 };
 
 /// How far ahead of a single pass over a panel its weights are asked for.
-const STREAM_AHEAD_BYTES: usize = 4096;
+const STREAM_AHEAD_BYTES: usize = 1024;
 
 /// One matrix, the interleaved rows to multiply by it, and where the result goes.
 pub struct Product<'a> {
@@ -122,8 +122,8 @@ impl Product<'_> {
         let (weights, width) = (self.matrix.panel(panel), self.matrix.inputs);
         let (count, stretches) = (self.input.len() / width, HALF_PANEL / S::LANES);
         // So few rows leave registers for the whole width, and need its sums to hide their latency.
-        if stretches == 2 && (1..=S::TILE_ROWS / 2).contains(&count) {
-            return with_tile_rows!(count, S::TILE_ROWS / 2, |ROWS| {
+        if stretches == 2 && (1..=S::TILE_ROWS / 3).contains(&count) {
+            return with_tile_rows!(count, S::TILE_ROWS / 3, |ROWS| {
                 let (mut sums, ahead) = ([[0.0; PANEL]; ROWS], &mut Ahead::new::<F>(weights, 1));
                 let (input, lanes) = (self.input.as_chunks().0, [0, S::LANES]);
                 tile::<S, F, ROWS, 2>(simd, input, (self.matrix, weights), lanes, ahead, &mut sums);
@@ -182,9 +182,21 @@ impl Ahead {
             step: F::BYTES.div_ceil(passes.max(1)),
         }
     }
+
+    #[inline(always)]
+    fn fetch(&mut self, is_for_this_pass: bool) {
+        if is_for_this_pass {
+            prefetch::<true>(self.address)
+        } else {
+            prefetch::<false>(self.address)
+        }
+        self.address = self.address.wrapping_add(self.step);
+    }
 }
 
-/// One pass over a panel, for the two vectors of outputs at each of `lanes`.
+/// One pass over a panel, for the two vectors of outputs at each of `lanes`. It adds to `out`.
+///
+/// A run's scale is applied to its sum, which is once where it would else be for every weight.
 #[inline(always)]
 fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
     simd: S,
@@ -195,29 +207,30 @@ fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
     out: &mut [[f32; PANEL]; ROWS],
 ) {
     assert!(lanes.iter().all(|&lane| lane <= HALF_PANEL - S::LANES));
-    let mut sums = [[[simd.splat(0.0); 2]; ROWS]; WIDE];
-    for (input, (packed_scales, weights)) in input.chunks(matrix.run).zip(matrix.runs::<F>(panel)) {
-        let mut scales = [None; WIDE];
-        for at in 0..WIDE {
-            scales[at] = F::scales(simd, packed_scales, lanes[at], matrix.overall_scale);
-        }
+    let mut input = input;
+    for (scales, weights) in matrix.runs::<F>(panel) {
+        let mut sums = [[[simd.splat(0.0); 2]; ROWS]; WIDE];
+        let own = input.split_off(..weights.len() / F::BYTES).unwrap_or_default();
         ahead.address = ahead.address.wrapping_add(ahead.step * F::SCALE_BYTES / F::BYTES);
-        for (input, packed) in input.iter().zip(weights.chunks_exact(F::BYTES)) {
-            prefetch(ahead.address);
-            ahead.address = ahead.address.wrapping_add(ahead.step);
+        for (input, packed) in own.iter().zip(weights.chunks_exact(F::BYTES)) {
+            ahead.fetch(WIDE * S::LANES == HALF_PANEL && ROWS <= 2);
             for at in 0..WIDE {
-                let [low, high] = widen::<S, F>(simd, packed, lanes[at], scales[at]);
+                let [low, high] = F::unpack(simd, packed, lanes[at]);
                 for row in 0..ROWS {
                     let (x, [a, b]) = (simd.splat(input[row]), sums[at][row]);
                     sums[at][row] = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
                 }
             }
         }
-    }
-    for (lane, sums) in lanes.into_iter().zip(sums) {
-        for row in 0..ROWS {
-            simd.store(sums[row][0], &mut out[row][lane..]);
-            simd.store(sums[row][1], &mut out[row][HALF_PANEL + lane..]);
+        for at in 0..WIDE {
+            let scales = F::scales(simd, scales, lanes[at], matrix.overall_scale);
+            for row in 0..ROWS {
+                for half in 0..2 {
+                    let to = &mut out[row][half * HALF_PANEL + lanes[at]..];
+                    let sum = simd.mul_add(sums[at][row][half], scales[half], simd.load(to));
+                    simd.store(sum, to);
+                }
+            }
         }
     }
 }

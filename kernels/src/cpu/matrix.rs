@@ -1,16 +1,18 @@
 //! Weights packed in panels.
 //!
 //! A panel holds 32 outputs, input by input, so a product reads it front to back and keeps one
-//! running sum for each output. No sum is ever split across lanes, tiles or threads.
-
-use memmap2::{Advice, MmapMut};
+//! running sum for each output and scale. No sum is ever split across lanes, tiles or threads.
 
 use super::{
-    formats::{Format, HALF_PANEL, PANEL, widen, with_format},
+    arena::{Arena, Stretch},
+    formats::{Format, HALF_PANEL, PANEL, with_format},
     simd::Simd,
     threads::Threads,
 };
-use crate::{BackendError, Encoding, Weights, memory::anonymous};
+use crate::{BackendError, Encoding, Weights};
+
+/// A checkpoint has each output's weights together, so several inputs are read from each at a time.
+const PACKED_AT_ONCE: usize = 16;
 
 pub struct Matrix {
     pub(super) outputs: usize,
@@ -20,21 +22,24 @@ pub struct Matrix {
     pub(super) run: usize,
     pub(super) overall_scale: f32,
     panel_bytes: usize,
-    panels: MmapMut,
+    panels: Stretch,
 }
 
 impl Matrix {
-    pub(super) fn pack(weights: &Weights<'_>, threads: &mut Threads) -> Result<Self, BackendError> {
+    pub(super) fn pack(
+        weights: &Weights<'_>,
+        arena: &mut Arena,
+        threads: &mut Threads,
+    ) -> Result<Self, BackendError> {
         let (outputs, inputs, encoding) = (weights.outputs(), weights.inputs(), weights.encoding);
         let run = weights.inputs_per_scale();
         let panel_bytes =
             with_format!(encoding, |F| inputs * F::BYTES + inputs.div_ceil(run) * F::SCALE_BYTES);
-        let mut panels = anonymous(outputs.div_ceil(PANEL) * panel_bytes)?;
-        // Only a hint: without huge pages the weights stream a little more slowly.
-        let _ = panels.advise(Advice::HugePage);
-        threads.for_chunks(&mut panels, panel_bytes, 1, |panel, to, _| {
-            with_format!(encoding, |F| pack_panel::<F>(weights, panel * PANEL, run, to));
-        });
+        let panels = arena.add(outputs.div_ceil(PANEL) * panel_bytes, |panels| {
+            threads.for_chunks(panels, panel_bytes, 1, |panel, to, _| {
+                with_format!(encoding, |F| pack_panel::<F>(weights, panel * PANEL, run, to));
+            })
+        })?;
         let overall_scale = weights.overall_scale();
         Ok(Self { outputs, inputs, encoding, run, overall_scale, panel_bytes, panels })
     }
@@ -45,7 +50,7 @@ impl Matrix {
 
     #[inline(always)]
     pub(super) fn panel(&self, panel: usize) -> &[u8] {
-        &self.panels[panel * self.panel_bytes..][..self.panel_bytes]
+        &self.panels.bytes()[panel * self.panel_bytes..][..self.panel_bytes]
     }
 
     /// The scales and the weights of each run of `panel`.
@@ -67,7 +72,10 @@ impl Matrix {
             for ((scales, weights), to) in runs.zip(to.chunks_mut(self.run)) {
                 let scales = F::scales(simd, scales, first, self.overall_scale);
                 for (packed, to) in weights.chunks_exact(F::BYTES).zip(to) {
-                    simd.store(widen::<S, F>(simd, packed, first, scales)[half], &mut lanes);
+                    simd.store(
+                        simd.mul(F::unpack(simd, packed, first)[half], scales[half]),
+                        &mut lanes,
+                    );
                     *to = lanes[lane - first];
                 }
             }
@@ -81,12 +89,18 @@ fn pack_panel<F: Format>(weights: &Weights<'_>, first_output: usize, run: usize,
         let (scales, to) = to.split_at_mut(F::SCALE_BYTES);
         let inputs = start..start + to.len() / F::BYTES;
         outputs.clone().for_each(|output| F::pack_scale(weights, output, inputs.clone(), scales));
-        for (input, to) in inputs.zip(to.chunks_exact_mut(F::BYTES)) {
-            let mut bits = [0; PANEL];
-            for (bits, output) in bits.iter_mut().zip(outputs.clone()) {
-                *bits = weights.bits(output, input);
+        for (first, to) in
+            inputs.step_by(PACKED_AT_ONCE).zip(to.chunks_mut(PACKED_AT_ONCE * F::BYTES))
+        {
+            let (mut bits, count) = ([[0; PANEL]; PACKED_AT_ONCE], to.len() / F::BYTES);
+            for (column, output) in outputs.clone().enumerate() {
+                let mut own = [0; PACKED_AT_ONCE];
+                weights.bits_from(output, first, &mut own[..count]);
+                bits.iter_mut().zip(own).for_each(|(bits, own)| bits[column] = own);
             }
-            F::pack(bits, to);
+            bits.iter()
+                .zip(to.chunks_exact_mut(F::BYTES))
+                .for_each(|(bits, to)| F::pack(*bits, to));
         }
     }
 }

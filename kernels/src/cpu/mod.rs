@@ -1,5 +1,6 @@
 //! The CPU backend: f32 activations, packed weights, and the widest vectors the processor has.
 
+mod arena;
 mod block;
 mod codec;
 mod compress;
@@ -28,6 +29,7 @@ mod x86;
 use std::{ops::Range, sync::Arc};
 
 use self::{
+    arena::Arena,
     dense::Dense,
     exchange::Exchange,
     matrix::Matrix,
@@ -45,6 +47,7 @@ use crate::{
 pub struct Cpu {
     isa: Isa,
     threads: Threads,
+    weights: Arena,
     batch: Batch,
     memory: Arc<HostMemory>,
     staging: Scratch,
@@ -57,6 +60,7 @@ impl Cpu {
         Ok(Self {
             isa: Isa::available().next().unwrap_or(Isa::Portable),
             threads: Threads::new(threads)?,
+            weights: Arena::default(),
             batch: Batch::default(),
             memory: Arc::new(HostMemory::private(0)?),
             staging: Scratch::default(),
@@ -106,7 +110,7 @@ impl Allocator for Cpu {
     type Picks = Picks;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
-        Matrix::pack(weights, &mut self.threads)
+        Matrix::pack(weights, &mut self.weights, &mut self.threads)
     }
 
     fn stack(&mut self, matrices: Vec<Matrix>) -> Result<Vec<Matrix>, BackendError> {

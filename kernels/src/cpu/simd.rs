@@ -27,9 +27,8 @@ pub trait Simd: Copy {
     /// Widens the low and the high bf16 of each of the first `LANES` words.
     fn bf16_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     fn f16s(self, bytes: &[u8]) -> Self::F32s;
-    /// Widens `LANES` finite E4M3 codes, to 1/256 of their values: they are read as f16.
-    fn e4m3s(self, bytes: &[u8]) -> Self::F32s;
-    /// As [`e4m3s`](Self::e4m3s), for the low and the high code of each of the first `LANES` pairs.
+    /// Widens the low and the high code of each of `LANES` pairs of finite E4M3 codes, to 1/256 of their
+    /// values: they are read as f16.
     fn e4m3_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     /// Widens `LANES` E8M0 codes. The code for NaN gives infinity.
     fn e8m0s(self, bytes: &[u8]) -> Self::F32s;
@@ -148,11 +147,12 @@ pub fn tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = std::ops
     (0..count).map(move |tile| tile * rows / count..(tile + 1) * rows / count)
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Asks for the cache line at `address`, which need not be valid. If it is needed `SOON`, it
+/// goes to the first level.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch<const SOON: bool>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    super::x86::prefetch(address);
+    super::x86::prefetch::<SOON>(address);
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }
@@ -193,19 +193,15 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn e4m3s(self, bytes: &[u8]) -> [f32; 8] {
-        let halves = first::<[i8; 8]>(bytes).map(|code| i16::from(code) << 7 & E4M3_IN_F16);
-        self.f16s(bytes_of(&halves))
-    }
-
-    #[inline(always)]
     fn e8m0s(self, bytes: &[u8]) -> [f32; 8] {
         first::<[u8; 8]>(bytes).map(|code| f32::from_bits(u32::from(code) << 23))
     }
 
     #[inline(always)]
     fn e4m3_pairs(self, bytes: &[u8]) -> [[f32; 8]; 2] {
-        [0, 1].map(|half| self.e4m3s(&first::<[[u8; 2]; 8]>(bytes).map(|pair| pair[half])))
+        let (pairs, as_f16) =
+            (first::<[[i8; 2]; 8]>(bytes), |code| i16::from(code) << 7 & E4M3_IN_F16);
+        [0, 1].map(|half| self.f16s(bytes_of(&pairs.map(|pair| as_f16(pair[half])))))
     }
 
     #[inline(always)]

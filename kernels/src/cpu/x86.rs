@@ -1,7 +1,7 @@
 //! [`Simd`] for x86-64. Holding an `Avx2` or `Avx512` proves that the processor has it.
 #![allow(unsafe_code)]
 
-use std::arch::x86_64::{__m256, __m512, _MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
+use std::arch::x86_64::{__m256, __m512, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
 
 use bytemuck::{bytes_of, cast};
 
@@ -30,6 +30,27 @@ pulp::simd_type!({
 });
 
 const HIGH_HALF: i32 = !0xFFFF;
+
+/// One byte of each E2M1 code's f32.
+const fn e2m1_bytes(byte: usize) -> [u8; 16] {
+    let (mut bytes, mut code) = ([0; 16], 0);
+    while code < 16 {
+        bytes[code] = E2M1[code].to_le_bytes()[byte];
+        code += 1;
+    }
+    bytes
+}
+
+/// The word that holds each of a panel's first 16 codes, and the bit of it.
+const fn e2m1_places() -> [[u32; 16]; 2] {
+    let (mut places, mut code) = ([[0; 16]; 2], 0);
+    while code < 16 {
+        (places[0][code], places[1][code]) =
+            (nibble_of(code) as u32 / 8, nibble_of(code) as u32 % 8 * 4);
+        code += 1;
+    }
+    places
+}
 
 impl Simd for Avx2 {
     const LANES: usize = 8;
@@ -65,13 +86,6 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn e4m3s(self, bytes: &[u8]) -> __m256 {
-        let (sse, codes) = (self.sse2, cast([first::<u64>(bytes), 0]));
-        let halves = sse._mm_srai_epi16::<1>(sse._mm_unpacklo_epi8(sse._mm_setzero_si128(), codes));
-        self.f16s(bytes_of(&sse._mm_and_si128(halves, sse._mm_set1_epi16(E4M3_IN_F16))))
-    }
-
-    #[inline(always)]
     fn e8m0s(self, bytes: &[u8]) -> __m256 {
         let codes = self.avx2._mm256_cvtepu8_epi32(cast([first::<u64>(bytes), 0]));
         cast(self.avx2._mm256_slli_epi32::<23>(codes))
@@ -93,7 +107,7 @@ impl Simd for Avx2 {
         let codes = avx2._mm256_srlv_epi32(twice, cast([[0; 4], [4; 4]]));
         let codes = avx2._mm256_and_si256(codes, self.avx._mm256_set1_epi8(15));
         // The two bytes of each code's bf16 are looked up apart.
-        let [low, high] = [2, 3].map(|byte| cast([E2M1.map(|value| value.to_le_bytes()[byte]); 2]));
+        let (low, high) = (cast(const { [e2m1_bytes(2); 2] }), cast(const { [e2m1_bytes(3); 2] }));
         let (low, high) =
             (avx2._mm256_shuffle_epi8(low, codes), avx2._mm256_shuffle_epi8(high, codes));
         self.bf16_pairs(bytes_of(&match lane {
@@ -141,13 +155,6 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn e4m3s(self, bytes: &[u8]) -> __m512 {
-        let halves = self.avx2._mm256_slli_epi16::<7>(self.avx2._mm256_cvtepi8_epi16(first(bytes)));
-        let mask = self.avx._mm256_set1_epi16(E4M3_IN_F16);
-        self.avx512f._mm512_cvtph_ps(self.avx2._mm256_and_si256(halves, mask))
-    }
-
-    #[inline(always)]
     fn e8m0s(self, bytes: &[u8]) -> __m512 {
         cast(self.avx512f._mm512_slli_epi32::<23>(self.avx512f._mm512_cvtepu8_epi32(first(bytes))))
     }
@@ -165,10 +172,10 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn e2m1_pairs(self, bytes: &[u8], _: usize) -> [__m512; 2] {
         let (avx, values) = (self.avx512f, cast(E2M1));
-        let nibbles: [u32; 16] = std::array::from_fn(|lane| nibble_of(lane) as u32);
+        let [places, shifts] = const { e2m1_places() };
         let words = cast([first::<u128>(bytes); 4]);
-        let words = avx._mm512_permutexvar_epi32(cast(nibbles.map(|nibble| nibble / 8)), words);
-        let low = avx._mm512_srlv_epi32(words, cast(nibbles.map(|nibble| nibble % 8 * 4)));
+        let words = avx._mm512_permutexvar_epi32(cast(places), words);
+        let low = avx._mm512_srlv_epi32(words, cast(shifts));
         // Code 16 + n is in the byte after code n's.
         let high = avx._mm512_srli_epi32::<8>(low);
         [avx._mm512_permutexvar_ps(low, values), avx._mm512_permutexvar_ps(high, values)]
@@ -201,7 +208,13 @@ fn transpose(avx: pulp::core_arch::x86::Avx, square: [[f32; 8]; 8]) -> [[f32; 8]
 }
 
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch<const SOON: bool>(address: *const u8) {
     // SAFETY: every x86-64 has SSE, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    unsafe {
+        if SOON {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
 }
