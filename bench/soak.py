@@ -1,6 +1,8 @@
 """Runs `baton soak` on a tiny V4 with every tier on, while workers are killed.
 
-The router and the first worker of each role are spared, so that their memory can be watched.
+The router and the first worker of each role are spared, so that their memory can be watched. A
+worker's RSS counts the pools of the peers that it writes to, so the pools are small enough to fill
+at once, which also sends prefixes down to the tiers.
 """
 
 from __future__ import annotations
@@ -73,6 +75,11 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} |")
     # Random weights write markup as often as anything else, so leaks mean nothing here.
     faults = report["errors"] + report["differing_replays"] + audit["mismatched"]
+    hits = [line.split() for line in metrics if line.startswith("baton_cache_hit")]
+    faults += sum(
+        not any(f'tier="{tier}"' in name and float(count) > 0 for name, count in hits)
+        for tier in ("host", "disk")
+    )
     sys.exit(0 if is_flat and faults == 0 and not audit["cache_damage"] else 1)
 
 

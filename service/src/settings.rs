@@ -134,7 +134,7 @@ pub struct Settings {
     #[arg(long, value_name = "FOLDER")]
     pub kernel_cache: Option<PathBuf>,
 
-    /// Compute threads of each worker [default: one for each core]
+    /// Compute threads of each worker [default: one for each core, and half of them while the other role is busy]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
@@ -182,7 +182,7 @@ pub struct Settings {
     #[arg(long, value_name = "TOKENS", default_value_t = 8)]
     pub local_prefill_below: usize,
 
-    /// Snapshots of a V4 request's state that each worker's device keeps [default: twice --max-running]
+    /// Snapshots of a request's state that each worker's device keeps [default: twice --max-running]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..))]
     pub cache_snapshots: Option<u16>,
 

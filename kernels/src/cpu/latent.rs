@@ -15,9 +15,8 @@ use super::{
 };
 use crate::{Batch, HostMemory, Latent, RowFormat};
 
-/// With fewer tokens than this their heads are shared out too, or most threads would be idle.
-const FEW_TOKENS: usize = 4;
-const HEADS_PER_SHARE: usize = 16;
+/// With fewer tokens than threads their heads are shared out too. Each share decodes the rows anew.
+const FEWEST_HEADS: usize = 8;
 
 struct Reader<'a> {
     batch: &'a Batch,
@@ -48,7 +47,7 @@ pub fn attend(cpu: &mut Cpu, latent: &Latent<'_, Cpu>, out: &mut Rows) {
 
     let value_width = out.width() / heads;
     let reader = Reader { batch, memory, latent, fresh, value_width };
-    let share = if tokens < FEW_TOKENS { HEADS_PER_SHARE } else { heads };
+    let share = heads.div_ceil(threads.count().div_ceil(tokens.max(1))).max(FEWEST_HEADS);
     let (shares, out) = (heads.div_ceil(share), Scattered::new(out.resize(tokens)));
     threads.run(tokens * shares, |task, scratch| {
         let (token, first) = (task / shares, task % shares * share);

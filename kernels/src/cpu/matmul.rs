@@ -15,7 +15,7 @@ use super::{
 };
 
 /// How far ahead of a single pass over a panel its weights are asked for.
-const STREAM_AHEAD_BYTES: usize = 1024;
+const STREAM_AHEAD_BYTES: usize = 2048;
 
 /// One matrix, the interleaved rows to multiply by it, and where the result goes.
 pub struct Product<'a> {

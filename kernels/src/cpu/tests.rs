@@ -3,8 +3,11 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::*;
-use crate::{CacheDtype, Encoding, RowFormat, ScaleEncoding, Scales, Slotted};
+use super::{matrix::Matrix, *};
+use crate::{
+    Allocator, Backend, CacheDtype, Carry, Encoding, Latent, Paged, RowFormat, ScaleEncoding,
+    Scales, Slotted, Weights, Window,
+};
 
 fn noise(seed: u64, count: usize) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);

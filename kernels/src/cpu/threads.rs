@@ -62,6 +62,11 @@ impl Threads {
         Ok(pool)
     }
 
+    /// How many threads may work now.
+    pub fn count(&self) -> usize {
+        self.shared.threads.load(Ordering::Relaxed)
+    }
+
     pub fn share_cores(&mut self, are_wanted: Box<dyn Fn() -> bool + Send>) {
         self.neighbour = Some((are_wanted, Instant::now()));
     }
@@ -74,7 +79,7 @@ impl Threads {
             self.shared.threads.store(threads.max(1), Ordering::Relaxed);
             *asked = Instant::now();
         }
-        self.shared.threads.load(Ordering::Relaxed) - 1
+        self.count() - 1
     }
 
     /// Runs each of `0..tasks` exactly once, and returns when all have finished.

@@ -179,8 +179,8 @@ fn is_markup(token: &str) -> bool {
 /// It does not if the marker takes in the spaces before it, or is read only as a whole word.
 fn cuts_cleanly(tokenizer: &Tokenizer, marker: &str) -> bool {
     let ids = |text: &str| tokenizer.encode_fast(text, false).ok().map(|e| e.get_ids().to_vec());
-    ["a", "a ", "\n"].iter().all(|before| {
-        let rest = format!("{marker}b");
+    [("a", "b"), ("a", ""), ("a ", " b"), ("\n", "\n")].iter().all(|(before, after)| {
+        let rest = format!("{marker}{after}");
         ids(before).zip(ids(&rest)).map(|(a, b)| [a, b].concat()) == ids(&format!("{before}{rest}"))
     })
 }

@@ -170,25 +170,25 @@ impl<'a, I: Inlet> Receiver<'a, I> {
         let mut deadline = soon();
         loop {
             tokio::select! {
-                            biased;
-                            frame = self.inlet.frame() => {
-                                let sentinel: Sentinel = message::open(&frame.ok_or(RoomError::Fenced)?)?;
-                                let from = (sentinel.room, sentinel.sender_incarnation, sentinel.round);
-                                if from == (self.room, sender.incarnation, round) {
-                                    self.record.reused_tokens = sentinel.reused_tokens;
-            return Ok(sentinel);
-                                }
-                            }
-                            report = self.line.hear::<Report>() => {
-                                let Report { drained, failure } = report?;
-                                self.drained |= drained;
-                                if let Some(failure) = failure {
-                                    return Err(RoomError::HungUp(failure));
-                                }
-                                deadline = soon();
-                            }
-                            () = sleep_until(deadline) => return Err(RoomError::Silent),
-                        }
+                biased;
+                frame = self.inlet.frame() => {
+                    let sentinel: Sentinel = message::open(&frame.ok_or(RoomError::Fenced)?)?;
+                    let from = (sentinel.room, sentinel.sender_incarnation, sentinel.round);
+                    if from == (self.room, sender.incarnation, round) {
+                        self.record.reused_tokens = sentinel.reused_tokens;
+                        return Ok(sentinel);
+                    }
+                }
+                report = self.line.hear::<Report>() => {
+                    let Report { drained, failure } = report?;
+                    self.drained |= drained;
+                    if let Some(failure) = failure {
+                        return Err(RoomError::HungUp(failure));
+                    }
+                    deadline = soon();
+                }
+                () = sleep_until(deadline) => return Err(RoomError::Silent),
+            }
         }
     }
 
