@@ -3,10 +3,10 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{matrix::Matrix, *};
+use super::*;
 use crate::{
-    Allocator, Backend, CacheDtype, Carry, Encoding, Latent, Paged, RowFormat, ScaleEncoding,
-    Scales, Slotted, Weights, Window,
+    Allocator, Backend, CacheDtype, Encoding, Latent, Paged, RowFormat, ScaleEncoding, Scales,
+    Slotted, Weights, Window,
 };
 
 fn noise(seed: u64, count: usize) -> Vec<f32> {
