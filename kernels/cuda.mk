@@ -42,11 +42,10 @@ $(EMULATOR)/%.o: kernels/emulator/%.cc $(HEADERS) $(TARGET)/cuda/requirements.tx
 	$(CXX) $(EMULATOR_FLAGS) -O3 -march=x86-64-v3 -U_FORTIFY_SOURCE -fPIC -fno-semantic-interposition \
 		-fno-strict-aliasing -fcf-protection=none -mno-red-zone -c $< -o $@
 
-# One library stands in for three.
+# One library stands in for four.
 $(EMULATOR)/libcuda.so: $(filter-out %/check.o,$(EMULATOR_SOURCES:kernels/emulator/%.cc=$(EMULATOR)/%.o))
-	$(CXX) -shared -Wl,-soname,libcuda.so,-z,nodelete $^ -o $@
-	ln -sf libcuda.so $(@D)/libnvrtc.so
-	ln -sf libcuda.so $(@D)/libnccl.so.2
+	$(CXX) -shared -Wl,-soname,libcuda.so.1,-z,nodelete $^ -o $@
+	for name in libcuda.so.1 libnvrtc.so libnccl.so.2 libnvidia-ml.so.1; do ln -sf libcuda.so $(@D)/$$name; done
 
 $(EMULATOR)/check: $(EMULATOR)/check.o $(EMULATOR)/libcuda.so
 	$(CXX) $^ -Wl,-rpath,$(@D) -o $@

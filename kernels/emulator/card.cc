@@ -3,18 +3,53 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
+#include <sstream>
 
 namespace emulator {
 
-std::mutex everything;
-std::condition_variable progress;
+// Never destroyed, since other threads may still be calling when the process exits.
+std::mutex& everything = *new std::mutex;
+std::condition_variable& progress = *new std::condition_variable;
+std::deque<CUctx_st>& cards = *new std::deque<CUctx_st>;
+thread_local CUcontext current = nullptr;
 
-size_t setting(const char* name, size_t otherwise) {
-  const char* value = std::getenv(name);
-  return value ? std::strtoull(value, nullptr, 10) : otherwise;
+namespace {
+
+// EMULATED_FAILURE is `CALL ERROR`, and then optionally the card and how many calls succeed first.
+struct PlantedFailure {
+  std::string call;
+  int error = 0;
+  int card = -1;
+  std::atomic<long> spared = 0;
+
+  PlantedFailure() {
+    std::istringstream words{std::string(text_setting("EMULATED_FAILURE"))};
+    long first = 0;
+    words >> call >> error >> card >> first;
+    spared = first;
+  }
+};
+
+}  // namespace
+
+CUresult enter(const char* call) {
+  static auto& planted = *new PlantedFailure;
+  if (current) ++current->ledger.driver_calls;
+  const bool is_here = planted.card < 0 || (current && current->ordinal == planted.card);
+  const std::string_view versioned = call;
+  const bool is_named = planted.call == versioned.substr(0, versioned.find("_v"));
+  const bool fails = is_named && is_here && planted.spared-- <= 0;
+  return fails ? CUresult(planted.error) : CUDA_SUCCESS;
+}
+
+CUcontext card_at(const void* address) {
+  for (CUctx_st& card : cards) {
+    if (size_t(static_cast<const char*>(address) - card.memory) < card.bytes) return &card;
+  }
+  return nullptr;
 }
 
 }  // namespace emulator
@@ -25,6 +60,8 @@ namespace {
 constexpr size_t GAP = 256;
 
 size_t with_gap(size_t bytes) { return (bytes + 2 * GAP - 1) / GAP * GAP; }
+
+bool is_poisoned() { return emulator::execution() == emulator::Execution::All; }
 
 // Stands for GPUDirect, by letting the network stack reach the cards' memory.
 bool is_exposed() {
@@ -37,7 +74,7 @@ CUctx_st* opened = nullptr;
 }  // namespace
 
 void CUctx_st::open() {
-  if (opened == this) return;
+  if (opened == this || emulator::execution() == emulator::Execution::None) return;
   close();
   mprotect(memory, bytes, PROT_READ | PROT_WRITE);
   opened = this;
@@ -52,14 +89,18 @@ char* CUctx_st::allocate(size_t wanted) {
   const size_t taken = with_gap(wanted);
   const auto fits = [&](const auto& stretch) { return stretch.second >= taken; };
   const auto found = std::find_if(free.begin(), free.end(), fits);
-  if (wanted > bytes || found == free.end()) return nullptr;
+  if (wanted > bytes || taken > free_bytes || found == free.end()) return nullptr;
   const auto [start, size] = *found;
   free.erase(found);
   if (size > taken) free[start + taken] = size - taken;
   used[start] = wanted;
-  open();
-  std::memset(start, 0xFF, taken);
-  close();
+  free_bytes -= taken;
+  ledger.note_allocation(*this);
+  if (is_poisoned()) {
+    open();
+    std::memset(start, 0xFF, taken);
+    close();
+  }
   return start;
 }
 
@@ -67,13 +108,17 @@ void CUctx_st::release(char* allocation) {
   const auto found = used.find(allocation);
   if (found == used.end()) return fail("a free", "it names no allocation");
   size_t size = with_gap(found->second);
-  open();
-  if (!std::all_of(allocation + found->second, allocation + size, [](char c) { return c == -1; })) {
-    fail("a kernel", "it wrote past the end of an allocation");
+  if (is_poisoned()) {
+    open();
+    const auto is_poison = [](char byte) { return byte == -1; };
+    if (!std::all_of(allocation + found->second, allocation + size, is_poison)) {
+      fail("a kernel", "it wrote past the end of an allocation");
+    }
+    std::memset(allocation, 0xFF, size);
+    close();
   }
-  std::memset(allocation, 0xFF, size);
-  close();
   used.erase(found);
+  free_bytes += size;
   if (const auto next = free.extract(allocation + size)) size += next.mapped();
   const auto own = free.emplace(allocation, size).first;
   if (own != free.begin() && std::prev(own)->first + std::prev(own)->second == allocation) {
@@ -82,13 +127,32 @@ void CUctx_st::release(char* allocation) {
   }
 }
 
+bool CUctx_st::charge(size_t wanted) {
+  if (wanted > free_bytes) return false;
+  free_bytes -= wanted;
+  ledger.note_allocation(*this);
+  return true;
+}
+
+std::map<char*, size_t>::const_iterator CUctx_st::allocation_at(const void* address) const {
+  char* byte = const_cast<char*>(static_cast<const char*>(address));
+  const auto after = used.upper_bound(byte);
+  if (after == used.begin()) return used.end();
+  const auto before = std::prev(after);
+  return byte <= before->first + before->second ? before : used.end();
+}
+
 bool CUctx_st::check(const void* start, size_t length) {
+  const auto found = allocation_at(start);
   const char* end = static_cast<const char*>(start) + length;
-  const auto after = used.upper_bound(const_cast<char*>(static_cast<const char*>(start)));
-  if (after != used.begin() && end <= std::prev(after)->first + std::prev(after)->second)
-    return true;
+  if (found != used.end() && end <= found->first + found->second) return true;
   fail("a copy", "it lies outside this card's allocations");
   return false;
+}
+
+CUresult CUctx_st::block(const char* call) {
+  if (is_mid_gather()) fail(call, "it may block while another rank's gather waits for this one");
+  return failure;
 }
 
 void CUctx_st::fail(const char* what, const char* why) {
@@ -96,10 +160,15 @@ void CUctx_st::fail(const char* what, const char* why) {
   failure = CUDA_ERROR_LAUNCH_FAILED;
 }
 
-void CUstream_st::push(emulator::Task task) {
-  if (captured) return captured->push_back(std::move(task));
-  tasks.push_back(std::move(task));
-  ++queued;
+CUresult CUstream_st::push(emulator::Node node) {
+  if (captured) {
+    captured->push_back(std::move(node));
+  } else {
+    if (node.on_launch) node.on_launch();
+    tasks.push_back(std::move(node.run));
+    ++queued;
+  }
+  return card->failure;
 }
 
 CUresult CUstream_st::run_until(size_t count, emulator::Lock& lock) {

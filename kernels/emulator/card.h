@@ -11,35 +11,67 @@
 #include <optional>
 #include <vector>
 
+#include "ledger.h"
+#include "settings.h"
+
 namespace emulator {
 
 using Lock = std::unique_lock<std::mutex>;
 using Task = std::function<void(Lock&)>;
 
-extern std::mutex everything;
-extern std::condition_variable progress;
+// What a stream or a graph holds.
+struct Node {
+  Task run;
+  // Called whenever the node is put on a stream to be run, which is when a card would start it.
+  std::function<void()> on_launch = nullptr;
+};
 
-// The number in an environment variable.
-size_t setting(const char* name, size_t otherwise);
+extern std::mutex& everything;
+extern std::condition_variable& progress;
+extern std::deque<CUctx_st>& cards;
+extern thread_local CUcontext current;
+
+// Notes a call to the driver, and gives the error that EMULATED_FAILURE has for it.
+CUresult enter(const char* call);
+
+// Runs the body of a call under the lock, if this thread's context is that of `stream`.
+template <class Body>
+CUresult on(const char* call, CUstream stream, Body body);
+
+// The card whose memory has `address`, or null.
+CUcontext card_at(const void* address);
 
 }  // namespace emulator
 
 // A card, which is also its one context. Its memory faults unless one of its own tasks is running.
 struct CUctx_st {
+  int ordinal = 0;
+  bool is_retained = false;
   char* memory = nullptr;
   size_t bytes = 0;
   // The sizes of the free stretches and of the allocations, by their addresses.
   std::map<char*, size_t> free;
   std::map<char*, size_t> used;
+  // Less than those stretches, once the driver and NCCL have taken memory for themselves.
+  size_t free_bytes = 0;
   std::vector<CUstream> streams;
   // As on a real card, a failed task fails all that follows.
   CUresult failure = CUDA_SUCCESS;
+  // Whether some ranks of its NCCL group have launched a gather that others have not.
+  std::function<bool()> is_mid_gather = [] { return false; };
+  emulator::Ledger ledger;
 
   // New memory is full of 0xFF, which is NaN in every format. Gives null if there is no room.
   char* allocate(size_t wanted);
   void release(char* allocation);
+  // Takes memory that has no address, and says whether there was enough.
+  bool charge(size_t wanted);
+  // The allocation that has `address`, with its size, or `used.end()`.
+  std::map<char*, size_t>::const_iterator allocation_at(const void* address) const;
   // Fails the card unless the bytes lie within one allocation.
   bool check(const void* start, size_t length);
+  // For a call that may wait for the whole process's cards, which would deadlock with NCCL.
+  CUresult block(const char* call);
   void fail(const char* what, const char* why);
 
   // Opens this card's memory, and closes any other's.
@@ -51,12 +83,23 @@ struct CUctx_st {
 struct CUstream_st {
   CUctx_st* card = nullptr;
   std::deque<emulator::Task> tasks;
-  std::optional<std::vector<emulator::Task>> captured;
+  std::optional<std::vector<emulator::Node>> captured;
+  // How many captures have begun on it.
+  size_t captures = 0;
   size_t queued = 0;
   size_t done = 0;
   bool is_running = false;
+  bool has_gathers = false;
 
-  void push(emulator::Task task);
+  CUresult push(emulator::Node node);
   // Runs the first `count` tasks that were ever queued.
   CUresult run_until(size_t count, emulator::Lock& lock);
 };
+
+template <class Body>
+CUresult emulator::on(const char* call, CUstream stream, Body body) {
+  if (const CUresult planted = enter(call)) return planted;
+  Lock lock(everything);
+  if (!current || (stream && stream->card != current)) return CUDA_ERROR_INVALID_CONTEXT;
+  return body(lock);
+}

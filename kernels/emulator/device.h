@@ -22,11 +22,23 @@ struct Operands {
   const void* row;
 };
 
+#ifdef EMULATED_MODULE
+// A module has no variables but its `__shared__` ones, so they are all of its zeroed section.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the names are the linker's.
+extern "C" u8 __bss_start[], _end[];
+#define EMULATED_STATICS __bss_start, _end
+#else
+#define EMULATED_STATICS nullptr, nullptr
+#endif
+
 struct Kernel {
   void (*call)(void* const* arguments);
   u32 most_threads;
   u32 arguments;
   u32 argument_bytes[16];
+  // Its module's `__shared__` variables, which each block finds poisoned.
+  u8* statics;
+  u8* statics_end;
 };
 
 extern u8* dynamic_shared;
@@ -60,7 +72,8 @@ constexpr Kernel describe(void (* /*signature*/)(Arguments...), u32 most_threads
           most_threads,
           sizeof...(Arguments),
           // NOLINTNEXTLINE(bugprone-sizeof-expression): some arguments are pointers.
-          {sizeof(Arguments)...}};
+          {sizeof(Arguments)...},
+          EMULATED_STATICS};
 }
 
 }  // namespace emulator
@@ -121,6 +134,7 @@ inline u32 shuffle(u32 value, u32 lane) {
   return own.a[0];
 }
 
+inline void overlap_with_next_launch() {}
 inline Quad load_streaming(const Quad* from) { return *from; }
 inline void copy_async(void* to_shared, const void* from) { emulator::start_copy(to_shared, from); }
 inline void await_copies() { emulator::finish_copies(); }
@@ -157,9 +171,12 @@ inline u32 bf16_pair(float low, float high) {
   return narrow(low) | narrow(high) << 16;
 }
 
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
+#define HAS_E4M3_CONVERSION
 inline u32 e4m3_pair(float low, float high) {
   return emulator::to_e4m3(low) | emulator::to_e4m3(high) << 8;
 }
+#endif
 
 inline u32 e2m1_pair(float low, float high) {
   return emulator::to_e2m1(low) | emulator::to_e2m1(high) << 4;

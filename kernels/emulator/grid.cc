@@ -2,10 +2,13 @@
 // missing barrier gives a wrong answer.
 #include "grid.h"
 
+#include <algorithm>
 #include <csetjmp>
 #include <csignal>
 #include <cstring>
 #include <vector>
+
+#include "ledger.h"
 
 #ifndef __x86_64__
 #error "the emulator's fibers are written for x86-64"
@@ -109,6 +112,7 @@ Stop run_warp(u32 first) {
 
 void run_block(u32 shared_bytes) {
   std::memset(shared, 0xFF, shared_bytes + 64);
+  std::fill(running->statics, running->statics_end, 0xFF);
   for (u32 thread = 0; thread < blockDim.x; ++thread) {
     fibers[thread].context = {&stacks[thread][STACK_BYTES - 8], nullptr, (void*)live};
     fibers[thread].copies.clear();
@@ -139,6 +143,7 @@ void barrier() { pause(Stop::Barrier); }
 
 void start_copy(void* to, const void* from) {
   if ((u64(to) | u64(from)) % 16 != 0) fault = "an asynchronous copy is not aligned";
+  note_load(from, 16);
   std::memset(to, 0xFF, 16);
   fibers[threadIdx.x].copies.push_back({to, from});
 }

@@ -1,25 +1,39 @@
 // A stand-in for the part of NCCL that Baton uses, between the cards of one process.
+//
+// As with the real one, a gather waits for its peers until its communicator is aborted, and an
+// abort does not return while a graph that has captured the communicator exists.
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <memory>
 
 #include "card.h"
 
-using emulator::Lock;
+using namespace emulator;
 
 namespace {
 
 constexpr int SUCCESS = 0;
+constexpr int UNHANDLED_CUDA_ERROR = 1;
 constexpr int INVALID_ARGUMENT = 4;
 constexpr int BYTES = 1;
-constexpr std::chrono::seconds PATIENCE(180);
+// A communicator's buffers, which it allocates at its first gather: a share of the card, at most.
+constexpr size_t BUFFER_SHARE = 64;
+constexpr size_t BUFFER_BYTES = 512 << 20;
 
-// What each rank has brought to one exchange.
-using Round = std::map<int, std::vector<char>>;
+// What one rank has brought to an exchange.
+struct Part {
+  std::vector<char> bytes;
+  size_t size;
+  // Which of its stream's captures the gather is from, or 0.
+  size_t capture;
+};
+
+using Round = std::map<int, Part>;
 
 struct Group {
-  size_t ranks;
+  // How many gathers each rank has launched.
+  std::vector<size_t> launched;
+  bool is_aborted = false;
   std::shared_ptr<Round> open = std::make_shared<Round>();
 };
 
@@ -27,49 +41,85 @@ struct Communicator {
   std::shared_ptr<Group> group;
   int rank;
   CUcontext card;
+  bool is_connected = false;
+  bool is_aborted = false;
+  // Each captured gather holds a copy.
+  std::shared_ptr<int> captures = std::make_shared<int>();
 };
 
-void gather(const Communicator& own, const char* from, char* to, size_t bytes, Lock& lock) {
+// EMULATED_DEAD_LINK names what hangs: `init`, `gather`, or `abort` for a gather that none ends.
+bool is_dead(std::string_view part) { return text_setting("EMULATED_DEAD_LINK") == part; }
+
+void gather(const Communicator& own, const char* from, char* to, Part part, Lock& lock) {
   Group& group = *own.group;
-  if (!own.card->check(from, bytes) || !own.card->check(to, group.ranks * bytes)) return;
+  const size_t ranks = group.launched.size();
+  const size_t bytes = part.size;
+  const size_t capture = part.capture;
+  if (!own.card->check(from, bytes) || !own.card->check(to, ranks * bytes)) return;
+  if (execution() == Execution::All) part.bytes.assign(from, from + bytes);
   const std::shared_ptr<Round> round = group.open;
-  round->emplace(own.rank, std::vector(from, from + bytes));
-  if (round->size() == group.ranks) group.open = std::make_shared<Round>();
+  round->emplace(own.rank, std::move(part));
+  if (round->size() == ranks) group.open = std::make_shared<Round>();
   CUctx_st::close();
-  emulator::progress.notify_all();
-  if (!emulator::progress.wait_for(lock, PATIENCE, [&] { return round->size() == group.ranks; })) {
-    return own.card->fail("an exchange", "a rank never came");
-  }
+  progress.notify_all();
+  const auto is_whole = [&] { return round->size() == ranks && !is_dead("gather"); };
+  progress.wait(lock, [&] { return (is_whole() || own.is_aborted) && !is_dead("abort"); });
+  if (own.is_aborted) return;
   own.card->open();
-  for (const auto& [rank, part] : *round) {
-    if (part.size() != bytes) return own.card->fail("an exchange", "the ranks' sizes differ");
-    std::memcpy(to + rank * bytes, part.data(), bytes);
+  own.card->ledger.peer_bytes += (ranks - 1) * bytes;
+  for (const auto& [rank, other] : *round) {
+    if (other.size != bytes) return own.card->fail("an exchange", "the ranks' sizes differ");
+    if (other.capture != capture) {
+      return own.card->fail("an exchange", "the ranks' graphs are not of one collective capture");
+    }
+    std::copy(other.bytes.begin(), other.bytes.end(), to + rank * bytes);
   }
 }
 
 }  // namespace
 
 extern "C" int ncclCommInitAll(void** communicators, int ranks, const int* devices) {
-  const auto group = std::make_shared<Group>(Group{size_t(ranks)});
+  Lock lock(everything);
+  progress.wait(lock, [] { return !is_dead("init"); });
+  const auto group = std::make_shared<Group>(Group{std::vector<size_t>(ranks)});
   for (int rank = 0; rank < ranks; ++rank) {
     if (std::count(devices, devices + ranks, devices[rank]) > 1) return INVALID_ARGUMENT;
-    CUcontext card = nullptr;
-    cuDevicePrimaryCtxRetain(&card, devices[rank]);
-    communicators[rank] = new Communicator{group, rank, card};
+    CUctx_st& card = cards.at(devices[rank]);
+    card.is_mid_gather = [group] {
+      const auto [least, most] =
+          std::minmax_element(group->launched.begin(), group->launched.end());
+      return *least != *most && !group->is_aborted;
+    };
+    communicators[rank] = new Communicator{group, rank, &card};
   }
   return SUCCESS;
 }
 
-extern "C" int ncclAllGather(const char* from, char* to, size_t count, int type,
-                             const void* communicator, CUstream stream) {
-  const Communicator own = *static_cast<const Communicator*>(communicator);
+extern "C" int ncclAllGather(const char* from, char* to, size_t count, int type, void* communicator,
+                             CUstream stream) {
+  Communicator& own = *static_cast<Communicator*>(communicator);
+  if (enter(__func__) != CUDA_SUCCESS) return UNHANDLED_CUDA_ERROR;
+  const Lock lock(everything);
+  if (own.is_aborted) std::abort();
   if (type != BYTES || own.card != stream->card) return INVALID_ARGUMENT;
-  const Lock lock(emulator::everything);
-  stream->push([=](Lock& held) { gather(own, from, to, count, held); });
+  if (!own.is_connected) {
+    own.is_connected = own.card->charge(std::min(BUFFER_BYTES, own.card->bytes / BUFFER_SHARE));
+    if (!own.is_connected) return UNHANDLED_CUDA_ERROR;
+  }
+  stream->has_gathers = true;
+  const Part part = {{}, count, stream->captured ? stream->captures : 0};
+  const auto held = stream->captured ? own.captures : nullptr;
+  stream->push({[=, &own](Lock& own_lock) { gather(own, from, to, part, own_lock); },
+                [&own, held] { ++own.group->launched[own.rank]; }});
   return SUCCESS;
 }
 
+// The communicator is leaked, so that a use after this is caught.
 extern "C" int ncclCommAbort(void* communicator) {
-  delete static_cast<Communicator*>(communicator);
+  Communicator& own = *static_cast<Communicator*>(communicator);
+  Lock lock(everything);
+  own.is_aborted = own.group->is_aborted = true;
+  progress.notify_all();
+  progress.wait(lock, [&] { return own.captures.use_count() == 1; });
   return SUCCESS;
 }

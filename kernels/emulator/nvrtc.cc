@@ -15,6 +15,8 @@
 #include <string>
 #include <vector>
 
+#include "settings.h"
+
 namespace fs = std::filesystem;
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the name is NVRTC's.
@@ -26,6 +28,8 @@ struct _nvrtcProgram {
 };
 
 namespace {
+
+bool counts_loads() { return emulator::execution() == emulator::Execution::Once; }
 
 std::string contents(const fs::path& path) {
   return (std::ostringstream() << std::ifstream(path).rdbuf()).str();
@@ -48,10 +52,10 @@ bool succeeds(std::vector<std::string> command, const fs::path& log) {
 
 }  // namespace
 
-// No real version is 0, so a cache never mixes this code with a card's.
+// No real minor version is this large, so a cache never mixes this code with a card's.
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-  *major = 0;
-  *minor = int(REVISION % 1000000);
+  *major = int(emulator::setting("EMULATED_NVRTC", 0));
+  *minor = int(1000 + REVISION % 1000000 * 2 + counts_loads());
   return NVRTC_SUCCESS;
 }
 
@@ -71,13 +75,23 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   for (const auto& [file, text] : program->files) std::ofstream(folder / file) << text;
 
   // A card faults on a load that is not aligned, and so must this.
-  std::istringstream flags(
+  std::string flags =
       "g++ -std=c++20 -O2 -march=x86-64-v3 -shared -fPIC -fvisibility-inlines-hidden "
       "-fno-gnu-unique -Wl,-Bsymbolic -fno-strict-aliasing -ffp-contract=off -fno-math-errno "
-      "-fsanitize=alignment -fsanitize-undefined-trap-on-error");
-  std::vector<std::string> command(std::istream_iterator<std::string>(flags), {});
+      "-fsanitize=alignment -fsanitize-undefined-trap-on-error -DEMULATED_MODULE";
+  if (counts_loads()) {
+    flags +=
+        " -fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0"
+        " --param=asan-stack=0 --param=asan-globals=0 --param=asan-instrument-writes=0";
+  }
+  std::istringstream words(flags);
+  std::vector<std::string> command(std::istream_iterator<std::string>(words), {});
   for (int at = 0; at < count; ++at) {
-    if (std::string_view(options[at]).starts_with("-D")) command.emplace_back(options[at]);
+    const std::string option = options[at];
+    if (option.starts_with("-D")) command.push_back(option);
+    if (option.starts_with("-arch=sm_")) {
+      command.push_back("-D__CUDA_ARCH__=" + std::to_string(10 * std::stoi(option.substr(9))));
+    }
   }
   command.insert(command.end(), {"-o", folder / "out", "-include", DEVICE_HEADER, "-xc++",
                                  folder / program->name, "-xnone", own.dli_fname});

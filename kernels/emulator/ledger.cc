@@ -1,0 +1,110 @@
+#include "ledger.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <sstream>
+#include <utility>
+
+#include "card.h"
+
+namespace emulator {
+namespace {
+
+constexpr size_t SECTOR_BYTES = 32;
+
+// One write to a line, since a cluster's processes share the file.
+void append(const CUctx_st& card, const char* event, const std::string& fields) {
+  static const char* path = std::getenv("EMULATED_LEDGER");
+  static const int file = path ? open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644) : -1;
+  if (!path) return;
+  const std::string line = R"({"event":")" + std::string(event) + R"(","card":)" +
+                           std::to_string(card.ordinal) + fields + "}\n";
+  if (write(file, line.data(), line.size()) != ssize_t(line.size())) std::abort();
+}
+
+const CUctx_st* counted = nullptr;
+// A bit for each sector of the counted card.
+auto& is_loaded = *new std::vector<bool>;
+auto& loaded_sectors = *new std::vector<size_t>;
+
+}  // namespace
+
+void Ledger::note_launch(const CUctx_st& card, const std::string& kernel, size_t blocks_x,
+                         Loads loads) {
+  if (kernel == "embed") {
+    std::ostringstream fields;
+    const auto take = [&](const char* name, size_t value) {
+      fields << ",\"" << name << "\":" << value;
+    };
+    take("rows", std::exchange(rows, blocks_x));
+    take("launches", std::exchange(launches, 0));
+    take("graph_launches", std::exchange(graph_launches, 0));
+    take("driver_calls", driver_calls.exchange(0));
+    take("waits", std::exchange(waits, 0));
+    take("peer_bytes", std::exchange(peer_bytes, 0));
+    take("copied_bytes", std::exchange(copied_bytes, 0));
+    take("cache_bytes", std::exchange(cache_bytes, 0));
+    take("last_product_bytes", std::exchange(last_product_bytes, 0));
+    take("allocations", std::exchange(allocations, 0));
+    take("peak_bytes", peak_bytes);
+    append(card, "step", fields.str());
+  }
+  ++launches;
+  cache_bytes += loads.cache;
+  if (kernel.starts_with("multiply")) last_product_bytes = loads.all;
+}
+
+void Ledger::note_allocation(const CUctx_st& card) {
+  ++allocations;
+  peak_bytes = std::max(peak_bytes, card.bytes - card.free_bytes);
+}
+
+void Ledger::note_event(const CUctx_st& card, const char* event) { append(card, event, ""); }
+
+void start_counting_loads(const CUctx_st& card) {
+  counted = &card;
+  is_loaded.resize(card.bytes / SECTOR_BYTES);
+}
+
+void note_load(const void* address, size_t bytes) {
+  if (!counted) return;
+  const size_t offset = static_cast<const char*>(address) - counted->memory;
+  if (offset >= counted->bytes) return;
+  for (size_t at = offset / SECTOR_BYTES; at * SECTOR_BYTES < offset + bytes; ++at) {
+    if (!is_loaded[at]) loaded_sectors.push_back(at);
+    is_loaded[at] = true;
+  }
+}
+
+Loads finish_counting_loads() {
+  const Ledger& ledger = counted->ledger;
+  Loads loads;
+  for (const size_t sector : loaded_sectors) {
+    const size_t into_cache = counted->memory + sector * SECTOR_BYTES - ledger.cache;
+    loads.all += SECTOR_BYTES;
+    loads.cache += into_cache < ledger.cache_size ? SECTOR_BYTES : 0;
+    is_loaded[sector] = false;
+  }
+  loaded_sectors.clear();
+  counted = nullptr;
+  return loads;
+}
+
+}  // namespace emulator
+
+// What g++ calls before each load, under `-fsanitize=kernel-address`.
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are the compiler's.
+extern "C" {
+void __asan_load1_noabort(const void* address) { emulator::note_load(address, 1); }
+void __asan_load2_noabort(const void* address) { emulator::note_load(address, 2); }
+void __asan_load4_noabort(const void* address) { emulator::note_load(address, 4); }
+void __asan_load8_noabort(const void* address) { emulator::note_load(address, 8); }
+void __asan_load16_noabort(const void* address) { emulator::note_load(address, 16); }
+void __asan_loadN_noabort(const void* address, size_t bytes) {
+  emulator::note_load(address, bytes);
+}
+void __asan_handle_no_return() {}
+}
+// NOLINTEND(bugprone-reserved-identifier)

@@ -1,0 +1,48 @@
+// Counts what each step costs a card, and appends it to the file that EMULATED_LEDGER names.
+#pragma once
+
+#include <cuda.h>
+
+#include <atomic>
+#include <string>
+
+namespace emulator {
+
+// The distinct 32-byte sectors that one launch read, in bytes.
+struct Loads {
+  size_t all = 0;
+  // Those in memory from `cuMemAlloc`, which Baton uses for the cache alone.
+  size_t cache = 0;
+};
+
+// A step lasts from one run of the kernel `embed` to the next.
+struct Ledger {
+  std::atomic<size_t> driver_calls = 0;
+  size_t waits = 0;
+  size_t graph_launches = 0;
+  // What this card receives from the others.
+  size_t peer_bytes = 0;
+  // From one place on this card to another.
+  size_t copied_bytes = 0;
+  const char* cache = nullptr;
+  size_t cache_size = 0;
+
+  void note_launch(const CUctx_st& card, const std::string& kernel, size_t blocks_x, Loads loads);
+  void note_allocation(const CUctx_st& card);
+  static void note_event(const CUctx_st& card, const char* event);
+
+ private:
+  size_t rows = 0;
+  size_t launches = 0;
+  size_t cache_bytes = 0;
+  size_t last_product_bytes = 0;
+  size_t allocations = 0;
+  size_t peak_bytes = 0;
+};
+
+// Between these two calls, kernels that were compiled for `Execution::Once` report their loads.
+void start_counting_loads(const CUctx_st& card);
+Loads finish_counting_loads();
+void note_load(const void* address, size_t bytes);
+
+}  // namespace emulator
