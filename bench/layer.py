@@ -66,7 +66,7 @@ def noise(dtype: str) -> bytes:
 
 
 def write_checkpoint(folder: Path) -> None:
-    config = json.loads((FIXTURES / "dsv4-flash-config.json").read_text())
+    config = json.loads((FIXTURES / "shapes/dsv4-flash/config.json").read_text())
     config |= {"num_hidden_layers": 1, "compress_ratios": [4], "num_hash_layers": 0}
     (folder / "config.json").write_text(json.dumps(config | {"vocab_size": VOCABULARY}))
     shutil.copy(FIXTURES / "models/dsv4-tiny-bf16/tokenizer.json", folder)

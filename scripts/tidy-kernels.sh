@@ -8,6 +8,7 @@ xargs -P2 -L1 bash -c \
   'clang-tidy-14 --quiet "$0" -- -xc++ -std=c++20 -Wall -Wextra -include ../emulator/device.h "$@"' <<'UNITS'
 attention.cu -DKEY_WIDTH=576 -DVALUE_WIDTH=512 -DSHARED_BYTES=97280
 cache.cu
+ceilings.cu
 checksum.cu
 embed.cu -DENCODING=FP8
 experts.cu
@@ -15,6 +16,7 @@ index.cu -DKEY_WIDTH=128
 matmul.cu -DENCODING=F32 -DBLOCK_SCALED=0 -DSPLIT=1 -DTILES=2 -DCOLUMNS=4
 matmul.cu -DENCODING=NVFP4 -DBLOCK_SCALED=1 -DSPLIT=0 -DTILES=2 -DCOLUMNS=8
 pointwise.cu
+randomize.cu
 sample.cu -DMOST_LOGPROBS=128
 streams.cu -DSLICE=512 -DTOKENS=8 -DMOST_STREAMS=8
 UNITS

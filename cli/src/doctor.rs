@@ -5,10 +5,11 @@ use std::{
     io::{self, Write},
     net::{SocketAddr, TcpListener},
     path::Path,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
-use baton_engine::{Blueprint, Options, Target};
-use baton_kernels::{Backend, Cuda};
+use baton_engine::{Blueprint, LoadError, Options, Provision, Target};
+use baton_kernels::{Backend, Cards, Cuda, Finding, SelfTest};
 use baton_service::{ModelFolder, ROUTER_PORT, Sourced};
 use baton_transfer::{Reach, Ucx};
 use rustix::{fs::Access, process::Resource};
@@ -16,6 +17,9 @@ use rustix::{fs::Access, process::Resource};
 use crate::printable;
 
 const GB: f64 = 1e9;
+const MEMORY_REMEDY: &str =
+    "lower --cache-tokens or --host-cache-mb, run fewer workers here, or raise --tp on cards";
+const TEMPORARY_REMEDY: &str = "make the temporary folder writable";
 
 enum Verdict {
     Fine(String),
@@ -49,17 +53,15 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     };
     // UCX must start before any thread does.
     let reach = if settings.host.is_loopback() { Reach::ThisHost } else { Reach::Network };
-    let resources = Ucx::start(reach).map(|ucx| ucx.resources());
+    let ucx = Ucx::start(reach);
 
     tell("config", config(&settings));
     tell("state", Ok(state(&settings.state_dir())));
     tell("ports", ports(&settings));
-    let has_rdma =
-        resources.iter().flatten().any(|name| name.contains("verbs") || name.contains("mlx5"));
     tell(
         "ucx",
-        Ok(match resources {
-            Ok(resources) => Fine(resources.join(", ")),
+        Ok(match &ucx {
+            Ok(ucx) => Fine(ucx.resources().join(", ")),
             Err(error) if settings.prefill == 0 => {
                 Fine(format!("not needed with --prefill 0 ({error})"))
             }
@@ -68,21 +70,25 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
             }
         }),
     );
-    tell("memlock", Ok(memlock(has_rdma)));
-    match baton_worker::options(&settings) {
-        Ok(options) => {
-            tell("driver", driver(&options.target));
+    tell("memlock", Ok(memlock(ucx.as_ref().is_ok_and(Ucx::has_rdma))));
+    let ucx = ucx.ok().filter(|_| settings.prefill > 0);
+    match driver(&settings, ucx.as_ref()) {
+        Ok((finding, options)) => {
+            tell("driver", Ok(Fine(finding)));
             match model(&settings, options.clone()) {
-                Ok((finding, weights, cache)) => {
+                Ok(provision) => {
+                    let tokens = provision.cache_tokens();
+                    let finding = format!(
+                        "{} has every tensor; the pool holds {tokens} tokens",
+                        settings.model
+                    );
                     tell("model", Ok(Fine(finding)));
-                    tell("memory", memory(&settings, &options.target, weights, cache));
+                    tell("memory", Ok(memory(&settings, &options, &provision)));
                 }
-                Err(verdict) => tell("model", Err(verdict)),
+                Err((subject, verdict)) => tell(subject, Err(verdict)),
             }
         }
-        Err(error) => {
-            tell("driver", Err(broken("install NVIDIA's driver, or set --device cpu")(error)))
-        }
+        Err(verdict) => tell("driver", Err(verdict)),
     }
     if failures == 0 { Ok(()) } else { Err(Failed(failures)) }
 }
@@ -142,54 +148,57 @@ fn memlock(has_rdma: bool) -> Verdict {
     }
 }
 
-fn driver(target: &Target) -> Result<Verdict, Verdict> {
-    let Target::Cuda(cards) = target else { return Ok(Fine("the CPU is used".into())) };
-    let ranks = Cuda::ranks(cards)
-        .map_err(broken("install what it names, or change --cards, --tp or --device"))?;
-    Ok(Fine(format!(
-        "{} x {}; `baton selftest` checks the kernels",
-        ranks.len(),
-        ranks[0].device().kernels
-    )))
+/// With several cards, it has them add something up together.
+fn driver(settings: &Sourced, ucx: Option<&Ucx>) -> Result<(String, Options), Verdict> {
+    let mut options = baton_worker::options(settings)
+        .map_err(broken("install or mend NVIDIA's driver, or set --device cpu"))?;
+    let Target::Cuda(cards) = &options.target else {
+        return Ok(("the CPU is used".into(), options));
+    };
+    let remedy = "do what it says, or change --cards, --tp or --device";
+    let scratch = tempfile::tempdir().map_err(broken(TEMPORARY_REMEDY))?;
+    let cards = Cards { kernel_cache: scratch.path().into(), ..cards.clone() };
+    let mut ranks = Cuda::ranks(&cards).map_err(broken(remedy))?;
+    let is_wrong = AtomicBool::new(false);
+    let report = |_, found: Finding| _ = is_wrong.fetch_or(!found.passed(), Ordering::Relaxed);
+    SelfTest::of_exchange().on_cards(&mut ranks, &report).map_err(broken(remedy))?;
+    if is_wrong.into_inner() {
+        let remedy = "turn off ACS and the IOMMU, or set NCCL_P2P_DISABLE=1";
+        return Err(Broken("the cards' sum over NCCL is wrong".into(), remedy));
+    }
+    let staging = ucx.map(|ucx| baton_worker::reason_to_stage(settings.gpudirect, &cards, ucx));
+    let staging = staging.transpose().map_err(broken(remedy))?.flatten();
+    options.is_staged = staging.is_some();
+    let staging = staging.map(|why| format!("; rooms are staged, as {why}")).unwrap_or_default();
+    let (count, kernels) = (ranks.len(), ranks[0].device().kernels);
+    Ok((format!("{count} x {kernels}{staging}; `baton selftest` checks the kernels"), options))
 }
 
-/// With the bytes of each rank's weights and of its cache. It downloads no weights.
-fn model(settings: &Sourced, options: Options) -> Result<(String, usize, usize), Verdict> {
+/// It downloads no weights. A failure comes with the name of its check.
+fn model(settings: &Sourced, mut options: Options) -> Result<Provision, (&'static str, Verdict)> {
     let remedy =
         "give --model a whole checkpoint's folder or its id on the hub, and settings that suit it";
-    let scratch = tempfile::tempdir().map_err(broken("make the temporary folder writable"))?;
-    let folder =
-        ModelFolder::find_headers(&settings.model, scratch.path()).map_err(broken(remedy))?;
-    let blueprint = Blueprint::read(folder.path(), options).map_err(broken(remedy))?;
-    let weights = blueprint.model_bytes().map_err(broken(remedy))?;
-    let finding = format!(
-        "{} has every tensor; the pool holds {} tokens",
-        settings.model,
-        blueprint.cache_tokens()
-    );
-    Ok((finding, weights, blueprint.cache_bytes()))
+    let scratch =
+        tempfile::tempdir().map_err(|error| ("model", broken(TEMPORARY_REMEDY)(error)))?;
+    let folder = ModelFolder::find_headers(&settings.model, settings.load_format, scratch.path())
+        .map_err(|error| ("model", broken(remedy)(error)))?;
+    if let Target::Cuda(cards) = &mut options.target {
+        cards.kernel_cache = scratch.path().join("kernels");
+    }
+    let blueprint = Blueprint::read(folder.path(), Options { self_test: false, ..options });
+    blueprint.and_then(Blueprint::provision).map_err(|error| match error {
+        LoadError::CardTooSmall { .. } | LoadError::CacheDoesNotFit { .. } => {
+            ("memory", broken(MEMORY_REMEDY)(error))
+        }
+        _ => ("model", broken(remedy)(error)),
+    })
 }
 
-fn memory(
-    settings: &Sourced,
-    target: &Target,
-    weights: usize,
-    cache: usize,
-) -> Result<Verdict, Verdict> {
-    let remedy =
-        "lower --cache-tokens or --host-cache-mb, run fewer workers here, or raise --tp on cards";
-    let on_host = match target {
-        Target::Cpu { ranks, .. } => ranks * (weights + cache),
-        Target::Cuda(cards) if weights + cache > cards.free_bytes().map_err(broken(remedy))? => {
-            return Err(Broken(
-                format!(
-                    "each card needs {:.1} GB, and has less free",
-                    (weights + cache) as f64 / GB
-                ),
-                remedy,
-            ));
-        }
-        Target::Cuda(_) => cache,
+fn memory(settings: &Sourced, options: &Options, provision: &Provision) -> Verdict {
+    let on_host = match options.target {
+        Target::Cpu { ranks, .. } => ranks * (provision.model_bytes() + provision.cache_bytes()),
+        Target::Cuda(_) if options.is_staged => provision.cache_bytes(),
+        Target::Cuda(_) => 0,
     };
     let each = on_host as f64 + f64::from(settings.host_cache_mb) * f64::from(1 << 20);
     let (workers, total) =
@@ -199,5 +208,5 @@ fn memory(
         workers * each / GB,
         total / GB
     );
-    Ok(if workers * each <= total { Fine(finding) } else { Broken(finding, remedy) })
+    if workers * each <= total { Fine(finding) } else { Broken(finding, MEMORY_REMEDY) }
 }

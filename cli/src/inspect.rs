@@ -6,7 +6,7 @@ use std::{
 };
 
 use baton_engine::{Blueprint, Holding, Inspection, Options};
-use baton_service::{Dtype, ModelFolder};
+use baton_service::{Dtype, LoadFormat, ModelFolder};
 use baton_worker::cache_dtype;
 use clap::value_parser;
 use serde_json::json;
@@ -21,6 +21,9 @@ const GIB: f64 = (1u64 << 30) as f64;
 pub struct Arguments {
     /// A Hugging Face id or a folder
     model: String,
+    /// With `dummy`, the tensors follow from config.json, and those that are never loaded are left out
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
+    load_format: LoadFormat,
     /// The format of cached keys and values
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = Dtype::Bf16)]
     cache_dtype: Dtype,
@@ -43,9 +46,11 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let scratch = tempfile::tempdir()?;
-    let folder = ModelFolder::find_headers(&arguments.model, scratch.path())?;
+    let folder =
+        ModelFolder::find_headers(&arguments.model, arguments.load_format, scratch.path())?;
     let index_dtype = arguments.index_dtype.unwrap_or(arguments.cache_dtype.of_index_keys());
     let options = Options {
+        dummy_weights: arguments.load_format == LoadFormat::Dummy,
         cache_dtype: cache_dtype(arguments.cache_dtype),
         index_dtype: cache_dtype(index_dtype),
         ..Options::for_one_sequence(1, baton_engine::Target::Cpu { ranks: 1, threads: 1 })

@@ -3,6 +3,7 @@
 mod audit;
 mod bench;
 mod chat;
+mod devices;
 mod doctor;
 mod inspect;
 mod manuals;
@@ -39,7 +40,7 @@ enum Cli {
     Inspect(inspect::Arguments),
     /// Run a prompt and show each operation's results. Exits 1 if there is a NaN
     Trace(trace::Arguments),
-    /// Compare every kernel with the reference, and time it. Exits 1 if one is wrong
+    /// Compare every kernel with the reference, or a model's bits across batches. Exits 1 if one is wrong
     Selftest(selftest::Arguments),
     /// Measure a part of Baton
     #[command(subcommand)]

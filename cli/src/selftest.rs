@@ -2,69 +2,128 @@
 
 use std::{
     io::{self, Write},
-    path::PathBuf,
+    num::NonZeroUsize,
     process::ExitCode,
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-use baton_kernels::{Backend, Cards, Cpu, Cuda, Effort, Finding, Peak, SelfTest, Shapes};
-use baton_service::Device;
+use baton_engine::{Blueprint, Comparison, Options, Target};
+use baton_kernels::{Backend, Cpu, Cuda, Effort, Finding, Peak, SelfTest, Shapes};
+use baton_service::{Files, LoadFormat, ModelFolder};
 
-use crate::Failure;
+use crate::{Failure, devices};
+
+/// The long sequence makes the real models' indexers choose, and gives experts their widest tile.
+const SHORT_SEQUENCE: usize = 150;
+const LONG_SEQUENCE: usize = 2304;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// What is tested. The CPU's vector kernels are compared with its portable ones, as with --short
-    #[arg(long, value_enum, default_value_t = Device::Auto)]
-    device: Device,
-    /// The cards to test. With several, their sum over NCCL is tested too
-    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "0")]
-    cards: Vec<u16>,
-    /// Test the products that round activations to FP8 or FP4
-    #[arg(long)]
-    block_scaled_mma: bool,
-    /// Use small sizes and time nothing, as a worker does when it starts
+    #[command(flatten)]
+    devices: devices::Arguments,
+    /// Use small sizes and time nothing, as a worker does when it starts. A CPU's kernels always do
     #[arg(long)]
     short: bool,
-    /// Holds compiled CUDA kernels [default: kernels in the default state folder]
-    #[arg(long, value_name = "FOLDER", env = "BATON_KERNEL_CACHE")]
-    kernel_cache: Option<PathBuf>,
+    /// Use the full sizes, and time nothing
+    #[arg(long, conflicts_with = "short")]
+    untimed: bool,
+    /// Run only the cases that have this text in their names
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    only: String,
+    /// Instead, require that this model's bits do not depend on chunks, batches or graphs
+    #[arg(long, conflicts_with_all = ["untimed", "only"])]
+    model: Option<String>,
+    /// Where the weights of --model come from
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
+    #[arg(requires = "model")]
+    load_format: LoadFormat,
+    /// Run only so many of the first layers of --model
+    #[arg(long, value_name = "N", requires = "model")]
+    layers: Option<NonZeroUsize>,
+}
+
+#[derive(Default)]
+struct Tally {
+    cases: AtomicUsize,
+    failures: AtomicUsize,
+}
+
+impl Tally {
+    fn report(&self, passed: bool, line: &str) {
+        self.cases.fetch_add(1, Ordering::Relaxed);
+        self.failures.fetch_add((!passed).into(), Ordering::Relaxed);
+        let _ = writeln!(io::stdout(), "{line}");
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
-    let Arguments { device, cards: ordinals, block_scaled_mma: block_scaled, short, kernel_cache } =
-        arguments;
-    let is_cpu = baton_worker::usable_cards(device)? == 0;
-    // The portable kernels are far too slow for full sizes.
-    let effort = if short || is_cpu { Effort::Short } else { Effort::Full };
-    let (test, failures) =
-        (SelfTest { shapes: Shapes::of_real_models(), effort }, AtomicUsize::new(0));
-    let report = |place: &str, peak, found: Finding| {
-        failures.fetch_add((!found.passed()).into(), Ordering::Relaxed);
-        let _ = writeln!(io::stdout(), "{place}{}", line(&found, peak));
-    };
-    if is_cpu {
-        if block_scaled {
-            return Err("--block-scaled-mma needs --device cuda".into());
-        }
-        let mut cpu = Cpu::new(std::thread::available_parallelism()?.get())?;
-        writeln!(io::stdout(), "cpu: {}", cpu.device().kernels)?;
-        test.on_cpu(&mut cpu, &|found| report("", None, found))?;
-    } else {
-        let kernel_cache =
-            kernel_cache.unwrap_or(baton_service::default_state_dir().join("kernels"));
-        let cards = Cards { ordinals, block_scaled, kernel_cache };
-        let mut ranks = Cuda::ranks(&cards)?;
+    let (target, tally) = (arguments.devices.target(None)?, Tally::default());
+    match &arguments.model {
+        Some(model) => arguments.check_invariance(model, target, &tally)?,
+        None => arguments.check_kernels(&target, &tally)?,
+    }
+    if tally.cases.into_inner() == 0 {
+        return Err(format!("no case has {:?} in its name", arguments.only).into());
+    }
+    let failures = tally.failures.into_inner();
+    writeln!(io::stdout(), "{failures} failed.")?;
+    Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Arguments {
+    fn check_kernels(&self, target: &Target, tally: &Tally) -> Result<(), Failure> {
+        let effort = match target {
+            // The portable kernels are far too slow for full sizes.
+            Target::Cpu { .. } => Effort::Short,
+            _ if self.short => Effort::Short,
+            _ if self.untimed => Effort::Full,
+            _ => Effort::Timed,
+        };
+        let test = SelfTest { shapes: Shapes::of_real_models(), effort, filter: self.only.clone() };
+        let cards = match target {
+            Target::Cuda(cards) => cards,
+            Target::Cpu { threads, .. } => {
+                let mut cpu = Cpu::new(*threads)?;
+                writeln!(io::stdout(), "cpu: {}", cpu.device().kernels)?;
+                let report = |found: Finding| tally.report(found.passed(), &line(&found, None));
+                return Ok(test.on_cpu(&mut cpu, &report)?);
+            }
+        };
+        let mut ranks = Cuda::ranks(cards)?;
         let peaks = Vec::from_iter(ranks.iter().map(Cuda::peak));
         for (card, rank) in cards.ordinals.iter().zip(&ranks) {
             writeln!(io::stdout(), "card {card}: {}", rank.device().kernels)?;
         }
-        let place = |rank: usize| format!("card {}  ", cards.ordinals[rank]);
-        test.on_cards(&mut ranks, &|rank, found| report(&place(rank), peaks[rank], found))?;
+        let report = |rank: usize, found: Finding| {
+            let line = format!("card {}  {}", cards.ordinals[rank], line(&found, peaks[rank]));
+            tally.report(found.passed(), &line);
+        };
+        Ok(test.on_cards(&mut ranks, &report)?)
     }
-    let failures = failures.into_inner();
-    writeln!(io::stdout(), "{failures} failed.")?;
-    Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+
+    fn check_invariance(&self, model: &str, target: Target, tally: &Tally) -> Result<(), Failure> {
+        let folder = ModelFolder::find(model, self.load_format.files(Files::All))?;
+        let tokens = if self.short { SHORT_SEQUENCE } else { LONG_SEQUENCE };
+        let options = Options {
+            dummy_weights: self.load_format == LoadFormat::Dummy,
+            layers: self.layers.map(NonZeroUsize::get),
+            ..Options::for_invariance(tokens, target)
+        };
+        let provision = Blueprint::read(folder.path(), options)?.provision()?;
+        writeln!(io::stdout(), "A sequence of {tokens} tokens, beside the same in one step:")?;
+        let mut report = |Comparison { way, same_logprobs, same_pages }| {
+            let passed = same_logprobs && same_pages;
+            let [logprobs, pages] =
+                [same_logprobs, same_pages].map(|same| if same { "equal" } else { "differ" });
+            let line = format!("{:<5} {way:<50} logprobs {logprobs}, pages {pages}", mark(passed));
+            tally.report(passed, &line);
+        };
+        Ok(provision.check_invariance(&mut report)?)
+    }
+}
+
+fn mark(passed: bool) -> &'static str {
+    if passed { "ok" } else { "WRONG" }
 }
 
 fn line(found @ Finding { name, error, tolerance, speed }: &Finding, peak: Option<Peak>) -> String {
@@ -76,7 +135,7 @@ fn line(found @ Finding { name, error, tolerance, speed }: &Finding, peak: Optio
     let [bytes, flop] = speed.unwrap_or_default();
     format!(
         "{:<5} {name:<62} error {error:.1e} of {tolerance:.0e}{}{}",
-        if found.passed() { "ok" } else { "WRONG" },
+        mark(found.passed()),
         rate(bytes, "GB/s", peak.map(|peak| peak.bytes_per_second)),
         rate(flop, "GFLOP/s", peak.map(|peak| peak.flop_per_second)),
     )

@@ -6,7 +6,7 @@ use std::{
 };
 
 use baton_engine::{Blueprint, Cards, Observation, Options, Target};
-use baton_service::{Device, Dtype, Files, ModelFolder};
+use baton_service::{Device, Dtype, Files, LoadFormat, ModelFolder};
 use baton_worker::{cache_dtype, usable_cards};
 
 use crate::Failure;
@@ -17,6 +17,9 @@ use crate::Failure;
 pub struct Arguments {
     /// A Hugging Face id or a folder
     model: String,
+    /// Where the weights come from
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
+    load_format: LoadFormat,
     /// The text to run, as it is
     #[arg(long, default_value = "The quick brown fox jumps over the lazy dog.")]
     prompt: String,
@@ -43,7 +46,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     if runs > 2 {
         return Err("at most two runs can be compared".into());
     }
-    let folder = ModelFolder::find(&arguments.model, Files::All)?;
+    let folder = ModelFolder::find(&arguments.model, arguments.load_format.files(Files::All))?;
     let tokens = match arguments.tokens.clone() {
         tokens if !tokens.is_empty() => tokens,
         _ => {
@@ -69,9 +72,10 @@ impl Arguments {
         let kernel_cache = baton_service::default_state_dir().join("kernels");
         let target = match usable_cards(device)? {
             0 => Target::Cpu { ranks: 1, threads },
-            _ => Target::Cuda(Cards { ordinals: vec![0], block_scaled: false, kernel_cache }),
+            _ => Target::Cuda(Cards::new(vec![0], kernel_cache)),
         };
         Ok(Options {
+            dummy_weights: self.load_format == LoadFormat::Dummy,
             cache_dtype: cache_dtype(cache),
             index_dtype: cache_dtype(of_run(&self.index_dtype).unwrap_or(cache.of_index_keys())),
             ..Options::for_one_sequence(tokens.max(1), target)

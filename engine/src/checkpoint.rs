@@ -45,6 +45,14 @@ impl JsonFile {
         value.to_string()
     }
 
+    /// Makes the number at `key` at most `most`.
+    pub fn lower(&mut self, key: &str, most: usize) {
+        if let Some(value) = self.value.get_mut(key).filter(|own| own.as_u64() > Some(most as u64))
+        {
+            *value = most.into();
+        }
+    }
+
     /// Fails with `rule` unless it `holds`.
     pub fn require(&self, holds: bool, rule: &str) -> Result<(), LoadError> {
         if holds { Ok(()) } else { Err(self.invalid(rule)) }

@@ -9,23 +9,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_kernels::{Backend, Device, HostMemory, Replicas};
+use baton_kernels::{Device, HostMemory};
 use baton_prefix::Key;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
     Blueprint, Chunk, Constraint, Cores, Damage, Fingerprint, Generation, JobError, LoadError,
-    Need, PagePool, Purpose, Reserved, Target, Tiers, Token, Updates, Verified,
+    Need, PagePool, Provision, Purpose, Reserved, Tiers, Token, Updates, Verified,
+    provision::Loaded,
     scheduler::{Job, Scheduler, Sequence},
     step_loop::{Event, Pulse, StepLoop, spawn},
-    target::{open_cpu, open_cuda},
-    team::Team,
 };
 
 /// What a worker gives its engine.
 pub struct Surroundings<'a> {
-    /// [`Blueprint::cache_bytes`] of memory that peers read and write.
+    /// [`Provision::cache_bytes`] of memory that peers read and write.
     pub link: Option<HostMemory>,
     pub tiers: Tiers,
     /// With it, a CPU computes on half of its threads while the other role is busy too.
@@ -56,43 +55,12 @@ pub struct Engine {
 
 impl Engine {
     /// Loads the weights and starts the step loop.
-    pub fn start(
-        blueprint: Blueprint,
-        mut surroundings: Surroundings<'_>,
-    ) -> Result<Self, LoadError> {
-        let (options, bytes, link) =
-            (&blueprint.options, blueprint.cache_bytes(), surroundings.link.take());
-        match &options.target {
-            &Target::Cpu { ranks, threads } => {
-                let (mut ranks, cache) = open_cpu(ranks, threads, bytes, link)?;
-                for (cpu, cores) in ranks.iter_mut().zip(surroundings.cores.iter().cycle().cloned())
-                {
-                    cpu.share_cores(move || cores.are_wanted());
-                }
-                Self::start_on((ranks, cache), &blueprint, surroundings)
-            }
-            Target::Cuda(cards) => {
-                let shapes = blueprint.architecture.shapes(options);
-                Self::start_on(
-                    open_cuda(cards, Some(shapes), bytes, link)?,
-                    &blueprint,
-                    surroundings,
-                )
-            }
-        }
-    }
-
-    fn start_on<B: Backend>(
-        (backends, cache): (Vec<B>, Replicas),
-        blueprint: &Blueprint,
-        Surroundings { tiers, cores, on_damage, progress, .. }: Surroundings<'_>,
-    ) -> Result<Self, LoadError> {
-        let Blueprint { options, architecture, layout, .. } = blueprint;
-        let (device, total) =
-            (backends[0].device(), blueprint.survey()?.formats.values().sum::<u64>());
-        let (team, weights) =
-            Team::load(blueprint, backends, &mut |done| progress(done as f64 / total as f64))?;
-        let fingerprint = blueprint.fingerprint(weights, &device);
+    pub fn start(provision: Provision, surroundings: Surroundings<'_>) -> Result<Self, LoadError> {
+        let Surroundings { link, tiers, cores, on_damage, progress } = surroundings;
+        let mut loaded = provision.load(link, cores.clone(), progress)?;
+        loaded.capture_graphs()?;
+        let Loaded { blueprint, executor, cache, device, fingerprint } = loaded;
+        let Blueprint { options, architecture, layout, .. } = &blueprint;
 
         let (pool, copier, writer) =
             PagePool::new(layout.clone(), cache, options.blank_byte, tiers, on_damage);
@@ -101,8 +69,14 @@ impl Engine {
         let (events, inbox) = mpsc::sync_channel(2 * options.max_running + options.max_queued);
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), jobs: 0, queued_tokens: 0 }));
         let scheduler = Scheduler::new(pool.clone(), options);
-        let step_loop =
-            StepLoop { team, scheduler, pool: pool.clone(), inbox, cores, pulse: pulse.clone() };
+        let step_loop = StepLoop {
+            executor,
+            scheduler,
+            pool: pool.clone(),
+            inbox,
+            cores,
+            pulse: pulse.clone(),
+        };
         let thread = step_loop.start(&events, options.max_running)?;
         let (vocabulary, max_context) = (architecture.outline.vocab_size, blueprint.max_context);
         Ok(Self { events, pool, fingerprint, device, vocabulary, max_context, pulse, thread })

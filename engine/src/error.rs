@@ -25,6 +25,8 @@ pub enum LoadError {
         "a card has {free} bytes free, and its share of the model needs {needed} before any cache; raise --tp, or lower --chunk-tokens or --max-running"
     )]
     CardTooSmall { free: usize, needed: usize },
+    #[error("the cache needs {bytes} bytes, and {place} has {free} for it; lower --cache-tokens")]
+    CacheDoesNotFit { bytes: usize, free: usize, place: &'static str },
     #[error(transparent)]
     Backend(#[from] BackendError),
 }

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use baton_kernels::{Allocator, BackendError, Encoding, Weights};
 use serde::Serialize;
 
-use crate::{Blueprint, LoadError, loader::Loader, rank::Rank};
+use crate::{
+    Blueprint, LoadError,
+    loader::{Loader, Source},
+    rank::Rank,
+};
 
 #[derive(Serialize)]
 pub struct Inspection {
@@ -37,16 +41,17 @@ pub struct Holding {
 pub(crate) struct Survey {
     /// The bytes that are read, by format.
     pub formats: BTreeMap<String, u64>,
+    pub tensors: usize,
     pub device_bytes: usize,
 }
 
 impl Blueprint {
     pub(crate) fn survey(&self) -> Result<Survey, LoadError> {
         let (mut survey, rank) =
-            (Survey::default(), Rank { index: 0, count: self.options.target.ranks() });
-        let mut loader = Loader::new(&self.checkpoint, &mut survey, rank, None);
+            (Survey::default(), Rank { index: 0, count: self.options.tensor_parallelism() });
+        let mut loader = Loader::new(&self.source, &mut survey, rank, None);
         self.architecture.load(&mut loader, &self.layout, self.options.capacity())?;
-        Ok(Survey { formats: loader.formats, ..survey })
+        Ok(Survey { formats: loader.formats, tensors: loader.tensors, ..survey })
     }
 
     pub fn inspect(&self) -> Result<Inspection, LoadError> {
@@ -62,6 +67,11 @@ impl Blueprint {
             format: None,
             bytes: state.bytes as f64,
         });
+        let Survey { formats, tensors, .. } = self.survey()?;
+        let (tensors, total_bytes) = match &self.source {
+            Source::Checkpoint(checkpoint) => (checkpoint.tensor_count(), checkpoint.bytes()),
+            Source::Dummy(_) => (tensors, formats.values().sum()),
+        };
         Ok(Inspection {
             architecture: outline.model_type.clone(),
             layers: outline.num_hidden_layers,
@@ -69,9 +79,9 @@ impl Blueprint {
             attention_heads: outline.num_attention_heads,
             vocabulary: outline.vocab_size,
             max_context: outline.max_position_embeddings,
-            tensors: self.checkpoint.tensor_count(),
-            total_bytes: self.checkpoint.bytes(),
-            formats: self.survey()?.formats,
+            tensors,
+            total_bytes,
+            formats,
             page_tokens: cache.page_tokens,
             per_token: per_token.collect(),
             per_request: per_request.collect(),

@@ -3,18 +3,24 @@
 //! The engine knows no network. Work goes in through [`Engine`] and comes out through channels,
 //! and dropping the receiving end cancels it.
 
+mod bench;
 mod blueprint;
 mod cache;
 mod checkpoint;
 mod cores;
+mod dummy;
 mod engine;
 mod error;
 mod fingerprint;
 mod inspect;
+mod invariance;
 mod job;
 mod loader;
 mod models;
+mod options;
+mod provision;
 mod rank;
+mod rehearsal;
 mod sampler;
 mod scheduler;
 mod step_loop;
@@ -25,7 +31,8 @@ mod trace;
 pub use baton_kernels::{
     CacheDtype, CacheMemory, Cards, Device, Filter, HostMemory, Replicas, Sampled,
 };
-pub use blueprint::{Blueprint, Options, Speculation, host_memory_bytes};
+pub use bench::{Bench, BenchError, KernelCost, Measurement};
+pub use blueprint::{Blueprint, host_memory_bytes};
 pub use cache::{
     Change, Checked, Claim, Context, Copier, Damage, Disk, Exposed, Extent, Host, Layout, Name,
     Need, PagePool, Purpose, Quarantined, Reach, Reserved, Sealed, Store, Tiers, Usage, Verified,
@@ -36,7 +43,10 @@ pub use engine::{Engine, History, Surroundings};
 pub use error::{JobError, LoadError};
 pub use fingerprint::Fingerprint;
 pub use inspect::{Holding, Inspection};
+pub use invariance::Comparison;
 pub use job::{Chunk, Constraint, Finish, Generation, Token, Updates};
+pub use options::{Options, Speculation};
+pub use provision::Provision;
 pub use sampler::Sampling;
 pub use target::Target;
 pub use trace::{Observation, TraceError};

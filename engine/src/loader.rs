@@ -8,15 +8,22 @@ use safetensors::Dtype;
 use crate::{
     LoadError,
     checkpoint::{Checkpoint, Tensor},
+    dummy::Dummy,
     rank::Rank,
 };
 
-const FP8_BLOCK: [usize; 2] = [128, 128];
-const MXFP4_BLOCK: [usize; 2] = [1, 32];
-const NVFP4_BLOCK: [usize; 2] = [1, 16];
+pub const FP8_BLOCK: [usize; 2] = [128, 128];
+pub const MXFP4_BLOCK: [usize; 2] = [1, 32];
+pub const NVFP4_BLOCK: [usize; 2] = [1, 16];
+
+/// Where weights come from.
+pub enum Source {
+    Checkpoint(Checkpoint),
+    Dummy(Dummy),
+}
 
 pub struct Loader<'a, A> {
-    checkpoint: &'a Checkpoint,
+    source: &'a Source,
     pub device: &'a mut A,
     pub rank: Rank,
     /// Told how many bytes have been loaded. Without it, only headers are read.
@@ -24,22 +31,24 @@ pub struct Loader<'a, A> {
     digest: blake3::Hasher,
     /// The bytes that the model uses, by format, with their scales.
     pub formats: BTreeMap<String, u64>,
+    pub tensors: usize,
 }
 
 impl<'a, A: Allocator> Loader<'a, A> {
     pub fn new(
-        checkpoint: &'a Checkpoint,
+        source: &'a Source,
         device: &'a mut A,
         rank: Rank,
         progress: Option<&'a mut dyn FnMut(u64)>,
     ) -> Self {
         Self {
-            checkpoint,
+            source,
             device,
             rank,
             progress,
             digest: blake3::Hasher::new(),
             formats: BTreeMap::new(),
+            tensors: 0,
         }
     }
 
@@ -90,8 +99,12 @@ impl<'a, A: Allocator> Loader<'a, A> {
         shape @ [rows, columns]: [usize; 2],
         pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
     ) -> Result<T, LoadError> {
-        let codes = self.checkpoint.tensor(&format!("{name}.weight"))?;
-        let Some((encoding, suffix, block)) = self.quantization(name, &codes) else {
+        let checkpoint = match self.source {
+            Source::Checkpoint(checkpoint) => checkpoint,
+            Source::Dummy(dummy) => return self.random(name, &dummy.matrix(name, shape), pack),
+        };
+        let codes = checkpoint.tensor(&format!("{name}.weight"))?;
+        let Some((encoding, suffix, block)) = quantization(checkpoint, name, &codes) else {
             return self.floats(codes, &shape, pack);
         };
         let stored_columns = if encoding == Encoding::Fp8 { columns } else { columns / 2 };
@@ -99,7 +112,7 @@ impl<'a, A: Allocator> Loader<'a, A> {
             return Err(codes.bad(format!("is {encoding}, so its rows must be whole blocks")));
         }
         let codes = self.take(codes, &[rows, stored_columns], encoding)?;
-        let scales = self.checkpoint.tensor(&format!("{name}.{suffix}"))?;
+        let scales = checkpoint.tensor(&format!("{name}.{suffix}"))?;
         let scales =
             self.take(scales, &[rows.div_ceil(block[0]), columns.div_ceil(block[1])], encoding)?;
         let scales = Scales {
@@ -107,7 +120,11 @@ impl<'a, A: Allocator> Loader<'a, A> {
             bytes: scales.bytes(),
             block_rows: block[0],
             block_columns: block[1],
-            overall: if encoding == Encoding::NvFp4 { self.overall_scale(name)? } else { 1.0 },
+            overall: if encoding == Encoding::NvFp4 {
+                self.overall_scale(checkpoint, name)?
+            } else {
+                1.0
+            },
         };
         let weights = Weights::new(shape, encoding, codes.bytes(), Some(scales));
         pack(self.device, &weights).map_err(Into::into)
@@ -115,7 +132,7 @@ impl<'a, A: Allocator> Loader<'a, A> {
 
     /// Loads a matrix that is never quantised, by its whole name.
     pub fn exact(&mut self, name: &str, shape: [usize; 2]) -> Result<A::Exact, LoadError> {
-        self.floats(self.checkpoint.tensor(name)?, &shape, |device, weights| device.exact(weights))
+        self.unquantised(name, &shape, false, |device, weights| device.exact(weights))
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<A::Vector, LoadError> {
@@ -128,16 +145,12 @@ impl<'a, A: Allocator> Loader<'a, A> {
         shape: &[usize],
         own: Range<usize>,
     ) -> Result<A::Vector, LoadError> {
-        let own = if self.progress.is_some() { own } else { 0..0 };
-        self.floats(self.checkpoint.tensor(name)?, shape, |device, weights| {
-            let value = |at| weights.value(at / weights.inputs(), at % weights.inputs());
-            device.vector(&Vec::from_iter(own.map(value)))
-        })
+        self.values(name, shape, own, false)
     }
 
     /// Loads `<name>.weight` as the gain of a norm.
     pub fn gain(&mut self, name: &str, width: usize) -> Result<A::Vector, LoadError> {
-        self.vector(&format!("{name}.weight"), &[width])
+        self.values(&format!("{name}.weight"), &[width], 0..width, true)
     }
 
     /// Loads lists of ids, which must all be below `limit`.
@@ -147,7 +160,16 @@ impl<'a, A: Allocator> Loader<'a, A> {
         shape: [usize; 2],
         limit: usize,
     ) -> Result<A::Picks, LoadError> {
-        let tensor = self.checkpoint.tensor(name)?;
+        let tensor = match self.source {
+            Source::Checkpoint(checkpoint) => checkpoint.tensor(name)?,
+            Source::Dummy(_) => {
+                let count = shape[0] * shape[1];
+                self.count(Dtype::I64, 8 * count, name.as_bytes());
+                let is_read = self.progress.is_some();
+                let ids = if is_read { Dummy::table(name, shape, limit) } else { vec![0; count] };
+                return Ok(self.device.table(&ids, shape[1])?);
+            }
+        };
         let dtype = tensor.dtype();
         let tensor = self.take(tensor, &shape, dtype)?;
         let bytes = if self.progress.is_some() { tensor.bytes() } else { &[] };
@@ -161,7 +183,9 @@ impl<'a, A: Allocator> Loader<'a, A> {
         if let Some(id) = ids.iter().find(|id| !(0..limit as i64).contains(id)) {
             return Err(tensor.bad(format!("names expert {id}, and there are {limit}")));
         }
-        Ok(self.device.table(&Vec::from_iter(ids.into_iter().map(|id| id as u32)), shape[1])?)
+        let mut ids = Vec::from_iter(ids.into_iter().map(|id| id as u32));
+        ids.resize(shape[0] * shape[1], 0);
+        Ok(self.device.table(&ids, shape[1])?)
     }
 
     /// Identifies every byte that was loaded.
@@ -169,28 +193,44 @@ impl<'a, A: Allocator> Loader<'a, A> {
         self.digest.finalize()
     }
 
-    /// A quantised tensor's encoding, the name of its scales and the block that each one covers.
-    /// They follow from its type and its siblings: a release's config does not tell them all.
-    fn quantization(
-        &self,
+    fn unquantised<T, E: Into<LoadError>>(
+        &mut self,
         name: &str,
-        codes: &Tensor<'_>,
-    ) -> Option<(Encoding, &'static str, [usize; 2])> {
-        let has = |suffix| self.checkpoint.tensor(&format!("{name}.{suffix}")).is_ok();
-        Some(match codes.dtype() {
-            Dtype::F8_E4M3 if has("weight_scale_inv") => {
-                (Encoding::Fp8, "weight_scale_inv", FP8_BLOCK)
+        shape: &[usize],
+        is_gain: bool,
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+    ) -> Result<T, LoadError> {
+        match self.source {
+            Source::Checkpoint(checkpoint) => self.floats(checkpoint.tensor(name)?, shape, pack),
+            Source::Dummy(dummy) => {
+                self.random(name, &dummy.floats(name, as_matrix(shape), is_gain), pack)
             }
-            Dtype::F8_E4M3 => (Encoding::Fp8, "scale", FP8_BLOCK),
-            Dtype::I8 => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
-            Dtype::U8 if has("scale") => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
-            Dtype::U8 => (Encoding::NvFp4, "weight_scale", NVFP4_BLOCK),
-            _ => return None,
+        }
+    }
+
+    fn values(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        own: Range<usize>,
+        is_gain: bool,
+    ) -> Result<A::Vector, LoadError> {
+        let is_read = self.progress.is_some();
+        // Random gains lie around one, as trained ones do.
+        let is_centred = is_gain && matches!(self.source, Source::Dummy(_));
+        self.unquantised(name, shape, is_gain, |device, weights| {
+            let stored = |at| weights.value(at / weights.inputs(), at % weights.inputs());
+            let value = |at| match (is_read, is_centred) {
+                (false, _) => 0.0,
+                (true, false) => stored(at),
+                (true, true) => 1.0 + stored(at),
+            };
+            device.vector(&Vec::from_iter(own.map(value)))
         })
     }
 
-    fn overall_scale(&mut self, name: &str) -> Result<f32, LoadError> {
-        let tensor = self.checkpoint.tensor(&format!("{name}.weight_scale_2"))?;
+    fn overall_scale(&mut self, checkpoint: &'a Checkpoint, name: &str) -> Result<f32, LoadError> {
+        let tensor = checkpoint.tensor(&format!("{name}.weight_scale_2"))?;
         let shape = vec![1; tensor.dimensions().min(1)];
         let tensor = self.take(tensor, &shape, Encoding::NvFp4)?;
         match (tensor.dtype(), self.progress.is_some()) {
@@ -215,9 +255,7 @@ impl<'a, A: Allocator> Loader<'a, A> {
             }
         };
         let tensor = self.take(tensor, shape, encoding)?;
-        let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
-        let weights =
-            Weights::new([rows.iter().product(), columns], encoding, tensor.bytes(), None);
+        let weights = Weights::new(as_matrix(shape), encoding, tensor.bytes(), None);
         pack(self.device, &weights).map_err(Into::into)
     }
 
@@ -228,12 +266,54 @@ impl<'a, A: Allocator> Loader<'a, A> {
         format: impl ToString,
     ) -> Result<Tensor<'a>, LoadError> {
         let tensor = tensor.with_shape(shape)?;
-        *self.formats.entry(format.to_string()).or_default() += tensor.bytes().len() as u64;
-        if let Some(progress) = &mut self.progress {
-            progress(self.digest.update(tensor.bytes()).count());
-        }
+        self.count(format, tensor.bytes().len(), tensor.bytes());
         Ok(tensor)
     }
+
+    fn random<T, E: Into<LoadError>>(
+        &mut self,
+        name: &str,
+        weights: &Weights<'_>,
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+    ) -> Result<T, LoadError> {
+        let (encoding, bytes) = (weights.encoding(), weights.bytes());
+        self.count(encoding, bytes, format!("{name} {encoding} {bytes}\n").as_bytes());
+        pack(self.device, weights).map_err(Into::into)
+    }
+
+    /// Notes a tensor of `bytes`, whose values `identity` determines.
+    fn count(&mut self, format: impl ToString, bytes: usize, identity: &[u8]) {
+        *self.formats.entry(format.to_string()).or_default() += bytes as u64;
+        self.tensors += 1;
+        if let Some(progress) = &mut self.progress {
+            self.digest.update(identity);
+            progress(self.formats.values().sum());
+        }
+    }
+}
+
+/// The last dimension gives the columns, and all others the rows.
+fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
+    [rows.iter().product(), columns]
+}
+
+/// A quantised tensor's encoding, the name of its scales and the block that each one covers.
+/// They follow from its type and its siblings: a release's config does not tell them all.
+fn quantization(
+    checkpoint: &Checkpoint,
+    name: &str,
+    codes: &Tensor<'_>,
+) -> Option<(Encoding, &'static str, [usize; 2])> {
+    let has = |suffix| checkpoint.tensor(&format!("{name}.{suffix}")).is_ok();
+    Some(match codes.dtype() {
+        Dtype::F8_E4M3 if has("weight_scale_inv") => (Encoding::Fp8, "weight_scale_inv", FP8_BLOCK),
+        Dtype::F8_E4M3 => (Encoding::Fp8, "scale", FP8_BLOCK),
+        Dtype::I8 => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
+        Dtype::U8 if has("scale") => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
+        Dtype::U8 => (Encoding::NvFp4, "weight_scale", NVFP4_BLOCK),
+        _ => return None,
+    })
 }
 
 fn scale_encoding(codes: Encoding, scales: &Tensor<'_>) -> Result<ScaleEncoding, LoadError> {

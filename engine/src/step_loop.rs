@@ -9,13 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_kernels::{Backend, BackendError};
+use baton_kernels::BackendError;
 use parking_lot::Mutex;
 
 use crate::{
     Claim, Cores, Need, PagePool, Reserved,
     scheduler::{Job, Scheduler, Step, Ticket},
-    team::{Part, Team},
+    team::{Executor, Part},
 };
 
 /// How often jobs that are waiting for pages or for their readers are looked at again.
@@ -38,8 +38,8 @@ pub struct Pulse {
     pub queued_tokens: usize,
 }
 
-pub struct StepLoop<B: Backend> {
-    pub team: Team<B>,
+pub struct StepLoop {
+    pub executor: Box<dyn Executor>,
     pub scheduler: Scheduler,
     pub pool: PagePool,
     pub inbox: mpsc::Receiver<Event>,
@@ -71,7 +71,7 @@ fn helper<T: Send + 'static>(
     spawn(name, || items.into_iter().for_each(work)).map(|_| sender)
 }
 
-impl<B: Backend> StepLoop<B> {
+impl StepLoop {
     /// `events` leads to its inbox. At most `slots` requests hold pages at once.
     pub fn start(
         self,
@@ -119,8 +119,9 @@ impl<B: Backend> StepLoop<B> {
             }
 
             let time = Instant::now();
-            self.scheduler
-                .plan(time, &mut step, |batch, draws| self.team.step(Part::Mtp, batch, draws))?;
+            self.scheduler.plan(time, &mut step, |batch, draws| {
+                self.executor.step(Part::Mtp, batch, draws)
+            })?;
             for (ticket, claim) in step.recalls.drain(..) {
                 // Each claim holds one of the slots, so there is always room.
                 let helper = if claim.reads_tiers() { &helpers.loader } else { &helpers.verifier };
@@ -144,7 +145,7 @@ impl<B: Backend> StepLoop<B> {
     }
 
     fn compute(&mut self, step: &Step) -> Result<(), BackendError> {
-        let drawn = self.team.step(Part::Whole, &step.batch, &step.draws)?;
+        let drawn = self.executor.step(Part::Whole, &step.batch, &step.draws)?;
         metrics::counter!("baton_steps_total").increment(1);
         metrics::counter!("baton_computed_tokens_total").increment(step.batch.tokens() as u64);
         self.scheduler.commit(step, drawn, Instant::now());

@@ -1,12 +1,16 @@
-//! Opens a worker's devices, and joins their memory to the link's.
+//! A worker's devices, and how their memory is joined to the link's.
 
 use std::sync::Arc;
 
 use baton_kernels::{
-    Backend, BackendError, Cards, Cpu, Cuda, Effort, Finding, HostMemory, Replicas, SelfTest,
-    Shapes,
+    Backend, BackendError, Cards, Cpu, Cuda, Finding, HostMemory, Replicas, SelfTest, Shapes,
 };
 use parking_lot::Mutex;
+
+/// How much of a room goes from the first rank to the others at a time. A CPU's should stay in its
+/// caches, and a GPU should be waited for seldom.
+const CPU_RELAY_BYTES: usize = 256 << 10;
+const GPU_RELAY_BYTES: usize = 64 << 20;
 
 /// What computes the model.
 #[derive(Clone, Debug)]
@@ -14,9 +18,6 @@ pub enum Target {
     Cpu { ranks: usize, threads: usize },
     Cuda(Cards),
 }
-
-/// A backend for each rank, and their cache.
-pub(crate) type Opened<B> = Result<(Vec<B>, Replicas), BackendError>;
 
 impl Target {
     pub fn ranks(&self) -> usize {
@@ -28,41 +29,45 @@ impl Target {
 }
 
 /// The link's memory, if there is any, is the first rank's cache.
-pub(crate) fn open_cpu(
-    ranks: usize,
-    threads: usize,
+pub(crate) fn cpu_cache(
+    ranks: &mut [Cpu],
     bytes: usize,
     mut link: Option<HostMemory>,
-) -> Opened<Cpu> {
-    let mut ranks = Cpu::ranks(ranks, threads)?;
+) -> Result<Replicas, BackendError> {
     let cache = |cpu: &mut Cpu| match link.take() {
         Some(memory) => Ok(cpu.adopt(memory)),
         None => cpu.allocate_cache(bytes),
     };
     let caches = ranks.iter_mut().map(cache).collect::<Result<_, _>>()?;
-    Ok((ranks, Replicas::new(caches, None)))
+    Ok(Replicas::relayed(caches, HostMemory::private(CPU_RELAY_BYTES)?.into()))
 }
 
-/// Pages pass through the link's memory, if there is any. With `shapes`, the kernels are tested.
-pub(crate) fn open_cuda(
-    cards: &Cards,
-    shapes: Option<Shapes>,
+/// Pages pass through the link's memory, if there is any.
+pub(crate) fn cuda_cache(
+    ranks: &mut [Cuda],
     bytes: usize,
     link: Option<HostMemory>,
-) -> Opened<Cuda> {
-    let mut ranks = Cuda::ranks(cards)?;
-    if let Some(shapes) = shapes {
-        test(cards, &mut ranks, shapes)?;
-    }
-    let staging = link.map(Arc::new);
-    staging.iter().try_for_each(|memory| ranks[0].pin(memory.clone()))?;
-    let caches =
+) -> Result<Replicas, BackendError> {
+    let mut caches: Vec<_> =
         ranks.iter_mut().map(|cuda| cuda.allocate_cache(bytes)).collect::<Result<_, _>>()?;
-    Ok((ranks, Replicas::new(caches, staging)))
+    if let Some(staging) = link.map(Arc::new) {
+        ranks[0].pin(staging.clone())?;
+        return Ok(Replicas::staged(caches, staging));
+    }
+    if ranks.len() == 1 {
+        return Ok(Replicas::single(caches.remove(0)));
+    }
+    let buffer = Arc::new(HostMemory::private(GPU_RELAY_BYTES)?);
+    ranks[0].pin(buffer.clone())?;
+    Ok(Replicas::relayed(caches, buffer))
 }
 
-/// This also compiles every kernel, so that no request waits for that.
-fn test(cards: &Cards, ranks: &mut [Cuda], shapes: Shapes) -> Result<(), BackendError> {
+/// Fails with the name of the first kernel that is wrong.
+pub(crate) fn self_test(
+    cards: &Cards,
+    ranks: &mut [Cuda],
+    shapes: Shapes,
+) -> Result<(), BackendError> {
     let first_wrong = Mutex::new(None);
     let report = |rank: usize, found: Finding| {
         if !found.passed() {
@@ -73,6 +78,6 @@ fn test(cards: &Cards, ranks: &mut [Cuda], shapes: Shapes) -> Result<(), Backend
             first_wrong.lock().get_or_insert(BackendError::SelfTest(wrong));
         }
     };
-    let ran = SelfTest { shapes: vec![shapes], effort: Effort::Short }.on_cards(ranks, &report);
+    let ran = SelfTest::short(vec![shapes]).on_cards(ranks, &report);
     first_wrong.into_inner().map_or(ran, Err)
 }

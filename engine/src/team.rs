@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use baton_kernels::{Backend, BackendError, Batch, Draw, NotFinite, Sampled};
+use baton_kernels::{Backend, BackendError, Batch, Draw, NotFinite, Profiling, Sampled, Timing};
 
 use crate::{
     Blueprint, LoadError,
@@ -27,19 +27,39 @@ pub enum Part {
 /// A token for each draw.
 pub type Drawn = Vec<Result<Sampled, NotFinite>>;
 
+/// Runs a model, on whatever devices. Each call returns when every rank has finished it.
+pub trait Executor: Send {
+    fn step(&mut self, part: Part, batch: &Batch, draws: &[Draw]) -> Result<Drawn, BackendError>;
+
+    /// Keeps a decode step as a CUDA graph, and runs none of it.
+    fn capture(&mut self, part: Part, batch: &Batch) -> Result<(), BackendError>;
+
+    /// Sets what is timed from now on, and gives the first rank's timings since the last call.
+    fn profile(&mut self, profiling: Profiling) -> Result<Vec<Timing>, BackendError>;
+}
+
 pub struct Team<B: Backend> {
-    leader: Member<B>,
+    model: Model<B>,
+    backend: B,
     followers: Vec<Follower>,
 }
 
-struct Member<B: Backend> {
-    model: Model<B>,
-    backend: B,
+/// One rank's model and device.
+pub struct Member<'a, B: Backend> {
+    pub model: &'a mut Model<B>,
+    pub backend: &'a mut B,
 }
 
 struct Follower {
-    batches: SyncSender<(Part, Arc<Batch>)>,
+    orders: SyncSender<Order>,
     results: Receiver<Result<(), BackendError>>,
+}
+
+#[derive(Clone)]
+enum Order {
+    Step(Part, Arc<Batch>),
+    Capture(Part, Arc<Batch>),
+    Profile(Profiling),
 }
 
 impl<B: Backend> Team<B> {
@@ -50,79 +70,119 @@ impl<B: Backend> Team<B> {
         backends: Vec<B>,
         progress: &mut dyn FnMut(u64),
     ) -> Result<(Self, blake3::Hash), LoadError> {
-        let (count, mut backends) = (backends.len(), backends.into_iter());
+        let Blueprint { source, architecture, layout, options, .. } = blueprint;
         let load = |index, mut backend: B, progress: &mut dyn FnMut(u64)| {
-            let mut loader = Loader::new(
-                &blueprint.checkpoint,
-                &mut backend,
-                Rank { index, count },
-                Some(progress),
-            );
-            let model = blueprint.architecture.load(
-                &mut loader,
-                &blueprint.layout,
-                blueprint.options.capacity(),
-            )?;
-            Ok::<_, LoadError>((loader.digest(), Member { model, backend }))
+            let rank = Rank { index, count: options.tensor_parallelism() };
+            let mut loader = Loader::new(source, &mut backend, rank, Some(progress));
+            let model = architecture.load(&mut loader, layout, options.capacity())?;
+            let digest = loader.digest();
+            backend.finish()?;
+            Ok::<_, LoadError>((digest, model, backend))
         };
+        let mut backends = backends.into_iter();
         let first = backends.next().ok_or(BackendError::RankLost)?;
         thread::scope(|scope| {
             let start = |(index, backend)| scope.spawn(move || load(index, backend, &mut |_| ()));
             let others = Vec::from_iter((1..).zip(backends).map(start));
-            let (own, leader) = load(0, first, progress)?;
+            let (own, model, backend) = load(0, first, progress)?;
             let (mut digest, mut followers) = (blake3::Hasher::new(), Vec::new());
             digest.update(own.as_bytes());
             for other in others {
-                let (own, member) = other.join().or(Err(BackendError::RankLost))??;
+                let (own, model, backend) = other.join().or(Err(BackendError::RankLost))??;
                 digest.update(own.as_bytes());
-                followers.push(member.follow()?);
+                followers.push(Follower::start(model, backend)?);
             }
-            Ok((Self { leader, followers }, digest.finalize()))
+            Ok((Self { model, backend, followers }, digest.finalize()))
         })
     }
 
-    /// Returns when every rank has finished the step.
+    /// Has the other ranks obey an order while the first does `own`.
+    fn together<T>(
+        &mut self,
+        order: impl FnOnce() -> Order,
+        own: impl FnOnce(Member<'_, B>) -> Result<T, BackendError>,
+    ) -> Result<T, BackendError> {
+        if !self.followers.is_empty() {
+            let order = order();
+            let tell = |follower: &Follower| follower.orders.send(order.clone());
+            self.followers.iter().try_for_each(tell).or(Err(BackendError::RankLost))?;
+        }
+        let result = own(Member { model: &mut self.model, backend: &mut self.backend })?;
+        let hear = |follower: &Follower| follower.results.recv().or(Err(BackendError::RankLost))?;
+        self.followers.iter().try_for_each(hear).map(|()| result)
+    }
+}
+
+impl<B: Backend> Executor for Team<B> {
+    fn step(&mut self, part: Part, batch: &Batch, draws: &[Draw]) -> Result<Drawn, BackendError> {
+        let order = || Order::Step(part, batch.clone().into());
+        self.together(order, |mut member| member.step(part, batch, draws))
+    }
+
+    fn capture(&mut self, part: Part, batch: &Batch) -> Result<(), BackendError> {
+        let order = || Order::Capture(part, batch.clone().into());
+        self.together(order, |mut member| member.capture(part, batch))
+    }
+
+    fn profile(&mut self, profiling: Profiling) -> Result<Vec<Timing>, BackendError> {
+        self.together(|| Order::Profile(profiling), |member| Ok(member.backend.profile(profiling)))
+    }
+}
+
+impl<B: Backend> Member<'_, B> {
     pub fn step(
         &mut self,
         part: Part,
         batch: &Batch,
         draws: &[Draw],
     ) -> Result<Drawn, BackendError> {
-        if !self.followers.is_empty() {
-            let shared = Arc::new(batch.clone());
-            let tell = |follower: &Follower| follower.batches.send((part, shared.clone()));
-            self.followers.iter().try_for_each(tell).or(Err(BackendError::RankLost))?;
-        }
-        let drawn = self.leader.step(part, batch, draws)?;
-        let hear = |follower: &Follower| follower.results.recv().or(Err(BackendError::RankLost))?;
-        self.followers.iter().try_for_each(hear).map(|()| drawn)
-    }
-}
-
-impl<B: Backend> Member<B> {
-    fn step(&mut self, part: Part, batch: &Batch, draws: &[Draw]) -> Result<Drawn, BackendError> {
-        self.backend.begin(batch);
-        let pass = &mut Pass::new(&mut self.backend, batch.wants_logits(), None);
-        let logits = match part {
-            Part::Whole => self.model.forward(pass),
-            Part::Mtp => self.model.guess(pass),
-        };
+        let logits = forward(self.model, self.backend, part, batch);
         self.backend.sample(logits, draws)
     }
 
-    fn follow(mut self) -> Result<Follower, BackendError> {
-        let ((batches, inbox), (outbox, results)) =
-            (sync_channel::<(_, Arc<Batch>)>(1), sync_channel(1));
+    pub fn capture(&mut self, part: Part, batch: &Batch) -> Result<(), BackendError> {
+        forward(self.model, self.backend, part, batch);
+        self.backend.capture()
+    }
+
+    fn obey(&mut self, order: Order) -> Result<(), BackendError> {
+        match order {
+            Order::Step(part, batch) => self.step(part, &batch, &[]).map(drop),
+            Order::Capture(part, batch) => self.capture(part, &batch),
+            Order::Profile(profiling) => {
+                self.backend.profile(profiling);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Gives the logits.
+fn forward<'a, B: Backend>(
+    model: &'a mut Model<B>,
+    backend: &mut B,
+    part: Part,
+    batch: &Batch,
+) -> &'a B::Rows {
+    backend.begin(batch);
+    let pass = &mut Pass::new(backend, batch.wants_logits(), None);
+    match part {
+        Part::Whole => model.forward(pass),
+        Part::Mtp => model.guess(pass),
+    }
+}
+
+impl Follower {
+    fn start<B: Backend>(mut model: Model<B>, mut backend: B) -> Result<Self, BackendError> {
+        let (orders, inbox) = sync_channel(1);
+        let (outbox, results) = sync_channel(1);
         let run = move || {
-            for (part, batch) in inbox {
-                // The leader may be waiting on its card for this rank, and never read the result.
-                let result = self
-                    .step(part, &batch, &[])
-                    .inspect_err(|error| tracing::error!("a rank failed: {error}"));
-                let _ = outbox.send(result.map(drop));
+            let mut member = Member { model: &mut model, backend: &mut backend };
+            for order in inbox {
+                let _ = outbox.send(member.obey(order));
             }
         };
         crate::step_loop::spawn("rank", run)?;
-        Ok(Follower { batches, results })
+        Ok(Self { orders, results })
     }
 }

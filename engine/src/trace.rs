@@ -1,6 +1,6 @@
 //! Runs one prompt and sums up the result of each operation.
 
-use baton_kernels::{Backend, BackendError, Batch, Replicas};
+use baton_kernels::{Backend, BackendError, Batch, Cpu, Cuda, Replicas};
 
 use crate::{
     Blueprint, JobError, LoadError, PagePool, Target, Tiers,
@@ -8,7 +8,7 @@ use crate::{
     loader::Loader,
     models::Pass,
     rank::Rank,
-    target::{open_cpu, open_cuda},
+    target::{cpu_cache, cuda_cache},
 };
 
 const SKETCH: usize = 256;
@@ -44,18 +44,23 @@ impl Blueprint {
         self.check_prompt(tokens)?;
         match &self.options.target {
             &Target::Cpu { threads, .. } => {
-                self.trace_on(open_cpu(1, threads, self.cache_bytes(), None)?, tokens)
+                let mut ranks = Cpu::ranks(1, threads)?;
+                let cache = cpu_cache(&mut ranks, self.layout.bytes(), None)?;
+                self.trace_on(ranks, cache, tokens)
             }
             // A wrong kernel is what a trace may be looking for, so it must not stop it.
             Target::Cuda(cards) => {
-                self.trace_on(open_cuda(cards, None, self.cache_bytes(), None)?, tokens)
+                let mut ranks = Cuda::ranks(cards)?;
+                let cache = cuda_cache(&mut ranks, self.layout.bytes(), None)?;
+                self.trace_on(ranks, cache, tokens)
             }
         }
     }
 
     fn trace_on(
         &self,
-        (mut backends, cache): (Vec<impl Backend>, Replicas),
+        mut backends: Vec<impl Backend>,
+        cache: Replicas,
         tokens: &[u32],
     ) -> Result<Vec<Observation>, TraceError> {
         let (mut backend, mut quiet, capacity) =
@@ -67,7 +72,7 @@ impl Blueprint {
             Tiers::default(),
             drop,
         );
-        let mut loader = Loader::new(&self.checkpoint, &mut backend, Rank::ONLY, Some(&mut quiet));
+        let mut loader = Loader::new(&self.source, &mut backend, Rank::ONLY, Some(&mut quiet));
         let mut model = self.architecture.load(&mut loader, &self.layout, capacity)?;
 
         let mut context = Context::from(pool.reserve(tokens.len()).ok_or(JobError::Overloaded)?);

@@ -46,6 +46,19 @@ DEVICE u32 widen_e2m1(u32 codes) {
 
 DEVICE float e4m3(u32 code) { return low_bf16(widen_e4m3((code & 0xFF) << 8)); }
 
+// The code of the nearest E4M3 number, ties to even, saturating at 448.
+DEVICE u32 to_e4m3(float value) {
+  if (is_nan(value)) return 0x7F;
+  const u32 magnitude = smaller(magnitude_bits(value), magnitude_bits(448.0F));
+  const u32 normal = ((magnitude + 0x7FFFF + (magnitude >> 20 & 1)) >> 20) - (120 << 3);
+  const u32 subnormal = u32(rintf(__uint_as_float(magnitude) * 512.0F));
+  return (magnitude >= 121 << 23 ? normal : subnormal) | __float_as_uint(value) >> 31 << 7;
+}
+
+#ifndef HAS_E4M3_CONVERSION
+DEVICE u32 e4m3_pair(float low, float high) { return to_e4m3(low) | to_e4m3(high) << 8; }
+#endif
+
 // The E8M0 code of the least power of two that brings a magnitude within `limit`.
 DEVICE u32 scale_for(u32 magnitude, float limit) {
   if (magnitude >= INFINITE_BITS) return 255;

@@ -18,6 +18,13 @@ DEVICE u8* dynamic_shared() {
 // The value of the lane whose number is `lane`. The whole warp must take part.
 DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(~0U, value, lane); }
 
+// Lets the next kernel start, and waits for the one before. Only sm_90 and later can overlap them.
+DEVICE void overlap_with_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // For weights, which a step reads once.
 DEVICE Quad load_streaming(const Quad* from) {
   Quad value;
@@ -64,15 +71,23 @@ DEVICE u32 bf16_pair(float low, float high) {
   return pair;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_E4M3_CONVERSION
 DEVICE u32 e4m3_pair(float low, float high) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
+#endif
 
 DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
   u32 product;
+#if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+  // Older cards have only the fused form. Adding a negative zero changes no product.
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+#endif
   return product;
 }
 

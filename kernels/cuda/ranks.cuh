@@ -45,7 +45,8 @@ struct Histogram {
 };
 
 // Walks the items from the highest rank down, and gives the rank at which their measures first
-// exceed `target`, as all together must. It is the work of a whole block, a byte of rank at a time.
+// exceed `target`. If they never do it gives 0, whose index is NOWHERE. It is the work of a whole
+// block, a byte of rank at a time.
 template <class Rank, class Measure>
 DEVICE u64 rank_to_pass(u32 count, Rank rank, Measure measure, u64 target) {
   __shared__ Histogram bins;
@@ -53,6 +54,7 @@ DEVICE u64 rank_to_pass(u32 count, Rank rank, Measure measure, u64 target) {
   for (u32 shift = 56;; shift -= 8) {
     __syncthreads();
     EACH_ITEM(bin, 256) bins.low[bin] = bins.high[bin] = bins.members[bin] = 0;
+    if (threadIdx.x == 0) bins.found = NOWHERE;
     __syncthreads();
     EACH_ITEM(item, count) {
       const u64 own = rank(item);
@@ -62,6 +64,7 @@ DEVICE u64 rank_to_pass(u32 count, Rank rank, Measure measure, u64 target) {
     __syncthreads();
     if (warp() == 0) bins.search(target);
     __syncthreads();
+    if (bins.found == NOWHERE) return 0;
     if (bins.members[bins.found] == 1 || shift == 0) return bins.member[bins.found];
     prefix = prefix << 8 | bins.found;
     target -= bins.above_found;

@@ -29,7 +29,7 @@ struct Alternative {
   float logprob;
 };
 
-// The chosen token is NOWHERE if a logit was not finite.
+// The chosen token is NOWHERE if a logit was not finite, or if the mask leaves none.
 struct Sampled {
   Alternative chosen;
   Alternative top[MOST_LOGPROBS];
@@ -56,8 +56,9 @@ DEVICE u32 choose(float* work, u32 vocabulary, const Draw& draw) {
   u64 best = 0;
   EACH_ITEM(token, vocabulary) best = larger(best, rank(token));
   best = over_block(best, Max{});
-  if (draw.temperature == 0.0F) return index_of(best);
   const float most = work[index_of(best)];
+  if (most < LOWEST) return NOWHERE;
+  if (draw.temperature == 0.0F) return index_of(best);
   __syncthreads();
 
   u32 kept = 0;
@@ -137,5 +138,6 @@ KERNEL(sample, 512, const float* logits, u32 vocabulary, const Draw* draws, cons
   adjust(work, vocabulary, draw, words);
   const u32 chosen = choose(work, vocabulary, draw);
   if (threadIdx.x == 0) out.chosen.token = chosen;
-  if (draw.logprobs != NOWHERE) find_logprobs(logits, vocabulary, chosen, draw.logprobs, out);
+  if (chosen == NOWHERE || draw.logprobs == NOWHERE) return;
+  find_logprobs(logits, vocabulary, chosen, draw.logprobs, out);
 }

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Batch, CacheMemory, Carry, Draw, Experts, Latent, Mixer, NotFinite, Paged, Rope, Routing,
-    Sampled, Weights, Window,
+    Batch, CacheMemory, Carry, Draw, Experts, Latent, Mixer, NotFinite, Paged, Profiling, Rope,
+    Routing, Sampled, Timing, Weights, Window,
 };
 
 /// Why a device could not do what it was asked.
@@ -14,8 +14,10 @@ pub enum BackendError {
     Thread(std::io::Error),
     #[error("another of the worker's threads has stopped")]
     RankLost,
-    #[error("there is no CUDA card: {0}")]
-    NoCard(String),
+    #[error("there is no CUDA card: libcuda.so.1 is not there; install NVIDIA's driver")]
+    NoDriver,
+    #[error("there is no CUDA card: the driver lists none")]
+    NoCard,
     #[error("the self-test failed at {0}")]
     SelfTest(String),
     #[error("{0}")]
@@ -194,6 +196,15 @@ pub trait Backend: Allocator {
 
     /// Waits for the step so far.
     fn finish(&mut self) -> Result<(), BackendError>;
+
+    /// Ends a decode step by keeping it as a CUDA graph, and runs none of it. Later steps of its
+    /// [`Bucket`](crate::Bucket) replay that. All ranks must capture the same steps in one order.
+    fn capture(&mut self) -> Result<(), BackendError> {
+        self.finish()
+    }
+
+    /// Sets what is timed from now on, and gives what has been since the last call.
+    fn profile(&mut self, profiling: Profiling) -> Vec<Timing>;
 
     /// Waits for the step so far, and copies the rows out. It is for tracing.
     fn read(&mut self, rows: &Self::Rows) -> Result<Vec<f32>, BackendError>;

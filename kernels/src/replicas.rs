@@ -2,23 +2,41 @@
 
 use std::{ops::Range, ptr::NonNull, sync::Arc};
 
+use parking_lot::Mutex;
+
 use crate::{CacheMemory, HostMemory};
 
 pub struct Replicas {
     ranks: Vec<Arc<dyn CacheMemory>>,
-    /// What the link reads and writes, at the same offsets. Without it, that is rank 0's memory.
-    staging: Option<Arc<HostMemory>>,
+    link: Route,
+}
+
+/// How pages get between the ranks and the link.
+enum Route {
+    /// The link reads and writes the only rank's memory.
+    Direct,
+    /// It has the first rank's memory, from which the others are written through this buffer.
+    Relayed(Mutex<Arc<HostMemory>>),
+    /// It has this memory, with the same offsets as the ranks'.
+    Staged(Arc<HostMemory>),
 }
 
 impl Replicas {
-    /// There must be at least one rank.
-    pub fn new(ranks: Vec<Arc<dyn CacheMemory>>, staging: Option<Arc<HostMemory>>) -> Self {
-        assert!(!ranks.is_empty());
-        Self { ranks, staging }
+    pub fn single(memory: Arc<dyn CacheMemory>) -> Self {
+        Self { ranks: vec![memory], link: Route::Direct }
     }
 
-    pub fn single(memory: Arc<dyn CacheMemory>) -> Self {
-        Self::new(vec![memory], None)
+    /// For a link that has the first rank's memory. There must be a rank, and a byte of `buffer`.
+    pub fn relayed(ranks: Vec<Arc<dyn CacheMemory>>, buffer: Arc<HostMemory>) -> Self {
+        assert!(!ranks.is_empty() && buffer.len() > 0);
+        let link = if ranks.len() == 1 { Route::Direct } else { Route::Relayed(buffer.into()) };
+        Self { ranks, link }
+    }
+
+    /// For a link that has `staging`, which is as large as each rank's memory.
+    pub fn staged(ranks: Vec<Arc<dyn CacheMemory>>, staging: Arc<HostMemory>) -> Self {
+        assert!(!ranks.is_empty());
+        Self { ranks, link: Route::Staged(staging) }
     }
 
     /// The CRCs of what rank 0 has computed.
@@ -60,23 +78,47 @@ impl Replicas {
 
     /// Puts the ranges, which must not overlap, where the link reads them.
     pub fn export(&self, ranges: &[Range<usize>]) {
-        if let Some(staging) = &self.staging {
+        if let Route::Staged(staging) = &self.link {
             staging.write_each(ranges, |copies| self.copy_out(copies));
         }
     }
 
     /// Gives every rank what the link has written to the ranges.
     pub fn import(&self, ranges: &[Range<usize>]) {
-        if let Some(staging) = &self.staging {
-            let copy = |range: &Range<usize>| (range.start, staging.read(range.clone()));
-            return self.copy_in(&Vec::from_iter(ranges.iter().map(copy)));
+        match &self.link {
+            Route::Direct => self.ranks[0].acquire(),
+            Route::Relayed(buffer) => {
+                self.ranks[0].acquire();
+                self.relay(ranges, &buffer.lock());
+            }
+            Route::Staged(staging) => {
+                let copy = |range: &Range<usize>| (range.start, staging.read(range.clone()));
+                self.copy_in(&Vec::from_iter(ranges.iter().map(copy)));
+            }
         }
-        self.ranks[0].acquire();
-        let mut bytes = Vec::new();
-        for range in ranges.iter().filter(|_| self.ranks.len() > 1) {
-            bytes.resize(range.len(), 0);
-            self.copy_out(&mut [(range.start, &mut bytes)]);
-            self.ranks[1..].iter().for_each(|rank| rank.copy_in(&[(range.start, &bytes)]));
+    }
+
+    /// Copies a bufferful at a time, since a card is waited for once for each call.
+    fn relay(&self, ranges: &[Range<usize>], buffer: &HostMemory) {
+        let cut = |range: &Range<usize>| {
+            let end = range.end;
+            range.clone().step_by(buffer.len()).map(move |at| at..end.min(at + buffer.len()))
+        };
+        let mut pieces = ranges.iter().flat_map(cut).peekable();
+        while pieces.peek().is_some() {
+            let (mut offsets, mut places, mut used) = (Vec::new(), Vec::new(), 0);
+            while let Some(piece) = pieces.next_if(|piece| used + piece.len() <= buffer.len()) {
+                offsets.push(piece.start);
+                places.push(used..used + piece.len());
+                used += piece.len();
+            }
+            buffer.write_each(&places, |copies| {
+                copies.iter_mut().zip(&offsets).for_each(|(copy, &offset)| copy.0 = offset);
+                self.copy_out(copies);
+            });
+            let held = places.into_iter().map(|place| buffer.read(place));
+            let copies = Vec::from_iter(offsets.into_iter().zip(held));
+            self.ranks[1..].iter().for_each(|rank| rank.copy_in(&copies));
         }
     }
 
@@ -90,12 +132,58 @@ impl Replicas {
 mod tests {
     use super::*;
 
+    /// Counts the calls that a card would be waited for in.
+    struct Waits(HostMemory, Mutex<usize>);
+
+    impl CacheMemory for Waits {
+        fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
+            self.0.checksums(ranges)
+        }
+
+        fn fill(&self, range: Range<usize>, byte: u8) {
+            self.0.fill(range, byte);
+        }
+
+        fn discard(&self, _: Range<usize>) {}
+
+        fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
+            *self.1.lock() += 1;
+            self.0.copy_out(copies);
+        }
+
+        fn copy_in(&self, copies: &[(usize, &[u8])]) {
+            *self.1.lock() += 1;
+            self.0.copy_in(copies);
+        }
+
+        fn copy_within(&self, from: Range<usize>, to: usize) {
+            self.0.copy_within(from, to);
+        }
+    }
+
+    #[test]
+    fn a_room_reaches_the_other_ranks_with_one_wait_for_each_bufferful() {
+        let [first, second] =
+            [(); 2].map(|()| Arc::new(Waits(HostMemory::private(2000).unwrap(), 0.into())));
+        let ranges = Vec::from_iter((0..100).map(|page| 20 * page..20 * page + 10));
+        (1..).zip(&ranges).for_each(|(byte, range)| first.fill(range.clone(), byte));
+        let buffer = Arc::new(HostMemory::private(500).unwrap());
+        Replicas::relayed(vec![first.clone(), second.clone()], buffer).import(&ranges);
+        assert_eq!(first.0.read(0..2000), second.0.read(0..2000));
+        assert_eq!([*first.1.lock(), *second.1.lock()], [2, 2]);
+    }
+
     #[test]
     fn what_the_link_wrote_reaches_every_rank_and_damage_on_any_is_found() {
         for staged in [false, true] {
             let [link, first, second] = [(); 3].map(|()| Arc::new(HostMemory::private(8).unwrap()));
-            let first = if staged { first } else { link.clone() };
-            let replicas = Replicas::new(vec![first, second.clone()], staged.then(|| link.clone()));
+            let replicas = match staged {
+                true => Replicas::staged(vec![first, second.clone()], link.clone()),
+                false => {
+                    let buffer = Arc::new(HostMemory::private(3).unwrap());
+                    Replicas::relayed(vec![link.clone(), second.clone()], buffer)
+                }
+            };
             let ranges = [0..4, 4..8];
             link.copy_in(&[(0, b"abcdefgh")]);
             let expected = link.checksums(&ranges);

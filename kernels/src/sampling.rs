@@ -39,6 +39,14 @@ pub struct Draw {
     pub logprobs: Option<usize>,
 }
 
+impl Default for Draw {
+    /// The likeliest token, and no logprobs.
+    fn default() -> Self {
+        let filter = Filter::GREEDY;
+        Self { adjustments: Vec::new(), allowed: None, filter, uniform: 0.0, logprobs: None }
+    }
+}
+
 /// A chosen token. Logprobs are of the raw logits, before any adjustment or filter.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampled {

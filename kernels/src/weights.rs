@@ -4,6 +4,8 @@ use std::{fmt, ops::Range};
 
 use float8::F8E4M3;
 
+use crate::noise::Noise;
+
 /// The values of the sixteen E2M1 codes.
 pub(crate) const E2M1: [f32; 16] =
     [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
@@ -45,6 +47,8 @@ pub struct Scales<'a> {
 pub struct Weights<'a> {
     pub(crate) encoding: Encoding,
     bytes: &'a [u8],
+    /// If it is there, it stands for the bytes and for the scales' bytes.
+    pub(crate) noise: Option<Noise>,
     pub(crate) scales: Option<Scales<'a>>,
     rows: Range<usize>,
     columns: Range<usize>,
@@ -66,6 +70,7 @@ impl<'a> Weights<'a> {
         Self {
             encoding,
             bytes,
+            noise: None,
             scales,
             rows,
             columns: 0..columns,
@@ -73,6 +78,26 @@ impl<'a> Weights<'a> {
             transposed: false,
             decides: false,
         }
+    }
+
+    /// Values that depend only on `seed` and their places, and that take no memory until they are
+    /// packed. `scales` has their encoding and the rows and columns of a block.
+    pub fn random(
+        shape: [usize; 2],
+        encoding: Encoding,
+        scales: Option<(ScaleEncoding, [usize; 2])>,
+        seed: u32,
+    ) -> Self {
+        let scale_encoding = scales.map_or(ScaleEncoding::F32, |(encoding, _)| encoding);
+        let noise = Noise::new(seed, encoding, scale_encoding, shape[1]);
+        let scales = scales.map(|(encoding, [block_rows, block_columns])| Scales {
+            encoding,
+            bytes: &[],
+            block_rows,
+            block_columns,
+            overall: noise.overall_scale,
+        });
+        Self { noise: Some(noise), ..Self::new(shape, encoding, &[], scales) }
     }
 
     /// Only these of the stored rows.
@@ -111,7 +136,9 @@ impl<'a> Weights<'a> {
         let values = self.outputs() * self.inputs();
         let scales = self.scales.map_or(0, |scales| {
             let each = if scales.encoding == ScaleEncoding::F32 { 4 } else { 1 };
-            each * values.div_ceil(scales.block_rows * scales.block_columns)
+            let blocks = self.rows.len().div_ceil(scales.block_rows)
+                * self.columns.len().div_ceil(scales.block_columns);
+            each * blocks
         });
         values * self.encoding.bits() / 8 + scales
     }
@@ -131,6 +158,9 @@ impl<'a> Weights<'a> {
     #[inline(always)]
     pub(crate) fn bits(&self, output: usize, input: usize) -> u32 {
         let (row, column) = self.stored_at(output, input);
+        if let Some(noise) = &self.noise {
+            return noise.code(row, column);
+        }
         let index = row * self.stored_columns + column;
         match self.encoding {
             Encoding::F32 => u32::from_le_bytes(self.bytes.as_chunks().0[index]),
@@ -150,7 +180,7 @@ impl<'a> Weights<'a> {
         let (row, column) = self.stored_at(output, first);
         let index = row * self.stored_columns + column;
         match self.encoding.bits() {
-            4 if !self.transposed && (index | to.len()).is_multiple_of(2) => {
+            4 if self.has_stored_rows() && (index | to.len()).is_multiple_of(2) => {
                 for (to, &pair) in to.as_chunks_mut().0.iter_mut().zip(&self.bytes[index / 2..]) {
                     *to = [pair & 15, pair >> 4].map(u32::from);
                 }
@@ -175,6 +205,9 @@ impl<'a> Weights<'a> {
         let Some(Scales { encoding, bytes, block_rows, block_columns, .. }) = self.scales else {
             return 0;
         };
+        if let Some(noise) = &self.noise {
+            return noise.scale_bits;
+        }
         let (row, column) = self.stored_at(output, input);
         let index =
             row / block_rows * self.stored_columns.div_ceil(block_columns) + column / block_columns;
@@ -206,8 +239,18 @@ impl<'a> Weights<'a> {
     pub(crate) fn stored(&self, output: usize, inputs: Range<usize>) -> Option<&[u8]> {
         let (row, column) = self.stored_at(output, inputs.start);
         let (first, bits) = (row * self.stored_columns + column, self.encoding.bits());
-        let together = !self.transposed && inputs.end <= self.inputs() && first * bits % 8 == 0;
+        let together =
+            self.has_stored_rows() && inputs.end <= self.inputs() && first * bits % 8 == 0;
         together.then(|| &self.bytes[first * bits / 8..][..inputs.len() * bits / 8])
+    }
+
+    #[inline(always)]
+    fn has_stored_rows(&self) -> bool {
+        !self.transposed && self.noise.is_none()
+    }
+
+    pub(crate) fn is_transposed(&self) -> bool {
+        self.transposed
     }
 
     /// Whether a scale is an E4M3 NaN, which the kernels would widen as a number.
@@ -222,7 +265,7 @@ impl<'a> Weights<'a> {
     }
 
     #[inline(always)]
-    fn stored_at(&self, output: usize, input: usize) -> (usize, usize) {
+    pub(crate) fn stored_at(&self, output: usize, input: usize) -> (usize, usize) {
         let (row, column) = if self.transposed { (input, output) } else { (output, input) };
         (self.rows.start + row, self.columns.start + column)
     }

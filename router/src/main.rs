@@ -63,7 +63,8 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     let tls = settings.public_tls()?.map(http::acceptor).transpose()?;
     systemd::keep_listener(&listener);
     systemd::status("finding the model");
-    let folder = ModelFolder::find(&settings.model, Files::WithoutWeights)?;
+    let folder =
+        ModelFolder::find(&settings.model, settings.load_format.files(Files::WithoutWeights))?;
     let model = Model::load(&folder, &settings)?;
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);

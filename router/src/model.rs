@@ -6,13 +6,15 @@ use serde_json::Value;
 
 use crate::{
     chat::{Format, GLM_TEMPLATE},
-    error::StartError,
+    error::{ApiError, StartError},
     text::{Template, Vocabulary},
 };
 
 pub struct Model {
     pub name: String,
     pub vocabulary: Vocabulary,
+    /// Dummy weights may have none. Prompts must then be token ids, and replies spell them out.
+    has_tokenizer: bool,
     pub format: Format,
     pub end_tokens: Vec<u32>,
     pub defaults: SamplingDefaults,
@@ -38,8 +40,15 @@ impl Model {
         };
         let (config, generation) = (json("config.json")?, json("generation_config.json")?);
         let tokenizer_config = json("tokenizer_config.json")?;
-        let vocabulary = Vocabulary::parse(&folder.read("tokenizer.json")?)
-            .map_err(StartError::in_file("tokenizer.json"))?;
+        let tokenizer = folder.tokenizer()?;
+        let vocabulary = match &tokenizer {
+            Some(text) => Vocabulary::parse(text).map_err(StartError::in_file("tokenizer.json"))?,
+            None => {
+                tracing::warn!("the model has no tokenizer, so only token ids are served");
+                Vocabulary::of_ids(&config["vocab_size"])
+                    .map_err(StartError::in_file("config.json"))?
+            }
+        };
         let format = format(folder, settings, &config, &tokenizer_config)?;
 
         let named = Template::special_token(&tokenizer_config["eos_token"]);
@@ -58,11 +67,19 @@ impl Model {
         Ok(Self {
             name: settings.model_name().into(),
             vocabulary,
+            has_tokenizer: tokenizer.is_some(),
             format,
             end_tokens,
             defaults,
             created,
         })
+    }
+
+    /// Refuses a `field` that is about text, if there is no tokenizer.
+    pub fn require_tokenizer(&self, field: &str) -> Result<(), ApiError> {
+        let problem =
+            "needs a tokenizer, and this model has none; send token ids to /v1/completions";
+        if self.has_tokenizer { Ok(()) } else { Err(ApiError::field(field, problem)) }
     }
 }
 

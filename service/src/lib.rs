@@ -11,7 +11,9 @@ mod sources;
 pub mod systemd;
 mod tls;
 
-pub use choices::{Device, Dtype, Effort, GpuDirect, Placement, Revision, Speculate, Switch};
+pub use choices::{
+    Device, Dtype, Effort, GpuDirect, LoadFormat, Placement, Revision, Speculate, Switch,
+};
 pub use log::set_log_level;
 pub use model::{Files, ModelError, ModelFolder};
 pub use process::{

@@ -6,11 +6,19 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use crate::hub::{Repository, Snapshot};
+use crate::{
+    LoadFormat,
+    hub::{Repository, Snapshot},
+};
 
-const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL: [&str; 3] =
-    ["generation_config.json", "chat_template.jinja", "tokenizer_config.json"];
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const OPTIONAL: [&str; 4] = [
+    "generation_config.json",
+    "chat_template.jinja",
+    "tokenizer_config.json",
+    "hf_quant_config.json",
+];
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 
@@ -18,9 +26,27 @@ const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 pub enum Files {
     All,
     WithoutWeights,
+    /// As `WithoutWeights`, but the tokenizer may be missing too.
+    Config,
 }
 
-pub struct ModelFolder(PathBuf);
+impl LoadFormat {
+    /// The files that a process needs, if with a real checkpoint it needs `usual`.
+    pub fn files(self, usual: Files) -> Files {
+        if self == Self::Dummy { Files::Config } else { usual }
+    }
+}
+
+impl Files {
+    fn required(self) -> &'static [&'static str] {
+        if self == Self::Config { &[CONFIG] } else { &[CONFIG, TOKENIZER] }
+    }
+}
+
+pub struct ModelFolder {
+    path: PathBuf,
+    files: Files,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
@@ -39,7 +65,7 @@ impl ModelFolder {
             return Ok(folder);
         }
         let repository = Repository::named(model).ok_or(ModelError::NotFound(model.into()))?;
-        let (snapshot, folder) = Self::download_small_files(model, &repository)?;
+        let (snapshot, folder) = Self::download_small_files(model, &repository, files)?;
         if files == Files::All {
             folder.shards().iter().try_for_each(|file| fetch_required(model, &snapshot, file))?;
         }
@@ -48,72 +74,88 @@ impl ModelFolder {
 
     /// As [`Self::find`], but of weights that are not here only the headers are downloaded. They
     /// go into `scratch`, as files with holes where their weights would be.
-    pub fn find_headers(model: &str, scratch: &Path) -> Result<Self, ModelError> {
+    pub fn find_headers(
+        model: &str,
+        format: LoadFormat,
+        scratch: &Path,
+    ) -> Result<Self, ModelError> {
+        if format == LoadFormat::Dummy {
+            return Self::find(model, Files::Config);
+        }
         if let Some(whole) = Self::on_this_machine(model, Files::All) {
             return Ok(whole);
         }
         let repository = Repository::named(model).ok_or(ModelError::NotFound(model.into()))?;
-        let (snapshot, folder) = Self::download_small_files(model, &repository)?;
+        let (snapshot, folder) = Self::download_small_files(model, &repository, Files::All)?;
         for file in
-            [REQUIRED[0], WEIGHT_INDEX].into_iter().filter(|file| folder.0.join(file).exists())
+            [CONFIG, WEIGHT_INDEX].into_iter().filter(|file| folder.path.join(file).exists())
         {
-            fs::copy(folder.0.join(file), scratch.join(file)).map_err(failed(model, file))?;
+            fs::copy(folder.path.join(file), scratch.join(file)).map_err(failed(model, file))?;
         }
         for file in folder.shards() {
             snapshot.fetch_header(&file, &scratch.join(&file)).map_err(failed(model, &file))?;
         }
-        Ok(Self(scratch.into()))
+        Ok(Self { path: scratch.into(), files: Files::All })
     }
 
     fn on_this_machine(model: &str, files: Files) -> Option<Self> {
         if Path::new(model).is_dir() {
-            return Some(Self(model.into()));
+            return Some(Self { path: model.into(), files });
         }
-        Repository::named(model)?.cached().map(Self).filter(|folder| folder.has(files))
+        Repository::named(model)?.cached().map(|path| Self { path, files }).filter(Self::is_whole)
     }
 
     fn download_small_files<'a>(
         model: &str,
         repository: &'a Repository,
+        files: Files,
     ) -> Result<(Snapshot<'a>, Self), ModelError> {
-        let snapshot = repository.latest(REQUIRED[0]).map_err(failed(model, REQUIRED[0]))?;
+        let snapshot = repository.latest(CONFIG).map_err(failed(model, CONFIG))?;
         // The optional files come first, so that the required ones mark them as done.
-        for file in OPTIONAL.into_iter().chain([WEIGHT_INDEX]) {
+        let last = if files == Files::Config { TOKENIZER } else { WEIGHT_INDEX };
+        for file in OPTIONAL.into_iter().chain([last]) {
             snapshot.fetch(file).map_err(failed(model, file))?;
         }
-        REQUIRED.into_iter().try_for_each(|file| fetch_required(model, &snapshot, file))?;
-        let folder = Self(snapshot.folder.clone());
+        files.required().iter().try_for_each(|file| fetch_required(model, &snapshot, file))?;
+        let folder = Self { path: snapshot.folder.clone(), files };
         Ok((snapshot, folder))
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     pub fn read(&self, name: &str) -> Result<String, ModelError> {
-        let path = self.0.join(name);
+        let path = self.path.join(name);
         let text =
             fs::read_to_string(&path).map_err(|source| ModelError::Unreadable { path, source })?;
         Ok(text.strip_prefix('\u{FEFF}').map(String::from).unwrap_or(text))
     }
 
     pub fn read_if_present(&self, name: &str) -> Result<Option<String>, ModelError> {
-        self.0.join(name).exists().then(|| self.read(name)).transpose()
+        self.path.join(name).exists().then(|| self.read(name)).transpose()
+    }
+
+    /// `None` only where dummy weights do without one.
+    pub fn tokenizer(&self) -> Result<Option<String>, ModelError> {
+        match self.files {
+            Files::Config => self.read_if_present(TOKENIZER),
+            _ => self.read(TOKENIZER).map(Some),
+        }
     }
 
     /// Equal for a router and a worker that mean the same by each token id.
     pub fn digest(&self) -> Result<String, ModelError> {
         let mut hasher = blake3::Hasher::new();
-        for name in REQUIRED {
-            hasher.update(self.read(name)?.as_bytes());
-        }
+        hasher.update(self.read(CONFIG)?.as_bytes());
+        hasher.update(self.tokenizer()?.unwrap_or_default().as_bytes());
         Ok(hasher.finalize().to_hex()[..32].into())
     }
 
-    fn has(&self, files: Files) -> bool {
-        let present = |name: &str| self.0.join(name).exists();
-        REQUIRED.into_iter().all(present)
-            && (files == Files::WithoutWeights || self.shards().iter().all(|name| present(name)))
+    fn is_whole(&self) -> bool {
+        let present = |name: &str| self.path.join(name).exists();
+        self.files.required().iter().all(|name| present(name))
+            && (self.files != Files::All || self.shards().iter().all(|name| present(name)))
     }
 
     /// A faulty index gives no names here; the engine says what is wrong with it.

@@ -6,6 +6,10 @@ use std::{
     io::{self, Write},
     net::{SocketAddr, TcpListener},
     process::ExitCode,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use clap::Command;
@@ -26,6 +30,9 @@ pub const LISTENING_ON: &str = "listening on ";
 pub const SERVING: &str = "serving";
 /// Connections that may wait to be accepted. The standard library's 128 is less than one burst.
 const BACKLOG: i32 = 4096;
+
+/// Until [`termination`] takes the signals over, one that asks the process to stop ends it at once.
+static IS_STARTING: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServiceError {
@@ -70,6 +77,15 @@ fn prepare(settings: &Settings) -> bool {
     // Each client takes a descriptor, and the usual soft limit is 1,024.
     let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    // A container's first process ignores every signal that it has no handler for.
+    if rustix::process::getpid().is_init() {
+        for signal in [Signal::INT, Signal::TERM].map(Signal::as_raw) {
+            let starting = IS_STARTING.clone();
+            let _ =
+                signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, starting);
+        }
+    }
 
     let Some(supervisor) = settings.supervisor else {
         Sourced::stray_variables().iter().for_each(|stray| tracing::warn!("{stray}"));
@@ -116,6 +132,7 @@ pub fn runtime(threads: usize) -> Result<Runtime, ServiceError> {
 pub fn termination() -> Result<impl Future<Output = ()>, ServiceError> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
+    IS_STARTING.store(false, Ordering::SeqCst);
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

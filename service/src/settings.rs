@@ -22,6 +22,10 @@ pub struct Settings {
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model: String,
 
+    /// Where the weights come from. `dummy` makes random ones from config.json alone, for measurements
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
+    pub load_format: LoadFormat,
+
     /// The model's name in the API [default: as --model]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
@@ -154,9 +158,9 @@ pub struct Settings {
     #[arg(long, value_name = "N")]
     pub max_context: Option<NonZeroUsize>,
 
-    /// The most prompt tokens in one step
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=65536))]
-    pub chunk_tokens: u32,
+    /// The most prompt tokens in one step [default: 256 on a CPU; on a card, 4096 from 36 GiB, 2048 from 12, and else 512]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65536))]
+    pub chunk_tokens: Option<u32>,
 
     /// The most requests that one worker computes at once
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u16).range(1..=4096))]
@@ -170,7 +174,7 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
     pub queue_seconds: u32,
 
-    /// A worker whose step has lasted this long is unhealthy
+    /// A worker whose step has lasted this long is unhealthy. On several cards it aborts them and stops
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = value_parser!(u32).range(2..))]
     pub stall_seconds: u32,
 
@@ -221,6 +225,10 @@ pub struct Settings {
     /// Fills new pages with NaN, so that a read of an unwritten row fails its request
     #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
     pub poison_pages: bool,
+
+    /// Starts without testing the CUDA kernels, for an emulated card that executes nothing
+    #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
+    pub skip_self_test: bool,
 
     /// The process that started this one, and without which it stops
     #[arg(long, hide = true, value_name = "PID")]

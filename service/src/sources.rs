@@ -79,6 +79,13 @@ impl Sourced {
         self.at_start.iter().map(now).collect()
     }
 
+    /// Records the value in force of a setting whose default depends on the device.
+    pub fn settle(&mut self, name: &str, value: impl ToString) {
+        if let Some(setting) = self.at_start.iter_mut().find(|setting| setting.name == name) {
+            setting.value = Some(value.to_string());
+        }
+    }
+
     /// A line for each `BATON_*` variable that is no setting.
     pub fn stray_variables() -> Vec<String> {
         let command = Self::command(Command::new(""));

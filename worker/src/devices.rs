@@ -1,5 +1,7 @@
 //! From the settings that name devices to the devices themselves.
 
+use std::time::Duration;
+
 use baton_engine::{Cards, Target};
 use baton_kernels::{BackendError, count_cards};
 use baton_service::{Device, Settings};
@@ -8,9 +10,16 @@ use crate::StartError;
 
 /// How many CUDA cards `device` lets a process use. With none, it uses the CPU.
 pub fn usable_cards(device: Device) -> Result<usize, BackendError> {
-    match (device, (device != Device::Cpu).then(count_cards)) {
-        (_, None) | (Device::Auto, Some(Err(BackendError::NoCard(_)))) => Ok(0),
-        (_, Some(count)) => count,
+    if device == Device::Cpu {
+        return Ok(0);
+    }
+    match (device, count_cards()) {
+        (Device::Auto, Err(BackendError::NoDriver)) => Ok(0),
+        (Device::Auto, Err(BackendError::NoCard)) => {
+            tracing::warn!("the CUDA driver lists no card, so the CPU is used");
+            Ok(0)
+        }
+        (_, count) => count,
     }
 }
 
@@ -27,6 +36,10 @@ pub fn target(settings: &Settings) -> Result<Target, StartError> {
         named if named == ranks => settings.cards.clone(),
         _ => return Err(StartError::Unsupported("--cards must name as many cards as --tp says")),
     };
-    let (block_scaled, kernel_cache) = (settings.block_scaled_mma, settings.kernel_cache());
-    Ok(Target::Cuda(Cards { ordinals, block_scaled, kernel_cache }))
+    Ok(Target::Cuda(Cards {
+        ordinals,
+        block_scaled: settings.block_scaled_mma,
+        kernel_cache: settings.kernel_cache(),
+        gather_deadline: Duration::from_secs(settings.stall_seconds.into()),
+    }))
 }

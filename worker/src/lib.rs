@@ -3,6 +3,7 @@
 
 mod devices;
 mod drain;
+mod gpudirect;
 mod landing;
 mod mapping;
 mod serve;
@@ -20,6 +21,7 @@ use baton_transfer::{
     room::{Parcel, Part, Station},
 };
 pub use devices::{target, usable_cards};
+pub use gpudirect::reason_to_stage;
 pub use landing::Incoming;
 pub use mapping::memory_of;
 pub use serve::run;

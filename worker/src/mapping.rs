@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use baton_engine::{HostMemory, PagePool};
-use baton_transfer::{Link, LinkError, Ucx};
+use baton_transfer::{Link, LinkError, Mapping, Ucx};
 
 pub fn memory_of(link: &Link) -> HostMemory {
     let mapping = link.mapping();
@@ -13,10 +13,10 @@ pub fn memory_of(link: &Link) -> HostMemory {
     unsafe { HostMemory::from_raw(start, bytes, pinned, Box::new(mapping)) }
 }
 
-/// A link on a card's own memory, which UCX must be able to reach.
-pub fn link_on(pool: &PagePool, ucx: Ucx) -> Result<Link, LinkError> {
+/// A card's own memory, which UCX must be able to reach.
+pub fn register(pool: &PagePool, ucx: Ucx) -> Result<Mapping, LinkError> {
     let start = pool.memory().device_address().ok_or(LinkError::OutOfBounds)?;
     // SAFETY: the pool owns this much memory there. That UCX can reach it was either asked of UCX,
     // or vouched for by the operator with `--gpudirect on`.
-    Link::start(unsafe { ucx.register(start, pool.layout().bytes(), Arc::new(pool.clone())) }?)
+    unsafe { ucx.register(start, pool.layout().bytes(), Arc::new(pool.clone())) }
 }

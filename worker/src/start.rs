@@ -10,14 +10,17 @@ use std::{
 };
 
 use baton_engine::{
-    Blueprint, CacheDtype, Cores, Engine, LoadError, Options, Speculation, Surroundings, Target,
+    Blueprint, CacheDtype, Cards, Cores, Engine, LoadError, Options, Speculation, Surroundings,
+    Target,
 };
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
-    Dtype, Files, GpuDirect, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
+    Dtype, Files, LoadFormat, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
     Speculate, TlsError, systemd,
 };
-use baton_transfer::{Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station};
+use baton_transfer::{
+    Environment, Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station,
+};
 
 use crate::{Worker, mapping, tiers};
 
@@ -55,23 +58,35 @@ pub enum StartError {
 
 impl Worker {
     pub(crate) fn start(
-        settings: Sourced,
+        mut settings: Sourced,
         role: Role,
         address: SocketAddr,
     ) -> Result<Self, StartError> {
         let reach = if address.ip().is_loopback() { Reach::ThisHost } else { Reach::Network };
         let has_rooms = role == Role::Prefill || settings.prefill > 0;
         // Before CUDA, which starts threads.
-        let ucx = has_rooms.then(|| Ucx::start(reach)).transpose()?;
-        let options = options(&settings)?;
-        let direct = match (&options.target, &ucx, settings.gpudirect) {
-            (Target::Cuda(cards), Some(ucx), GpuDirect::Auto) => {
-                ucx.reaches_cuda_memory() && cards.have_gpudirect()?
-            }
-            (Target::Cuda(_), Some(_), GpuDirect::On) => true,
-            _ => false,
+        let environment = has_rooms.then(|| Environment::prepare(reach)).transpose()?;
+        let mut options = Options { decodes: role == Role::Decode, ..options(&settings)? };
+        settings.settle("chunk-tokens", options.chunk_tokens);
+        let cards = match &options.target {
+            Target::Cuda(cards) => Some(cards.clone()),
+            Target::Cpu { .. } => None,
         };
-        let staged = has_rooms && !direct && matches!(options.target, Target::Cuda(_));
+        // A CUDA-aware UCX works in whatever context its calling thread has.
+        let bind_card = move || cards.iter().try_for_each(Cards::bind_first);
+        bind_card()?;
+        let ucx = environment.map(Ucx::start_in).transpose()?;
+        let mut direct = false;
+        if let (Target::Cuda(cards), Some(ucx)) = (&options.target, &ucx) {
+            match crate::reason_to_stage(settings.gpudirect, cards, ucx)? {
+                Some(why) => {
+                    tracing::info!("rooms are staged in host memory, as {why}");
+                    options.is_staged = true;
+                }
+                None => direct = true,
+            }
+        }
+        let staged = options.is_staged;
         let credentials = settings.credentials()?;
         let id = settings.worker_id.clone().unwrap_or_else(|| {
             let system = rustix::system::uname();
@@ -89,28 +104,45 @@ impl Worker {
 
         expect_rare_events(&metrics, role);
         systemd::status("finding the model");
-        let model = ModelFolder::find(&settings.model, Files::All)?;
+        let model = ModelFolder::find(&settings.model, settings.load_format.files(Files::All))?;
+        if options.dummy_weights {
+            tracing::warn!(
+                "{id} has random weights (--load-format dummy): its replies mean nothing"
+            );
+        }
+        if !options.self_test {
+            tracing::warn!("{id} starts without testing its kernels");
+        }
         let blueprint = Blueprint::read(model.path(), options)?;
         let model_digest = model.digest()?;
-        let bytes = blueprint.cache_bytes();
+        systemd::status("testing the kernels");
+        let provision = blueprint.provision()?;
+        let bytes = provision.cache_bytes();
         let load = |link| {
             let engine = Engine::start(
-                blueprint,
+                provision,
                 Surroundings { link, tiers, cores, on_damage, progress: &mut progress(&id) },
             )?;
             let (kernels, context) = (&engine.device().kernels, engine.max_context());
             tracing::info!(kernels, context, pages = engine.pool().usage().total, "{id} is ready");
             Ok::<_, LoadError>(engine)
         };
+        let start_link = |mapping| {
+            let bind_card = bind_card.clone();
+            Link::start_with(mapping, move || {
+                bind_card().unwrap_or_else(|error| tracing::error!("the link has no card: {error}"))
+            })
+        };
         let (engine, link) = match ucx {
             None => (load(None)?, None),
             Some(ucx) if direct => {
                 let engine = load(None)?;
-                let link = mapping::link_on(engine.pool(), ucx)?;
+                bind_card()?;
+                let link = start_link(mapping::register(engine.pool(), ucx)?)?;
                 (engine, Some(link))
             }
             Some(ucx) => {
-                let link = Link::start(ucx.allocate(bytes)?)?;
+                let link = start_link(ucx.allocate(bytes)?)?;
                 (load(Some(mapping::memory_of(&link)))?, Some(link))
             }
         };
@@ -150,7 +182,7 @@ fn shared_cores(
 
 fn progress(id: &str) -> impl FnMut(f64) {
     let mut last_told = Instant::now();
-    systemd::status("testing the kernels and loading the weights");
+    systemd::status("loading the weights");
     move |done| {
         if last_told.elapsed() > PROGRESS_EVERY {
             tracing::info!("{id} has loaded {:.0}% of the weights", done * 100.0);
@@ -169,13 +201,21 @@ pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
 }
 
 pub fn options(settings: &Settings) -> Result<Options, StartError> {
+    let target = crate::target(settings)?;
+    let chunk_tokens = match settings.chunk_tokens {
+        Some(given) => given as usize,
+        None => target.default_chunk_tokens()?,
+    };
     Ok(Options {
-        target: crate::target(settings)?,
+        target,
+        dummy_weights: settings.load_format == LoadFormat::Dummy,
         cache_dtype: cache_dtype(settings.cache_dtype),
         index_dtype: cache_dtype(settings.index_dtype()),
         cache_tokens: settings.cache_tokens.map(NonZeroUsize::get),
         max_context: settings.max_context.map(NonZeroUsize::get),
-        chunk_tokens: settings.chunk_tokens as usize,
+        chunk_tokens,
+        is_staged: false,
+        decodes: true,
         max_running: settings.max_running.into(),
         max_queued: settings.max_queued.into(),
         speculation: match settings.speculate {
@@ -186,6 +226,9 @@ pub fn options(settings: &Settings) -> Result<Options, StartError> {
         snapshots: settings.cache_snapshots().into(),
         queue_timeout: Duration::from_secs(settings.queue_seconds.into()),
         blank_byte: if settings.poison_pages { 0xFF } else { 0 },
+        self_test: !settings.skip_self_test,
+        layers: None,
+        looped_ranks: None,
     })
 }
 

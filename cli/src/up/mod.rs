@@ -11,12 +11,16 @@ use std::{
     sync::Arc,
 };
 
-use baton_service::{Files, ModelError, ModelFolder, ROUTER_PORT, ServiceError, Sourced};
+use baton_service::{
+    Files, LoadFormat, ModelError, ModelFolder, ROUTER_PORT, ServiceError, Sourced,
+};
 use daemon::{Daemon, Launch};
 use futures::future::{join_all, select_all};
 
 /// Someone is usually waiting at the terminal.
 const DRAIN_SECONDS: u32 = 2;
+const CHAT_EXAMPLE: &str = r#"{"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 64}"#;
+const TOKEN_IDS_EXAMPLE: &str = r#"{"prompt": [10, 20, 30], "max_tokens": 16}"#;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -47,7 +51,7 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
     // Found out now, rather than after a download.
     drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.api_key))?);
     let devices = cards::share_out(&settings)?;
-    ModelFolder::find(&settings.model, Files::All)?;
+    ModelFolder::find(&settings.model, settings.load_format.files(Files::All))?;
 
     // Children are told to die with the thread that started them, so that must be this one.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -132,9 +136,12 @@ pub fn reachable(mut address: SocketAddr) -> SocketAddr {
 fn welcome(url: &str, settings: &Sourced) {
     let key =
         settings.api_key.as_ref().map_or("", |_| " -H \"Authorization: Bearer $BATON_API_KEY\"");
-    let body = r#"{"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 64}"#;
+    let (route, body) = match settings.load_format {
+        LoadFormat::Auto => ("chat/completions", CHAT_EXAMPLE),
+        LoadFormat::Dummy => ("completions", TOKEN_IDS_EXAMPLE),
+    };
     let _ = writeln!(
         io::stdout(),
-        "Baton is ready at {url}\nTry:\n  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'",
+        "Baton is ready at {url}\nTry:\n  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'",
     );
 }

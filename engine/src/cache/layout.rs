@@ -166,6 +166,11 @@ impl Layout {
         })
     }
 
+    /// The bytes of the pages `ids` in each pool, with the pool's number.
+    pub(crate) fn page_ranges(&self, ids: Range<u32>) -> impl Iterator<Item = (u32, Range<usize>)> {
+        self.ranges(Kind::Page, ids)
+    }
+
     pub(crate) fn row(&self, pool: usize) -> RowFormat {
         self.spec.pools[pool].row
     }

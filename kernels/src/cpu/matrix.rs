@@ -9,7 +9,7 @@ use super::{
     simd::Simd,
     threads::Threads,
 };
-use crate::{BackendError, Encoding, Weights};
+use crate::{BackendError, Encoding, Weights, profile::MatrixSize};
 
 /// A checkpoint has each output's weights together, so several inputs are read from each at a time.
 const PACKED_AT_ONCE: usize = 16;
@@ -42,6 +42,10 @@ impl Matrix {
         })?;
         let overall_scale = weights.overall_scale();
         Ok(Self { outputs, inputs, encoding, run, overall_scale, panel_bytes, panels })
+    }
+
+    pub(super) fn size(&self) -> MatrixSize {
+        ([self.outputs, self.inputs], self.panels() * self.panel_bytes)
     }
 
     pub(super) fn panels(&self) -> usize {

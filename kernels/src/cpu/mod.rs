@@ -20,6 +20,7 @@ mod sample;
 mod scratch;
 mod select;
 mod simd;
+mod stopwatch;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -27,13 +28,13 @@ mod threads;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use self::{
     arena::Arena, exchange::Exchange, picks::Picks, rows::Rows, scratch::Scratch, simd::Isa,
-    threads::Threads,
+    stopwatch::Stopwatch, threads::Threads,
 };
-use crate::{BackendError, Batch, CacheMemory, HostMemory};
+use crate::{BackendError, Batch, CacheMemory, Ceilings, HostMemory};
 
 pub struct Cpu {
     isa: Isa,
@@ -44,6 +45,7 @@ pub struct Cpu {
     staging: Scratch,
     runs: Vec<Range<usize>>,
     exchange: Exchange,
+    stopwatch: Stopwatch,
 }
 
 impl Cpu {
@@ -57,6 +59,7 @@ impl Cpu {
             staging: Scratch::default(),
             runs: Vec::new(),
             exchange: Exchange::default(),
+            stopwatch: Stopwatch::default(),
         })
     }
 
@@ -74,6 +77,27 @@ impl Cpu {
     /// Leaves half of the threads idle while another process wants their cores.
     pub fn share_cores(&mut self, are_wanted: impl Fn() -> bool + Send + 'static) {
         self.threads.share_cores(Box::new(are_wanted));
+    }
+
+    /// Times a copy on all threads, and takes the best of a few.
+    pub fn ceilings(&mut self) -> Ceilings {
+        const BYTES: usize = 512 << 20;
+        const SHARE: usize = 1 << 20;
+        let from = vec![1u8; BYTES];
+        let mut to = vec![1u8; BYTES];
+        let copy = |_| {
+            let start = Instant::now();
+            self.threads.for_chunks(&mut to, SHARE, 1, |nth, to, _| {
+                to.copy_from_slice(&from[nth * SHARE..][..SHARE]);
+            });
+            2.0 * BYTES as f64 / start.elapsed().as_secs_f64()
+        };
+        Ceilings {
+            bytes_per_second: (0..5).map(copy).fold(0.0, f64::max),
+            flop_per_second: None,
+            launch_seconds: None,
+            dependent_launch_seconds: None,
+        }
     }
 
     /// Takes `memory` as the cache.

@@ -79,6 +79,7 @@ structs! {
     Matrix { codes: Address, scales: Address, outputs: u32, inputs: u32, overall: f32, format: u16, twice: u16 }
     Product { matrix: Matrix, out: Address }
     Picks { lists: Address, width: u64 }
+    Noise { seed: u32, keep: u32, base: u32, scales: u32, first_row: u32, first_column: u32, transposed: u32, bits: u32 }
     Run { expert: u32, first_visit: u32, visits: u32 }
     Source {
         keys: Paged,

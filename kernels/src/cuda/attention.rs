@@ -7,7 +7,7 @@ use super::{
     module::*,
     step::{Picks, Rows},
 };
-use crate::{Latent, Paged};
+use crate::{Batch, Latent, Paged, Work};
 
 /// The scratch that attention's parts, or the indexer's scores, may take.
 const SCRATCH_BYTES: usize = 128 << 20;
@@ -35,7 +35,9 @@ impl Cuda {
             (source.keys.row, source.window_tokens) = (ring.row.into(), ring.tokens as u32);
             seen += ring.tokens.min(self.step.context);
         }
-        self.attend_to(source, seen, queries, window.map(|(_, fresh)| fresh), out);
+        let flop = 2 * (queries.width + out.width);
+        let work = |batch: &_| Work::latent(batch, latent, picks.map(|picks| picks.width), flop);
+        self.attend_to(source, seen, queries, window.map(|(_, fresh)| fresh), work, out);
     }
 
     pub(super) fn attend_to_all(
@@ -54,7 +56,8 @@ impl Cuda {
             scale: 1.0 / (keys.row.width as f32).sqrt(),
             ..Source::default()
         };
-        self.attend_to(source, self.step.context, queries, None, out);
+        let work = |batch: &_| Work::dense(batch, keys, queries.width);
+        self.attend_to(source, self.step.context, queries, None, work, out);
     }
 
     /// No token sees more than `seen` rows.
@@ -64,6 +67,7 @@ impl Cuda {
         seen: usize,
         queries: &Rows,
         fresh: Option<&Rows>,
+        work: impl FnOnce(&Batch) -> Work,
         out: &mut Rows,
     ) {
         let (rows, heads, group) = (queries.len, source.heads as usize, source.group as usize);
@@ -71,7 +75,7 @@ impl Cuda {
         let (tiles, most_parts) =
             (heads / group * group.div_ceil(ATTENTION_HEADS), seen.div_ceil(ATTENTION_ROWS));
         let part_bytes = 4 * rows * heads * most_parts * (value_width + 2);
-        let splits = self.step.bucket().is_some()
+        let splits = self.step.bucket.is_some()
             && rows * tiles < FULL_CARD_BLOCKS
             && (2..=MOST_BLOCKS).contains(&most_parts)
             && part_bytes <= SCRATCH_BYTES;
@@ -96,6 +100,7 @@ impl Cuda {
             threads: 256,
             shared_bytes: attention_shared_bytes(key_width),
         };
+        self.queue.describe_next(|| work(&self.profiled_batch));
         self.queue.launch(module, "attend", grid, &[&step, &source, queries, &parts, &out]);
         if splits {
             let grid = Grid::new([rows, heads, 1], value_width);
@@ -120,9 +125,15 @@ impl Cuda {
         let (module, entries) =
             (Module::Index { key_width }, self.step.context / keys.tokens_per_entry);
         let at_once = (SCRATCH_BYTES / (4 * entries).max(1)).min(queries.len).max(1);
-        let [scores] = self.queue.scratch([4 * at_once * entries]);
+        // This bound never falls as a step grows, so the largest step sizes the scratch for all.
+        let bytes = (4 * queries.len * entries).min(SCRATCH_BYTES.max(4 * entries));
+        let [scores] = self.queue.scratch([bytes]);
         // A block rounds its queries anew, so it takes more entries when there are blocks enough.
         let share = if at_once < 8 { 256 } else { 2048 }.max(entries.div_ceil(MOST_BLOCKS));
+        if entries > out.width {
+            let batch = &self.profiled_batch;
+            self.queue.describe_next(|| Work::cache(batch, keys, usize::MAX, 2 * queries.width));
+        }
         for first in (0..queries.len).step_by(at_once) {
             let tokens = at_once.min(queries.len - first);
             let shares = if entries > out.width { entries.div_ceil(share) } else { 0 };

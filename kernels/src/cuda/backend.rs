@@ -5,18 +5,18 @@ use std::sync::Arc;
 use super::{
     Cuda,
     arguments::{self, Address, NOWHERE, Slotted},
+    bucket::padded_rows,
     card::Result,
     kernel::Grid,
     matrix::{Matrix, Stack},
     memory::CardMemory,
     module::Module,
-    queue::Queue,
-    step::{Picks, Rows, bucket_for},
+    step::{Picks, Rows},
     stream::Buffer,
 };
 use crate::{
-    Allocator, Backend, Batch, CacheMemory, Carry, Device, Draw, Experts, Latent, Mixer, NotFinite,
-    Paged, Pairing, Rope, Routing, Sampled, Weights, Window,
+    Allocator, Backend, BackendError, Batch, CacheMemory, Carry, Device, Draw, Experts, Latent,
+    Mixer, NotFinite, Paged, Pairing, Profiling, Rope, Routing, Sampled, Timing, Weights, Window,
 };
 
 impl Allocator for Cuda {
@@ -28,7 +28,7 @@ impl Allocator for Cuda {
     type Picks = Picks;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
-        Matrix::new(weights, &self.queue.stream)
+        Matrix::new(weights, &mut self.queue, self.packing_threads)
     }
 
     fn stack(&mut self, matrices: Vec<Matrix>) -> Result<Stack> {
@@ -36,6 +36,9 @@ impl Allocator for Cuda {
     }
 
     fn exact(&mut self, weights: &Weights<'_>) -> Result<Buffer> {
+        if self.queue.stream.is_surveying() {
+            return self.queue.stream.allocate(4 * weights.outputs() * weights.inputs());
+        }
         let row = |output| (0..weights.inputs()).map(move |input| weights.value(output, input));
         self.vector(&Vec::from_iter((0..weights.outputs()).flat_map(row)))
     }
@@ -46,7 +49,7 @@ impl Allocator for Cuda {
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
         Ok(Rows {
-            memory: self.queue.stream.allocate(4 * bucket_for(capacity) * width)?,
+            memory: self.queue.stream.allocate(4 * padded_rows(capacity) * width)?,
             width,
             len: 0,
         })
@@ -54,7 +57,7 @@ impl Allocator for Cuda {
 
     fn picks(&mut self, capacity: usize, width: usize) -> Result<Picks> {
         Ok(Picks {
-            memory: self.queue.stream.allocate(4 * bucket_for(capacity) * (width + 1))?,
+            memory: self.queue.stream.allocate(4 * padded_rows(capacity) * (width + 1))?,
             width,
         })
     }
@@ -109,14 +112,19 @@ impl Backend for Cuda {
 
     fn allocate_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>> {
         self.cache = None;
-        let checks = Queue::new(self.queue.stream.card.clone(), self.compiler.clone())?;
-        Ok(self.cache.insert(Arc::new(CardMemory::new(bytes, checks)?)).clone())
+        let memory = CardMemory::new(bytes, &self.queue.stream.card, &self.compiler)?;
+        Ok(self.cache.insert(Arc::new(memory)).clone())
     }
 
     fn begin(&mut self, batch: &Batch) {
-        // Recorded launches read the last batch, which is about to be overwritten.
-        let begun = self.issue().and_then(|()| self.step.load(batch, &self.queue.stream));
+        // The last batch is about to be overwritten.
+        let finished = if self.queue.is_idle() { Ok(()) } else { self.finish() };
+        let begun = finished.and_then(|()| self.step.load(batch));
         self.queue.note(begun);
+        self.queue.expect_wait();
+        if self.queue.timer.profiling == Profiling::Kernels {
+            self.profiled_batch.copy_from(batch);
+        }
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Rows) {
@@ -163,9 +171,10 @@ impl Backend for Cuda {
     }
 
     fn sum_ranks(&mut self, rows: &mut Rows) {
-        let Some(ranks) = self.queue.communicator.as_ref().map(|others| others.ranks) else {
+        let ranks = self.queue.exchange.ranks();
+        if ranks == 1 {
             return;
-        };
+        }
         let (shape, bytes) = ([rows.len, rows.width], 2 * rows.len * rows.width);
         let [own, all] = self.queue.scratch([bytes, ranks * bytes]);
         self.pointwise("narrow", shape, &[rows, &own, &rows.width]);
@@ -329,24 +338,34 @@ impl Backend for Cuda {
     }
 
     fn write(&mut self, values: &[f32], rows: &mut Rows) -> Result<()> {
-        self.issue()?;
+        self.finish()?;
         let given = values.len() / rows.width;
         let to = rows.resize(if given == self.step.tokens { self.step.rows } else { given });
         self.queue.stream.copy_in(&[(to, bytemuck::cast_slice(values))])
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.issue().and(self.queue.stream.wait())
+        self.issue().and_then(|()| self.queue.wait())
+    }
+
+    fn capture(&mut self) -> Result<()> {
+        let not_decode = || BackendError::Cuda("only a decode step can be a graph".into());
+        self.queue.capture(self.step.bucket.ok_or_else(not_decode)?)?;
+        self.queue.wait()
+    }
+
+    fn profile(&mut self, profiling: Profiling) -> Vec<Timing> {
+        self.queue.timer.reset(profiling)
     }
 
     fn read(&mut self, rows: &Rows) -> Result<Vec<f32>> {
-        self.issue()?;
+        self.finish()?;
         let len = if rows.len == self.step.rows { self.step.tokens } else { rows.len };
         self.queue.stream.download(rows.start(), len * rows.width)
     }
 
     fn read_picks(&mut self, picks: &Picks) -> Result<Vec<Vec<u32>>> {
-        self.issue()?;
+        self.finish()?;
         let lists = self
             .queue
             .stream
@@ -366,7 +385,11 @@ impl Backend for Cuda {
         logits: &Rows,
         draws: &[Draw],
     ) -> Result<Vec<std::result::Result<Sampled, NotFinite>>> {
+        if draws.is_empty() {
+            return self.finish().map(|()| Vec::new());
+        }
         self.issue()?;
-        self.draw(logits, draws)
+        let drawn = self.draw(logits, draws);
+        self.queue.exchange.share(drawn)
     }
 }

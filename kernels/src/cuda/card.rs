@@ -1,7 +1,7 @@
 //! Finds the cards, and says what each is.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::{error::Error, sync::Arc};
 
 use cudarc::driver::{
     DriverError,
@@ -13,7 +13,8 @@ use crate::{BackendError, Peak};
 
 /// CUDA 12.8 is the first to know sm_120.
 const LEAST_DRIVER: i32 = 12_080;
-const LEAST_ARCHITECTURE: u32 = 90;
+const DRIVER: &str = "libcuda.so.1";
+const LEAST_ARCHITECTURE: u32 = 80;
 
 pub type Result<T> = std::result::Result<T, BackendError>;
 
@@ -22,7 +23,7 @@ pub struct Card {
     pub name: String,
     /// As in `sm_120`.
     pub architecture: u32,
-    multiprocessors: usize,
+    pub multiprocessors: usize,
     device: sys::CUdevice,
     context: sys::CUcontext,
 }
@@ -38,28 +39,55 @@ impl From<DriverError> for BackendError {
     }
 }
 
-/// How many cards this process may use: at least one, or else why none.
+/// How many cards this process may use: at least one, or else why none. Any error but
+/// [`BackendError::NoDriver`] and [`BackendError::NoCard`] means that the driver is broken.
 pub fn count_cards() -> Result<usize> {
-    // SAFETY: loading the driver runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(BackendError::NoCard(
-            "libcuda.so is not there; install NVIDIA's driver".into(),
-        ));
-    }
-    let mut version = 0;
-    // SAFETY: the pointer outlives the call.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    load_driver()?;
+    let count = match result::init().and_then(|()| device::get_count()) {
+        Ok(0) | Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) => {
+            return Err(BackendError::NoCard);
+        }
+        Ok(count) => count as usize,
+        Err(DriverError(code)) => {
+            return Err(BackendError::Cuda(format!(
+                "the CUDA driver is installed and does not start ({code:?}); check nvidia-smi, \
+                 load nvidia-uvm with `nvidia-modprobe -u -c0`, or set --device cpu"
+            )));
+        }
+    };
+    let version = driver_version()?;
     if version < LEAST_DRIVER {
         let (major, minor) = (version / 1000, version % 1000 / 10);
         return Err(BackendError::Cuda(format!(
             "the driver has CUDA {major}.{minor}, and 12.8 is needed"
         )));
     }
-    match result::init().and_then(|()| device::get_count()) {
-        Ok(count @ 1..) => Ok(count as usize),
-        Ok(_) => Err(BackendError::NoCard("the driver lists none".into())),
-        Err(error) => Err(BackendError::NoCard(BackendError::from(error).to_string())),
+    Ok(count)
+}
+
+fn load_driver() -> Result<()> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    if unsafe { sys::is_culib_present() } {
+        return Ok(());
     }
+    // SAFETY: as above.
+    let failure = unsafe { libloading::Library::new(DRIVER) }.err();
+    let why = failure.as_ref().and_then(Error::source).map(ToString::to_string).unwrap_or_default();
+    // The loader gives a file that it has found by its whole path.
+    Err(match why.starts_with(DRIVER) {
+        true => BackendError::NoDriver,
+        false => {
+            BackendError::Cuda(format!("the CUDA driver is installed and does not load: {why}"))
+        }
+    })
+}
+
+/// The CUDA version that the driver supports, as in 12,080 for 12.8.
+pub fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the pointer outlives the call.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    Ok(version)
 }
 
 impl Card {
@@ -80,7 +108,7 @@ impl Card {
         let architecture = 10 * major + minor;
         if architecture < LEAST_ARCHITECTURE {
             return Err(BackendError::Cuda(format!(
-                "{name} is sm_{architecture}, and the CUDA kernels need sm_90 or later"
+                "{name} is sm_{architecture}, and the CUDA kernels need sm_80 or later"
             )));
         }
         let multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
@@ -107,8 +135,17 @@ impl Card {
         Ok(result::mem_get_info()?.0)
     }
 
+    pub fn total_bytes(&self) -> Result<usize> {
+        // SAFETY: the driver named this device.
+        Ok(unsafe { device::total_mem(self.device) }?)
+    }
+
     pub fn has_gpudirect(&self) -> Result<bool> {
         Ok(attribute(self.device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? != 0)
+    }
+
+    pub fn has_dma_buf(&self) -> Result<bool> {
+        Ok(attribute(self.device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0)
     }
 
     /// Makes a network card's finished writes visible to kernels, unless they always are.
@@ -129,10 +166,13 @@ impl Card {
     /// From the clocks that the driver reports, if it has any and the architecture is known.
     pub fn peak(&self) -> Option<Peak> {
         let of = |which| attribute(self.device, which).ok().filter(|&n| n > 0).map(f64::from);
-        let bf16_flop_per_clock = match self.architecture / 10 {
-            9 => 4096.0,
-            10 => 8192.0,
-            12 => 1024.0,
+        let bf16_flop_per_clock = match self.architecture {
+            80 => 2048.0,
+            90 => 4096.0,
+            100..110 => 8192.0,
+            // With f32 sums, a GeForce card has half the rate of its professional twin.
+            86 | 89 | 120 if self.name.contains("GeForce") => 512.0,
+            86 | 89 | 120 => 1024.0,
             _ => return None,
         };
         let transfers = 2e3 * of(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;

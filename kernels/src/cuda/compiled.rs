@@ -8,8 +8,8 @@ const BF16_MMA: &str = "HMMA.16816.F32.BF16";
 
 /// Each with the opcodes that all its kernels must have, and its dynamic shared memory.
 fn modules() -> Vec<(Module, Vec<&'static str>, usize)> {
-    let plain =
-        [Module::Cache, Module::Checksum, Module::Pointwise, Module::Sample, Module::Streams];
+    use Module::{Cache, Ceilings, Checksum, Pointwise, Randomize, Sample, Streams};
+    let plain = [Cache, Ceilings, Checksum, Pointwise, Randomize, Sample, Streams];
     let mut all = Vec::from(plain.map(|module| (module, vec![], 0)));
     all.push((Module::Experts, vec![], 8 * (256 + 8 + 8)));
     all.push((Module::Index { key_width: 128 }, vec![BF16_MMA], index_shared_bytes(64, 128)));
@@ -94,4 +94,16 @@ fn for_sm_120a_nothing_spills_all_fits_and_the_tensor_cores_multiply() {
 #[ignore = "needs NVRTC and cuobjdump: run it with `make test-cuda`"]
 fn and_so_it_is_for_sm_90_without_the_block_scaled_kernels() {
     check(90);
+}
+
+#[test]
+#[ignore = "needs NVRTC and cuobjdump: run it with `make test-cuda`"]
+fn and_for_sm_89_which_has_no_plain_bf16_product() {
+    check(89);
+}
+
+#[test]
+#[ignore = "needs NVRTC and cuobjdump: run it with `make test-cuda`"]
+fn and_for_sm_80_which_has_no_fp8_conversion_either() {
+    check(80);
 }

@@ -21,6 +21,7 @@ pub struct Compiler {
     architecture: u32,
     /// As `major.minor`.
     pub version: String,
+    major: i32,
     cache: PathBuf,
 }
 
@@ -41,7 +42,19 @@ impl Compiler {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the pointers outlive the call.
         unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
-        Ok(Self { architecture, version: format!("{major}.{minor}"), cache })
+        Ok(Self { architecture, version: format!("{major}.{minor}"), major, cache })
+    }
+
+    /// A driver loads no code from a later major version of CUDA than its own.
+    pub fn check_driver(&self, driver_version: i32) -> Result<()> {
+        let (own, drivers) = (self.major, driver_version / 1000);
+        if own <= drivers {
+            return Ok(());
+        }
+        Err(BackendError::Cuda(format!(
+            "NVRTC is of CUDA {own}, and the driver only of CUDA {drivers}; upgrade the driver, \
+             or put NVRTC {drivers} first on the library path, as libnvrtc.so"
+        )))
     }
 
     /// A cached file is the hash of its cubin and then the cubin. One that is damaged is made again.

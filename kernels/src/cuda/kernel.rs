@@ -4,6 +4,7 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
     ffi::{CString, c_void},
+    ptr::null_mut,
     sync::Arc,
 };
 
@@ -30,7 +31,7 @@ pub struct Grid {
 }
 
 pub struct Kernel {
-    name: &'static str,
+    pub name: &'static str,
     function: sys::CUfunction,
     /// As the compiled kernel has them.
     pub argument_bytes: Vec<usize>,
@@ -41,7 +42,8 @@ pub struct Kernels {
     card: Arc<Card>,
     compiler: Arc<Compiler>,
     modules: HashMap<Module, sys::CUmodule>,
-    kernels: HashMap<(Module, &'static str), Arc<Kernel>>,
+    /// Each with the most dynamic shared memory that it may be launched with.
+    kernels: HashMap<(Module, &'static str), (Arc<Kernel>, usize)>,
 }
 
 // SAFETY: the driver lets any thread use a module or a function.
@@ -68,10 +70,27 @@ impl Kernels {
         Self { card, compiler, modules: HashMap::new(), kernels: HashMap::new() }
     }
 
-    pub fn get(&mut self, module: Module, name: &'static str) -> Result<Arc<Kernel>> {
-        if let Some(kernel) = self.kernels.get(&(module, name)) {
-            return Ok(kernel.clone());
+    /// The kernel, ready to be launched with `shared_bytes` of dynamic shared memory.
+    pub fn get(
+        &mut self,
+        module: Module,
+        name: &'static str,
+        shared_bytes: usize,
+    ) -> Result<Arc<Kernel>> {
+        let kernel = match self.kernels.get(&(module, name)) {
+            Some((kernel, allowed)) if shared_bytes <= *allowed => return Ok(kernel.clone()),
+            Some((kernel, _)) => kernel.clone(),
+            None => Arc::new(self.load(module, name)?),
+        };
+        if shared_bytes > DEFAULT_SHARED_BYTES {
+            self.card.bind().and_then(|()| kernel.allow_shared_bytes(shared_bytes))?;
         }
+        self.kernels
+            .insert((module, name), (kernel.clone(), shared_bytes.max(DEFAULT_SHARED_BYTES)));
+        Ok(kernel)
+    }
+
+    fn load(&mut self, module: Module, name: &'static str) -> Result<Kernel> {
         self.card.bind()?;
         let loaded = match self.modules.entry(module) {
             Entry::Occupied(loaded) => *loaded.get(),
@@ -92,48 +111,70 @@ impl Kernels {
                 unsafe { sys::cuFuncGetParamInfo(function, index, &mut offset, &mut bytes) };
             known.result().ok().map(|()| bytes)
         };
-        let kernel = Arc::new(Kernel {
-            name,
-            function,
-            argument_bytes: (0..).map_while(bytes_of).collect(),
-        });
-        Ok(self.kernels.entry((module, name)).or_insert(kernel).clone())
+        Ok(Kernel { name, function, argument_bytes: (0..).map_while(bytes_of).collect() })
     }
 }
 
 impl Kernel {
-    /// Each argument begins at a word of its own.
-    pub fn launch(&self, grid: Grid, mut words: &[u64], stream: &Stream) -> Result<()> {
-        let Grid { blocks, threads, shared_bytes } = grid;
-        let refused = |why: String| BackendError::Cuda(format!("kernel {} {why}", self.name));
-        if shared_bytes > MOST_SHARED_BYTES {
-            return Err(refused(format!(
-                "would need {shared_bytes} bytes of shared memory at this model's sizes"
+    fn allow_shared_bytes(&self, bytes: usize) -> Result<()> {
+        if bytes > MOST_SHARED_BYTES {
+            return Err(BackendError::Cuda(format!(
+                "kernel {} would need {bytes} bytes of shared memory at this model's sizes",
+                self.name
             )));
         }
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is live.
+        Ok(unsafe { result::function::set_function_attribute(self.function, limit, bytes as i32) }?)
+    }
+
+    /// Each argument begins at a word of its own.
+    pub fn launch(&self, grid: Grid, words: &[u64], stream: &Stream) -> Result<()> {
+        self.launch_with(&mut [], grid, words, stream)
+    }
+
+    /// As [`launch`](Self::launch), but it may start before the kernel before it has ended.
+    pub fn launch_dependent(&self, grid: Grid, words: &[u64], stream: &Stream) -> Result<()> {
+        let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        value.programmaticStreamSerializationAllowed = 1;
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let attribute = sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        self.launch_with(&mut [attribute], grid, words, stream)
+    }
+
+    fn launch_with(
+        &self,
+        attributes: &mut [sys::CUlaunchAttribute],
+        grid: Grid,
+        mut words: &[u64],
+        stream: &Stream,
+    ) -> Result<()> {
         let mut arguments = SmallVec::<[*mut c_void; 16]>::new();
         for bytes in &self.argument_bytes {
             let (own, rest) = words.split_at(bytes.div_ceil(8));
             arguments.push(own.as_ptr().cast_mut().cast());
             words = rest;
         }
-        let (handle, blocks) = (stream.bind()?, blocks.map(|count| count as u32).into());
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks[0] as u32,
+            gridDimY: grid.blocks[1] as u32,
+            gridDimZ: grid.blocks[2] as u32,
+            blockDimX: grid.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes as u32,
+            hStream: stream.bind()?,
+            attrs: if attributes.is_empty() { null_mut() } else { attributes.as_mut_ptr() },
+            numAttrs: attributes.len() as u32,
+        };
         // SAFETY: there is an argument of the right size for each parameter, and the driver only
         // reads them. What a kernel does with its addresses cannot touch the host's memory.
         let launched = unsafe {
-            if shared_bytes > DEFAULT_SHARED_BYTES {
-                let limit =
-                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                result::function::set_function_attribute(
-                    self.function,
-                    limit,
-                    shared_bytes as i32,
-                )?;
-            }
-            let (threads, shared) = ((threads as u32, 1, 1), shared_bytes as u32);
-            result::launch_kernel(self.function, blocks, threads, shared, handle, &mut arguments)
+            sys::cuLaunchKernelEx(&config, self.function, arguments.as_mut_ptr(), null_mut())
         };
-        launched.map_err(|error| refused(format!("did not start: {:?}", error.0)))
+        launched.result().map_err(|error| {
+            BackendError::Cuda(format!("kernel {} did not start: {:?}", self.name, error.0))
+        })
     }
 }
 

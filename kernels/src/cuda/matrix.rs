@@ -1,22 +1,27 @@
 //! Packs weights as `cuda/weights.cuh` says, and puts them on a card.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread};
 
 use super::{
     arguments::{self, Format},
     card::Result,
+    kernel::Grid,
+    module::Module,
+    queue::Queue,
     stream::{Buffer, Stream},
 };
-use crate::{Encoding, Weights, weights::is_e4m3_nan};
+use crate::{Encoding, Weights, noise::Noise, profile::MatrixSize, weights::is_e4m3_nan};
 
 const TILE: usize = 16;
 const STEP: usize = 64;
 const RUN: usize = 8;
+/// Fewer steps than this are not worth a thread.
+const STEPS_PER_THREAD: usize = 256;
 
 pub struct Matrix {
     pub(super) place: arguments::Matrix,
     pub(super) format: Format,
-    _memory: Buffer,
+    memory: Buffer,
 }
 
 pub struct Stack {
@@ -47,35 +52,48 @@ impl Format {
         [32, 16, 8, 4, 4][self as usize]
     }
 
+    fn code_bytes_per_step(self) -> usize {
+        TILE * STEP * self.bits() / 8
+    }
+
     fn scale_bytes_per_step(self) -> usize {
         [0, 0, 4, 2 * TILE, 4 * TILE][self as usize]
     }
 }
 
 impl Matrix {
-    pub(super) fn new(weights: &Weights<'_>, stream: &Arc<Stream>) -> Result<Self> {
-        let (format, outputs, inputs) = (Format::of(weights), weights.outputs(), weights.inputs());
-        let (steps, step_bytes) =
-            (outputs.div_ceil(TILE) * inputs.div_ceil(STEP), TILE * STEP * format.bits() / 8);
-        let mut bytes = vec![0u8; steps * (step_bytes + format.scale_bytes_per_step())];
-        let (codes, scales) = bytes.split_at_mut(steps * step_bytes);
-        for (step, codes) in codes.chunks_mut(step_bytes).enumerate() {
-            let corner = [step / inputs.div_ceil(STEP) * TILE, step % inputs.div_ceil(STEP) * STEP];
-            pack_codes(weights, format, corner, codes);
-            let each = format.scale_bytes_per_step();
-            pack_scales(weights, format, corner, codes, &mut scales[step * each..][..each]);
-        }
-        let memory = stream.upload(&bytes)?;
-        let place = arguments::Matrix {
+    /// Stored weights are packed on as many as `threads`, and random ones are made on the card.
+    pub(super) fn new(weights: &Weights<'_>, queue: &mut Queue, threads: usize) -> Result<Self> {
+        let format = Format::of(weights);
+        let steps = weights.outputs().div_ceil(TILE) * weights.inputs().div_ceil(STEP);
+        let code_bytes = steps * format.code_bytes_per_step();
+        let memory = queue.stream.allocate(code_bytes + steps * format.scale_bytes_per_step())?;
+        let mut place = arguments::Matrix {
             codes: memory.start,
-            scales: memory.start + steps * step_bytes,
-            outputs: outputs as u32,
-            inputs: inputs as u32,
-            overall: if format == Format::NvFp4 { weights.overall_scale() } else { 1.0 },
+            scales: memory.start + code_bytes,
+            outputs: weights.outputs() as u32,
+            inputs: weights.inputs() as u32,
+            overall: 1.0,
             format: format as u16,
             twice: weights.decides.into(),
         };
-        Ok(Self { place, format, _memory: memory })
+        if queue.stream.is_surveying() {
+            return Ok(Self { place, format, memory });
+        }
+        if format == Format::NvFp4 {
+            place.overall = weights.overall_scale();
+        }
+        match weights.noise {
+            Some(noise) if format != Format::F32 => {
+                randomize(weights, noise, format, place, queue)?
+            }
+            _ => queue.stream.copy_in(&[(memory.start, &pack(weights, format, threads))])?,
+        }
+        Ok(Self { place, format, memory })
+    }
+
+    pub(super) fn size(&self) -> MatrixSize {
+        (self.shape(), self.memory.bytes)
     }
 
     /// Its outputs and its inputs.
@@ -97,6 +115,70 @@ impl Stack {
     pub(super) fn shape(&self) -> [usize; 2] {
         self.matrices[0].shape()
     }
+}
+
+fn randomize(
+    weights: &Weights<'_>,
+    Noise { seed, keep, base, scale_bits, .. }: Noise,
+    format: Format,
+    place: arguments::Matrix,
+    queue: &mut Queue,
+) -> Result<()> {
+    let (first_row, first_column) = weights.stored_at(0, 0);
+    let noise = arguments::Noise {
+        seed,
+        keep,
+        base,
+        scales: match format {
+            Format::Fp8 => weights.scale(0, 0).to_bits(),
+            _ => u32::from_le_bytes([scale_bits as u8; 4]),
+        },
+        first_row: first_row as u32,
+        first_column: first_column as u32,
+        transposed: weights.is_transposed().into(),
+        bits: format.bits() as u32,
+    };
+    let [outputs, inputs] = [weights.outputs(), weights.inputs()];
+    let scale_words = format.scale_bytes_per_step() / 4;
+    queue.launch(
+        Module::Randomize,
+        "randomize",
+        Grid::new([outputs.div_ceil(TILE), 1, 1], 256),
+        &[&noise, &outputs, &inputs, &place.codes, &place.scales, &scale_words],
+    );
+    queue.issue(None)
+}
+
+/// All the codes, and then all the scales.
+fn pack(weights: &Weights<'_>, format: Format, threads: usize) -> Vec<u8> {
+    let steps_per_tile = weights.inputs().div_ceil(STEP);
+    let steps = weights.outputs().div_ceil(TILE) * steps_per_tile;
+    let (code_bytes, scale_bytes) = (format.code_bytes_per_step(), format.scale_bytes_per_step());
+    let pack_steps = |first: usize, codes: &mut [u8], scales: &mut [u8]| {
+        for (nth, codes) in codes.chunks_mut(code_bytes).enumerate() {
+            let step = first + nth;
+            let corner = [step / steps_per_tile * TILE, step % steps_per_tile * STEP];
+            pack_codes(weights, format, corner, codes);
+            let scales = &mut scales[nth * scale_bytes..][..scale_bytes];
+            pack_scales(weights, format, corner, codes, scales);
+        }
+    };
+
+    let mut bytes = vec![0u8; steps * (code_bytes + scale_bytes)];
+    let (codes, mut scales) = bytes.split_at_mut(steps * code_bytes);
+    let share = steps.div_ceil(threads).max(STEPS_PER_THREAD);
+    thread::scope(|scope| {
+        for (first, codes) in (0..).step_by(share).zip(codes.chunks_mut(share * code_bytes)) {
+            let own_scales = scales.split_off_mut(..codes.len() / code_bytes * scale_bytes);
+            let own_scales = own_scales.unwrap_or_default();
+            if first + share < steps {
+                scope.spawn(move || pack_steps(first, codes, own_scales));
+            } else {
+                pack_steps(first, codes, own_scales);
+            }
+        }
+    });
+    bytes
 }
 
 fn pack_codes(
@@ -152,6 +234,26 @@ fn pack_scales(
         let (output, input) = (output + at / blocks, input + at % blocks * STEP / blocks);
         if output < weights.outputs() && input < weights.inputs() {
             *to = weights.scale_bits(output, input) as u8;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ScaleEncoding;
+
+    #[test]
+    fn any_number_of_threads_packs_the_same_bytes() {
+        for (encoding, scales) in [
+            (Encoding::Bf16, None),
+            (Encoding::Fp8, Some((ScaleEncoding::F32, [128, 128]))),
+            (Encoding::NvFp4, Some((ScaleEncoding::E4M3, [1, 16]))),
+        ] {
+            let weights = Weights::random([1000, 1008], encoding, scales, 1);
+            let [alone, shared] =
+                [1, 3].map(|threads| pack(&weights, Format::of(&weights), threads));
+            assert!(alone == shared, "{encoding}");
         }
     }
 }

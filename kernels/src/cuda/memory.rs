@@ -1,52 +1,101 @@
-//! A card's cache memory. All that is done to it outside a step goes through a stream of its own.
+//! A card's cache memory, and all that is done to it outside a step.
+//!
+//! Fills and copies within the card go on one stream, which the next step follows. Copies to and
+//! from the host and CRCs go on other streams, which their callers wait for and no step does.
 #![allow(unsafe_code)]
 
 use std::{
     ops::Range,
     ptr::NonNull,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::result;
 use parking_lot::Mutex;
 
 use super::{
     arguments::Address,
     card::{Card, Result},
+    compiler::Compiler,
+    exchange::Exchange,
     kernel::Grid,
     module::Module,
     queue::Queue,
     stream::{Stream, out_of_memory},
+    workspace::Mailbox,
 };
-use crate::{BackendError, CacheMemory, HostMemory};
+use crate::{BackendError, CacheMemory};
+
+/// So many threads can copy or check at once, so that sealing a page need not wait for a room.
+const LANES: usize = 4;
+const CHECKSUMS_AT_ONCE: usize = 4096;
 
 pub struct CardMemory {
     pub start: Address,
     bytes: usize,
-    pub copies: Arc<Stream>,
-    checks: Mutex<Queue>,
+    edits: Arc<Stream>,
+    /// Whether `edits` has been given anything since a step last followed it.
+    is_edited: AtomicBool,
+    lanes: Vec<Mutex<Lane>>,
     failure: OnceLock<String>,
 }
 
-/// Keeps host memory where the cards can copy to and from it directly.
-pub struct Pinned {
-    memory: Arc<HostMemory>,
-    card: Arc<Card>,
+struct Lane {
+    queue: Queue,
+    ranges: Mailbox,
+    checksums: Mailbox,
+}
+
+impl Lane {
+    /// It allocates and loads all that it will ever need.
+    fn new(card: Arc<Card>, compiler: Arc<Compiler>) -> Result<Self> {
+        let mut queue = Queue::new(card, compiler, Exchange::LoopedBack { ranks: 1 })?;
+        queue.kernels.get(Module::Checksum, "checksum", 0)?;
+        let [mut ranges, mut checksums] = [(); 2].map(|()| Mailbox::new(&queue.stream));
+        ranges.reserve(CHECKSUMS_AT_ONCE * size_of::<[u64; 2]>())?;
+        checksums.reserve(CHECKSUMS_AT_ONCE * size_of::<u32>())?;
+        Ok(Self { queue, ranges, checksums })
+    }
+
+    fn find_checksums(&mut self, memory: Address, ranges: &[[u64; 2]]) -> Result<&[u32]> {
+        let list = self.ranges.send(&[bytemuck::cast_slice(ranges)])?;
+        let found = self.checksums.reserve(0)?;
+        let grid = Grid::new([ranges.len(), 1, 1], 256);
+        self.queue.launch(Module::Checksum, "checksum", grid, &[&memory, &list, &found]);
+        self.queue.issue(None)?;
+        self.checksums.fetch(4 * ranges.len())?;
+        self.queue.wait()?;
+        Ok(self.checksums.fetched(ranges.len()))
+    }
 }
 
 impl CardMemory {
-    pub fn new(bytes: usize, checks: Queue) -> Result<Self> {
-        let copies = checks.stream.clone();
-        copies.bind()?;
+    pub fn new(bytes: usize, card: &Arc<Card>, compiler: &Arc<Compiler>) -> Result<Self> {
+        let lane = |_| Lane::new(card.clone(), compiler.clone()).map(Mutex::new);
+        let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
+        let edits = Stream::new(card.clone())?;
         // SAFETY: nothing reads the memory as a Rust value. UCX would take memory that is ordered
         // by a stream for managed memory, so this is the plain kind.
         let start = unsafe { result::malloc_sync(bytes.max(1)) };
         let start = Address(start.map_err(|error| out_of_memory(error, bytes))?);
-        Ok(Self { start, bytes, copies, checks: checks.into(), failure: OnceLock::new() })
+        Ok(Self { start, bytes, edits, is_edited: false.into(), lanes, failure: OnceLock::new() })
     }
 
-    /// Fails if anything that was done to the memory has.
-    pub fn check(&self) -> Result<()> {
+    /// Puts what `steps` is given from now on after the edits so far. It fails if anything that
+    /// was done to the memory has.
+    pub fn precede(&self, steps: &Stream) -> Result<()> {
+        self.check()?;
+        if self.is_edited.swap(false, Ordering::AcqRel) {
+            steps.follow(&self.edits)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(BackendError::Cuda(failure.clone())))
     }
 
@@ -59,35 +108,38 @@ impl CardMemory {
         self.start + offset
     }
 
-    fn find_checksums(&self, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
-        self.check()?;
-        let stretch = |range: &Range<usize>| {
-            self.locate(range.start, range.len());
-            [range.start as u64, range.end as u64]
-        };
-        let (stretches, queue) =
-            (Vec::from_iter(ranges.iter().map(stretch)), &mut *self.checks.lock());
-        let [list, found] = queue.scratch([size_of_val(&stretches[..]), 4 * ranges.len()]);
-        queue.issue(None)?;
-        self.copies.copy_in(&[(list, bytemuck::cast_slice(&stretches))])?;
-        queue.launch(
-            Module::Checksum,
-            "checksum",
-            Grid::new([ranges.len(), 1, 1], 256),
-            &[&self.start, &list, &found],
-        );
-        queue.issue(None)?;
-        self.copies.download(found, ranges.len())
+    fn edit(&self, started: Result<()>) {
+        self.note(started);
+        self.is_edited.store(true, Ordering::Release);
+    }
+
+    /// Runs `work` on a lane that comes after the edits so far.
+    fn on_a_lane<T: Default>(&self, work: impl FnOnce(&mut Lane) -> Result<T>) -> T {
+        let free = self.lanes.iter().find_map(Mutex::try_lock);
+        let mut lane = free.unwrap_or_else(|| self.lanes[LANES - 1].lock());
+        let followed = self.check().and_then(|()| lane.queue.stream.follow(&self.edits));
+        self.note(followed.and_then(|()| work(&mut lane)))
     }
 }
 
 impl CacheMemory for CardMemory {
     fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
-        self.note(self.find_checksums(ranges))
+        let ends = |range: &Range<usize>| {
+            self.locate(range.start, range.len());
+            [range.start as u64, range.end as u64]
+        };
+        let ranges = Vec::from_iter(ranges.iter().map(ends));
+        self.on_a_lane(|lane| {
+            let mut checksums = Vec::with_capacity(ranges.len());
+            for some in ranges.chunks(CHECKSUMS_AT_ONCE) {
+                checksums.extend(lane.find_checksums(self.start, some)?);
+            }
+            Ok(checksums)
+        })
     }
 
     fn fill(&self, range: Range<usize>, byte: u8) {
-        self.note(self.copies.fill(self.locate(range.start, range.len()), range.len(), byte));
+        self.edit(self.edits.fill(self.locate(range.start, range.len()), range.len(), byte));
     }
 
     /// A card's memory stays its pool's.
@@ -96,21 +148,21 @@ impl CacheMemory for CardMemory {
     fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
         let copies =
             copies.iter_mut().map(|(offset, to)| (self.locate(*offset, to.len()), &mut **to));
-        self.note(self.copies.copy_out(copies));
+        self.on_a_lane(|lane| lane.queue.stream.copy_out(copies));
     }
 
     fn copy_in(&self, copies: &[(usize, &[u8])]) {
         let copies = copies.iter().map(|&(offset, from)| (self.locate(offset, from.len()), from));
-        self.note(self.copies.copy_in(&Vec::from_iter(copies)));
+        self.on_a_lane(|lane| lane.queue.stream.copy_in(&Vec::from_iter(copies)));
     }
 
     fn copy_within(&self, from: Range<usize>, to: usize) {
         let [source, target] = [from.start, to].map(|offset| self.locate(offset, from.len()));
-        self.note(self.copies.copy(source, target, from.len()));
+        self.edit(self.edits.copy(source, target, from.len()));
     }
 
     fn acquire(&self) {
-        self.note(self.copies.card.flush_remote_writes());
+        self.note(self.edits.card.flush_remote_writes());
     }
 
     fn device_address(&self) -> Option<NonNull<u8>> {
@@ -120,29 +172,9 @@ impl CacheMemory for CardMemory {
 
 impl Drop for CardMemory {
     fn drop(&mut self) {
-        if self.copies.wait().is_ok() {
+        if self.edits.wait().is_ok() {
             // SAFETY: it is freed once, and the driver waits for the kernels that use it.
             let _ = unsafe { result::free_sync(self.start.0) };
-        }
-    }
-}
-
-impl Pinned {
-    pub(super) fn new(memory: Arc<HostMemory>, card: Arc<Card>) -> Result<Self> {
-        card.bind()?;
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
-        // SAFETY: the memory is live and is this long, and this keeps it until it is unregistered.
-        unsafe { sys::cuMemHostRegister_v2(memory.start().cast(), memory.len(), flags) }
-            .result()?;
-        Ok(Self { memory, card })
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if self.card.bind().is_ok() {
-            // SAFETY: it was registered, and every copy has been waited for.
-            let _ = unsafe { sys::cuMemHostUnregister(self.memory.start().cast()) };
         }
     }
 }

@@ -5,120 +5,161 @@
 mod arguments;
 mod attention;
 mod backend;
+mod bucket;
 mod card;
+mod cards;
+mod ceilings;
 #[cfg(test)]
 mod compiled;
 mod compiler;
+mod exchange;
+mod graph;
+mod group;
 mod kernel;
+mod machine_code;
 mod matrix;
 mod memory;
 mod module;
 mod nccl;
+mod pinned;
 mod products;
 mod queue;
+mod record;
 mod sample;
 mod step;
 mod stream;
 mod streams;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod timer;
+mod workspace;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{sync::Arc, thread};
 
-pub use self::card::count_cards;
 use self::{
     arguments::{Address, Argument},
     card::{Card, Result},
     compiler::Compiler,
+    exchange::Exchange,
+    group::GroupRank,
     kernel::Grid,
-    memory::{CardMemory, Pinned},
+    memory::CardMemory,
     module::Module,
-    nccl::Communicator,
+    pinned::Pinned,
     queue::Queue,
     step::Step,
+    workspace::Mailbox,
 };
-use crate::{BackendError, HostMemory, Peak};
+pub use self::{
+    bucket::Bucket,
+    card::count_cards,
+    cards::Cards,
+    machine_code::{CompiledProduct, compile_products},
+    survey::Footprint,
+};
+use crate::{BackendError, Batch, HostMemory, Peak};
 
-/// The cards of one worker, and how it uses them.
-#[derive(Clone, Debug)]
-pub struct Cards {
-    /// One for each rank, as the driver numbers them.
-    pub ordinals: Vec<u16>,
-    /// Whether activations are rounded to FP8 or FP4, for sm_120's block-scaled MMA.
-    pub block_scaled: bool,
-    /// Where compiled kernels are kept.
-    pub kernel_cache: PathBuf,
-}
+/// The first gather is large enough for NCCL to set up what large ones use.
+const FIRST_GATHER_BYTES: usize = 256 << 10;
 
 pub struct Cuda {
+    /// It comes first, so that it has been waited for when the rest is dropped.
     queue: Queue,
     compiler: Arc<Compiler>,
     step: Step,
+    /// What the sampler is given, and what it gives back.
+    draws: Mailbox,
+    drawn: Mailbox,
     cache: Option<Arc<CardMemory>>,
     staging: Option<Pinned>,
     block_scaled: bool,
-}
-
-impl Cards {
-    /// Of the card that has least.
-    pub fn free_bytes(&self) -> Result<usize> {
-        self.open()?.iter().try_fold(usize::MAX, |least, card| Ok(least.min(card.free_bytes()?)))
-    }
-
-    /// Whether a network card can write the first card's memory.
-    pub fn have_gpudirect(&self) -> Result<bool> {
-        self.open()?[0].has_gpudirect()
-    }
-
-    fn open(&self) -> Result<Vec<Arc<Card>>> {
-        let cards: Vec<_> = self.ordinals.iter().copied().map(Card::open).collect::<Result<_>>()?;
-        let refuse = |why: String| Err(BackendError::Cuda(why));
-        let Some(Card { name, architecture, .. }) = cards.first().map(|card| &**card) else {
-            return refuse("no card is named".into());
-        };
-        // Each rank computes its own copy of the cache, and the copies must agree.
-        if cards.iter().any(|card| card.architecture != *architecture) {
-            return refuse("the cards of one worker must have one architecture".into());
-        }
-        if (1..cards.len()).any(|at| self.ordinals[..at].contains(&self.ordinals[at])) {
-            return refuse("each rank of a worker needs a card of its own".into());
-        }
-        if self.block_scaled && architecture / 10 != 12 {
-            return refuse(format!(
-                "--block-scaled-mma needs sm_120, and {name} is sm_{architecture}"
-            ));
-        }
-        Ok(cards)
-    }
+    packing_threads: usize,
+    /// The step's batch, while kernels are being timed.
+    profiled_batch: Batch,
 }
 
 impl Cuda {
-    /// A backend on each card. They sum with each other.
+    /// A backend on each card. They sum with each other, and have already exchanged some bytes.
     pub fn ranks(cards: &Cards) -> Result<Vec<Self>> {
         let opened = cards.open()?;
         let compiler = Arc::new(Compiler::new(opened[0].architecture, cards.kernel_cache.clone())?);
-        let communicators = if opened.len() > 1 { Communicator::among(&opened)? } else { vec![] };
-        let mut communicators = communicators.into_iter();
-        let rank = |card| {
-            let mut queue = Queue::new(card, compiler.clone())?;
-            queue.communicator = communicators.next();
-            let (step, block_scaled) = (Step::new(&queue.stream)?, cards.block_scaled);
-            Ok(Self {
-                queue,
-                compiler: compiler.clone(),
-                step,
-                cache: None,
-                staging: None,
-                block_scaled,
-            })
+        compiler.check_driver(card::driver_version()?)?;
+        if let [card] = &opened[..] {
+            let alone = Exchange::LoopedBack { ranks: 1 };
+            return Ok(vec![Self::new(card.clone(), compiler, alone, cards)?]);
+        }
+        let ordinals = opened.iter().map(|card| card.ordinal).collect();
+        let group = GroupRank::among(ordinals, cards.gather_deadline)?;
+        let rank = |(card, own)| Self::new(card, compiler.clone(), Exchange::Nccl(own), cards);
+        let mut ranks = opened.into_iter().zip(group).map(rank).collect::<Result<Vec<_>>>()?;
+        Self::on_each(&mut ranks, |_, cuda| cuda.first_gather())?;
+        Ok(ranks)
+    }
+
+    fn new(
+        card: Arc<Card>,
+        compiler: Arc<Compiler>,
+        with: Exchange,
+        cards: &Cards,
+    ) -> Result<Self> {
+        let queue = Queue::new(card, compiler.clone(), with)?;
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        Ok(Self {
+            compiler,
+            step: Step::new(&queue.stream),
+            draws: Mailbox::new(&queue.stream),
+            drawn: Mailbox::new(&queue.stream),
+            queue,
+            cache: None,
+            staging: None,
+            block_scaled: cards.block_scaled,
+            packing_threads: cores.div_ceil(cards.ordinals.len()),
+            profiled_batch: Batch::default(),
+        })
+    }
+
+    /// Runs `work` on every rank at once. If it fails on one, the others' gathers end too.
+    pub(crate) fn on_each(
+        ranks: &mut [Self],
+        work: impl Fn(usize, &mut Self) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let run = |rank: usize, cuda: &mut Self| {
+            let result = work(rank, cuda);
+            cuda.queue.exchange.share(result)
         };
-        opened.into_iter().map(rank).collect()
+        thread::scope(|scope| {
+            let start = |(rank, cuda)| scope.spawn(move || run(rank, cuda));
+            let threads = Vec::from_iter(ranks.iter_mut().enumerate().map(start));
+            threads
+                .into_iter()
+                .try_for_each(|own| own.join().unwrap_or(Err(BackendError::RankLost)))
+        })
+    }
+
+    /// NCCL connects the cards and takes its memory only now, and here a bad link first shows.
+    fn first_gather(&mut self) -> Result<()> {
+        let ranks = self.queue.exchange.ranks();
+        let [own, all] = self.queue.scratch([FIRST_GATHER_BYTES, ranks * FIRST_GATHER_BYTES]);
+        self.queue.gather(own, all, FIRST_GATHER_BYTES);
+        self.queue.finish()
+    }
+
+    /// Makes a lone rank do the work of one of `ranks`, with copies of its own part of each sum in
+    /// place of theirs. Its results are then good only for timing.
+    pub fn loop_back(&mut self, ranks: usize) {
+        self.queue.exchange = Exchange::LoopedBack { ranks };
     }
 
     /// Lets every card copy to and from `memory` directly, for as long as this backend lives.
     pub fn pin(&mut self, memory: Arc<HostMemory>) -> Result<()> {
         self.staging = Some(Pinned::new(memory, self.queue.stream.card.clone())?);
         Ok(())
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.queue.stream.wait()?;
+        self.queue.stream.card.free_bytes()
     }
 
     pub fn peak(&self) -> Option<Peak> {
@@ -142,11 +183,11 @@ impl Cuda {
         self.queue.launch(Module::Pointwise, name, Grid::channels(rows, width), arguments);
     }
 
-    /// Issues the step so far, after all that has been done to the cache from outside.
+    /// Issues the step so far, after the fills and copies that the cache has been given.
     fn issue(&mut self) -> Result<()> {
         if let Some(cache) = &self.cache {
-            self.queue.note(cache.check().and(self.queue.stream.follow(&cache.copies)));
+            self.queue.note(cache.precede(&self.queue.stream));
         }
-        self.queue.issue(self.step.bucket())
+        self.queue.issue(self.step.bucket)
     }
 }

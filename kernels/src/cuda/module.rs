@@ -6,10 +6,11 @@ macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
 }
 
-pub const FILES: [(&str, &str); 17] = sources!(
+pub const FILES: [(&str, &str); 19] = sources!(
     "attention.cu",
     "block_scaled.cuh",
     "cache.cu",
+    "ceilings.cu",
     "checksum.cu",
     "common.cuh",
     "embed.cu",
@@ -18,6 +19,7 @@ pub const FILES: [(&str, &str); 17] = sources!(
     "matmul.cu",
     "pointwise.cu",
     "ptx.cuh",
+    "randomize.cu",
     "ranks.cuh",
     "rows.cuh",
     "sample.cu",
@@ -26,7 +28,7 @@ pub const FILES: [(&str, &str); 17] = sources!(
     "weights.cuh"
 );
 
-/// What sm_120 lets one block have.
+/// What sm_86, sm_89 and sm_120 let one block have. The others allow more.
 pub const MOST_SHARED_BYTES: usize = 99 << 10;
 pub const MOST_LOGPROBS: usize = 128;
 pub const MOST_STREAMS: usize = 8;
@@ -41,12 +43,14 @@ pub const ATTENTION_ROWS: usize = 64;
 pub enum Module {
     Attention { key_width: usize, value_width: usize },
     Cache,
+    Ceilings,
     Checksum,
     Embed(Format),
     Experts,
     Index { key_width: usize },
     Matmul { format: Format, block_scaled: bool, tile: Tile },
     Pointwise,
+    Randomize,
     Sample,
     Streams,
 }
@@ -87,12 +91,14 @@ impl Module {
         match self {
             Self::Attention { .. } => "attention.cu",
             Self::Cache => "cache.cu",
+            Self::Ceilings => "ceilings.cu",
             Self::Checksum => "checksum.cu",
             Self::Embed(_) => "embed.cu",
             Self::Experts => "experts.cu",
             Self::Index { .. } => "index.cu",
             Self::Matmul { .. } => "matmul.cu",
             Self::Pointwise => "pointwise.cu",
+            Self::Randomize => "randomize.cu",
             Self::Sample => "sample.cu",
             Self::Streams => "streams.cu",
         }
@@ -120,7 +126,12 @@ impl Module {
                 ("TOKENS", STREAMS_TOKENS),
                 ("MOST_STREAMS", MOST_STREAMS),
             ],
-            Self::Cache | Self::Checksum | Self::Experts | Self::Pointwise => &[],
+            Self::Cache
+            | Self::Ceilings
+            | Self::Checksum
+            | Self::Experts
+            | Self::Pointwise
+            | Self::Randomize => &[],
         };
         defines.iter().map(|(name, value)| format!("-D{name}={value}U")).collect()
     }

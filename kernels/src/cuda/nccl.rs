@@ -1,21 +1,16 @@
-//! The exchange between cards. cudarc's loader does not look for `libnccl.so.2`, which is the one
-//! name that NCCL's runtime packages install, so its three functions are bound here.
+//! The part of NCCL that Baton uses. cudarc's loader does not look for `libnccl.so.2`, which is the
+//! one name that NCCL's runtime packages install, so its three functions are bound here.
 #![allow(unsafe_code)]
 
 use std::{
     ffi::{c_int, c_void},
     ptr::null_mut,
-    sync::Arc,
 };
 
 use cudarc::driver::sys::CUstream;
 use libloading::Library;
 
-use super::{
-    arguments::Address,
-    card::{Card, Result},
-    stream::Stream,
-};
+use super::{arguments::Address, card::Result, stream::Stream};
 use crate::BackendError;
 
 const UINT8: c_int = 1;
@@ -25,8 +20,8 @@ type InitAll = unsafe extern "C" fn(*mut Handle, c_int, *const c_int) -> c_int;
 type AllGather = unsafe extern "C" fn(u64, u64, usize, c_int, Handle, CUstream) -> c_int;
 type Abort = unsafe extern "C" fn(Handle) -> c_int;
 
+/// One rank's. It lives until it is aborted.
 pub struct Communicator {
-    pub ranks: usize,
     handle: Handle,
     all_gather: AllGather,
     abort: Abort,
@@ -36,11 +31,10 @@ pub struct Communicator {
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    /// One for each card, in the order of the ranks.
-    pub fn among(cards: &[Arc<Card>]) -> Result<Vec<Self>> {
+    /// One for each card, in the order of the ranks. On a faulty host this may never return.
+    pub fn among(ordinals: &[i32]) -> Result<Vec<Self>> {
         let missing = |_| BackendError::Cuda("--tp on CUDA needs NCCL (libnccl.so.2)".into());
-        let ordinals = Vec::from_iter(cards.iter().map(|card| card.ordinal));
-        let (ranks, mut handles) = (cards.len(), vec![null_mut(); cards.len()]);
+        let mut handles = vec![null_mut(); ordinals.len()];
         // SAFETY: each type is its C declaration, the library is never unloaded, and both arrays
         // have one item for each rank.
         unsafe {
@@ -48,11 +42,8 @@ impl Communicator {
             let init: InitAll = *library.get("ncclCommInitAll").map_err(missing)?;
             let all_gather = *library.get("ncclAllGather").map_err(missing)?;
             let abort = *library.get("ncclCommAbort").map_err(missing)?;
-            check(init(handles.as_mut_ptr(), ranks as c_int, ordinals.as_ptr()))?;
-            Ok(handles
-                .into_iter()
-                .map(|handle| Self { ranks, handle, all_gather, abort })
-                .collect())
+            check(init(handles.as_mut_ptr(), ordinals.len() as c_int, ordinals.as_ptr()))?;
+            Ok(handles.into_iter().map(|handle| Self { handle, all_gather, abort }).collect())
         }
     }
 
@@ -61,11 +52,11 @@ impl Communicator {
         // SAFETY: the communicator and the stream are live, and both addresses are the card's.
         check(unsafe { (self.all_gather)(from.0, to.0, bytes, UINT8, self.handle, stream.bind()?) })
     }
-}
 
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        // SAFETY: it is live until now. Unlike destroying it, this waits for no other rank.
+    /// Ends this rank's gathers at once. It returns only when the other ranks have aborted too,
+    /// and when every graph that has captured a gather is gone.
+    pub fn abort(self) {
+        // SAFETY: it is live until now, and this takes it.
         unsafe { (self.abort)(self.handle) };
     }
 }

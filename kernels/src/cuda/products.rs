@@ -10,7 +10,7 @@ use super::{
     module::{Module, Tile},
     step::{Picks, Rows},
 };
-use crate::{Choice, Experts, Routing, Scoring};
+use crate::{Choice, Experts, Routing, Scoring, Work};
 
 const THREADS: usize = 256;
 
@@ -36,6 +36,8 @@ impl Cuda {
                     three.len(),
                 ];
                 let ([first, second, third], module) = (&places, module_of(three[0].0));
+                let sizes = three.iter().map(|(matrix, _)| matrix.size());
+                self.queue.describe_next(|| Work::products(sizes, self.step.tokens.min(input.len)));
                 self.queue.launch(
                     module,
                     "multiply",
@@ -51,6 +53,8 @@ impl Cuda {
             (Tile::for_rows(input.len), groups.matrices.len(), groups.shape());
         assert_eq!([count * outputs, count * inputs], [out.width, input.width]);
         let out = out.resize(input.len);
+        let sizes = groups.matrices.iter().map(Matrix::size);
+        self.queue.describe_next(|| Work::products(sizes, self.step.tokens));
         for &format in &groups.formats {
             let blocks =
                 [outputs.div_ceil(tile.outputs(format)), input.len.div_ceil(tile.tokens()), count];
@@ -142,6 +146,9 @@ impl Cuda {
             formats.sort_unstable();
             formats.dedup();
             let [(first, first_out), (last, last_out)] = [stacks[0], stacks[stacks.len() - 1]];
+            let sizes = stacks.iter().map(|(stack, _)| stack.matrices[0].size());
+            let picked = [cuda.step.tokens, picks.width];
+            cuda.queue.describe_next(|| Work::experts(sizes, [here, weights.width], picked));
             for format in formats {
                 let blocks =
                     [first.shape()[0].div_ceil(tile.outputs(format)), most_runs, stacks.len()];

@@ -12,6 +12,8 @@ use super::{
 };
 use crate::{Draw, Filter, NotFinite, Sampled};
 
+const ADJUSTMENT_WORDS: usize = 4;
+
 /// As `Draw` in `cuda/sample.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -29,58 +31,67 @@ struct Order {
 /// The chosen token and then the likeliest, each with the bits of its logprob.
 type Drawn = [[u32; 2]; 1 + MOST_LOGPROBS];
 
-impl Cuda {
-    /// The step must have been issued.
-    pub(super) fn draw(
-        &mut self,
-        logits: &Rows,
-        draws: &[Draw],
-    ) -> Result<Vec<std::result::Result<Sampled, NotFinite>>> {
-        let (vocabulary, mut words) = (logits.width, Vec::new());
-        let orders = Vec::from_iter(draws.iter().map(|draw| order(draw, vocabulary, &mut words)));
-        let (order_bytes, word_bytes) =
-            (bytemuck::cast_slice(&orders), bytemuck::cast_slice(&words));
-        let sizes = [
-            order_bytes.len(),
-            word_bytes.len(),
-            4 * draws.len() * vocabulary,
-            size_of::<Drawn>() * draws.len(),
-        ];
-        let [orders_at, words_at, work, results] = self.queue.scratch(sizes);
-        // Without its scratch, this fails before anything is copied.
-        self.queue.issue(None)?;
-        self.queue.stream.copy_in(&[(orders_at, order_bytes), (words_at, word_bytes)])?;
-        let threads = (vocabulary / 8).next_multiple_of(32).clamp(32, 512);
-        let grid = Grid { blocks: [draws.len(), 1, 1], threads, shared_bytes: 0 };
-        self.queue.launch(
-            Module::Sample,
-            "sample",
-            grid,
-            &[logits, &vocabulary, &orders_at, &words_at, &work, &results],
-        );
-        self.queue.issue(None)?;
+type Outcome = std::result::Result<Sampled, NotFinite>;
 
-        let read = |([[token, logprob], top @ ..], order): (Drawn, &Order)| {
-            let wanted = (order.logprobs != NOWHERE).then_some(order.logprobs as usize);
-            let top = top[..wanted.unwrap_or(0)]
-                .iter()
-                .map(|&[token, bits]| (token, f32::from_bits(bits)));
-            let sampled = Sampled {
-                token,
-                logprob: wanted.map(|_| f32::from_bits(logprob)),
-                top: top.collect(),
-            };
-            if (token as usize) < vocabulary { Ok(sampled) } else { Err(NotFinite) }
-        };
-        Ok(self
-            .queue
-            .stream
-            .download(results, draws.len())?
-            .into_iter()
-            .zip(&orders)
-            .map(read)
-            .collect())
+impl Cuda {
+    /// The step must have been issued. This waits for it.
+    pub(super) fn draw(&mut self, logits: &Rows, draws: &[Draw]) -> Result<Vec<Outcome>> {
+        let vocabulary = logits.width;
+        // Every draw may have a mask, and one may adjust every token. More take several launches.
+        let most_words = draws.len() * vocabulary.div_ceil(32) + ADJUSTMENT_WORDS * vocabulary;
+        self.draws.reserve(draws.len() * size_of::<Order>() + 4 * most_words)?;
+        self.drawn.reserve(draws.len() * size_of::<Drawn>())?;
+        let [work] = self.queue.scratch([4 * draws.len() * vocabulary]);
+
+        let mut outcomes = Vec::with_capacity(draws.len());
+        while outcomes.len() < draws.len() {
+            let (mut orders, mut words) = (Vec::new(), Vec::new());
+            for draw in &draws[outcomes.len()..] {
+                if !orders.is_empty() && words.len() + words_of(draw) > most_words {
+                    break;
+                }
+                orders.push(order(draw, vocabulary, &mut words));
+            }
+            let orders_at =
+                self.draws.send(&[bytemuck::cast_slice(&orders), bytemuck::cast_slice(&words)])?;
+            let words_at = orders_at + size_of_val(&orders[..]);
+            let rows = logits.start() + 4 * outcomes.len() * vocabulary;
+            let results = self.drawn.reserve(0)?;
+            let threads = (vocabulary / 8).next_multiple_of(32).clamp(32, 512);
+            self.queue.launch(
+                Module::Sample,
+                "sample",
+                Grid { blocks: [orders.len(), 1, 1], threads, shared_bytes: 0 },
+                &[&rows, &vocabulary, &orders_at, &words_at, &work, &results],
+            );
+            self.queue.issue(None)?;
+            if self.queue.stream.is_surveying() {
+                break;
+            }
+            self.drawn.fetch(orders.len() * size_of::<Drawn>())?;
+            self.queue.wait()?;
+            let drawn = self.drawn.fetched::<Drawn>(orders.len()).iter().zip(&orders);
+            outcomes.extend(drawn.map(|(drawn, order)| outcome(drawn, order, vocabulary)));
+        }
+        Ok(outcomes)
     }
+}
+
+fn outcome([[token, logprob], top @ ..]: &Drawn, order: &Order, vocabulary: usize) -> Outcome {
+    if *token as usize >= vocabulary {
+        return Err(NotFinite);
+    }
+    let wanted = (order.logprobs != NOWHERE).then_some(order.logprobs as usize);
+    let top = top[..wanted.unwrap_or(0)].iter().map(|&[token, bits]| (token, f32::from_bits(bits)));
+    Ok(Sampled {
+        token: *token,
+        logprob: wanted.map(|_| f32::from_bits(*logprob)),
+        top: top.collect(),
+    })
+}
+
+fn words_of(draw: &Draw) -> usize {
+    ADJUSTMENT_WORDS * draw.adjustments.len() + draw.allowed.as_deref().unwrap_or_default().len()
 }
 
 fn order(draw: &Draw, vocabulary: usize, words: &mut Vec<u32>) -> Order {

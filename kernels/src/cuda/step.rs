@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use super::{
     arguments::{self, Address, Argument, Token},
+    bucket::Bucket,
     card::Result,
-    queue::Bucket,
     stream::{Buffer, Stream},
+    workspace::Mailbox,
 };
 use crate::Batch;
-
-/// Short sequences all share one graph.
-const LEAST_CONTEXT: usize = 1024;
 
 /// Activations, one f32 row for each token.
 pub struct Rows {
@@ -34,32 +32,35 @@ pub struct Step {
     pub tokens: usize,
     /// No sequence is longer.
     pub context: usize,
-    /// Every token wants logits, as do those of replies and their guesses.
-    is_decode: bool,
-    memory: Buffer,
+    /// It has one if every token wants logits, as do those of replies and their guesses.
+    pub bucket: Option<Bucket>,
+    pub inputs: Mailbox,
     words: Vec<u32>,
 }
 
-/// The rows of the graph that a decode step of so many tokens runs as.
-pub fn bucket_for(tokens: usize) -> usize {
-    if tokens <= 8 { tokens.next_power_of_two() } else { tokens.next_multiple_of(8) }
-}
-
 impl Step {
-    pub fn new(stream: &Arc<Stream>) -> Result<Self> {
-        let (place, outputs, words) = Default::default();
-        let memory = stream.allocate(0)?;
-        Ok(Self { place, outputs, rows: 0, tokens: 0, context: 0, is_decode: false, memory, words })
+    pub fn new(stream: &Arc<Stream>) -> Self {
+        Self {
+            place: Default::default(),
+            outputs: Default::default(),
+            rows: 0,
+            tokens: 0,
+            context: 0,
+            bucket: None,
+            inputs: Mailbox::new(stream),
+            words: Vec::new(),
+        }
     }
 
-    pub fn load(&mut self, batch: &Batch, stream: &Arc<Stream>) -> Result<()> {
+    /// The last step must have been waited for.
+    pub fn load(&mut self, batch: &Batch) -> Result<()> {
         self.tokens = batch.rows.len();
-        self.is_decode = batch.outputs.len() == self.tokens;
-        self.rows = if self.is_decode { bucket_for(self.tokens) } else { self.tokens };
-        let outputs = if self.is_decode { self.rows } else { batch.outputs.len() };
         let longest = batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0);
-        self.context =
-            if self.is_decode { longest.next_power_of_two().max(LEAST_CONTEXT) } else { longest };
+        self.bucket =
+            Bucket::of(self.tokens, longest).filter(|_| batch.outputs.len() == self.tokens);
+        self.rows = self.bucket.map_or(self.tokens, |bucket| bucket.rows);
+        self.context = self.bucket.map_or(longest, |bucket| bucket.context);
+        let outputs = self.bucket.map_or(batch.outputs.len(), |bucket| bucket.rows);
 
         let words = &mut self.words;
         words.clear();
@@ -77,18 +78,10 @@ impl Step {
         words.resize(first_output + outputs, 0);
         words.extend(&batch.pages);
 
-        if 4 * words.len() > self.memory.bytes {
-            // Graphs name this memory, so it should seldom move.
-            self.memory = stream.allocate((8 * words.len()).max(1 << 20))?;
-        }
-        let start = self.memory.start;
+        let start = self.inputs.send(&[bytemuck::cast_slice(words)])?;
         self.outputs = (start + 4 * first_output, outputs);
         self.place = arguments::Step { tokens: start, pages: start + 4 * (first_output + outputs) };
-        stream.copy_in(&[(start, bytemuck::cast_slice(words))])
-    }
-
-    pub fn bucket(&self) -> Option<Bucket> {
-        self.is_decode.then_some([self.rows, self.context])
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{
     DriverError,
-    result::{self, event, graph, stream},
+    result::{self, event, stream},
     sys,
 };
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::{
     arguments::Address,
     card::{Card, Result},
+    survey::Footprint,
 };
 use crate::BackendError;
 
@@ -23,30 +24,35 @@ pub struct Stream {
     mark: sys::CUevent,
     /// Dropped buffers, which launches that are recorded but not yet issued may still name.
     dropped: Mutex<Vec<Address>>,
+    /// While it is there, buffers are only counted in it.
+    survey: Mutex<Option<Footprint>>,
 }
 
 /// Device memory, which is freed in its stream's order.
 pub struct Buffer {
     pub start: Address,
     pub bytes: usize,
-    stream: Arc<Stream>,
+    /// `None` for one that was only counted.
+    stream: Option<Arc<Stream>>,
 }
-
-pub struct Graph(sys::CUgraphExec);
 
 // SAFETY: the driver's streams and events may be used from any thread, and from several at once.
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Sync for Stream {}
-// SAFETY: a graph may be used from any one thread.
-unsafe impl Send for Graph {}
 
 impl Stream {
     pub fn new(card: Arc<Card>) -> Result<Arc<Self>> {
         card.bind()?;
         let handle = stream::create(stream::StreamKind::NonBlocking)?;
         let mark = event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
-        Ok(Arc::new(Self { card, handle, mark, dropped: Mutex::default() }))
+        Ok(Arc::new(Self {
+            card,
+            handle,
+            mark,
+            dropped: Mutex::default(),
+            survey: Mutex::default(),
+        }))
     }
 
     /// The live handle, with its card made current.
@@ -54,16 +60,41 @@ impl Stream {
         self.card.bind().map(|()| self.handle)
     }
 
+    pub fn start_survey(&self) {
+        *self.survey.lock() = Some(Footprint::default());
+    }
+
+    pub fn is_surveying(&self) -> bool {
+        self.survey.lock().is_some()
+    }
+
+    pub fn survey_graph(&self, nodes: usize) {
+        if let Some(footprint) = &mut *self.survey.lock() {
+            footprint.add_graph(nodes);
+        }
+    }
+
+    pub fn end_survey(&self) -> Footprint {
+        self.survey.lock().take().unwrap_or_default()
+    }
+
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
+        if let Some(footprint) = &mut *self.survey.lock() {
+            footprint.add_allocation(bytes);
+            return Ok(Buffer { start: Address::default(), bytes, stream: None });
+        }
         // SAFETY: the stream is live, and nothing reads the memory as a Rust value.
         let start = unsafe { result::malloc_async(self.bind()?, bytes.max(1)) };
         let start = Address(start.map_err(|error| out_of_memory(error, bytes))?);
-        Ok(Buffer { start, bytes, stream: self.clone() })
+        Ok(Buffer { start, bytes, stream: Some(self.clone()) })
     }
 
     pub fn upload<T: Pod>(self: &Arc<Self>, values: &[T]) -> Result<Buffer> {
         let buffer = self.allocate(size_of_val(values))?;
-        self.copy_in(&[(buffer.start, bytemuck::cast_slice(values))]).map(|()| buffer)
+        if !self.is_surveying() {
+            self.copy_in(&[(buffer.start, bytemuck::cast_slice(values))])?;
+        }
+        Ok(buffer)
     }
 
     /// Copies from the host, after all that the stream has been given, and waits for it.
@@ -121,33 +152,11 @@ impl Stream {
         Ok(unsafe { stream::synchronize(self.bind()?) }?)
     }
 
-    /// Frees dropped buffers. Every launch that names one must have been issued.
-    pub fn collect(&self) -> Result<()> {
-        let handle = self.bind()?;
+    /// Every launch that names a dropped buffer must have been issued.
+    pub fn free_dropped(&self) -> Result<()> {
         // SAFETY: each address was allocated on this stream, and is freed once.
-        let free = |start: Address| unsafe { result::free_async(start.0, handle) };
-        Ok(self.dropped.lock().drain(..).try_for_each(free)?)
-    }
-
-    /// Makes a graph of what `issue` gives this stream, and runs none of it.
-    pub fn capture(&self, issue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (handle, mode) =
-            (self.bind()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
-        // SAFETY: the stream is live, the capture is ended whatever happens, and its template is
-        // destroyed once.
-        unsafe {
-            stream::begin_capture(handle, mode)?;
-            let (issued, template) = (issue(), stream::end_capture(handle));
-            let template = issued.and(Ok(template?))?;
-            let ready = graph::instantiate(template, std::mem::zeroed()).map(Graph);
-            graph::destroy(template)?;
-            Ok(ready?)
-        }
-    }
-
-    pub fn replay(&self, graph: &Graph) -> Result<()> {
-        // SAFETY: the graph and the stream are live.
-        Ok(unsafe { graph::launch(graph.0, self.bind()?) }?)
+        let free = |start: Address| Ok(unsafe { result::free_async(start.0, self.bind()?) }?);
+        self.dropped.lock().drain(..).try_for_each(free)
     }
 }
 
@@ -162,8 +171,9 @@ pub fn out_of_memory(error: DriverError, bytes: usize) -> BackendError {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if self.collect().is_ok() {
-            // SAFETY: both are live until now, and the driver lets queued work finish.
+        // A pool gives freed memory back to the card only at a wait.
+        if self.free_dropped().and_then(|()| self.wait()).is_ok() {
+            // SAFETY: both are live until now.
             let _ = unsafe { stream::destroy(self.handle).and(event::destroy(self.mark)) };
         }
     }
@@ -171,13 +181,8 @@ impl Drop for Stream {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.stream.dropped.lock().push(self.start);
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: it is live until now, and the driver lets a launch in flight finish.
-        let _ = unsafe { graph::exec_destroy(self.0) };
+        if let Some(stream) = &self.stream {
+            stream.dropped.lock().push(self.start);
+        }
     }
 }

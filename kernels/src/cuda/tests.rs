@@ -6,20 +6,26 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::{
-    Allocator, Backend, Batch, CacheDtype, Effort, Encoding, Paged, RowFormat, ScaleEncoding,
-    Scales, SelfTest, Shapes, Weights,
+    Allocator, Backend, Batch, CacheDtype, Encoding, Paged, RowFormat, ScaleEncoding, Scales,
+    SelfTest, Shapes, Weights,
 };
 
+/// Tests run at once, and no other may allocate on a card while its ranks gather.
 fn ranks(count: u16, block_scaled: bool) -> Vec<Cuda> {
+    let first = if count == 1 { 0 } else { 1 };
     let kernel_cache = std::env::current_exe().unwrap().parent().unwrap().with_file_name("kernels");
-    Cuda::ranks(&Cards { ordinals: (0..count).collect(), block_scaled, kernel_cache }).unwrap()
+    Cuda::ranks(&Cards {
+        block_scaled,
+        ..Cards::new((first..first + count).collect(), kernel_cache)
+    })
+    .unwrap()
 }
 
 fn check(shapes: Vec<Shapes>, mut ranks: Vec<Cuda>) {
     let failed = Mutex::new(Vec::new());
     let report =
         |_, found: crate::Finding| failed.lock().extend(Some(found).filter(|f| !f.passed()));
-    SelfTest { shapes, effort: Effort::Short }.on_cards(&mut ranks, &report).unwrap();
+    SelfTest::short(shapes).on_cards(&mut ranks, &report).unwrap();
     assert!(failed.lock().is_empty(), "{:#?}", failed.lock());
 }
 

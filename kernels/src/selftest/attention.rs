@@ -240,6 +240,7 @@ pub fn latent(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Ou
         scene.seen(count) + scene.seen(window_tokens),
         rig.rows(scene.tokens, heads * value_width)?,
     );
+    rig.row_width = Some(heads * value_width);
     let work = [seen * row.bytes(), 2 * seen * heads * (row.width + value_width)];
     rig.measure(work, &mut out, |b, out| b.attend_latent(&latent, out), |b, out| b.read(out))
 }
@@ -252,6 +253,7 @@ pub fn dense(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Out
     let queries = rig.operands(Encoding::Bf16, [scene.tokens, cached * group, row.width])?;
     let (seen, mut out) =
         (scene.seen(usize::MAX) * cached, rig.rows(scene.tokens, cached * group * row.width)?);
+    rig.row_width = Some(cached * group * row.width);
     let work = [2 * seen * row.bytes(), 4 * seen * group * row.width];
     rig.measure(
         work,

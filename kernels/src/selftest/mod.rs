@@ -37,10 +37,12 @@ pub struct Peak {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effort {
-    /// Small and awkward sizes, which are not timed.
+    /// Small and awkward sizes.
     Short,
-    /// Sizes like a large model's, which are timed.
+    /// Sizes like a large model's.
     Full,
+    /// The full sizes, each run again and again for its speed.
+    Timed,
 }
 
 /// How one case went.
@@ -57,6 +59,8 @@ pub struct Finding {
 pub struct SelfTest {
     pub shapes: Vec<Shapes>,
     pub effort: Effort,
+    /// Only cases with this text in their names are run.
+    pub filter: String,
 }
 
 type Outcome = Result<Vec<f32>, BackendError>;
@@ -65,6 +69,8 @@ type Outcome = Result<Vec<f32>, BackendError>;
 enum Case {
     Embed(Encoding),
     Products(Encoding, usize),
+    Deciding(Encoding, usize),
+    Random(Encoding),
     Groups(Encoding, usize),
     Experts(Encoding, usize),
     Route { by_token: bool },
@@ -104,31 +110,30 @@ impl Finding {
 }
 
 impl SelfTest {
-    /// Compares each card with the CPU, and then their sum over ranks. It replaces their caches.
+    /// Every case at its small size, as a worker runs it at its start.
+    pub fn short(shapes: Vec<Shapes>) -> Self {
+        Self { shapes, effort: Effort::Short, filter: String::new() }
+    }
+
+    /// Only the sum over ranks.
+    pub fn of_exchange() -> Self {
+        Self { filter: rows::SUM_KERNELS.into(), ..Self::short(Vec::new()) }
+    }
+
+    /// Checks the cards' sum over ranks, and then compares each with the CPU. It replaces their caches.
     pub fn on_cards(
         &self,
         ranks: &mut [Cuda],
         report: &(dyn Fn(usize, Finding) + Sync),
     ) -> Result<(), BackendError> {
         let count = ranks.len();
-        std::thread::scope(|scope| {
-            let run = |(rank, cuda): (usize, &mut Cuda)| {
-                // The others wait for this rank in the sum, so it comes before what may fail.
-                if count > 1 {
-                    report(rank, rows::check_sum(cuda, rank, count)?);
-                }
-                let rounding =
-                    if cuda.is_block_scaled() { Rounding::BlockScaled } else { Rounding::Bf16 };
-                self.compare(cuda, Cpu::new(self.threads())?, rounding, &|found| {
-                    report(rank, found)
-                })
-            };
-            let threads = Vec::from_iter(
-                ranks.iter_mut().enumerate().map(|rank| scope.spawn(move || run(rank))),
-            );
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or(Err(BackendError::RankLost)))
+        Cuda::on_each(ranks, |rank, cuda| {
+            if count > 1 && rows::SUM_KERNELS.contains(&self.filter) {
+                report(rank, rows::check_sum(cuda, rank, count)?);
+            }
+            let rounding =
+                if cuda.is_block_scaled() { Rounding::BlockScaled } else { Rounding::Bf16 };
+            self.compare(cuda, Cpu::new(self.threads())?, rounding, &|found| report(rank, found))
         })
     }
 
@@ -139,7 +144,7 @@ impl SelfTest {
 
     fn threads(&self) -> usize {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        if self.effort == Effort::Full { cores } else { 1 }
+        if self.effort == Effort::Short { 1 } else { cores }
     }
 
     fn compare(
@@ -151,13 +156,16 @@ impl SelfTest {
     ) -> Result<(), BackendError> {
         for case in self.cases() {
             let (name, tolerance) = case.describe();
+            if !name.contains(&self.filter) {
+                continue;
+            }
             let failed = |error| BackendError::SelfTest(format!("{name}: {error}"));
             let expected = case.run(&mut Rig::reference(&mut cpu, self.effort, rounding))?;
             let mut rig = Rig::tested(device, self.effort);
             let found = case.run(&mut rig).map_err(failed)?;
             report(Finding {
                 name,
-                error: error_between(&found, &expected),
+                error: error_by_rows(&found, &expected, rig.row_width),
                 tolerance,
                 speed: rig.speed,
             });
@@ -170,7 +178,7 @@ impl SelfTest {
         use attention::Form;
         let mut cases = Vec::from(rows::OPERATIONS.map(Case::Pointwise));
         cases.extend([false, true].map(|by_token| Case::Route { by_token }));
-        let tokens = if self.effort == Effort::Full { [1, 32, 1024] } else { [1, 11, 99] };
+        let tokens = if self.effort == Effort::Short { [1, 11, 99] } else { [1, 32, 1024] };
         for encoding in
             [Encoding::F32, Encoding::Bf16, Encoding::Fp8, Encoding::MxFp4, Encoding::NvFp4]
         {
@@ -179,6 +187,12 @@ impl SelfTest {
                 cases.extend(tokens.map(|tokens| case(encoding, tokens)));
             }
         }
+        for encoding in [Encoding::Bf16, Encoding::Fp8] {
+            cases.extend(tokens.map(|tokens| Case::Deciding(encoding, tokens)));
+        }
+        cases.extend(
+            [Encoding::Bf16, Encoding::Fp8, Encoding::MxFp4, Encoding::NvFp4].map(Case::Random),
+        );
         cases.extend([false, true].map(|overlaps| Case::Compress { overlaps }));
         cases.extend([Case::Preceding, Case::Streams, Case::Checksum, Case::Sample]);
         for &shapes in &self.shapes {
@@ -202,6 +216,10 @@ impl Case {
         match self {
             Self::Embed(encoding) => (format!("embed ({encoding})"), 1e-6),
             Self::Products(encoding, n) => (format!("multiply ({encoding}, {n} tokens)"), SUMMED),
+            Self::Deciding(encoding, n) => {
+                (format!("multiply ({encoding}, {n} tokens, taken twice)"), SUMMED)
+            }
+            Self::Random(encoding) => (format!("randomize ({encoding})"), EXACT),
             Self::Groups(encoding, n) => {
                 (format!("multiply_groups ({encoding}, {n} tokens)"), SUMMED)
             }
@@ -238,6 +256,8 @@ impl Case {
         match self {
             Self::Embed(encoding) => products::embed(rig, encoding),
             Self::Products(encoding, tokens) => products::products(rig, encoding, tokens),
+            Self::Deciding(encoding, tokens) => products::deciding(rig, encoding, tokens),
+            Self::Random(encoding) => products::random(rig, encoding),
             Self::Groups(encoding, tokens) => products::groups(rig, encoding, tokens),
             Self::Experts(encoding, tokens) => products::experts(rig, encoding, tokens),
             Self::Route { by_token } => products::route(rig, by_token),
@@ -252,6 +272,18 @@ impl Case {
             Self::Select(row, form) => attention::select(rig, row, form),
             Self::Sample => sampling::sample(rig),
         }
+    }
+}
+
+/// The largest error of any row, each measured against its own size. Attention needs that, since a
+/// token that averages thousands of values gives a far smaller result than one that sees a few.
+fn error_by_rows(found: &[f32], expected: &[f32], width: Option<usize>) -> f64 {
+    match width {
+        Some(width) if found.len() == expected.len() && !found.is_empty() => {
+            let rows = found.chunks(width).zip(expected.chunks(width));
+            rows.map(|(found, expected)| error_between(found, expected)).fold(0.0, f64::max)
+        }
+        _ => error_between(found, expected),
     }
 }
 
@@ -289,9 +321,19 @@ mod tests {
 
     #[test]
     fn the_processors_kernels_give_the_bits_of_the_portable_ones() {
-        let test = SelfTest { shapes: Shapes::of_real_models(), effort: Effort::Short };
+        let test = SelfTest::short(Shapes::of_real_models());
         test.on_cpu(&mut Cpu::new(2).unwrap(), &|found| assert_eq!(found.error, 0.0, "{found:?}"))
             .unwrap();
+    }
+
+    #[test]
+    fn a_large_rows_rounding_passes_and_a_small_rows_mistake_does_not() {
+        let expected = Vec::from_iter([2.0].into_iter().chain([0.01; 999]));
+        let [mut rounded, mut wrong] = [expected.clone(), expected.clone()];
+        rounded[0] += 1.0 / 256.0;
+        wrong[1] *= 1.1;
+        assert!(error_by_rows(&rounded, &expected, Some(1)) < ROUNDED);
+        assert!(error_by_rows(&wrong, &expected, Some(1)) > ROUNDED);
     }
 
     #[test]

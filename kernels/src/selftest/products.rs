@@ -3,7 +3,9 @@
 use rand::Rng;
 
 use super::{Outcome, rig::Rig};
-use crate::{Backend, BackendError, Choice, Encoding, Experts, Routing, Scoring};
+use crate::{
+    Backend, BackendError, Choice, Encoding, Experts, Routing, ScaleEncoding, Scoring, Weights,
+};
 
 fn work(encoding: Encoding, weights: usize, tokens: usize) -> [usize; 2] {
     [weights * encoding.bits() / 8, 2 * weights * tokens]
@@ -47,6 +49,43 @@ pub fn products(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usi
         |b, [first, second]| b.matmul(&input, &mut [(&large, first), (&small, second)]),
         |b, [first, second]| Ok([b.read(first)?, b.read(second)?].concat()),
     )
+}
+
+/// The reference is given activations as they are, which a product that is taken once would miss.
+pub fn deciding<B: Backend>(rig: &mut Rig<'_, B>, encoding: Encoding, tokens: usize) -> Outcome {
+    let [outputs, inputs] = rig.size([21, 192], [256, 4096]);
+    rig.begin_tokens(tokens);
+    let input = rig.noisy_rows(tokens, inputs)?;
+    let pack = |b: &mut B, weights: &Weights<'_>| b.matrix(&weights.deciding());
+    let matrix = rig.with_noisy_weights(encoding, [outputs, inputs], pack)?;
+    let mut out = rig.rows(tokens, outputs)?;
+    rig.measure(
+        work(encoding, outputs * inputs, tokens),
+        &mut out,
+        |b, out| b.matmul(&input, &mut [(&matrix, out)]),
+        |b, out| b.read(out),
+    )
+}
+
+/// Reads back a part of some dummy weights, and the transpose of another.
+pub fn random(rig: &mut Rig<'_, impl Backend>, encoding: Encoding) -> Outcome {
+    let scales = match encoding {
+        Encoding::Fp8 => Some((ScaleEncoding::F32, [128, 128])),
+        Encoding::MxFp4 => Some((ScaleEncoding::E8M0, [1, 32])),
+        Encoding::NvFp4 => Some((ScaleEncoding::E4M3, [1, 16])),
+        _ => None,
+    };
+    let all = Weights::random([256, 256], encoding, scales, 7);
+    let tokens = rig.size(8, 512);
+    rig.begin_tokens(tokens);
+    let mut results = Vec::new();
+    for part in [all.rows(128..198).columns(64..160), all.rows(64..192).columns(0..64).transposed()]
+    {
+        let (table, mut out) = (rig.matrix(&part)?, rig.rows(tokens, part.inputs())?);
+        rig.embed(&table, &mut out);
+        results.extend(rig.read(&out)?);
+    }
+    Ok(results)
 }
 
 pub fn groups(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {

@@ -16,11 +16,20 @@ pub struct Rig<'a, B> {
     /// The reference rounds what the tested device will round itself, and is not timed.
     reference: Option<Rounding>,
     pub speed: Option<[f64; 2]>,
+    /// If a case sets it, each row of so many results is compared by itself.
+    pub row_width: Option<usize>,
 }
 
 impl<'a, B: Backend> Rig<'a, B> {
     pub fn tested(device: &'a mut B, effort: Effort) -> Self {
-        Self { device, random: ChaCha8Rng::seed_from_u64(1), effort, reference: None, speed: None }
+        Self {
+            device,
+            random: ChaCha8Rng::seed_from_u64(1),
+            effort,
+            reference: None,
+            speed: None,
+            row_width: None,
+        }
     }
 
     pub fn reference(device: &'a mut B, effort: Effort, rounding: Rounding) -> Self {
@@ -89,6 +98,16 @@ impl<'a, B: Backend> Rig<'a, B> {
         encoding: Encoding,
         shape: [usize; 2],
     ) -> Result<B::Matrix, BackendError> {
+        self.with_noisy_weights(encoding, shape, B::matrix)
+    }
+
+    /// Gives `pack` the weights of [`Self::noisy_matrix`].
+    pub fn with_noisy_weights(
+        &mut self,
+        encoding: Encoding,
+        shape: [usize; 2],
+        pack: impl FnOnce(&mut B, &Weights<'_>) -> Result<B::Matrix, BackendError>,
+    ) -> Result<B::Matrix, BackendError> {
         let [outputs, inputs] = shape;
         let (gain, count) = (1.0 / (inputs as f32).sqrt(), outputs * inputs);
         let mut codes = vec![0; count * encoding.bits() / 8];
@@ -102,12 +121,10 @@ impl<'a, B: Backend> Rig<'a, B> {
             Encoding::NvFp4 => (ScaleEncoding::E4M3, [1, 16], gain / 3.0, 55.0),
             Encoding::F32 => {
                 let values = floats(&codes[..count]);
-                return self.matrix(&Weights::new(
-                    shape,
-                    encoding,
-                    bytemuck::cast_slice(&values),
-                    None,
-                ));
+                return pack(
+                    self,
+                    &Weights::new(shape, encoding, bytemuck::cast_slice(&values), None),
+                );
             }
             Encoding::F16 | Encoding::Bf16 => {
                 let values = Vec::from_iter(
@@ -115,12 +132,10 @@ impl<'a, B: Backend> Rig<'a, B> {
                         .into_iter()
                         .map(|value| bf16::from_f32(value).to_bits()),
                 );
-                return self.matrix(&Weights::new(
-                    shape,
-                    Encoding::Bf16,
-                    bytemuck::cast_slice(&values),
-                    None,
-                ));
+                return pack(
+                    self,
+                    &Weights::new(shape, Encoding::Bf16, bytemuck::cast_slice(&values), None),
+                );
             }
         };
         if encoding == Encoding::Fp8 {
@@ -132,7 +147,7 @@ impl<'a, B: Backend> Rig<'a, B> {
             Vec::from_iter((0..blocks).map(|_| middle as u8 + self.random.random_range(0..3)));
         let scales =
             Scales { encoding: scale_encoding, bytes: &bytes, block_rows, block_columns, overall };
-        self.matrix(&Weights::new(shape, encoding, &codes, Some(scales)))
+        pack(self, &Weights::new(shape, encoding, &codes, Some(scales)))
     }
 
     /// Runs `operation`, and reads its result. If the case is timed, it then repeats it, counting
@@ -146,7 +161,7 @@ impl<'a, B: Backend> Rig<'a, B> {
     ) -> Result<R, BackendError> {
         operation(self.device, state);
         let result = read(self.device, state)?;
-        if self.effort == Effort::Full && self.reference.is_none() {
+        if self.effort == Effort::Timed && self.reference.is_none() {
             let seconds = seconds_of(|times| {
                 (0..times).for_each(|_| operation(self.device, state));
                 self.device.finish()

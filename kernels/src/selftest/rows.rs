@@ -119,6 +119,8 @@ pub fn streams(rig: &mut Rig<'_, impl Backend>) -> Outcome {
     )
 }
 
+pub const SUM_KERNELS: &str = "narrow, sum_ranks";
+
 /// All the ranks must run this at once. Parts are bf16, and of sizes that make their order matter.
 pub fn check_sum(
     device: &mut impl Backend,
@@ -137,7 +139,7 @@ pub fn check_sum(
         Vec::from_iter((0..3 * width).map(|at| parts.iter().map(|part| part[at]).sum::<f32>()));
     let error = error_between(&rig.read(&rows)?, &expected);
     Ok(Finding {
-        name: format!("narrow, sum_ranks ({ranks} ranks)"),
+        name: format!("{SUM_KERNELS} ({ranks} ranks)"),
         error,
         tolerance: EXACT,
         speed: None,

@@ -56,6 +56,7 @@ fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
     let encode = |prompt| encode(router, limits, prompt, add_special_tokens != Some(false));
     let format = super::conversation::answer_format(&body["response_format"])?;
     let grammar = format.as_ref().map(AnswerFormat::grammar).transpose()?;
+    grammar.iter().try_for_each(|(_, field)| router.model.require_tokenizer(field))?;
     let asked = Asked {
         grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after: None }, field)),
         expected: Expectations::default(),

@@ -209,6 +209,7 @@ impl Limits {
         text: &str,
         encode: impl FnOnce(&str) -> Result<Vec<u32>, tokenizers::Error>,
     ) -> Result<Vec<u32>, ApiError> {
+        router.model.require_tokenizer(field)?;
         let fewest = router.model.vocabulary.fewest_tokens(text);
         if fewest > self.context {
             let tokens = format!("at least {fewest}");

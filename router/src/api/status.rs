@@ -141,8 +141,13 @@ pub async fn server_info(State(router): Shared) -> Json<Value> {
     });
     let settings =
         router.settings.effective().into_iter().map(|s| setting(&s.name, &s.value, s.source));
+    let has_dummy_weights = |member: &Arc<Member>| {
+        let status = member.health().status;
+        status.is_some_and(|own| own.fingerprint.get("load-format").is_some_and(|v| v == "dummy"))
+    };
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
+        "dummy_weights": members.iter().any(has_dummy_weights),
         "router": {"pid": std::process::id(), "settings": settings.collect::<Value>()},
         "workers": workers.collect::<Value>(),
     }))

@@ -84,6 +84,16 @@ impl Vocabulary {
         })
     }
 
+    /// For a model without a tokenizer. It reads no text, and writes each token as its id.
+    pub fn of_ids(size: &Value) -> Result<Self, Error> {
+        const EMPTY: &str = r#"{"model": {"type": "WordLevel", "vocab": {}, "unk_token": ""}}"#;
+        const LARGEST: u64 = 1 << 24;
+        let size = size.as_u64().filter(|&size| size <= LARGEST);
+        let ids = 0..size.ok_or(format!("vocab_size must be a number up to {LARGEST}"))?;
+        let piece = |id| Piece { bytes: format!(" {id}").into_bytes().into(), special: false };
+        Ok(Self { pieces: ids.map(piece).collect(), adds_space: true, ..Self::parse(EMPTY)? })
+    }
+
     /// Every marker in `text` becomes its token.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
         Ok(self.tokenizer.encode_fast(text, add_special_tokens)?.get_ids().into())

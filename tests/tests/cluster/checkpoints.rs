@@ -10,7 +10,7 @@ type Tensors = Vec<(String, &'static str, Vec<u64>)>;
 /// The headers of a DeepSeek-V4-Flash release, one layer to a shard.
 fn flash(nvfp4: bool) -> Checkpoint {
     let config: Value =
-        serde_json::from_str(include_str!("../../fixtures/dsv4-flash-config.json")).unwrap();
+        serde_json::from_str(include_str!("../../fixtures/shapes/dsv4-flash/config.json")).unwrap();
     let head = |at: &str| -> Tensors {
         let parts = [("norm.weight", "BF16", vec![4096]), ("hc_head_fn", "F32", vec![4, 16384])];
         let parts = parts

@@ -9,7 +9,7 @@ use std::{
 
 use baton_ucx_sys::*;
 
-use super::{LinkError, Reach, environment};
+use super::{Environment, LinkError, Reach, environment};
 use crate::room::Hold;
 
 /// UCX, started but with no memory yet.
@@ -39,7 +39,11 @@ unsafe impl Sync for Mapping {}
 impl Ucx {
     /// Call it before the process starts any thread.
     pub fn start(reach: Reach) -> Result<Self, LinkError> {
-        environment::prepare(reach)?;
+        Self::start_in(Environment::prepare(reach)?)
+    }
+
+    /// UCX looks for the network cards that are nearest the GPU whose context is current now.
+    pub fn start_in(_: Environment) -> Result<Self, LinkError> {
         let api = Api::load().map_err(|error| {
             LinkError::Missing(error.source().map_or(error.to_string(), |cause| cause.to_string()))
         })?;
@@ -56,15 +60,28 @@ impl Ucx {
         Ok(Self { api, handle })
     }
 
-    /// Whether it has an RDMA card to use, and the modules for a CUDA card's memory.
-    pub fn reaches_cuda_memory(&self) -> bool {
+    /// Major and minor.
+    pub fn version(&self) -> [u32; 2] {
+        let (mut major, mut minor, mut release) = (0, 0, 0);
+        // SAFETY: the pointers outlive the call.
+        unsafe { (self.api.ucp_get_version)(&mut major, &mut minor, &mut release) };
+        [major, minor]
+    }
+
+    /// Whether `UCX_TLS` and `UCX_NET_DEVICES` have left it a transport that writes by RDMA.
+    pub fn has_rdma(&self) -> bool {
+        let is_rdma =
+            |name: &String| ["rc_", "dc_", "srd/"].iter().any(|&own| name.starts_with(own));
+        self.resources().iter().any(is_rdma)
+    }
+
+    /// Whether it has the modules for a CUDA card's memory.
+    pub fn knows_cuda_memory(&self) -> bool {
         let mut found =
             ucp_context_attr_t { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
         // SAFETY: the context is live, and the pointer outlives the call.
         let status = unsafe { (self.api.ucp_context_query)(self.handle, &mut found) };
-        status == UCS_OK
-            && found.memory_types >> UCS_MEMORY_TYPE_CUDA & 1 == 1
-            && environment::may_use_rdma()
+        status == UCS_OK && found.memory_types >> UCS_MEMORY_TYPE_CUDA & 1 == 1
     }
 
     /// Each transport that it may use, with its device, as in `tcp/eth0`.

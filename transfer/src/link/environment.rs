@@ -28,18 +28,24 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_TCP_RX_SEG_SIZE", "1m"),
 ];
 
-pub fn prepare(reach: Reach) -> Result<(), LinkError> {
-    if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
-        return Err(LinkError::StartedLate);
-    }
-    let devices = (reach == Reach::ThisHost).then_some(&("UCX_NET_DEVICES", "lo"));
-    for (name, value) in DEFAULTS.iter().chain(devices) {
-        if env::var_os(name).is_none() {
-            // SAFETY: there is no other thread that could read the environment.
-            unsafe { env::set_var(name, value) };
+/// Proof that UCX's variables have been set.
+pub struct Environment(());
+
+impl Environment {
+    /// Call it before the process starts any thread.
+    pub fn prepare(reach: Reach) -> Result<Self, LinkError> {
+        if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+            return Err(LinkError::StartedLate);
         }
+        let devices = (reach == Reach::ThisHost).then_some(&("UCX_NET_DEVICES", "lo"));
+        for (name, value) in DEFAULTS.iter().chain(devices) {
+            if env::var_os(name).is_none() {
+                // SAFETY: there is no other thread that could read the environment.
+                unsafe { env::set_var(name, value) };
+            }
+        }
+        Ok(Self(()))
     }
-    Ok(())
 }
 
 /// Whether a network card may hold on to the pool's physical pages.

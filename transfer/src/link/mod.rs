@@ -14,7 +14,7 @@ mod worker;
 use std::{collections::HashMap, os::fd::OwnedFd, sync::Arc};
 
 pub use context::{Mapping, Ucx};
-pub use environment::Reach;
+pub use environment::{Environment, Reach};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use thread::Command;
@@ -55,6 +55,14 @@ struct Commands {
 
 impl Link {
     pub fn start(pool: Mapping) -> Result<Self, LinkError> {
+        Self::start_with(pool, || ())
+    }
+
+    /// `prepare` runs first on the thread that makes every call to UCX.
+    pub fn start_with(
+        pool: Mapping,
+        prepare: impl FnOnce() + Send + 'static,
+    ) -> Result<Self, LinkError> {
         let mapping = Arc::new(pool);
         let failed = |error: std::io::Error| LinkError::Failed {
             action: "start its thread",
@@ -66,7 +74,10 @@ impl Link {
         let owned = (mapping.clone(), bell.clone());
         std::thread::Builder::new()
             .name("link".into())
-            .spawn(move || thread::run(&owned.0, inbox, &owned.1))
+            .spawn(move || {
+                prepare();
+                thread::run(&owned.0, inbox, &owned.1);
+            })
             .map_err(failed)?;
         let commands = Commands { queue, bell };
         Ok(Self { commands, mapping, doors: Arc::default(), transport: Arc::default() })

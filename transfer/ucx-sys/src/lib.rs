@@ -33,6 +33,7 @@ macro_rules! functions {
 
 functions! {
     fn ucs_status_string(Status) -> *const c_char;
+    fn ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
     fn ucp_init_version(c_uint, c_uint, *const ucp_params_t, Handle, *mut Handle) -> Status;
     fn ucp_context_query(Handle, *mut ucp_context_attr_t) -> Status;
     fn ucp_context_print_info(Handle, *mut libc::FILE);

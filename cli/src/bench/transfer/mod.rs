@@ -1,40 +1,30 @@
 //! `baton bench transfer`: rooms between two processes, with no model behind them.
 
 mod pool;
-mod side;
+pub mod side;
 
 use std::{
     io::{self, BufRead, BufReader, Write},
     os::{fd::OwnedFd, unix::net::UnixStream},
-    process::{Command, ExitCode, Stdio},
+    process::{Command, Stdio},
 };
 
-use clap::{Subcommand, ValueEnum, value_parser};
+use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
 use crate::Failure;
 
-#[derive(Subcommand)]
-pub enum Arguments {
-    /// Time rooms between two processes on this machine, with and without their checksums
-    Transfer {
-        /// Which of UCX's transports to time
-        #[arg(long, value_enum, value_delimiter = ',', default_value = "shm,tcp")]
-        transport: Vec<Transport>,
-        #[command(flatten)]
-        load: Load,
-        /// Print one line of JSON for each result
-        #[arg(long)]
-        json: bool,
-    },
-    /// One end of `transfer`, with the other on standard input
-    #[command(hide = true)]
-    Side {
-        #[arg(long)]
-        sends: bool,
-        #[command(flatten)]
-        load: Load,
-    },
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// Which of UCX's transports to time
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "shm,tcp")]
+    transport: Vec<Transport>,
+    #[command(flatten)]
+    load: Load,
+    /// Print one line of JSON for each result
+    #[arg(long)]
+    json: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -67,17 +57,11 @@ struct Rates {
     verified_gb_s: f64,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
-    match arguments {
-        Arguments::Side { sends, load } => side::run(sends, &load)?,
-        Arguments::Transfer { transport, load, json } => {
-            if !json {
-                writeln!(io::stdout(), "transport      page KiB   bare GB/s   verified GB/s")?;
-            }
-            transport.into_iter().try_for_each(|transport| measure(transport, &load, json))?;
-        }
+pub fn run(Arguments { transport, load, json }: Arguments) -> Result<(), Failure> {
+    if !json {
+        writeln!(io::stdout(), "transport      page KiB   bare GB/s   verified GB/s")?;
     }
-    Ok(ExitCode::SUCCESS)
+    transport.into_iter().try_for_each(|transport| measure(transport, &load, json))
 }
 
 fn measure(transport: Transport, load: &Load, json: bool) -> Result<(), Failure> {

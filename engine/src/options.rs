@@ -1,0 +1,103 @@
+//! What a worker asks of its engine.
+
+use std::time::Duration;
+
+use baton_kernels::{BackendError, CacheDtype};
+
+use crate::{Target, models::Capacity};
+
+/// Where guesses at a reply's next tokens come from. They change no token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Speculation {
+    /// The reply's own context.
+    Ngram,
+    /// The model's block for multi-token prediction.
+    Mtp,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub target: Target,
+    /// Whether the weights are random, and made from `config.json` alone.
+    pub dummy_weights: bool,
+    pub cache_dtype: CacheDtype,
+    pub index_dtype: CacheDtype,
+    /// By default, as the memory allows.
+    pub cache_tokens: Option<usize>,
+    /// Whether a GPU's cache has a copy in pinned host memory, which then bounds it too.
+    pub is_staged: bool,
+    /// By default, the model's own.
+    pub max_context: Option<usize>,
+    /// The most prompt tokens in one step.
+    pub chunk_tokens: usize,
+    /// The most requests that hold pages at once.
+    pub max_running: usize,
+    pub max_queued: usize,
+    /// Whether it generates tokens. One that only computes prompts needs no CUDA graphs.
+    pub decodes: bool,
+    pub speculation: Option<Speculation>,
+    /// How many snapshots of a request's state the device keeps. At least 2.
+    pub snapshots: usize,
+    /// How long a job may wait for pages.
+    pub queue_timeout: Duration,
+    /// Whether a GPU's kernels are compared with the CPU's before the model is loaded.
+    pub self_test: bool,
+    /// What a page holds before it is written. Tests use 0xFF, which is NaN in every format.
+    pub blank_byte: u8,
+    /// For measurements: only so many of the model's first layers.
+    pub layers: Option<usize>,
+    /// For measurements: the target's one rank does the work of the first of so many.
+    pub looped_ranks: Option<usize>,
+}
+
+impl Options {
+    /// For one sequence of `tokens`, with the default formats.
+    pub fn for_one_sequence(tokens: usize, target: Target) -> Self {
+        Self {
+            target,
+            dummy_weights: false,
+            cache_dtype: CacheDtype::Bf16,
+            index_dtype: CacheDtype::Bf16,
+            cache_tokens: Some(tokens),
+            is_staged: false,
+            max_context: None,
+            chunk_tokens: 256,
+            max_running: 1,
+            max_queued: 0,
+            decodes: true,
+            speculation: None,
+            snapshots: 2,
+            queue_timeout: Duration::MAX,
+            self_test: false,
+            blank_byte: 0xFF,
+            layers: None,
+            looped_ranks: None,
+        }
+    }
+
+    /// How many ranks the model is split over.
+    pub(crate) fn tensor_parallelism(&self) -> usize {
+        self.looped_ranks.unwrap_or(self.target.ranks())
+    }
+
+    pub(crate) fn runs_mtp(&self) -> bool {
+        self.speculation == Some(Speculation::Mtp)
+    }
+
+    pub(crate) fn capacity(&self) -> Capacity {
+        Capacity { tokens: self.chunk_tokens + self.max_running, sequences: self.max_running }
+    }
+}
+
+impl Target {
+    /// Each chunk reads every expert, so a GPU wants one as large as its memory allows. On a CPU
+    /// a large one would only hold up the replies that ride along.
+    pub fn default_chunk_tokens(&self) -> Result<usize, BackendError> {
+        let Self::Cuda(cards) = self else { return Ok(256) };
+        Ok(match cards.total_bytes()? >> 30 {
+            ..12 => 512,
+            12..36 => 2048,
+            _ => 4096,
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! Opens a worker's devices, settles what goes on them, and loads the model.
+//!
+//! On a GPU the order matters. NCCL, the kernels and the scratch of the largest step take their
+//! memory first. The weights and the graphs are then counted, and the cache gets what is left. Once
+//! the graphs are captured nothing more is allocated, so no traffic can exhaust the card.
+
+use std::sync::Arc;
+
+use baton_kernels::{
+    Backend, BackendError, Cards, Cpu, Cuda, Device, Draw, Footprint, HostMemory, Replicas,
+};
+
+use crate::{
+    Blueprint, Cores, Fingerprint, LoadError, Target, host_memory_bytes,
+    loader::Loader,
+    rank::Rank,
+    target::{cpu_cache, cuda_cache, self_test},
+    team::{Executor, Member, Part, Team},
+};
+
+/// What stays free on a card, for the driver's own use: a share of it, up to a limit.
+const CARD_MARGIN_SHARE: usize = 16;
+const CARD_MARGIN_BYTES: usize = 1 << 30;
+/// The share of the host's memory that one worker's staging may pin by default.
+const STAGING_SHARE: u64 = 4;
+
+/// A blueprint whose devices are open, and whose cache has its size.
+pub struct Provision {
+    pub(crate) blueprint: Blueprint,
+    devices: Devices,
+    model_bytes: usize,
+}
+
+enum Devices {
+    Cpu(Vec<Cpu>),
+    Cuda(Vec<Cuda>),
+}
+
+/// A model on its devices.
+pub(crate) struct Loaded {
+    pub blueprint: Blueprint,
+    pub executor: Box<dyn Executor>,
+    pub cache: Replicas,
+    pub device: Device,
+    pub fingerprint: Fingerprint,
+}
+
+impl Blueprint {
+    /// It reads no weight, and checks every tensor's name and shape.
+    pub fn provision(mut self) -> Result<Provision, LoadError> {
+        let model_bytes = self.survey()?.device_bytes;
+        let (devices, model_bytes) = match self.options.target.clone() {
+            Target::Cpu { ranks, threads } => {
+                (Devices::Cpu(Cpu::ranks(ranks, threads)?), model_bytes)
+            }
+            Target::Cuda(cards) => {
+                let (ranks, footprint) = self.provision_cards(&cards, model_bytes)?;
+                (Devices::Cuda(ranks), footprint.model_bytes)
+            }
+        };
+        Ok(Provision { blueprint: self, devices, model_bytes })
+    }
+
+    fn provision_cards(
+        &mut self,
+        cards: &Cards,
+        estimated_model_bytes: usize,
+    ) -> Result<(Vec<Cuda>, Footprint), LoadError> {
+        let mut ranks = Cuda::ranks(cards)?;
+        if let Some(count) = self.options.looped_ranks {
+            ranks[0].loop_back(count);
+        }
+        // This refuses a hopeless card at once, before any kernel is compiled.
+        let least_cache_bytes = self.layout_for(1)?.bytes();
+        spare_bytes(ranks[0].free_bytes()?, estimated_model_bytes + least_cache_bytes)?;
+        if self.options.self_test {
+            self_test(cards, &mut ranks, self.architecture.shapes(&self.options))?;
+        }
+
+        let margin = CARD_MARGIN_BYTES.min(cards.total_bytes()? / CARD_MARGIN_SHARE);
+        let (mut first, mut spare) = (None, usize::MAX);
+        for (index, cuda) in ranks.iter_mut().enumerate() {
+            let footprint = cuda.survey(|cuda| self.rehearse(cuda, index))?;
+            // An operator who sets the cache's size may know better than the two estimates.
+            let estimated = match self.options.cache_tokens {
+                Some(_) => 0,
+                None => footprint.graph_bytes + margin,
+            };
+            let needed = footprint.model_bytes + least_cache_bytes + estimated;
+            spare = spare.min(spare_bytes(cuda.free_bytes()?, needed)?);
+            first.get_or_insert(footprint);
+        }
+        self.fit_cache(spare, least_cache_bytes)?;
+        Ok((ranks, first.unwrap_or_default()))
+    }
+
+    fn rehearse(&self, cuda: &mut Cuda, index: usize) -> Result<(), LoadError> {
+        let rank = Rank { index, count: self.options.tensor_parallelism() };
+        let mut loader = Loader::new(&self.source, cuda, rank, None);
+        let mut model =
+            self.architecture.load(&mut loader, &self.layout, self.options.capacity())?;
+        let mut member = Member { model: &mut model, backend: cuda };
+        for batch in self.largest_steps() {
+            let draws = if index == 0 { self.options.max_running } else { 0 };
+            member.step(Part::Whole, &batch, &vec![Draw::default(); draws])?;
+        }
+        Ok(self.graph_steps().try_for_each(|(part, batch)| member.capture(part, &batch))?)
+    }
+
+    /// Each card has `spare` bytes beyond the least cache, which has one page and all the state.
+    fn fit_cache(&mut self, spare: usize, least_cache_bytes: usize) -> Result<(), LoadError> {
+        let (host_bytes, is_staged) = (host_memory_bytes(), self.options.is_staged);
+        if self.options.cache_tokens.is_none() {
+            let staged = ((host_bytes / STAGING_SHARE) as usize).saturating_sub(least_cache_bytes);
+            if is_staged && self.tokens_in(staged) < self.tokens_in(spare) {
+                tracing::warn!(
+                    "the cache is smaller than the cards allow, since its copy in pinned memory \
+                     takes a quarter of the host's; --cache-tokens overrides that"
+                );
+                return self.size_cache(self.tokens_in(staged));
+            }
+            return self.size_cache(self.tokens_in(spare));
+        }
+        let (bytes, free) = (self.layout.bytes(), spare + least_cache_bytes);
+        if bytes > free {
+            return Err(LoadError::CacheDoesNotFit { bytes, free, place: "a card" });
+        }
+        if is_staged && bytes as u64 > host_bytes {
+            let place = "the host, which holds a copy for rooms,";
+            return Err(LoadError::CacheDoesNotFit { bytes, free: host_bytes as usize, place });
+        }
+        Ok(())
+    }
+}
+
+fn spare_bytes(free: usize, needed: usize) -> Result<usize, LoadError> {
+    free.checked_sub(needed).ok_or(LoadError::CardTooSmall { free, needed })
+}
+
+impl Provision {
+    /// The size of each rank's cache.
+    pub fn cache_bytes(&self) -> usize {
+        self.blueprint.layout.bytes()
+    }
+
+    pub fn cache_tokens(&self) -> usize {
+        self.blueprint.layout.tokens()
+    }
+
+    /// What the first rank's weights and activations take.
+    pub fn model_bytes(&self) -> usize {
+        self.model_bytes
+    }
+
+    /// `link` is [`Self::cache_bytes`] of memory that peers read and write. `progress` is told what
+    /// share of the weights has been loaded.
+    pub(crate) fn load(
+        self,
+        link: Option<HostMemory>,
+        cores: Option<Arc<Cores>>,
+        progress: &mut dyn FnMut(f64),
+    ) -> Result<Loaded, LoadError> {
+        let bytes = self.cache_bytes();
+        match self.devices {
+            Devices::Cpu(mut ranks) => {
+                let cache = cpu_cache(&mut ranks, bytes, link)?;
+                for (cpu, cores) in ranks.iter_mut().zip(cores.iter().cycle().cloned()) {
+                    cpu.share_cores(move || cores.are_wanted());
+                }
+                Loaded::new(self.blueprint, ranks, cache, progress)
+            }
+            Devices::Cuda(mut ranks) => {
+                let cache = cuda_cache(&mut ranks, bytes, link)?;
+                Loaded::new(self.blueprint, ranks, cache, progress)
+            }
+        }
+    }
+}
+
+impl Loaded {
+    fn new<B: Backend>(
+        blueprint: Blueprint,
+        backends: Vec<B>,
+        cache: Replicas,
+        progress: &mut dyn FnMut(f64),
+    ) -> Result<Self, LoadError> {
+        let device = backends[0].device();
+        let total = blueprint.survey()?.formats.values().sum::<u64>();
+        let (team, weights) =
+            Team::load(&blueprint, backends, &mut |done| progress(done as f64 / total as f64))?;
+        let fingerprint = blueprint.fingerprint(weights, &device);
+        Ok(Self { blueprint, executor: Box::new(team), cache, device, fingerprint })
+    }
+
+    pub fn capture_graphs(&mut self) -> Result<(), BackendError> {
+        if !matches!(self.blueprint.options.target, Target::Cuda(_)) {
+            return Ok(());
+        }
+        self.blueprint
+            .graph_steps()
+            .try_for_each(|(part, batch)| self.executor.capture(part, &batch))
+    }
+}
