@@ -8,7 +8,7 @@ EMULATOR_FLAGS := -std=c++20 -Wall -Wextra -Werror -isystem $(CUDA)/include \
 	-DDEVICE_HEADER='"$(CURDIR)/kernels/emulator/device.h"' \
 	-DREVISION=$(firstword $(shell cat kernels/emulator/device.h kernels/emulator/nvrtc.cc | cksum))
 
-.PHONY: emulator run-emulated test-cuda lint-cuda
+.PHONY: emulator run-emulated test-cuda gpu-budget gpu-report lint-cuda
 
 emulator:
 	@bash scripts/setup.sh cuda
@@ -26,6 +26,11 @@ test-cuda: emulator
 	LD_LIBRARY_PATH=$(EMULATOR) cargo test --locked --workspace --lib -- --ignored cuda::tests::
 	LD_LIBRARY_PATH=$(EMULATOR) \
 		cargo test --locked --workspace --test cluster -- --ignored --show-output cuda::
+
+gpu-budget: emulator
+	cargo build --locked --workspace --all-targets
+	PATH="$(CUDA)/bin:$$PATH" LD_LIBRARY_PATH=$(CUDA)/lib \
+		$(TARGET)/debug/examples/gpu_budget $(TARGET)/gpu-budget.json
 
 lint-cuda: $(TARGET)/cuda/requirements.txt
 	clang-format-14 --dry-run --Werror $(CUDA_SOURCES) $(EMULATOR_SOURCES) $(HEADERS)

@@ -53,7 +53,8 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
-  std::snprintf(name, length, "Emulated card");
+  const char* remark = execution() == Execution::All ? "" : " that skips kernels";
+  std::snprintf(name, length, "Emulated card%s", remark);
   return enter(__func__);
 }
 

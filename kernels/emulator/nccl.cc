@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <set>
 
 #include "card.h"
 
@@ -24,7 +25,7 @@ constexpr size_t BUFFER_BYTES = 512 << 20;
 struct Part {
   std::vector<char> bytes;
   size_t size;
-  // Which of its stream's captures the gather is from, or 0.
+  // Which of its communicator's captures the gather is from, or 0.
   size_t capture;
 };
 
@@ -43,8 +44,10 @@ struct Communicator {
   CUcontext card;
   bool is_connected = false;
   bool is_aborted = false;
+  // The captures that have had one of its gathers, by their numbers on the stream.
+  std::set<size_t> captures = {};
   // Each captured gather holds a copy.
-  std::shared_ptr<int> captures = std::make_shared<int>();
+  std::shared_ptr<int> graphs = std::make_shared<int>();
 };
 
 // EMULATED_DEAD_LINK names what hangs: `init`, `gather`, or `abort` for a gather that none ends.
@@ -107,8 +110,9 @@ extern "C" int ncclAllGather(const char* from, char* to, size_t count, int type,
     if (!own.is_connected) return UNHANDLED_CUDA_ERROR;
   }
   stream->has_gathers = true;
-  const Part part = {{}, count, stream->captured ? stream->captures : 0};
-  const auto held = stream->captured ? own.captures : nullptr;
+  if (stream->captured) own.captures.insert(stream->captures);
+  const Part part = {{}, count, stream->captured ? own.captures.size() : 0};
+  const auto held = stream->captured ? own.graphs : nullptr;
   stream->push({[=, &own](Lock& own_lock) { gather(own, from, to, part, own_lock); },
                 [&own, held] { ++own.group->launched[own.rank]; }});
   return SUCCESS;
@@ -120,6 +124,6 @@ extern "C" int ncclCommAbort(void* communicator) {
   Lock lock(everything);
   own.is_aborted = own.group->is_aborted = true;
   progress.notify_all();
-  progress.wait(lock, [&] { return own.captures.use_count() == 1; });
+  progress.wait(lock, [&] { return own.graphs.use_count() == 1; });
   return SUCCESS;
 }

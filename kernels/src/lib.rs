@@ -22,7 +22,7 @@ pub use backend::{Allocator, Backend, BackendError, Device};
 pub use batch::Batch;
 pub use cache::{CacheDtype, Carry, Paged, RowFormat, Slotted, Window};
 pub use cpu::Cpu;
-pub use cuda::{Bucket, Cards, CompiledProduct, Cuda, Footprint, compile_products, count_cards};
+pub use cuda::{Bucket, Cards, Cuda, Footprint, compile_products, count_cards};
 pub use memory::{CacheMemory, HostMemory};
 pub use operands::{Choice, Experts, Latent, Mixer, Pairing, Rope, Routing, Scoring};
 pub use profile::{Ceilings, Profiling, Timing, Work};

@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod fleet;
 mod golden;
+mod ledger;
 mod sessions;
 
 use std::{
@@ -21,6 +22,7 @@ pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
 pub use fleet::Fleet;
 pub use golden::{Case, check_near_goldens, golden_cases};
+pub use ledger::{Entry, Ledger, late_setup};
 pub use sessions::Sessions;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -35,6 +37,11 @@ pub const PATIENCE: Duration = Duration::from_secs(180);
 /// The folder of a model in `tests/fixtures/models`.
 pub fn fixture(name: &str) -> String {
     format!("{}/fixtures/models/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The folder of a real model's `config.json` in `tests/fixtures/shapes`, for dummy weights.
+pub fn shapes(name: &str) -> String {
+    format!("{}/fixtures/shapes/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
 /// The folder that holds Baton's programs.

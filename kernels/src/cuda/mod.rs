@@ -52,10 +52,7 @@ use self::{
     workspace::Mailbox,
 };
 pub use self::{
-    bucket::Bucket,
-    card::count_cards,
-    cards::Cards,
-    machine_code::{CompiledProduct, compile_products},
+    bucket::Bucket, card::count_cards, cards::Cards, machine_code::compile_products,
     survey::Footprint,
 };
 use crate::{BackendError, Batch, HostMemory, Peak};

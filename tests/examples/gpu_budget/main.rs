@@ -1,0 +1,57 @@
+//! `make gpu-budget`: counts what a step costs a GPU, without one.
+//!
+//! Baton's own programs run at the real models' sizes on emulated cards that execute nothing, and
+//! the cards keep a ledger. Instructions are counted in what the real NVRTC compiles.
+
+#![allow(clippy::unwrap_used)]
+
+mod machine_code;
+mod steps;
+mod sweep;
+
+use std::{collections::BTreeMap, fs, process::ExitCode};
+
+use serde::Deserialize;
+use serde_json::json;
+
+const BUDGET: &str = include_str!("../../../kernels/gpu-budget.toml");
+
+type Counts = Vec<(&'static str, f64)>;
+
+#[derive(Deserialize)]
+struct Budget {
+    limit: f64,
+    goal: f64,
+}
+
+fn main() -> ExitCode {
+    let output = std::env::args().nth(1).expect("the first argument names the file to write");
+    let budgets: BTreeMap<String, Budget> = toml::from_str(BUDGET).unwrap();
+    let counters = [
+        machine_code::count,
+        steps::one_stream,
+        steps::cache_reads,
+        steps::eighty_streams,
+        steps::speculation,
+        sweep::count,
+    ];
+    let counts = BTreeMap::from_iter(counters.into_iter().flat_map(|count| count()));
+    assert!(counts.keys().eq(budgets.keys()), "the budget must list exactly {:?}", counts.keys());
+
+    let (mut figures, mut exceeded) = (Vec::new(), 0);
+    println!("{:<36}{:>16}{:>16}{:>16}", "", "counted", "limit", "goal");
+    for ((name, counted), Budget { limit, goal }) in counts.into_iter().zip(budgets.into_values()) {
+        let verdict = if counted > limit { "  OVER ITS LIMIT" } else { "" };
+        println!("{name:<36}{counted:>16}{limit:>16}{goal:>16}{verdict}");
+        exceeded += usize::from(counted > limit);
+        let [counted, limit, goal] = [counted, limit, goal].map(number);
+        figures.push(json!({"name": name, "counted": counted, "limit": limit, "goal": goal}));
+    }
+    fs::write(output, serde_json::to_string_pretty(&figures).unwrap() + "\n").unwrap();
+    if exceeded == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// A whole number is written as one.
+fn number(value: f64) -> serde_json::Value {
+    if value.fract() == 0.0 { json!(value as u64) } else { json!(value) }
+}

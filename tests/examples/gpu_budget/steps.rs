@@ -1,0 +1,124 @@
+//! What single steps of V4-Flash cost, at 32k of context on four cards for each role.
+
+use baton_tests::*;
+use serde_json::{Value, json};
+
+use crate::Counts;
+
+/// What an RTX PRO 6000 reports.
+const CARD_MB: &str = "97887";
+const CONTEXT: usize = 32_000;
+const STREAMS: u64 = 80;
+const STEPS: usize = 100;
+/// These would write tens of gigabytes, or only heat the processor.
+const NEVER_RUN: &str = "randomize ceiling_copy ceiling_mma";
+
+/// The emulator's folder. This process itself has the real NVRTC on its path.
+fn emulator() -> String {
+    programs().with_file_name("emulator").to_str().unwrap().into()
+}
+
+/// A cluster with dummy weights, on cards that execute nothing.
+pub fn dry_cluster(model: &str, flags: &str) -> (Cluster, Ledger) {
+    let ledger = Ledger::default();
+    let flags = format!("--device cuda --load-format dummy --skip-self-test=true {flags}");
+    let variables = [
+        ("LD_LIBRARY_PATH", &*emulator()),
+        ("EMULATED_CARD_MB", CARD_MB),
+        ("EMULATED_EXECUTION", "none"),
+        ledger.variable(),
+    ];
+    (Cluster::up_with(&shapes(model), &flags, &variables), ledger)
+}
+
+/// A reply that goes on until it is dropped. This returns once it has begun.
+pub fn endless_reply(client: &Client, prompt: &[u32]) -> impl Iterator<Item = Value> + use<> {
+    let request = json!({"prompt": prompt, "max_tokens": 100_000, "ignore_eos": true});
+    let mut events = client.stream("/v1/completions", &request);
+    events.next().unwrap();
+    events
+}
+
+/// A step of the first rank, in which one launch of each shape runs and has its loads counted.
+fn counted_step(rows: u64, skipped_kernels: &str) -> Entry {
+    let mut ledger = Ledger::default();
+    let mut bench = program("baton");
+    bench.args(["bench", "model", &shapes("dsv4-flash"), "--load-format=dummy", "--device=cuda"]);
+    bench.args(["--tp=4", "--one-rank", "--prefill=0", "--rounds=1", &format!("--rows={rows}")]);
+    bench.envs([
+        ("LD_LIBRARY_PATH", &*emulator()),
+        ("EMULATED_CARD_MB", CARD_MB),
+        ledger.variable(),
+    ]);
+    bench.env("EMULATED_EXECUTION", "once");
+    bench.env("EMULATED_BROKEN_KERNEL", format!("{NEVER_RUN} {skipped_kernels}"));
+    let output = bench.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    ledger.news().into_iter().find(|entry| entry.rows == rows).unwrap()
+}
+
+/// A count of nothing would mean that the ledger has lost track of what it counts.
+fn some(count: u64) -> f64 {
+    assert!(count > 0);
+    count as f64
+}
+
+/// The worst card's median, which leaves out the few steps that also seal a page.
+fn typical(steps: &[&Entry], count: fn(&Entry) -> u64) -> u64 {
+    let of_card = |card| {
+        let own = steps.iter().filter(|step| step.card == card);
+        let mut counts = Vec::from_iter(own.map(|step| count(step)));
+        counts.sort_unstable();
+        counts[counts.len() / 2]
+    };
+    steps.iter().map(|step| of_card(step.card)).max().unwrap()
+}
+
+pub fn one_stream() -> Counts {
+    let step = counted_step(1, "");
+    vec![
+        ("decode.launches", some(step.launches)),
+        ("decode.head_bytes_per_card", some(step.last_product_bytes)),
+    ]
+}
+
+/// The products read no cache, and at this size they would take minutes.
+pub fn cache_reads() -> Counts {
+    let step = counted_step(STREAMS, "multiply multiply_groups multiply_experts");
+    vec![("decode.cache_bytes_per_card", some(step.cache_bytes))]
+}
+
+/// Through the router and rooms. The prefill worker has the first four cards.
+pub fn eighty_streams() -> Counts {
+    let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --cache-tokens 262144");
+    let prompt = prompt(0, CONTEXT);
+    let mut replies = vec![endless_reply(&cluster, &prompt)];
+    let first_reply = ledger.news();
+    let chunks = first_reply.iter().filter(|step| step.card < 4 && step.rows > 0);
+    let per_token = chunks.map(|step| step.peer_bytes / step.rows).max().unwrap();
+
+    replies.extend(at_once(1..STREAMS, |_| endless_reply(&cluster, &prompt)));
+    ledger.news();
+    let is_full = |step: &Entry| step.card >= 4 && step.rows == STREAMS;
+    let entries = ledger.until(4 * STEPS, is_full);
+    let steps = Vec::from_iter(entries.iter().filter(|step| is_full(step)));
+    let config = std::fs::read(shapes("dsv4-flash") + "/config.json").unwrap();
+    let layers = serde_json::from_slice::<Value>(&config).unwrap()["num_hidden_layers"].as_u64();
+    let received = typical(&steps, |step| step.peer_bytes);
+    vec![
+        ("prefill.peer_bytes_per_token", some(per_token)),
+        ("decode.driver_calls", some(typical(&steps, |step| step.driver_calls))),
+        ("decode.waits", some(typical(&steps, |step| step.waits))),
+        ("decode.peer_bytes_per_row_layer", some(received / STREAMS / layers.unwrap())),
+    ]
+}
+
+/// Cards that execute nothing always draw token 0, so every draft is made and accepted.
+pub fn speculation() -> Counts {
+    let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --prefill 0 --speculate ngram");
+    let _reply = endless_reply(&cluster, &prompt(0, CONTEXT));
+    let has_drafts = |step: &Entry| step.graph_launches > 0 && step.rows > 1;
+    let entries = ledger.until(4 * STEPS, has_drafts);
+    let steps = Vec::from_iter(entries.iter().filter(|step| has_drafts(step)));
+    vec![("speculation.state_copy_bytes", typical(&steps, |step| step.copied_bytes) as f64)]
+}
