@@ -1,5 +1,6 @@
 # For CUDA, choose a base that has NVRTC and NCCL, with a C library no older than the builder's:
 #   podman build --build-arg BASE=docker.io/nvidia/cuda:13.0.0-runtime-ubuntu24.04 -t baton .
+# A CUDA 13 base needs driver 580 on the host. For 570 or 575, choose 12.8.1.
 ARG BASE=docker.io/library/debian:bookworm-slim
 
 FROM docker.io/library/rust:1.95-bookworm AS build

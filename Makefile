@@ -51,7 +51,7 @@ lint:
 	@$(MAKE) --no-print-directory $(VENV)/lint.txt
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run $$(git ls-files '*.sh')
+	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

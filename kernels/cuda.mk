@@ -4,11 +4,11 @@ EMULATOR := $(TARGET)/emulator
 CUDA_SOURCES := $(wildcard kernels/cuda/*.cu)
 EMULATOR_SOURCES := $(wildcard kernels/emulator/*.cc)
 HEADERS := $(wildcard kernels/cuda/*.cuh kernels/emulator/*.h)
-EMULATOR_FLAGS := -std=c++20 -Wall -Wextra -Werror -isystem $(CUDA)/include \
+EMULATOR_FLAGS := -std=c++20 -Wall -Wextra -Werror -Wno-unknown-pragmas -isystem $(CUDA)/include \
 	-DDEVICE_HEADER='"$(CURDIR)/kernels/emulator/device.h"' \
 	-DREVISION=$(firstword $(shell cat kernels/emulator/device.h kernels/emulator/nvrtc.cc | cksum))
 
-.PHONY: emulator run-emulated test-cuda gpu-budget gpu-report lint-cuda
+.PHONY: emulator run-emulated test-cuda test-cuda-ucx gpu-budget gpu-report test-gpu-report lint-cuda
 
 emulator:
 	@bash scripts/setup.sh cuda
@@ -27,10 +27,23 @@ test-cuda: emulator
 	LD_LIBRARY_PATH=$(EMULATOR) \
 		cargo test --locked --workspace --test cluster -- --ignored --show-output cuda::
 
+# Before 1.19, UCX does not find a CUDA context by itself.
+test-cuda-ucx: emulator $(TARGET)/ucx/1.18 $(TARGET)/ucx/1.22
+	cargo build --locked --workspace --all-targets
+	LD_LIBRARY_PATH=$(EMULATOR) CUDA_AWARE_UCX=$(TARGET)/ucx \
+		cargo test --locked --workspace --test cluster -- --ignored cuda_aware_ucx::
+
 gpu-budget: emulator
 	cargo build --locked --workspace --all-targets
 	PATH="$(CUDA)/bin:$$PATH" LD_LIBRARY_PATH=$(CUDA)/lib \
 		$(TARGET)/debug/examples/gpu_budget $(TARGET)/gpu-budget.json
+
+gpu-report: build
+	cargo build --locked --release --workspace --example gpu_goldens
+	bash scripts/gpu-report/build.sh $(TARGET)
+
+test-gpu-report: gpu-report emulator
+	bash scripts/gpu-report/check.sh $(TARGET)
 
 lint-cuda: $(TARGET)/cuda/requirements.txt
 	clang-format-14 --dry-run --Werror $(CUDA_SOURCES) $(EMULATOR_SOURCES) $(HEADERS)
@@ -41,6 +54,10 @@ $(TARGET)/cuda/requirements.txt: scripts/requirements/cuda.txt
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --upgrade --target $(@D) --requirement $<
 	cp $< $@
+
+$(TARGET)/ucx/%:
+	@command -v micromamba >/dev/null || { echo 'This needs micromamba on the PATH.' >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge ucx=$* || { rm -rf $@; exit 1; }
 
 $(EMULATOR)/%.o: kernels/emulator/%.cc $(HEADERS) $(TARGET)/cuda/requirements.txt
 	@mkdir -p $(@D)

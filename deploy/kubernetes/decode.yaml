@@ -40,7 +40,7 @@ spec:
           startupProbe:
             exec: {command: [baton, probe]}
             timeoutSeconds: 7
-            failureThreshold: 720
+            failureThreshold: 1440
           readinessProbe:
             exec: {command: [baton, probe]}
             timeoutSeconds: 7
@@ -48,7 +48,6 @@ spec:
             exec: {command: [baton, probe]}
             timeoutSeconds: 7
           resources:
-            # For cards, add `nvidia.com/gpu` with the value of BATON_TP.
             requests: {cpu: "2", memory: 4Gi}
             limits: {memory: 4Gi}
           securityContext:
@@ -58,8 +57,11 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/baton}
             - {name: scratch, mountPath: /tmp}
+            - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - {name: scratch, emptyDir: {}}
+        # NCCL goes through it where cards cannot reach each other, and outgrows the default 64 MB.
+        - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

@@ -151,14 +151,11 @@ impl Dummy {
         Weights::random(shape, encoding, scales, seed_of(name))
     }
 
-    /// A tensor that is never quantised, with small values. Releases keep all but gains in F32.
+    /// A tensor that is never quantised, with small values. Releases keep all but a norm's in F32.
     pub fn floats(&self, name: &str, shape: [usize; 2], is_gain: bool) -> Weights<'static> {
-        Weights::random(
-            shape,
-            if is_gain { self.float } else { Encoding::F32 },
-            None,
-            seed_of(name),
-        )
+        let is_of_a_norm = is_gain || name.ends_with("norm.bias");
+        let encoding = if is_of_a_norm { self.float } else { Encoding::F32 };
+        Weights::random(shape, encoding, None, seed_of(name))
     }
 
     /// Lists of ids below `limit`, none of which has an id twice.

@@ -276,7 +276,9 @@ impl<'a, A: Allocator> Loader<'a, A> {
         weights: &Weights<'_>,
         pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
     ) -> Result<T, LoadError> {
-        let (encoding, bytes) = (weights.encoding(), weights.bytes());
+        let encoding = weights.encoding();
+        let overall_scale = if encoding == Encoding::NvFp4 { size_of::<f32>() } else { 0 };
+        let bytes = weights.bytes() + overall_scale;
         self.count(encoding, bytes, format!("{name} {encoding} {bytes}\n").as_bytes());
         pack(self.device, weights).map_err(Into::into)
     }

@@ -6,8 +6,11 @@
 
 #include <csignal>
 #include <cstdio>
+#include <initializer_list>
 
 #include "grid.h"
+// After the emulator's header, which stands in for the PTX.
+#include "../cuda/common.cuh"
 
 KERNEL(read_across_warps, 64, u32* out, u32 waits) {
   u32* shared = reinterpret_cast<u32*>(dynamic_shared());
@@ -46,6 +49,17 @@ u32 run(const emulator::Kernel& kernel, u32 flag) {
   return emulator::run_grid(kernel, {1, 1, 1}, kernel.most_threads, 512, arguments) ? 0 : count;
 }
 
+// Rounding looks only at the upper half of a float, and at whether the lower has any bit set.
+bool software_e4m3_is_the_instruction() {
+  for (u32 upper = 0; upper < 1 << 16; ++upper) {
+    for (const u32 lower : {0U, 1U, 0x8000U, 0xFFFFU}) {
+      const float value = __uint_as_float(upper << 16 | lower);
+      if (to_e4m3(value) != emulator::to_e4m3(value)) return false;
+    }
+  }
+  return true;
+}
+
 bool host_read_faults(CUdeviceptr address) {
   const pid_t child = fork();
   if (child == 0) {
@@ -68,6 +82,7 @@ int main() {
   require(run(kernel_skip_barrier, 64) == 64 && run(kernel_skip_barrier, 32) == 0 &&
               run(kernel_skip_barrier, 7) == 0,
           "a barrier that some threads skip is an error");
+  require(software_e4m3_is_the_instruction(), "sm_80's rounding to E4M3 is that of later cards");
 
   CUcontext context = nullptr;
   CUstream writer = nullptr;

@@ -18,6 +18,18 @@ impl Checkpoint {
         copy
     }
 
+    /// A fixture's configs, without its weights and its tokenizer.
+    pub fn config_of(model: &str) -> Self {
+        let copy = Self(tempfile::tempdir().unwrap());
+        for name in ["config.json", "hf_quant_config.json"] {
+            let original = PathBuf::from(fixture(model)).join(name);
+            if original.exists() {
+                fs::copy(original, copy.file(name)).unwrap();
+            }
+        }
+        copy
+    }
+
     /// One with these tensors' headers, each a name, a type and a shape, and holes for weights.
     pub fn hollow(config: &Value, shards: &[Vec<(String, &str, Vec<u64>)>]) -> Self {
         let (checkpoint, mut index) = (Self(tempfile::tempdir().unwrap()), json!({}));

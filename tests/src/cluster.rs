@@ -27,8 +27,18 @@ pub struct Cluster {
 impl Process {
     pub fn start(command: &mut Command) -> Self {
         let log = NamedTempFile::new().unwrap();
-        let output = || fs::File::options().append(true).open(&log).unwrap();
-        Self { child: command.stdout(output()).stderr(output()).spawn().unwrap(), log }
+        Self::spawn(command.stdout(appending(&log)), log)
+    }
+
+    /// Only its standard error goes to `log`.
+    pub(crate) fn spawn(command: &mut Command, log: NamedTempFile) -> Self {
+        Self { child: command.stderr(appending(&log)).spawn().unwrap(), log }
+    }
+
+    /// Waits for it to end by itself.
+    pub fn exit(&mut self) -> ExitStatus {
+        eventually("it exited", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
     }
 
     pub fn pid(&self) -> u32 {
@@ -60,6 +70,10 @@ impl Process {
         }
         self.child.wait().unwrap()
     }
+}
+
+fn appending(log: &NamedTempFile) -> fs::File {
+    fs::File::options().append(true).open(log).unwrap()
 }
 
 impl Drop for Process {

@@ -13,7 +13,7 @@ mod sessions;
 
 use std::{
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
     time::{Duration, Instant},
 };
 
@@ -34,9 +34,9 @@ pub const TINY_MODELS: [&str; 5] =
 /// No test measures time. This only keeps one that has failed from hanging.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
-/// The folder of a model in `tests/fixtures/models`.
+/// The folder of a model in `tests/fixtures/models`. A whole path stands for itself.
 pub fn fixture(name: &str) -> String {
-    format!("{}/fixtures/models/{name}", env!("CARGO_MANIFEST_DIR"))
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/models").join(name).display().to_string()
 }
 
 /// The folder of a real model's `config.json` in `tests/fixtures/shapes`, for dummy weights.
@@ -68,6 +68,13 @@ pub fn program(name: &str) -> Command {
     command
 }
 
+/// The output of `baton`, which must succeed. `arguments` are split at spaces.
+pub fn baton(arguments: &str) -> String {
+    let output = program("baton").args(arguments.split_whitespace()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
 /// The summary of `baton audit verify`, which must pass.
 pub fn audit(folders: impl IntoIterator<Item = PathBuf>) -> serde_json::Value {
     let output =
@@ -78,10 +85,11 @@ pub fn audit(folders: impl IntoIterator<Item = PathBuf>) -> serde_json::Value {
 
 /// Runs a command that must fail, and returns the one line that it must print.
 pub fn complaint(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let text = String::from_utf8_lossy(&output.stderr).into_owned();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut process = Process::spawn(command.stdout(Stdio::null()), log);
+    let (status, text) = (process.exit(), process.log());
     let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();
-    assert!(!output.status.success() && lines.len() == 1, "{:?}: {text}", output.status);
+    assert!(!status.success() && lines.len() == 1, "{status:?}: {text}");
     lines[0].into()
 }
 

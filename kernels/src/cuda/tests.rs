@@ -6,8 +6,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::{
-    Allocator, Backend, Batch, CacheDtype, Encoding, Paged, RowFormat, ScaleEncoding, Scales,
-    SelfTest, Shapes, Weights,
+    Allocator, Backend, Batch, CacheDtype, Draw, Encoding, Filter, Paged, RowFormat, ScaleEncoding,
+    Scales, SelfTest, Shapes, Weights,
 };
 
 /// Tests run at once, and no other may allocate on a card while its ranks gather.
@@ -180,4 +180,57 @@ fn offsets_pass_two_to_the_thirty_second() {
     cuda.store(&rows, pool);
     cuda.attend(&rows, pool, pool, &mut out);
     assert_eq!(cuda.read(&out).unwrap(), [0.5; 128]);
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+#[allow(unsafe_code)]
+fn a_step_and_a_checksum_do_not_wait_for_a_room_that_is_being_copied() {
+    const ROOM_BYTES: usize = 54_321;
+    let cuda = &mut ranks(1, false)[0];
+    let (cache, mut rows) = (cuda.allocate_cache(1 << 16).unwrap(), cuda.rows(1, 4).unwrap());
+    // SAFETY: these are the emulator's declarations, and the backend keeps it loaded.
+    let (hold_copies, await_held_copy) = unsafe {
+        let emulator = libloading::Library::new("libcuda.so.1").unwrap();
+        (
+            *emulator.get::<extern "C" fn(usize)>("emulated_hold_copies").unwrap(),
+            *emulator.get::<extern "C" fn()>("emulated_await_held_copy").unwrap(),
+        )
+    };
+    hold_copies(ROOM_BYTES);
+    let (done, has_stepped) = std::sync::mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(|| cache.copy_in(&[(0, &[1; ROOM_BYTES])]));
+        await_held_copy();
+        scope.spawn(|| {
+            let mut batch = Batch::default();
+            batch.push(&[0], 0, 0, [0]);
+            cache.fill(60_000..60_004, 0);
+            cuda.begin(&batch);
+            cuda.write(&[0.5; 4], &mut rows).unwrap();
+            done.send((
+                cuda.read(&rows).unwrap(),
+                cache.checksums(&[60_000..60_002, 60_002..60_004]),
+            ))
+        });
+        let stepped = has_stepped.recv_timeout(std::time::Duration::from_secs(120));
+        hold_copies(0);
+        assert_eq!(stepped, Ok((vec![0.5; 4], vec![crc32fast::hash(&[0; 2]); 2])));
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
+fn a_mask_that_allows_nothing_fails_its_own_draw_under_any_filter() {
+    let (cuda, mut batch) = (&mut ranks(1, false)[0], Batch::default());
+    batch.push(&[0; 4], 0, 0, [0]);
+    cuda.begin(&batch);
+    let mut logits = cuda.rows(4, 64).unwrap();
+    cuda.write(&Vec::from_iter((0..256).map(|at| (at % 64) as f32)), &mut logits).unwrap();
+    let plain = Filter { temperature: 1.0, ..Filter::GREEDY };
+    let masked = [plain, Filter { top_k: 3, ..plain }, Filter { top_p: 0.5, ..plain }]
+        .map(|filter| Draw { allowed: Some([0, 0].into()), filter, ..Draw::default() });
+    let drawn = cuda.sample(&logits, &[&masked[..], &[Draw::default()]].concat()).unwrap();
+    let tokens = Vec::from_iter(drawn.into_iter().map(|drawn| drawn.ok().map(|own| own.token)));
+    assert_eq!(tokens, [None, None, None, Some(63)]);
 }

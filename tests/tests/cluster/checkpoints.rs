@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 type Tensors = Vec<(String, &'static str, Vec<u64>)>;
 
 /// The headers of a DeepSeek-V4-Flash release, one layer to a shard.
-fn flash(nvfp4: bool) -> Checkpoint {
+pub fn flash(nvfp4: bool) -> Checkpoint {
     let config: Value =
         serde_json::from_str(include_str!("../../fixtures/shapes/dsv4-flash/config.json")).unwrap();
     let head = |at: &str| -> Tensors {
@@ -97,7 +97,7 @@ fn flash_layer(layer: usize, ratio: u64, nvfp4: bool) -> Tensors {
 }
 
 /// The exit code and the output of `baton` with these arguments, which are split at spaces.
-fn baton(arguments: &str) -> (i32, String) {
+fn outcome(arguments: &str) -> (i32, String) {
     let output = program("baton").args(arguments.split(' ')).output().unwrap();
     assert!(output.stderr.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));
     (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
@@ -106,7 +106,7 @@ fn baton(arguments: &str) -> (i32, String) {
 #[test]
 fn the_flash_releases_pass_the_loaders_checks_and_have_their_published_sizes() {
     let (native, nvfp4) = (flash(false), flash(true));
-    let (_, text) = baton(&format!("inspect {}", native.path()));
+    let (_, text) = outcome(&format!("inspect {}", native.path()));
     println!("{text}");
     for figure in [
         "159,609,485,896 bytes in 69,187 tensors",
@@ -117,7 +117,7 @@ fn the_flash_releases_pass_the_loaders_checks_and_have_their_published_sizes() {
     ] {
         assert!(text.contains(figure), "{figure} is not in:\n{text}");
     }
-    let (_, text) = baton(&format!(
+    let (_, text) = outcome(&format!(
         "inspect {} --json --cards 1 --cache-dtype fp8 --index-dtype fp8",
         nvfp4.path()
     ));
@@ -216,7 +216,7 @@ fn a_nan_fails_its_own_request_and_no_other_and_trace_finds_it() {
             );
         });
         cluster.settle();
-        let (code, text) = baton(&format!("trace {} --tokens 30,7,31", spoilt.path()));
+        let (code, text) = outcome(&format!("trace {} --tokens 30,7,31", spoilt.path()));
         assert!(code == 1 && text.contains("first NaN or infinity is in the embedding"), "{text}");
     }
 }
@@ -229,7 +229,8 @@ fn trace_names_the_first_operation_at_which_two_runs_part() {
         ("--index-dtype bf16,fp8", "first part at layer 1's index choice,"),
         ("--device cpu,auto", "The runs agree"),
     ] {
-        let (code, text) = baton(&format!("trace {} --tokens {tokens} {flags}", fixture(TINY_V4)));
+        let (code, text) =
+            outcome(&format!("trace {} --tokens {tokens} {flags}", fixture(TINY_V4)));
         assert!(code == 0 && text.contains(verdict), "{text}");
     }
 }

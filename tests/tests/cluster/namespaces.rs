@@ -1,6 +1,6 @@
 //! Tests that need a network or a disk of their own. Each runs itself again in new namespaces.
 
-use std::{fs, process::Command, thread, time::Duration};
+use std::{fs, net::TcpListener, process::Command, thread, time::Duration};
 
 use baton_tests::*;
 use rustix::process::Signal;
@@ -239,4 +239,21 @@ fn a_full_disk_raises_a_metric_and_the_log_goes_on_when_there_is_room() {
     fs::remove_file(folder.join("ballast")).unwrap();
     cluster.complete(&request);
     assert_eq!((failures(), &cluster.audit()["matched"]), (lost, &(matched + 1).into()));
+}
+
+#[test]
+#[ignore = "needs user namespaces: run it with `make test-namespaces`"]
+fn a_containers_first_process_obeys_sigterm_while_it_downloads() {
+    let (hub, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--pid", "--kill-child"]).arg(programs().join("baton-decode"));
+    command
+        .args(["--port=0", "--device=cpu", "--model=some/model", "--state-dir"])
+        .arg(home.path());
+    command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
+    let mut container = Process::start(command.env("HF_HOME", home.path()));
+    let _unanswered = hub.accept().unwrap();
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", container.pid()));
+    signal(children.unwrap().trim().parse().unwrap(), Signal::TERM);
+    assert_eq!(container.exit().code(), Some(128 + Signal::TERM.as_raw()));
 }

@@ -238,3 +238,23 @@ fn the_self_test_passes_on_the_cpu() {
     let output = program("baton").args(["selftest", "--device=cpu"]).output().unwrap();
     assert!(output.status.success() && output.stdout.ends_with(b"\n0 failed.\n"), "{output:?}");
 }
+
+#[test]
+fn a_worker_gets_what_cuda_needs_from_systemd_and_from_kubernetes() {
+    let read = |path: String| fs::read_to_string(format!("{ROOT}/deploy/{path}")).unwrap();
+    for role in ["prefill", "decode"] {
+        let unit = read(format!("systemd/baton-{role}@.service"));
+        let values = |key: &str| {
+            Vec::from_iter(unit.lines().filter_map(|line| line.strip_prefix(key))).join(" ")
+        };
+        let loads_uvm = |key| values(key).contains("modprobe@nvidia_uvm.service");
+        assert!(loads_uvm("Wants=") && loads_uvm("After="), "{role}");
+        assert!(values("ExecStartPre=").starts_with("-+/usr/bin/nvidia-modprobe -u"), "{role}");
+
+        let hours: u32 = values("TimeoutStartSec=").trim_end_matches('h').parse().unwrap();
+        let pod = read(format!("kubernetes/{role}.yaml"));
+        // A probe comes every ten seconds.
+        assert!(pod.contains(&format!("failureThreshold: {}", hours * 360)), "{role}");
+        assert!(pod.contains("mountPath: /dev/shm") && pod.contains("medium: Memory"), "{role}");
+    }
+}

@@ -21,6 +21,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_POSIX_ERROR_HANDLING", "y"),
     ("UCX_SYSV_ERROR_HANDLING", "y"),
     ("UCX_KEEPALIVE_INTERVAL", "1s"),
+    // UCX would know a card's memory only by hooks in the driver, and take the rest for the host's.
+    ("UCX_MEMTYPE_CACHE", "n"),
     // A blocking connect to a lost host would hold up every other room.
     ("UCX_TCP_CONN_NB", "y"),
     // The default of 8 KiB costs TCP two thirds of its speed.

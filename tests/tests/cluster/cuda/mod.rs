@@ -1,6 +1,8 @@
 //! `--device cuda`, on the emulated cards.
 
-use std::{collections::BTreeSet, fs};
+mod faults;
+mod instruments;
+mod memory;
 
 use baton_tests::*;
 use serde_json::Value;
@@ -83,17 +85,6 @@ fn a_reply_has_the_same_bits_alone_as_in_a_crowd_of_rooms() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn a_llama_gives_its_first_golden_tokens() {
-    let cluster = Cluster::up(SMOLLM2, &format!("{CUDA} --prefill 0"));
-    let case =
-        golden_cases("smollm2-135m").into_iter().min_by_key(|case| case.prompt_ids.len()).unwrap();
-    let output = cluster.complete(&Output::request(&case.prompt_ids, 2, None));
-    assert_eq!(output.tokens, case.output_ids[..2]);
-    assert!((output.logprobs[1][0].1 - case.steps[1].top_logprobs[0]).abs() < 0.15);
-}
-
-#[test]
-#[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn pages_written_straight_to_a_card_give_the_bits_of_staged_ones() {
     let [staged, direct] = [("auto", "0"), ("on", "1")].map(|(mode, exposed)| {
         let flags = format!("{CUDA} --tp 2 --gpudirect {mode}");
@@ -103,52 +94,6 @@ fn pages_written_straight_to_a_card_give_the_bits_of_staged_ones() {
         replies_at_once(&cluster)
     });
     assert_eq!(direct, staged);
-}
-
-#[test]
-#[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn a_wrong_kernel_stops_the_worker_by_name() {
-    for kernel in ["rope", "merge_parts"] {
-        let line = refusal(&format!("{CUDA} --prefill 0"), &[("EMULATED_BROKEN_KERNEL", kernel)]);
-        assert!(line.contains("the self-test failed at") && line.contains(kernel), "{line}");
-    }
-}
-
-#[test]
-#[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn the_self_test_passes_and_names_every_kernel_that_there_is() {
-    let output = program("baton")
-        .args(["selftest", "--short", "--device=cuda", "--cards=0,1"])
-        .output()
-        .unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success(), "{output:?}");
-    let named = BTreeSet::from_iter(report.split([' ', ',']));
-    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/cuda")).unwrap();
-    let sources: String =
-        files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
-    let kernels = Vec::from_iter(
-        sources.lines().filter_map(|line| line.strip_prefix("KERNEL(")?.split(',').next()),
-    );
-    // The ceilings compute nothing that could be wrong.
-    let is_tested = |kernel: &&str| named.contains(kernel) || kernel.starts_with("ceiling_");
-    assert!(kernels.len() > 20 && kernels.iter().all(is_tested), "{kernels:?}");
-}
-
-#[test]
-#[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn what_the_cards_cannot_do_is_one_clear_line() {
-    for (flags, variable, words) in [
-        ("--tp 2", ("EMULATED_CARDS", "3"), "need 4 CUDA cards, and there are 3"),
-        ("--tp 1", ("EMULATED_CARDS", "0"), "no CUDA card"),
-        ("--tp 1", ("EMULATED_DRIVER", "12040"), "12.8 is needed"),
-        ("--tp 1", ("EMULATED_ARCH", "75"), "need sm_80"),
-        ("--block-scaled-mma", ("EMULATED_ARCH", "90"), "needs sm_120"),
-        ("--tp 1", ("EMULATED_CARD_MB", "4"), "before any cache"),
-    ] {
-        let line = refusal(&format!("--device cuda {flags}"), &[variable]);
-        assert!(line.contains(words), "{line}");
-    }
 }
 
 #[test]
@@ -165,4 +110,30 @@ fn every_tier_gives_the_cold_bits_on_two_cards() {
     };
     scene("host").check_host_tier();
     scene("disk").check_disk_tier();
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn a_llama_gives_its_golden_tokens_through_a_room() {
+    let cluster = Cluster::up(SMOLLM2, "--device cuda --cache-tokens 512 --max-running 1");
+    let case =
+        golden_cases("smollm2-135m").into_iter().min_by_key(|case| case.prompt_ids.len()).unwrap();
+    let output = cluster.complete(&Output::request(&case.prompt_ids, 2, None));
+    assert_eq!(output.tokens, case.output_ids[..2]);
+    assert!((output.logprobs[1][0].1 - case.steps[1].top_logprobs[0]).abs() < 0.15);
+    assert_eq!(cluster.audit()["matched"], 1);
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn a_card_without_fp8_instructions_rounds_its_cache_to_the_same_bits() {
+    let flags = format!("{CUDA} --prefill 0 --cache-dtype fp8 --index-dtype fp8");
+    let [ampere, blackwell] = ["80", "120"].map(|architecture| {
+        let variables = [("EMULATED_ARCH", architecture)];
+        let cluster = Cluster::up_with(&fixture("dsv4-tiny-native"), &flags, &variables);
+        let kernels = cluster.get("/server_info")["workers"][0]["kernels"].to_string();
+        assert!(kernels.contains(&format!("sm_{architecture}")), "{kernels}");
+        cluster.complete(&Output::request(&prompt(0, 40), 4, Some(1)))
+    });
+    assert_eq!(ampere, blackwell);
 }
