@@ -134,7 +134,8 @@ impl Group {
         self.changed.notify_all();
         // Each abort waits for the others, so each has a thread. If one cannot be had, or its rank
         // is stuck inside NCCL, the watchdog ends the process.
-        for communicator in self.communicators.iter().cloned() {
+        for communicator in &self.communicators {
+            let communicator = communicator.clone();
             let abort = move || {
                 let taken = communicator.lock().take();
                 taken.into_iter().for_each(Communicator::abort);
