@@ -52,17 +52,17 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
         let _ = writeln!(io::stdout(), "{mark:<5}{subject:<10}{}{remedy}", printable(&finding));
     };
     // UCX must start before any thread does.
-    let reach = if settings.host.is_loopback() { Reach::ThisHost } else { Reach::Network };
+    let reach = if settings.process.host.is_loopback() { Reach::ThisHost } else { Reach::Network };
     let ucx = Ucx::start(reach);
 
     tell("config", config(&settings));
-    tell("state", Ok(state(&settings.state_dir())));
+    tell("state", Ok(state(&settings.process.state_dir())));
     tell("ports", ports(&settings));
     tell(
         "ucx",
         Ok(match &ucx {
             Ok(ucx) => Fine(ucx.resources().join(", ")),
-            Err(error) if settings.prefill == 0 => {
+            Err(error) if settings.cluster.prefill == 0 => {
                 Fine(format!("not needed with --prefill 0 ({error})"))
             }
             Err(error) => {
@@ -71,7 +71,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
         }),
     );
     tell("memlock", Ok(memlock(ucx.as_ref().is_ok_and(Ucx::has_rdma))));
-    let ucx = ucx.ok().filter(|_| settings.prefill > 0);
+    let ucx = ucx.ok().filter(|_| settings.cluster.prefill > 0);
     match driver(&settings, ucx.as_ref()) {
         Ok((finding, options)) => {
             tell("driver", Ok(Fine(finding)));
@@ -80,7 +80,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
                     let tokens = provision.cache_tokens();
                     let finding = format!(
                         "{} has every tensor; the pool holds {tokens} tokens",
-                        settings.model
+                        settings.model.id_or_folder
                     );
                     tell("model", Ok(Fine(finding)));
                     tell("memory", Ok(memory(&settings, &options, &provision)));
@@ -95,7 +95,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
 
 fn config(settings: &Sourced) -> Result<Verdict, Verdict> {
     let remedy = "set all of a group of TLS settings, to PEM files that this user can read";
-    settings.credentials().and(settings.public_tls()).map_err(broken(remedy))?;
+    settings.security.credentials().and(settings.security.public_tls()).map_err(broken(remedy))?;
     let stray = Sourced::stray_variables();
     if !stray.is_empty() {
         return Ok(Doubtful(stray.join("; "), "rename or unset the variable"));
@@ -118,13 +118,15 @@ fn state(folder: &Path) -> Verdict {
 
 fn ports(settings: &Sourced) -> Result<Verdict, Verdict> {
     let remedy = "stop what has the port, unless that is Baton itself, or change --port or --host";
-    let listener = baton_service::bind(settings, ROUTER_PORT, ("api-key", &settings.api_key))
-        .map_err(broken(remedy))?;
+    let listener =
+        baton_service::bind(settings, ROUTER_PORT, ("api-key", &settings.security.api_key))
+            .map_err(broken(remedy))?;
     let own = listener.local_addr().map_err(broken(remedy))?;
     let named = settings
+        .cluster
         .prefill_workers
         .iter()
-        .chain(&settings.decode_workers)
+        .chain(&settings.cluster.decode_workers)
         .filter_map(|own| own.parse().ok());
     let is_taken = |address: &SocketAddr| {
         TcpListener::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
@@ -166,7 +168,8 @@ fn driver(settings: &Sourced, ucx: Option<&Ucx>) -> Result<(String, Options), Ve
         let remedy = "turn off ACS and the IOMMU, or set NCCL_P2P_DISABLE=1";
         return Err(Broken("the cards' sum over NCCL is wrong".into(), remedy));
     }
-    let staging = ucx.map(|ucx| baton_worker::reason_to_stage(settings.gpudirect, &cards, ucx));
+    let staging =
+        ucx.map(|ucx| baton_worker::reason_to_stage(settings.compute.gpudirect, &cards, ucx));
     let staging = staging.transpose().map_err(broken(remedy))?.flatten();
     options.is_staged = staging.is_some();
     let staging = staging.map(|why| format!("; rooms are staged, as {why}")).unwrap_or_default();
@@ -180,8 +183,12 @@ fn model(settings: &Sourced, mut options: Options) -> Result<Provision, (&'stati
         "give --model a whole checkpoint's folder or its id on the hub, and settings that suit it";
     let scratch =
         tempfile::tempdir().map_err(|error| ("model", broken(TEMPORARY_REMEDY)(error)))?;
-    let folder = ModelFolder::find_headers(&settings.model, settings.load_format, scratch.path())
-        .map_err(|error| ("model", broken(remedy)(error)))?;
+    let folder = ModelFolder::find_headers(
+        &settings.model.id_or_folder,
+        settings.model.load_format,
+        scratch.path(),
+    )
+    .map_err(|error| ("model", broken(remedy)(error)))?;
     if let Target::Cuda(cards) = &mut options.target {
         cards.kernel_cache = scratch.path().join("kernels");
     }
@@ -200,9 +207,11 @@ fn memory(settings: &Sourced, options: &Options, provision: &Provision) -> Verdi
         Target::Cuda(_) if options.is_staged => provision.cache_bytes(),
         Target::Cuda(_) => 0,
     };
-    let each = on_host as f64 + f64::from(settings.host_cache_mb) * f64::from(1 << 20);
-    let (workers, total) =
-        (f64::from(settings.prefill + settings.decode), baton_engine::host_memory_bytes() as f64);
+    let each = on_host as f64 + f64::from(settings.kv_cache.host_cache_mb) * f64::from(1 << 20);
+    let (workers, total) = (
+        f64::from(settings.cluster.prefill + settings.cluster.decode),
+        baton_engine::host_memory_bytes() as f64,
+    );
     let finding = format!(
         "{workers} workers need up to {:.1} GB of the host's {:.1}",
         workers * each / GB,

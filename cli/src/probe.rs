@@ -10,11 +10,14 @@ use crate::{Failure, up::reachable};
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn run(settings: Sourced) -> Result<(), Failure> {
-    let address = reachable(SocketAddr::new(settings.host, settings.port.unwrap_or(DECODE_PORT)));
+    let address = reachable(SocketAddr::new(
+        settings.process.host,
+        settings.process.port.unwrap_or(DECODE_PORT),
+    ));
     baton_service::runtime(1)?.block_on(async {
         let mut client = WorkerClient::new(baton_proto::connect(
             &address.to_string(),
-            &settings.credentials()?,
+            &settings.security.credentials()?,
         )?);
         let status = tokio::time::timeout(PATIENCE, client.get_status(StatusRequest {})).await;
         let status = status

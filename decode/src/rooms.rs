@@ -79,7 +79,7 @@ impl Rooms {
 
     fn lacks_little(&self, need: &Need) -> bool {
         let missing = need.tokens - self.worker.engine.pool().cached_tokens(need);
-        missing < self.worker.settings.local_prefill_below.max(1)
+        missing < self.worker.settings.scheduler.local_prefill_below.max(1)
     }
 
     /// `None` if another request has brought nearly all of it while this one waited.

@@ -30,7 +30,8 @@ fn serve(settings: Sourced) -> Result<(), Box<dyn Error>> {
         max_context: 1 << 20,
         vocabulary: u32::MAX,
         page_tokens: 128,
-        model_digest: ModelFolder::find(&settings.model, Files::WithoutWeights)?.digest()?,
+        model_digest: ModelFolder::find(&settings.model.id_or_folder, Files::WithoutWeights)?
+            .digest()?,
         ..WorkerStatus::default()
     });
     baton_service::runtime(1)?.block_on(async {

@@ -14,9 +14,7 @@ mod text;
 
 use std::{io::Write, process::ExitCode, sync::Arc};
 
-use baton_service::{
-    Files, Metrics, ModelFolder, ROUTER_PORT, SERVING, ServiceError, Sourced, systemd,
-};
+use baton_service::{Files, Metrics, ROUTER_PORT, SERVING, ServiceError, Sourced, systemd};
 use cluster::Cluster;
 use error::StartError;
 use model::Model;
@@ -47,10 +45,11 @@ fn main() -> ExitCode {
 }
 
 fn serve(settings: Sourced) -> Result<(), StartError> {
-    if settings.decode_workers.is_empty() {
+    if settings.cluster.decode_workers.is_empty() {
         return Err(StartError::NoDecodeWorkers);
     }
-    let listener = baton_service::listen(&settings, ROUTER_PORT, ("api-key", &settings.api_key))?;
+    let listener =
+        baton_service::listen(&settings, ROUTER_PORT, ("api-key", &settings.security.api_key))?;
     let metrics = Metrics::install(&[("role", "router")])?;
     for name in [
         "baton_markup_leaks_total",
@@ -60,19 +59,18 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     ] {
         metrics.expect(name, None);
     }
-    let tls = settings.public_tls()?.map(http::acceptor).transpose()?;
+    let tls = settings.security.public_tls()?.map(http::acceptor).transpose()?;
     systemd::keep_listener(&listener);
     systemd::status("finding the model");
-    let folder =
-        ModelFolder::find(&settings.model, settings.load_format.files(Files::WithoutWeights))?;
+    let folder = settings.model.find(Files::WithoutWeights)?;
     let model = Model::load(&folder, &settings)?;
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = baton_service::runtime(threads)?;
     let served = runtime.block_on(async {
-        let (stop, drain_time) = (baton_service::termination()?, settings.drain_time());
+        let (stop, drain_time) = (baton_service::termination()?, settings.process.drain_time());
         let cluster = Cluster::watch(&settings, folder.digest()?).await?;
-        tokio::spawn(announce(cluster.clone(), settings.supervisor.is_some()));
+        tokio::spawn(announce(cluster.clone(), settings.process.supervisor.is_some()));
         let (places, latencies) = Default::default();
         let preparers = [(); 2].map(|()| Arc::new(Semaphore::new(threads.max(2))));
         tokio::spawn(metrics.clone().keep_up());

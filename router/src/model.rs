@@ -90,7 +90,7 @@ fn format(
     tokenizer: &Value,
 ) -> Result<Format, StartError> {
     if config["model_type"] == "deepseek_v4" {
-        settings.chat_template.is_none().then_some(()).ok_or(StartError::TemplateForV4)?;
+        settings.router.chat_template.is_none().then_some(()).ok_or(StartError::TemplateForV4)?;
         // The later release is known by the keys of its drafter.
         let mut keys = config.as_object().into_iter().flat_map(|config| config.keys());
         let own = if keys.any(|key| key.starts_with("dspark_")) {
@@ -98,11 +98,11 @@ fn format(
         } else {
             Revision::Original
         };
-        let revision = settings.v4_revision.unwrap_or(own);
+        let revision = settings.router.v4_revision.unwrap_or(own);
         tracing::info!(?revision, "prompts are in DeepSeek-V4's own format");
         return Ok(Format::V4(revision));
     }
-    let source = match &settings.chat_template {
+    let source = match &settings.router.chat_template {
         Some(path) => {
             let text = std::fs::read_to_string(path)
                 .map_err(|error| format!("{}: {error}", path.display()));

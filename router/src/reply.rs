@@ -158,7 +158,8 @@ impl Job {
 
 impl Router {
     pub fn take_place(&self) -> Result<Place, ApiError> {
-        let each = usize::from(self.settings.max_running) + usize::from(self.settings.max_queued);
+        let each = usize::from(self.settings.scheduler.max_running)
+            + usize::from(self.settings.scheduler.max_queued);
         let (most, place) = (each * self.cluster.decode_workers().max(1), self.places.clone());
         let is_free = Arc::strong_count(&place) - 1 <= most;
         is_free

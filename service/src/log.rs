@@ -17,9 +17,9 @@ fn targets(level: Level) -> Targets {
 }
 
 pub fn start(settings: &Settings) {
-    let (filter, handle) = reload::Layer::new(targets(settings.log_level));
+    let (filter, handle) = reload::Layer::new(targets(settings.process.log_level));
     let lines = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
-    let lines = match settings.log_format {
+    let lines = match settings.process.log_format {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };

@@ -87,7 +87,7 @@ fn prepare(settings: &Settings) -> bool {
         }
     }
 
-    let Some(supervisor) = settings.supervisor else {
+    let Some(supervisor) = settings.process.supervisor else {
         Sourced::stray_variables().iter().for_each(|stray| tracing::warn!("{stray}"));
         return true;
     };
@@ -112,8 +112,9 @@ pub fn bind(
     default_port: u16,
     secret: (&'static str, &Option<String>),
 ) -> Result<TcpListener, ServiceError> {
-    let address = SocketAddr::new(settings.host, settings.port.unwrap_or(default_port));
-    if !address.ip().is_loopback() && secret.1.is_none() && !settings.no_auth {
+    let address =
+        SocketAddr::new(settings.process.host, settings.process.port.unwrap_or(default_port));
+    if !address.ip().is_loopback() && secret.1.is_none() && !settings.security.no_auth {
         return Err(ServiceError::Unguarded { address, secret: secret.0 });
     }
     let listener =

@@ -67,7 +67,7 @@ impl Sourced {
     }
 
     pub fn effective(&self) -> Vec<Effective> {
-        let changed = crate::log::level().filter(|&level| level != self.log_level);
+        let changed = crate::log::level().filter(|&level| level != self.process.log_level);
         let now = |setting: &Effective| match changed.filter(|_| setting.name == "log-level") {
             Some(level) => Effective {
                 value: Some(level.as_str().to_lowercase()),
@@ -199,8 +199,8 @@ mod tests {
     fn a_flag_beats_the_file_and_each_source_is_told() {
         let config = "port = 1\nmax_queued = 2\ndecode-workers = ['a:1', 'b:2']\napi-key = 'k'";
         let settings = parse(config, &["--port", "3", "--cache-dtype", "f32"]).unwrap();
-        assert_eq!((settings.port, settings.max_queued), (Some(3), 2));
-        assert_eq!(settings.decode_workers, ["a:1", "b:2"]);
+        assert_eq!((settings.process.port, settings.scheduler.max_queued), (Some(3), 2));
+        assert_eq!(settings.cluster.decode_workers, ["a:1", "b:2"]);
         let shown = |name| {
             let setting = settings.at_start.iter().find(|setting| setting.name == name).unwrap();
             (setting.value.as_deref().unwrap(), setting.source)

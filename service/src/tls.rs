@@ -4,7 +4,7 @@ use std::{fs, io, path::PathBuf};
 
 use baton_proto::{Credentials, CredentialsError};
 
-use crate::Settings;
+use crate::settings::SecuritySettings;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -16,7 +16,7 @@ pub enum TlsError {
     Credentials(#[from] CredentialsError),
 }
 
-impl Settings {
+impl SecuritySettings {
     pub fn credentials(&self) -> Result<Credentials, TlsError> {
         let paths = [&self.cluster_tls_cert, &self.cluster_tls_key, &self.cluster_tls_ca];
         let tls = read(paths, "--cluster-tls-cert, --cluster-tls-key and --cluster-tls-ca")?;

@@ -24,22 +24,22 @@ pub fn usable_cards(device: Device) -> Result<usize, BackendError> {
 }
 
 pub fn target(settings: &Settings) -> Result<Target, StartError> {
-    let ranks = usize::from(settings.tp);
-    if usable_cards(settings.device)? == 0 {
-        if settings.block_scaled_mma {
+    let ranks = usize::from(settings.compute.tp);
+    if usable_cards(settings.compute.device)? == 0 {
+        if settings.compute.block_scaled_mma {
             return Err(StartError::Unsupported("--block-scaled-mma needs --device cuda"));
         }
-        return Ok(Target::Cpu { ranks, threads: settings.threads() });
+        return Ok(Target::Cpu { ranks, threads: settings.compute.threads() });
     }
-    let ordinals = match settings.cards.len() {
-        0 => (0..settings.tp).collect(),
-        named if named == ranks => settings.cards.clone(),
+    let ordinals = match settings.compute.cards.len() {
+        0 => (0..settings.compute.tp).collect(),
+        named if named == ranks => settings.compute.cards.clone(),
         _ => return Err(StartError::Unsupported("--cards must name as many cards as --tp says")),
     };
     Ok(Target::Cuda(Cards {
         ordinals,
-        block_scaled: settings.block_scaled_mma,
+        block_scaled: settings.compute.block_scaled_mma,
         kernel_cache: settings.kernel_cache(),
-        gather_deadline: Duration::from_secs(settings.stall_seconds.into()),
+        gather_deadline: Duration::from_secs(settings.scheduler.stall_seconds.into()),
     }))
 }

@@ -50,7 +50,7 @@ pub struct Worker {
 impl Worker {
     /// Why the engine is doing no work, if that is so.
     pub fn fault(&self) -> Option<String> {
-        let limit = Duration::from_secs(self.settings.stall_seconds.into());
+        let limit = Duration::from_secs(self.settings.scheduler.stall_seconds.into());
         match self.engine.silence() {
             None => Some("its step loop has died".into()),
             Some(silence) => (silence > limit)

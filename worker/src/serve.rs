@@ -30,7 +30,7 @@ fn serve(
     routes: fn(Arc<Worker>) -> Routes,
 ) -> Result<(), StartError> {
     let default_port = if role == Role::Prefill { PREFILL_PORT } else { DECODE_PORT };
-    let secret = ("cluster-token", &settings.cluster_token);
+    let secret = ("cluster-token", &settings.security.cluster_token);
     let listener = baton_service::listen(&settings, default_port, secret)?;
     let address = listener.local_addr().map_err(ServiceError::from)?;
     let worker = Arc::new(Worker::start(settings, role, address)?);
@@ -78,7 +78,10 @@ async fn drain_after(termination: impl Future<Output = ()>, worker: &Worker) {
     termination.await;
     systemd::stopping();
     worker.drain.set(true);
-    if tokio::time::timeout(worker.settings.drain_time(), worker.drain.idle()).await.is_err() {
+    if tokio::time::timeout(worker.settings.process.drain_time(), worker.drain.idle())
+        .await
+        .is_err()
+    {
         tracing::warn!("the worker is stopping with replies unfinished");
     }
     tokio::time::sleep(LAST_MESSAGES).await;

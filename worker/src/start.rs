@@ -15,8 +15,8 @@ use baton_engine::{
 };
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
-    Dtype, Files, LoadFormat, Metrics, ModelError, ModelFolder, ServiceError, Settings, Sourced,
-    Speculate, TlsError, systemd,
+    Dtype, Files, LoadFormat, Metrics, ModelError, ServiceError, Settings, Sourced, Speculate,
+    TlsError, systemd,
 };
 use baton_transfer::{
     Environment, Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station,
@@ -63,7 +63,7 @@ impl Worker {
         address: SocketAddr,
     ) -> Result<Self, StartError> {
         let reach = if address.ip().is_loopback() { Reach::ThisHost } else { Reach::Network };
-        let has_rooms = role == Role::Prefill || settings.prefill > 0;
+        let has_rooms = role == Role::Prefill || settings.cluster.prefill > 0;
         // Before CUDA, which starts threads.
         let environment = has_rooms.then(|| Environment::prepare(reach)).transpose()?;
         let mut options = Options { decodes: role == Role::Decode, ..options(&settings)? };
@@ -78,7 +78,7 @@ impl Worker {
         let ucx = environment.map(Ucx::start_in).transpose()?;
         let mut direct = false;
         if let (Target::Cuda(cards), Some(ucx)) = (&options.target, &ucx) {
-            match crate::reason_to_stage(settings.gpudirect, cards, ucx)? {
+            match crate::reason_to_stage(settings.compute.gpudirect, cards, ucx)? {
                 Some(why) => {
                     tracing::info!("rooms are staged in host memory, as {why}");
                     options.is_staged = true;
@@ -87,15 +87,16 @@ impl Worker {
             }
         }
         let staged = options.is_staged;
-        let credentials = settings.credentials()?;
-        let id = settings.worker_id.clone().unwrap_or_else(|| {
+        let credentials = settings.security.credentials()?;
+        let id = settings.process.worker_id.clone().unwrap_or_else(|| {
             let system = rustix::system::uname();
             format!("{}-{}-{}", role.name(), system.nodename().to_string_lossy(), address.port())
         });
         let metrics = Metrics::install(&[("role", role.name()), ("worker", &id)])?;
-        let folder = settings.state_dir().join("audit");
-        let audit = AuditLog::open(folder.clone(), settings.audit_mb.get().saturating_mul(1 << 20))
-            .map_err(|source| StartError::Audit { folder, source })?;
+        let folder = settings.process.state_dir().join("audit");
+        let audit =
+            AuditLog::open(folder.clone(), settings.process.audit_mb.get().saturating_mul(1 << 20))
+                .map_err(|source| StartError::Audit { folder, source })?;
         let (audit, identity) = (Arc::new(audit), Identity::of_this_process(id.clone()));
         let (tiers, on_damage) =
             (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), role, identity.clone()));
@@ -104,7 +105,7 @@ impl Worker {
 
         expect_rare_events(&metrics, role);
         systemd::status("finding the model");
-        let model = ModelFolder::find(&settings.model, settings.load_format.files(Files::All))?;
+        let model = settings.model.find(Files::All)?;
         if options.dummy_weights {
             tracing::warn!(
                 "{id} has random weights (--load-format dummy): its replies mean nothing"
@@ -173,8 +174,8 @@ fn shared_cores(
 ) -> Result<Option<Arc<Cores>>, StartError> {
     let other = if role == Role::Prefill { Role::Decode } else { Role::Prefill };
     let (folder, shares) = (
-        settings.state_dir().join("busy"),
-        matches!(target, Target::Cpu { .. }) && settings.threads.is_none(),
+        settings.process.state_dir().join("busy"),
+        matches!(target, Target::Cpu { .. }) && settings.compute.threads.is_none(),
     );
     let cores = shares.then(|| Cores::open(&folder, [role.name(), other.name()]).map(Arc::new));
     cores.transpose().map_err(|source| StartError::Cores { folder, source })
@@ -202,31 +203,31 @@ pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
 
 pub fn options(settings: &Settings) -> Result<Options, StartError> {
     let target = crate::target(settings)?;
-    let chunk_tokens = match settings.chunk_tokens {
+    let chunk_tokens = match settings.scheduler.chunk_tokens {
         Some(given) => given as usize,
         None => target.default_chunk_tokens()?,
     };
     Ok(Options {
         target,
-        dummy_weights: settings.load_format == LoadFormat::Dummy,
-        cache_dtype: cache_dtype(settings.cache_dtype),
-        index_dtype: cache_dtype(settings.index_dtype()),
-        cache_tokens: settings.cache_tokens.map(NonZeroUsize::get),
-        max_context: settings.max_context.map(NonZeroUsize::get),
+        dummy_weights: settings.model.load_format == LoadFormat::Dummy,
+        cache_dtype: cache_dtype(settings.kv_cache.cache_dtype),
+        index_dtype: cache_dtype(settings.kv_cache.index_dtype()),
+        cache_tokens: settings.kv_cache.cache_tokens.map(NonZeroUsize::get),
+        max_context: settings.model.max_context.map(NonZeroUsize::get),
         chunk_tokens,
         is_staged: false,
         decodes: true,
-        max_running: settings.max_running.into(),
-        max_queued: settings.max_queued.into(),
-        speculation: match settings.speculate {
+        max_running: settings.scheduler.max_running.into(),
+        max_queued: settings.scheduler.max_queued.into(),
+        speculation: match settings.scheduler.speculate {
             Speculate::Off => None,
             Speculate::Ngram => Some(Speculation::Ngram),
             Speculate::Mtp => Some(Speculation::Mtp),
         },
         snapshots: settings.cache_snapshots().into(),
-        queue_timeout: Duration::from_secs(settings.queue_seconds.into()),
-        blank_byte: if settings.poison_pages { 0xFF } else { 0 },
-        self_test: !settings.skip_self_test,
+        queue_timeout: Duration::from_secs(settings.scheduler.queue_seconds.into()),
+        blank_byte: if settings.kv_cache.poison_pages { 0xFF } else { 0 },
+        self_test: !settings.compute.skip_self_test,
         layers: None,
         looped_ranks: None,
     })

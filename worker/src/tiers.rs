@@ -17,15 +17,15 @@ use crate::StartError;
 const MOST_CHANGES_IN_A_MESSAGE: usize = 1 << 16;
 
 pub fn open(settings: &Settings, worker: &str) -> Result<Tiers, StartError> {
-    let [host, disk] =
-        [settings.host_cache_mb, settings.disk_cache_mb].map(|mb| u64::from(mb) << 20);
+    let [host, disk] = [settings.kv_cache.host_cache_mb, settings.kv_cache.disk_cache_mb]
+        .map(|mb| u64::from(mb) << 20);
     let tiers =
         if host > 0 { Tiers::default().with_host(Host::default(), host) } else { Tiers::default() };
     if disk == 0 {
         return Ok(tiers);
     }
     let name = worker.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
-    let folder = settings.state_dir().join("cache").join(name);
+    let folder = settings.process.state_dir().join("cache").join(name);
     let store = Disk::open(&folder).map_err(|source| StartError::DiskCache { folder, source })?;
     Ok(tiers.with_disk(store, disk))
 }

@@ -6,13 +6,15 @@ use super::Error;
 
 /// The flags that tell each worker its devices, prefill workers first.
 pub fn share_out(settings: &Settings) -> Result<Vec<Vec<String>>, Error> {
-    let (workers, ranks) =
-        (usize::from(settings.prefill + settings.decode), usize::from(settings.tp));
-    let (needed, present) = (workers * ranks, baton_worker::usable_cards(settings.device)?);
-    let cards = if settings.cards.is_empty() {
+    let (workers, ranks) = (
+        usize::from(settings.cluster.prefill + settings.cluster.decode),
+        usize::from(settings.compute.tp),
+    );
+    let (needed, present) = (workers * ranks, baton_worker::usable_cards(settings.compute.device)?);
+    let cards = if settings.compute.cards.is_empty() {
         (0..present as u16).collect()
     } else {
-        settings.cards.clone()
+        settings.compute.cards.clone()
     };
     if present == 0 {
         return Ok(vec![Vec::new(); workers]);
@@ -24,7 +26,7 @@ pub fn share_out(settings: &Settings) -> Result<Vec<Vec<String>>, Error> {
         return Ok(cards.chunks(ranks).take(workers).map(|own| vec![flag(own)]).collect());
     }
     let shortage = Error::TooFewCards { needed, found: cards.len() };
-    if settings.device == Device::Cuda || !settings.cards.is_empty() {
+    if settings.compute.device == Device::Cuda || !settings.compute.cards.is_empty() {
         return Err(shortage);
     }
     tracing::warn!("using the CPU, as {shortage}");

@@ -11,9 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use baton_service::{
-    Files, LoadFormat, ModelError, ModelFolder, ROUTER_PORT, ServiceError, Sourced,
-};
+use baton_service::{Files, LoadFormat, ModelError, ROUTER_PORT, ServiceError, Sourced};
 use daemon::{Daemon, Launch};
 use futures::future::{join_all, select_all};
 
@@ -43,15 +41,16 @@ pub enum Error {
 }
 
 pub fn run(settings: Sourced) -> Result<(), Error> {
-    for (role, named) in
-        [("prefill", &settings.prefill_workers), ("decode", &settings.decode_workers)]
-    {
+    for (role, named) in [
+        ("prefill", &settings.cluster.prefill_workers),
+        ("decode", &settings.cluster.decode_workers),
+    ] {
         named.is_empty().then_some(()).ok_or(Error::OtherWorkers(role))?;
     }
     // Found out now, rather than after a download.
-    drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.api_key))?);
+    drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.security.api_key))?);
     let devices = cards::share_out(&settings)?;
-    ModelFolder::find(&settings.model, settings.load_format.files(Files::All))?;
+    settings.model.find(Files::All)?;
 
     // Children are told to die with the thread that started them, so that must be this one.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -64,9 +63,9 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
         };
         // The router goes first, so that it does not report its workers lost.
         if let Some(mut last) = daemons.pop() {
-            last.stop(settings.drain_time()).await;
+            last.stop(settings.process.drain_time()).await;
         }
-        join_all(daemons.iter_mut().map(|daemon| daemon.stop(settings.drain_time()))).await;
+        join_all(daemons.iter_mut().map(|daemon| daemon.stop(settings.process.drain_time()))).await;
         result
     });
     runtime.shutdown_background();
@@ -79,12 +78,16 @@ async fn supervise(
     devices: Vec<Vec<String>>,
     daemons: &mut Vec<Daemon>,
 ) -> Result<(), Error> {
-    let token = settings.cluster_token.clone();
+    let token = settings.security.cluster_token.clone();
     let token = token.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
     let serving = Arc::new(tokio::sync::Notify::new());
     let launch = |role, name, mut flags: Vec<String>, port| {
         flags.extend(
-            settings.drain_seconds.is_none().then(|| format!("--drain-seconds={DRAIN_SECONDS}")),
+            settings
+                .process
+                .drain_seconds
+                .is_none()
+                .then(|| format!("--drain-seconds={DRAIN_SECONDS}")),
         );
         // Our own flags come first, so that those added here override them.
         let inherited = std::env::args_os().skip(2);
@@ -100,7 +103,9 @@ async fn supervise(
     };
 
     let (mut router_flags, mut devices) = (Vec::new(), devices.into_iter());
-    for (role, count) in [("prefill", settings.prefill), ("decode", settings.decode)] {
+    for (role, count) in
+        [("prefill", settings.cluster.prefill), ("decode", settings.cluster.decode)]
+    {
         for name in (0..count).map(|number| format!("{role}-{number}")) {
             let mut flags = devices.next().unwrap_or_default();
             flags.extend(["--host=127.0.0.1".into(), format!("--worker-id={name}")]);
@@ -109,9 +114,9 @@ async fn supervise(
             daemons.push(worker);
         }
     }
-    let port = settings.port.unwrap_or(ROUTER_PORT);
+    let port = settings.process.port.unwrap_or(ROUTER_PORT);
     let router = launch("router", "router".into(), router_flags, port).await?;
-    let scheme = if settings.tls_cert.is_some() { "https" } else { "http" };
+    let scheme = if settings.security.tls_cert.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", reachable(router.address));
     daemons.push(router);
 
@@ -134,9 +139,12 @@ pub fn reachable(mut address: SocketAddr) -> SocketAddr {
 }
 
 fn welcome(url: &str, settings: &Sourced) {
-    let key =
-        settings.api_key.as_ref().map_or("", |_| " -H \"Authorization: Bearer $BATON_API_KEY\"");
-    let (route, body) = match settings.load_format {
+    let key = settings
+        .security
+        .api_key
+        .as_ref()
+        .map_or("", |_| " -H \"Authorization: Bearer $BATON_API_KEY\"");
+    let (route, body) = match settings.model.load_format {
         LoadFormat::Auto => ("chat/completions", CHAT_EXAMPLE),
         LoadFormat::Dummy => ("completions", TOKEN_IDS_EXAMPLE),
     };

@@ -34,9 +34,10 @@ type Id = Result<Path<String>, PathRejection>;
 
 pub async fn authorize(State(router): Shared, request: Request, next: Next) -> Response {
     let settings = &router.settings;
-    let refusal = match settings.admin_key.as_ref().or(settings.api_key.as_ref()) {
+    let refusal = match settings.security.admin_key.as_ref().or(settings.security.api_key.as_ref())
+    {
         // Every client has the API key, and a new worker is sent the cluster's token.
-        _ if settings.admin_key.is_none() && !settings.host.is_loopback() => {
+        _ if settings.security.admin_key.is_none() && !settings.process.host.is_loopback() => {
             ApiError::Forbidden("beyond loopback it needs the router to have an --admin-key")
         }
         Some(key) if !carries_key(request.headers(), key) => ApiError::Unauthorized,

@@ -266,6 +266,6 @@ fn effort(router: &Router, body: &Value) -> Result<Option<Effort>, ApiError> {
         on.as_bool().ok_or_else(|| ApiError::field(field, "must be true or false"))
     });
     let on = switch.transpose()?.or(asked.map(|effort| effort.is_some()));
-    let on = on.unwrap_or(router.settings.thinking == Switch::On);
-    Ok(on.then(|| asked.flatten().unwrap_or(router.settings.reasoning_effort)))
+    let on = on.unwrap_or(router.settings.router.thinking == Switch::On);
+    Ok(on.then(|| asked.flatten().unwrap_or(router.settings.router.reasoning_effort)))
 }

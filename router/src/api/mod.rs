@@ -99,7 +99,7 @@ async fn identify(mut request: Request, next: Next) -> Response {
 }
 
 async fn authorize(State(router): State<Arc<Router>>, request: Request, next: Next) -> Response {
-    match &router.settings.api_key {
+    match &router.settings.security.api_key {
         Some(key) if !carries_key(request.headers(), key) => ApiError::Unauthorized.into_response(),
         _ => next.run(request).await,
     }

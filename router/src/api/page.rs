@@ -21,6 +21,7 @@ const POLICY: &str =
 pub async fn page(router: Shared, headers: HeaderMap) -> Result<Response, ApiError> {
     if router
         .settings
+        .security
         .api_key
         .as_ref()
         .is_some_and(|key| !carries_key(&headers, key) && !is_password(&headers, key))

@@ -96,11 +96,12 @@ pub struct Limits {
 impl Cluster {
     /// Starts probing every worker that the settings name.
     pub async fn watch(settings: &Settings, model_digest: String) -> Result<Self, StartError> {
-        let roster = Roster::new(settings.credentials()?, model_digest);
+        let roster = Roster::new(settings.security.credentials()?, model_digest);
         let mut probed = roster.probed.subscribe();
-        for (role, named) in
-            [(Role::Prefill, &settings.prefill_workers), (Role::Decode, &settings.decode_workers)]
-        {
+        for (role, named) in [
+            (Role::Prefill, &settings.cluster.prefill_workers),
+            (Role::Decode, &settings.cluster.decode_workers),
+        ] {
             for address in named {
                 roster.follow(role, address).await.map_err(StartError::Address)?;
             }
@@ -110,8 +111,9 @@ impl Cluster {
         };
         let all_known = probed.wait_for(|()| roster.members().iter().all(is_known));
         let _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
-        let placers = [(); 2].map(|()| Mutex::new(Placer::new(settings.placement)));
-        let (has_started, local_prefill_below) = (false.into(), settings.local_prefill_below);
+        let placers = [(); 2].map(|()| Mutex::new(Placer::new(settings.router.placement)));
+        let (has_started, local_prefill_below) =
+            (false.into(), settings.scheduler.local_prefill_below);
         Ok(Self(Arc::new(Shared { roster, has_started, placers, local_prefill_below })))
     }
 

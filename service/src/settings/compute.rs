@@ -1,0 +1,52 @@
+//! The CPU or the GPUs on which a worker runs the model.
+
+use std::{num::NonZeroUsize, path::PathBuf};
+
+use clap::{ArgAction, Args, value_parser};
+
+use crate::choices::{Device, GpuDirect};
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "A worker's devices")]
+pub struct ComputeSettings {
+    /// What computes the model
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    pub device: Device,
+
+    /// How many ranks share one worker's model
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
+    pub tp: u16,
+
+    /// The CUDA cards to use, one for each rank of each worker [default: the first ones]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', action = ArgAction::Set)]
+    pub cards: Vec<u16>,
+
+    /// Round activations to FP8 or FP4, for sm_120's faster tensor core instructions
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = false, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub block_scaled_mma: bool,
+
+    /// Whether UCX is given a card's own memory, rather than a copy on the host
+    #[arg(long, value_enum, value_name = "MODE", default_value_t = GpuDirect::Auto)]
+    pub gpudirect: GpuDirect,
+
+    /// Holds compiled CUDA kernels [default: STATE_DIR/kernels]
+    #[arg(long, value_name = "FOLDER")]
+    pub kernel_cache: Option<PathBuf>,
+
+    /// Compute threads of each worker [default: one for each core, and half of them while the other role is busy]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// Starts without testing the CUDA kernels, for an emulated card that executes nothing
+    #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
+    pub skip_self_test: bool,
+}
+
+impl ComputeSettings {
+    pub fn threads(&self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.threads.map_or_else(cores, usize::from)
+    }
+}
