@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use baton_engine::{History, JobError, Need, Purpose};
+use baton_engine::{AllocationRequest, History, Purpose, RequestError};
 use baton_proto::{GenerateRequest, Open};
 use baton_transfer::{
     Link,
@@ -35,7 +35,7 @@ pub struct Rooms {
 enum Failure {
     /// Computing the pages here would fail too.
     #[error(transparent)]
-    Job(#[from] JobError),
+    Job(#[from] RequestError),
     #[error(transparent)]
     Room(#[from] RoomError),
 }
@@ -50,7 +50,7 @@ impl Rooms {
         &self,
         tokens: Vec<u32>,
         request: &GenerateRequest,
-    ) -> Result<History, JobError> {
+    ) -> Result<History, RequestError> {
         let (need, addresses) =
             (self.worker.engine.need(&tokens, &request.cache_salt), &request.prefill_workers);
         let locally = |reason| {
@@ -77,8 +77,8 @@ impl Rooms {
         locally("room_failed")
     }
 
-    fn lacks_little(&self, need: &Need) -> bool {
-        let missing = need.tokens - self.worker.engine.pool().cached_tokens(need);
+    fn lacks_little(&self, need: &AllocationRequest) -> bool {
+        let missing = need.tokens - self.worker.engine.cache().cached_tokens(need);
         missing < self.worker.settings.scheduler.local_prefill_below.max(1)
     }
 
@@ -87,16 +87,18 @@ impl Rooms {
         &self,
         peer: Arc<Peer>,
         link: &Link,
-        (tokens, need): (&[u32], &Need),
+        (tokens, need): (&[u32], &AllocationRequest),
         request: &GenerateRequest,
     ) -> Result<Option<History>, Failure> {
         let (worker, request_id) = (self.worker.clone(), request.request_id.clone());
-        let (pool, need) =
-            (self.worker.engine.pool(), Need { purpose: Purpose::Receive, ..need.clone() });
+        let (pool, need) = (
+            self.worker.engine.cache(),
+            AllocationRequest { purpose: Purpose::Receive, ..need.clone() },
+        );
         let missing = pool.layout().pages_for(tokens.len() - pool.cached_tokens(&need));
         let permit = peer.allow(missing).await.ok_or(RoomError::Silent)?;
         let pages = Incoming(worker.engine.reserve(need.clone()).await?);
-        if self.lacks_little(&Need { purpose: Purpose::Compute, ..need.clone() }) {
+        if self.lacks_little(&AllocationRequest { purpose: Purpose::Compute, ..need.clone() }) {
             return Ok(None);
         }
 
@@ -135,7 +137,7 @@ impl Rooms {
         if peers.len() > MOST_PEERS {
             peers.retain(|_, peer| Arc::strong_count(peer) > 1);
         }
-        let most_pages = self.worker.engine.pool().usage().total.div_ceil(2);
+        let most_pages = self.worker.engine.cache().usage().total.div_ceil(2);
         let new = || Arc::new(Peer::new(address, most_pages));
         peers.entry(address.into()).or_insert_with(new).clone()
     }

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use crate::{LoadError, Provision, provision::Loaded, team::Part};
+use crate::{LoadError, Provision, provision::Loaded, tp_group::Part};
 
 /// Rows beyond this many are further tokens of the same streams, as drafts would be.
 const MOST_STREAMS: usize = 80;

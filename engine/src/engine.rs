@@ -15,15 +15,16 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
-    Blueprint, Chunk, Constraint, Cores, Damage, Fingerprint, Generation, JobError, LoadError,
-    Need, PagePool, Provision, Purpose, Reserved, Tiers, Token, Updates, Verified,
+    AllocationRequest, Blueprint, Chunk, Constraint, Cores, Damage, Fingerprint, Generation,
+    KvCache, LoadError, Provision, Purpose, RequestError, Reserved, Tiers, Token, Updates,
+    Verified,
     provision::Loaded,
     scheduler::{Job, Scheduler, Sequence},
     step_loop::{Event, Pulse, StepLoop, spawn},
 };
 
 /// What a worker gives its engine.
-pub struct Surroundings<'a> {
+pub struct Dependencies<'a> {
     /// [`Provision::cache_bytes`] of memory that peers read and write.
     pub link: Option<HostMemory>,
     pub tiers: Tiers,
@@ -37,14 +38,14 @@ pub struct Surroundings<'a> {
 /// Where the pages of a reply's history come from.
 pub enum History {
     /// From the cache, and for the rest from this engine.
-    Local(Need),
+    Local(AllocationRequest),
     /// From a room. Its sender did not have to compute `reused_tokens` of them.
-    Received { need: Need, pages: Box<Verified>, reused_tokens: usize },
+    Received { need: AllocationRequest, pages: Box<Verified>, reused_tokens: usize },
 }
 
 pub struct Engine {
     events: mpsc::SyncSender<Event>,
-    pool: PagePool,
+    cache: KvCache,
     fingerprint: Fingerprint,
     device: Device,
     vocabulary: usize,
@@ -55,31 +56,31 @@ pub struct Engine {
 
 impl Engine {
     /// Loads the weights and starts the step loop.
-    pub fn start(provision: Provision, surroundings: Surroundings<'_>) -> Result<Self, LoadError> {
-        let Surroundings { link, tiers, cores, on_damage, progress } = surroundings;
+    pub fn start(provision: Provision, dependencies: Dependencies<'_>) -> Result<Self, LoadError> {
+        let Dependencies { link, tiers, cores, on_damage, progress } = dependencies;
         let mut loaded = provision.load(link, cores.clone(), progress)?;
         loaded.capture_graphs()?;
         let Loaded { blueprint, executor, cache, device, fingerprint } = loaded;
         let Blueprint { options, architecture, layout, .. } = &blueprint;
 
-        let (pool, copier, writer) =
-            PagePool::new(layout.clone(), cache, options.blank_byte, tiers, on_damage);
+        let (cache, copier, writer) =
+            KvCache::new(layout.clone(), cache, options.blank_byte, tiers, on_damage);
         spawn("copy", move || while copier.turn(true) {})?;
         spawn("write", move || while writer.turn(true) {})?;
         let (events, inbox) = mpsc::sync_channel(2 * options.max_running + options.max_queued);
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), jobs: 0, queued_tokens: 0 }));
-        let scheduler = Scheduler::new(pool.clone(), options);
+        let scheduler = Scheduler::new(cache.clone(), options);
         let step_loop = StepLoop {
             executor,
             scheduler,
-            pool: pool.clone(),
+            cache: cache.clone(),
             inbox,
             cores,
             pulse: pulse.clone(),
         };
         let thread = step_loop.start(&events, options.max_running)?;
         let (vocabulary, max_context) = (architecture.outline.vocab_size, blueprint.max_context);
-        Ok(Self { events, pool, fingerprint, device, vocabulary, max_context, pulse, thread })
+        Ok(Self { events, cache, fingerprint, device, vocabulary, max_context, pulse, thread })
     }
 
     pub fn fingerprint(&self) -> &Fingerprint {
@@ -90,8 +91,8 @@ impl Engine {
         &self.device
     }
 
-    pub fn pool(&self) -> &PagePool {
-        &self.pool
+    pub fn cache(&self) -> &KvCache {
+        &self.cache
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -115,17 +116,17 @@ impl Engine {
     }
 
     /// What it takes to compute `tokens`, which share pages only with others of the same `salt`.
-    pub fn need(&self, tokens: &[u32], salt: &str) -> Need {
+    pub fn need(&self, tokens: &[u32], salt: &str) -> AllocationRequest {
         let root = Key::root(&self.fingerprint.0, salt);
-        let keys = root.chain(tokens, self.pool.layout().page_tokens()).into();
-        Need { root, keys, tokens: tokens.len(), purpose: Purpose::Compute }
+        let keys = root.chain(tokens, self.cache.layout().page_tokens()).into();
+        AllocationRequest { root, keys, tokens: tokens.len(), purpose: Purpose::Compute }
     }
 
     /// Says whether [`generate`](Self::generate) would take `generation`.
-    pub fn check(&self, generation: &Generation) -> Result<(), JobError> {
+    pub fn check(&self, generation: &Generation) -> Result<(), RequestError> {
         let Generation { prompt, generated, max_tokens, sampling, .. } = generation;
         if prompt.is_empty() || generated.len() >= *max_tokens {
-            return Err(JobError::Invalid(
+            return Err(RequestError::Invalid(
                 "there is no prompt, or nothing left to generate".into(),
             ));
         }
@@ -135,12 +136,12 @@ impl Engine {
     }
 
     /// Waits its turn for pages, of which a peer is to fill those that are not cached.
-    pub async fn reserve(&self, need: Need) -> Result<Reserved, JobError> {
+    pub async fn reserve(&self, need: AllocationRequest) -> Result<Reserved, RequestError> {
         self.check_length(need.tokens)?;
         let (need, (reply, reserved)) =
-            (Need { purpose: Purpose::Receive, ..need }, oneshot::channel());
+            (AllocationRequest { purpose: Purpose::Receive, ..need }, oneshot::channel());
         self.submit(Job::Reserve { need, since: Instant::now(), reply })?;
-        reserved.await.unwrap_or(Err(JobError::Stopped))
+        reserved.await.unwrap_or(Err(RequestError::Stopped))
     }
 
     /// Starts a reply. `history` is that of [`Generation::history`].
@@ -149,7 +150,7 @@ impl Engine {
         generation: Generation,
         constraint: Option<Box<dyn Constraint>>,
         history: History,
-    ) -> Result<Updates<Token>, JobError> {
+    ) -> Result<Updates<Token>, RequestError> {
         self.check(&generation)?;
         let end =
             self.max_context.min(generation.prompt.len().saturating_add(generation.max_tokens));
@@ -168,9 +169,9 @@ impl Engine {
         tokens: Vec<u32>,
         salt: &str,
         skipped: usize,
-    ) -> Result<Updates<Chunk>, JobError> {
+    ) -> Result<Updates<Chunk>, RequestError> {
         if tokens.is_empty() {
-            return Err(JobError::Invalid("there are no tokens to compute".into()));
+            return Err(RequestError::Invalid("there are no tokens to compute".into()));
         }
         self.check_length(tokens.len())?;
         self.check_ids(&tokens)?;
@@ -179,14 +180,14 @@ impl Engine {
         self.submit(Job::Run(sequence.into())).map(|()| updates)
     }
 
-    fn check_length(&self, tokens: usize) -> Result<(), JobError> {
+    fn check_length(&self, tokens: usize) -> Result<(), RequestError> {
         let limit = self.max_context;
-        if tokens <= limit { Ok(()) } else { Err(JobError::TooLong { tokens, limit }) }
+        if tokens <= limit { Ok(()) } else { Err(RequestError::TooLong { tokens, limit }) }
     }
 
-    fn check_ids<'a>(&self, ids: impl IntoIterator<Item = &'a u32>) -> Result<(), JobError> {
+    fn check_ids<'a>(&self, ids: impl IntoIterator<Item = &'a u32>) -> Result<(), RequestError> {
         match ids.into_iter().find(|&&id| id as usize >= self.vocabulary) {
-            Some(id) => Err(JobError::Invalid(format!(
+            Some(id) => Err(RequestError::Invalid(format!(
                 "token {id} is beyond the vocabulary of {}",
                 self.vocabulary
             ))),
@@ -194,10 +195,10 @@ impl Engine {
         }
     }
 
-    fn submit(&self, job: Job) -> Result<(), JobError> {
+    fn submit(&self, job: Job) -> Result<(), RequestError> {
         self.events.try_send(Event::Submitted(job)).map_err(|error| match error {
-            TrySendError::Full(_) => JobError::Overloaded,
-            TrySendError::Disconnected(_) => JobError::Stopped,
+            TrySendError::Full(_) => RequestError::Overloaded,
+            TrySendError::Disconnected(_) => RequestError::Stopped,
         })
     }
 }

@@ -33,7 +33,7 @@ pub enum LoadError {
 
 /// Why one job ended without its answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum JobError {
+pub enum RequestError {
     #[error("{0}")]
     Invalid(String),
     #[error("{tokens} tokens do not fit in a context of {limit}")]

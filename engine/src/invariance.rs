@@ -6,7 +6,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::{
     Layout, LoadError, Options, Provision, Target,
-    team::{Drawn, Executor, Part},
+    tp_group::{Drawn, Executor, Part},
 };
 
 /// The sequence's last tokens, whose logprobs are compared.

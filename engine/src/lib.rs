@@ -14,18 +14,18 @@ mod error;
 mod fingerprint;
 mod inspect;
 mod invariance;
-mod job;
 mod loader;
 mod models;
 mod options;
 mod provision;
 mod rank;
 mod rehearsal;
+mod request;
 mod sampler;
 mod scheduler;
 mod step_loop;
 mod target;
-mod team;
+mod tp_group;
 mod trace;
 
 pub use baton_kernels::{
@@ -34,19 +34,19 @@ pub use baton_kernels::{
 pub use bench::{Bench, BenchError, KernelCost, Measurement};
 pub use blueprint::{Blueprint, host_memory_bytes};
 pub use cache::{
-    Change, Checked, Claim, Context, Copier, Damage, Disk, Exposed, Extent, Host, Layout, Name,
-    Need, PagePool, Purpose, Quarantined, Reach, Reserved, Sealed, Store, Tiers, Usage, Verified,
-    Wait, Writer,
+    AllocationRequest, BlockTable, Change, Checked, Copier, Damage, Disk, Exposed, Extent, Host,
+    KvCache, Layout, Lookup, Name, PrefixMatch, Purpose, Quarantined, Reserved, Sealed, Store,
+    Tiers, Usage, Verified, Wait, Writer,
 };
 pub use cores::Cores;
-pub use engine::{Engine, History, Surroundings};
-pub use error::{JobError, LoadError};
+pub use engine::{Dependencies, Engine, History};
+pub use error::{LoadError, RequestError};
 pub use fingerprint::Fingerprint;
 pub use inspect::{Holding, Inspection};
 pub use invariance::Comparison;
-pub use job::{Chunk, Constraint, Finish, Generation, Token, Updates};
 pub use options::{Options, Speculation};
 pub use provision::Provision;
+pub use request::{Chunk, Constraint, Finish, Generation, Token, Updates};
 pub use sampler::Sampling;
 pub use target::Target;
 pub use trace::{Observation, TraceError};

@@ -15,7 +15,7 @@ use crate::{
     loader::Loader,
     rank::Rank,
     target::{cpu_cache, cuda_cache, self_test},
-    team::{Executor, Member, Part, Team},
+    tp_group::{Executor, Member, Part, TpGroup},
 };
 
 /// What stays free on a card, for the driver's own use: a share of it, up to a limit.
@@ -186,10 +186,10 @@ impl Loaded {
     ) -> Result<Self, LoadError> {
         let device = backends[0].device();
         let total = blueprint.survey()?.formats.values().sum::<u64>();
-        let (team, weights) =
-            Team::load(&blueprint, backends, &mut |done| progress(done as f64 / total as f64))?;
+        let (tp_group, weights) =
+            TpGroup::load(&blueprint, backends, &mut |done| progress(done as f64 / total as f64))?;
         let fingerprint = blueprint.fingerprint(weights, &device);
-        Ok(Self { blueprint, executor: Box::new(team), cache, device, fingerprint })
+        Ok(Self { blueprint, executor: Box::new(tp_group), cache, device, fingerprint })
     }
 
     pub fn capture_graphs(&mut self) -> Result<(), BackendError> {

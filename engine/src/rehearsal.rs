@@ -5,7 +5,7 @@ use std::iter::{repeat_n, successors};
 
 use baton_kernels::{Batch, Bucket};
 
-use crate::{Blueprint, team::Part};
+use crate::{Blueprint, tp_group::Part};
 
 impl Blueprint {
     /// Steps of each power of two of tokens, since kernels differ by size, up to the largest. Each

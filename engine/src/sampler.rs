@@ -6,7 +6,7 @@ use baton_kernels::{Adjustment, Draw, Filter};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::{Generation, JobError};
+use crate::{Generation, RequestError};
 
 #[derive(Clone, Debug)]
 pub struct Sampling {
@@ -40,7 +40,7 @@ impl Sampling {
     const MAX_LOGPROBS: usize = 128;
 
     /// Refuses what the kernels could not compute. The router's limits are tighter.
-    pub(crate) fn check(&self) -> Result<(), JobError> {
+    pub(crate) fn check(&self) -> Result<(), RequestError> {
         let Filter { temperature, min_p, top_p, .. } = self.filter;
         let rules = [
             ("temperature", (0.0..f32::MAX).contains(&temperature)),
@@ -53,7 +53,7 @@ impl Sampling {
             ("logprobs", self.logprobs.is_none_or(|count| count <= Self::MAX_LOGPROBS)),
         ];
         match rules.into_iter().find(|(_, holds)| !holds) {
-            Some((field, _)) => Err(JobError::Invalid(format!("{field} is out of range"))),
+            Some((field, _)) => Err(RequestError::Invalid(format!("{field} is out of range"))),
             None => Ok(()),
         }
     }

@@ -13,9 +13,9 @@ use baton_kernels::BackendError;
 use parking_lot::Mutex;
 
 use crate::{
-    Claim, Cores, Need, PagePool, Reserved,
+    AllocationRequest, Cores, KvCache, PrefixMatch, Reserved,
     scheduler::{Job, Scheduler, Step, Ticket},
-    team::{Executor, Part},
+    tp_group::{Executor, Part},
 };
 
 /// How often jobs that are waiting for pages or for their readers are looked at again.
@@ -41,7 +41,7 @@ pub struct Pulse {
 pub struct StepLoop {
     pub executor: Box<dyn Executor>,
     pub scheduler: Scheduler,
-    pub pool: PagePool,
+    pub cache: KvCache,
     pub inbox: mpsc::Receiver<Event>,
     pub cores: Option<Arc<Cores>>,
     pub pulse: Arc<Mutex<Pulse>>,
@@ -49,9 +49,9 @@ pub struct StepLoop {
 
 /// A slow disk holds up only the requests that need it.
 struct Helpers {
-    verifier: SyncSender<(Ticket, Claim)>,
-    loader: SyncSender<(Ticket, Claim)>,
-    prefetcher: SyncSender<Need>,
+    verifier: SyncSender<(Ticket, PrefixMatch)>,
+    loader: SyncSender<(Ticket, PrefixMatch)>,
+    prefetcher: SyncSender<AllocationRequest>,
 }
 
 pub fn spawn<T: Send + 'static>(
@@ -80,12 +80,13 @@ impl StepLoop {
     ) -> Result<thread::JoinHandle<()>, BackendError> {
         let recaller = |name| {
             let events = events.clone();
-            helper(name, slots, move |(ticket, claim): (_, Claim)| {
-                let _ = events.send(Event::Recalled(ticket, claim.recall().map(Box::new)));
+            helper(name, slots, move |(ticket, claim): (_, PrefixMatch)| {
+                let _ = events.send(Event::Recalled(ticket, claim.load().map(Box::new)));
             })
         };
-        let pool = self.pool.clone();
-        let prefetcher = helper("prefetch", slots, move |need: Need| pool.prefetch(&need.keys))?;
+        let cache = self.cache.clone();
+        let prefetcher =
+            helper("prefetch", slots, move |need: AllocationRequest| cache.prefetch(&need.keys))?;
         let helpers =
             Helpers { verifier: recaller("verify")?, loader: recaller("load")?, prefetcher };
         let run = move || {
@@ -103,7 +104,7 @@ impl StepLoop {
         loop {
             let first = self.inbox.recv_timeout(patience);
             if patience == IDLE_POLL && matches!(first, Err(RecvTimeoutError::Timeout)) {
-                self.pool.trim();
+                self.cache.trim();
             }
             for event in first.into_iter().chain(self.inbox.try_iter()) {
                 match event {

@@ -3,8 +3,8 @@
 use baton_kernels::{Backend, BackendError, Batch, Cpu, Cuda, Replicas};
 
 use crate::{
-    Blueprint, JobError, LoadError, PagePool, Target, Tiers,
-    cache::Context,
+    Blueprint, KvCache, LoadError, RequestError, Target, Tiers,
+    cache::BlockTable,
     loader::Loader,
     models::Pass,
     rank::Rank,
@@ -18,7 +18,7 @@ pub enum TraceError {
     #[error(transparent)]
     Load(#[from] LoadError),
     #[error(transparent)]
-    Prompt(#[from] JobError),
+    Prompt(#[from] RequestError),
     #[error(transparent)]
     Backend(#[from] BackendError),
 }
@@ -65,7 +65,7 @@ impl Blueprint {
     ) -> Result<Vec<Observation>, TraceError> {
         let (mut backend, mut quiet, capacity) =
             (backends.remove(0), |_| (), self.options.capacity());
-        let (pool, ..) = PagePool::new(
+        let (pool, ..) = KvCache::new(
             self.layout.clone(),
             cache,
             self.options.blank_byte,
@@ -75,7 +75,8 @@ impl Blueprint {
         let mut loader = Loader::new(&self.source, &mut backend, Rank::ONLY, Some(&mut quiet));
         let mut model = self.architecture.load(&mut loader, &self.layout, capacity)?;
 
-        let mut context = Context::from(pool.reserve(tokens.len()).ok_or(JobError::Overloaded)?);
+        let mut context =
+            BlockTable::from(pool.reserve(tokens.len()).ok_or(RequestError::Overloaded)?);
         let (mut observations, mut failure) = (Vec::<Observation>::new(), Ok(()));
         for chunk in tokens.chunks(capacity.tokens) {
             let mut batch = Batch::default();
@@ -101,12 +102,14 @@ impl Blueprint {
         Ok(failure.map(|()| observations)?)
     }
 
-    fn check_prompt(&self, tokens: &[u32]) -> Result<(), JobError> {
+    fn check_prompt(&self, tokens: &[u32]) -> Result<(), RequestError> {
         let vocabulary = self.architecture.outline.vocab_size;
         if tokens.is_empty() || tokens.iter().any(|&id| id as usize >= vocabulary) {
-            Err(JobError::Invalid(format!("the prompt must be at least one id below {vocabulary}")))
+            Err(RequestError::Invalid(format!(
+                "the prompt must be at least one id below {vocabulary}"
+            )))
         } else if tokens.len() > self.max_context {
-            Err(JobError::TooLong { tokens: tokens.len(), limit: self.max_context })
+            Err(RequestError::TooLong { tokens: tokens.len(), limit: self.max_context })
         } else {
             Ok(())
         }

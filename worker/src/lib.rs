@@ -13,7 +13,7 @@ mod tiers;
 
 use std::{sync::Arc, time::Duration};
 
-use baton_engine::{Chunk, Engine, Extent, JobError, Sealed};
+use baton_engine::{Chunk, Engine, Extent, RequestError, Sealed};
 use baton_proto::{Credentials, Role};
 use baton_service::{Metrics, ModelFolder, Sourced};
 use baton_transfer::{
@@ -70,15 +70,17 @@ fn part_of(Extent { pool, page, bytes }: Extent) -> Part {
     Part { pool, page, bytes }
 }
 
-pub fn status_of(error: JobError) -> Status {
+pub fn status_of(error: RequestError) -> Status {
     let message = error.to_string();
     match error {
-        JobError::Invalid(_) => Status::invalid_argument(message),
-        JobError::TooLong { .. } => Status::out_of_range(message),
-        JobError::Overloaded | JobError::QueueTimeout(_) => Status::resource_exhausted(message),
-        JobError::NotFinite(_) => Status::data_loss(message),
-        JobError::Constraint(_) => Status::failed_precondition(message),
-        JobError::Unread(_) => Status::aborted(message),
-        JobError::Stopped => Status::unavailable(message),
+        RequestError::Invalid(_) => Status::invalid_argument(message),
+        RequestError::TooLong { .. } => Status::out_of_range(message),
+        RequestError::Overloaded | RequestError::QueueTimeout(_) => {
+            Status::resource_exhausted(message)
+        }
+        RequestError::NotFinite(_) => Status::data_loss(message),
+        RequestError::Constraint(_) => Status::failed_precondition(message),
+        RequestError::Unread(_) => Status::aborted(message),
+        RequestError::Stopped => Status::unavailable(message),
     }
 }

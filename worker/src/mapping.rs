@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use baton_engine::{HostMemory, PagePool};
+use baton_engine::{HostMemory, KvCache};
 use baton_transfer::{Link, LinkError, Mapping, Ucx};
 
 pub fn memory_of(link: &Link) -> HostMemory {
@@ -14,7 +14,7 @@ pub fn memory_of(link: &Link) -> HostMemory {
 }
 
 /// A card's own memory, which UCX must be able to reach.
-pub fn register(pool: &PagePool, ucx: Ucx) -> Result<Mapping, LinkError> {
+pub fn register(pool: &KvCache, ucx: Ucx) -> Result<Mapping, LinkError> {
     let start = pool.memory().device_address().ok_or(LinkError::OutOfBounds)?;
     // SAFETY: the pool owns this much memory there. That UCX can reach it was either asked of UCX,
     // or vouched for by the operator with `--gpudirect on`.

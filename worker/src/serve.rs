@@ -61,7 +61,7 @@ fn serve(
             () = death_of(&worker) => Err(StartError::EngineDied),
         }
     })?;
-    if !worker.engine.pool().write_through(FLUSH_PATIENCE) {
+    if !worker.engine.cache().write_through(FLUSH_PATIENCE) {
         tracing::warn!("the disk cache was not written in time, and lacks some pages");
     }
     Ok(())

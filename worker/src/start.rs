@@ -10,7 +10,7 @@ use std::{
 };
 
 use baton_engine::{
-    Blueprint, CacheDtype, Cards, Cores, Engine, LoadError, Options, Speculation, Surroundings,
+    Blueprint, CacheDtype, Cards, Cores, Dependencies, Engine, LoadError, Options, Speculation,
     Target,
 };
 use baton_proto::{CredentialsError, Role};
@@ -122,10 +122,10 @@ impl Worker {
         let load = |link| {
             let engine = Engine::start(
                 provision,
-                Surroundings { link, tiers, cores, on_damage, progress: &mut progress(&id) },
+                Dependencies { link, tiers, cores, on_damage, progress: &mut progress(&id) },
             )?;
             let (kernels, context) = (&engine.device().kernels, engine.max_context());
-            tracing::info!(kernels, context, pages = engine.pool().usage().total, "{id} is ready");
+            tracing::info!(kernels, context, pages = engine.cache().usage().total, "{id} is ready");
             Ok::<_, LoadError>(engine)
         };
         let start_link = |mapping| {
@@ -139,7 +139,7 @@ impl Worker {
             Some(ucx) if direct => {
                 let engine = load(None)?;
                 bind_card()?;
-                let link = start_link(mapping::register(engine.pool(), ucx)?)?;
+                let link = start_link(mapping::register(engine.cache(), ucx)?)?;
                 (engine, Some(link))
             }
             Some(ucx) => {
@@ -148,7 +148,7 @@ impl Worker {
             }
         };
 
-        let pools = engine.pool().layout().names().into_iter().map(String::from).collect();
+        let pools = engine.cache().layout().names().into_iter().map(String::from).collect();
         let station = Station { identity, pools, journal: audit };
         Ok(Self {
             settings,

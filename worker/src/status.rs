@@ -20,7 +20,7 @@ impl worker_server::Worker for Worker {
         _: Request<WatchCacheRequest>,
     ) -> Result<Response<Self::WatchCacheStream>> {
         // Its end makes routers ask for the status at once.
-        let changes = tiers::changes(self.engine.pool().clone()).take_until(self.drain.change());
+        let changes = tiers::changes(self.engine.cache().clone()).take_until(self.drain.change());
         Ok(Response::new(changes.map(Ok).boxed()))
     }
 
@@ -28,7 +28,7 @@ impl worker_server::Worker for Worker {
         &self,
         _: Request<FlushCacheRequest>,
     ) -> Result<Response<FlushCacheReply>> {
-        match blocking(|| self.engine.pool().clear(FLUSH_PATIENCE)) {
+        match blocking(|| self.engine.cache().clear(FLUSH_PATIENCE)) {
             true => Ok(Response::new(FlushCacheReply {})),
             false => Err(Status::deadline_exceeded("its disk cache is not yet empty")),
         }
@@ -45,7 +45,7 @@ impl worker_server::Worker for Worker {
 
     async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<WorkerStatus>> {
         let (identity, device) = (&self.station.identity, self.engine.device());
-        let ((jobs, queued_tokens), layout) = (self.engine.load(), self.engine.pool().layout());
+        let ((jobs, queued_tokens), layout) = (self.engine.load(), self.engine.cache().layout());
         let setting =
             |Effective { name, value, source }| Setting { name, value, source: source.into() };
         Ok(Response::new(WorkerStatus {
@@ -93,7 +93,7 @@ impl Worker {
     }
 
     fn pages(&self) -> Pages {
-        let Usage { total, free, cached, in_use, quarantined } = self.engine.pool().usage();
+        let Usage { total, free, cached, in_use, quarantined } = self.engine.cache().usage();
         let [total, free, cached, in_use, quarantined] =
             [total, free, cached, in_use, quarantined].map(|pages| pages as u64);
         Pages { total, free, cached, in_use, quarantined }

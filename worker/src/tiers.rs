@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use baton_engine::{Change, Damage, Disk, Host, PagePool, Tiers};
+use baton_engine::{Change, Damage, Disk, Host, KvCache, Tiers};
 use baton_proto::{CacheChanges, Role};
 use baton_service::Settings;
 use baton_transfer::{
@@ -44,7 +44,7 @@ pub fn reporter(
 }
 
 /// All that is cached, and then the changes. A reader that falls behind is given it all again.
-pub fn changes(pool: PagePool) -> impl Stream<Item = CacheChanges> {
+pub fn changes(pool: KvCache) -> impl Stream<Item = CacheChanges> {
     stream::unfold((pool, None), async |(pool, mut news): (_, Option<Receiver<_>>)| {
         if let Some(changes) = match &mut news {
             Some(news) => next_changes(news).await,

@@ -11,7 +11,7 @@ pub struct Verified {
     pub(super) checksums: Vec<u32>,
 }
 
-/// Pages of an abandoned room, which a late write may still reach. Dropping them frees nothing.
+/// Pages of an abandoned room, which a late write may still lookup. Dropping them frees nothing.
 pub struct Quarantined(Option<Reserved>);
 
 /// The result of comparing exposed pages with a manifest.
@@ -33,7 +33,7 @@ impl Exposed {
     /// The writer must have flushed, and must not write again unless it is asked to.
     pub fn check(mut self, expected: &[u32]) -> Checked {
         let measure = |pages: &Reserved| {
-            let (memory, ranges) = (pages.state.pool.memory(), Extent::ranges(pages.extents()));
+            let (memory, ranges) = (pages.state.cache.memory(), Extent::ranges(pages.extents()));
             memory.import(&ranges);
             memory.verify(&ranges, expected)
         };
@@ -58,8 +58,8 @@ impl Quarantined {
     fn new(mut pages: Option<Reserved>) -> Self {
         if let Some(pages) = &mut pages {
             // The peer was never told where the prefix is, and nobody should wait for the rest.
-            (pages.prefix, pages.promise) = (Vec::new(), None);
-            pages.state.pool.count_quarantined(pages.pages() as isize);
+            (pages.prefix, pages.pending) = (Vec::new(), None);
+            pages.state.cache.count_quarantined(pages.pages() as isize);
         }
         Self(pages)
     }
@@ -67,7 +67,7 @@ impl Quarantined {
     /// Frees the pages. The writer must have confirmed a drain, or have been fenced.
     pub fn release(mut self) {
         if let Some(pages) = self.0.take() {
-            pages.state.pool.count_quarantined(-(pages.pages() as isize));
+            pages.state.cache.count_quarantined(-(pages.pages() as isize));
         }
     }
 }
@@ -80,12 +80,12 @@ impl Drop for Quarantined {
 
 #[cfg(test)]
 mod tests {
-    use crate::{PagePool, Usage};
+    use crate::{KvCache, Usage};
 
     #[test]
     fn damage_to_any_one_part_withholds_all_the_pages() {
-        let (pool, memory) = PagePool::tiny(4, 1);
-        let reserved = pool.reserve(7).unwrap();
+        let (cache, memory) = KvCache::tiny(4, 1);
+        let reserved = cache.reserve(7).unwrap();
         let parts: Vec<_> = reserved.extents().into_iter().map(|extent| extent.bytes).collect();
         let expected = memory.checksums(&parts);
         assert_eq!(parts.len(), 5);
@@ -98,16 +98,22 @@ mod tests {
         }
         exposed = exposed.check(&expected[..4]).pages.err().unwrap();
         assert!(exposed.check(&expected).pages.is_ok());
-        assert_eq!(pool.usage().free, 4);
+        assert_eq!(cache.usage().free, 4);
     }
 
     #[test]
     fn exposed_pages_come_back_only_when_they_are_released() {
-        let (pool, _) = PagePool::tiny(4, 3);
-        drop(pool.reserve(4).unwrap().expose());
-        let held = pool.reserve(8).unwrap().expose().quarantine();
-        assert_eq!(pool.usage(), Usage { total: 4, free: 1, cached: 0, in_use: 0, quarantined: 3 });
+        let (cache, _) = KvCache::tiny(4, 3);
+        drop(cache.reserve(4).unwrap().expose());
+        let held = cache.reserve(8).unwrap().expose().quarantine();
+        assert_eq!(
+            cache.usage(),
+            Usage { total: 4, free: 1, cached: 0, in_use: 0, quarantined: 3 }
+        );
         held.release();
-        assert_eq!(pool.usage(), Usage { total: 4, free: 3, cached: 0, in_use: 0, quarantined: 1 });
+        assert_eq!(
+            cache.usage(),
+            Usage { total: 4, free: 3, cached: 0, in_use: 0, quarantined: 1 }
+        );
     }
 }

@@ -32,7 +32,7 @@ impl<'a> Item<'a> {
             Some((range.start, rest.split_off_mut(..range.len())?))
         };
         let mut parts = Vec::from_iter(ranges.iter().filter_map(place));
-        sealed.block.pool.memory().copy_out(&mut parts);
+        sealed.block.cache.memory().copy_out(&mut parts);
         let checksums = parts.iter().map(|(_, part)| crc32fast::hash(part)).collect();
         (bytes, checksums)
     }

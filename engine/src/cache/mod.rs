@@ -8,34 +8,34 @@
 //!                              └──> Quarantined
 //! ```
 //!
-//! Only a [`Context`] gives a page table. Dropping any of these returns its pages, except for
+//! Only a [`BlockTable`] gives a page table. Dropping any of these returns its pages, except for
 //! [`Exposed`] and [`Quarantined`], which a peer may still be writing. Sealed pages and snapshots
-//! stay under their names until their room is needed, and a later [`Claim`] finds them.
+//! stay under their names until their room is needed, and a later [`PrefixMatch`] finds them.
 
-mod claim;
-mod context;
+mod allocate;
+mod allocator;
+mod block_table;
 mod directory;
 mod disk;
 mod incoming;
 mod item;
+mod kv_cache;
 mod layout;
-mod pool;
-mod promise;
-mod recall;
+mod pending;
+mod prefix_match;
 mod sealed;
-mod shelf;
 mod tier;
 mod writer;
 
-pub use claim::{Need, Purpose, Reach, Reserved, Wait};
-pub use context::Context;
+pub use allocate::{AllocationRequest, Lookup, Purpose, Reserved, Wait};
+pub use block_table::BlockTable;
 pub use directory::{Change, Name};
 pub use disk::Disk;
 pub use incoming::{Checked, Exposed, Quarantined, Verified};
+pub use kv_cache::{KvCache, Usage};
 pub(crate) use layout::{CacheSpec, PoolSpec, StateSpec};
 pub use layout::{Extent, Layout};
-pub use pool::{PagePool, Usage};
-pub use recall::{Claim, Damage};
+pub use prefix_match::{Damage, PrefixMatch};
 pub use sealed::Sealed;
 pub use tier::{Host, Store, Tiers};
 pub use writer::{Copier, Writer};

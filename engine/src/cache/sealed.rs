@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Extent, Name, PagePool,
-    pool::{Block, Books},
+    Extent, KvCache, Name,
+    kv_cache::{Block, Bookkeeping},
 };
 
 /// A page, a snapshot or a request's last state, with the CRCs of its parts. Clones share it.
@@ -18,7 +18,7 @@ impl Sealed {
     pub(super) fn all(blocks: Vec<Block>) -> Vec<Self> {
         let Some(first) = blocks.first() else { return Vec::new() };
         let ranges = Extent::ranges(blocks.iter().flat_map(Block::extents));
-        let mut checksums = first.pool.memory().checksums(&ranges).into_iter();
+        let mut checksums = first.cache.memory().checksums(&ranges).into_iter();
         blocks.into_iter().map(|block| Self::with(block, &mut checksums)).collect()
     }
 
@@ -30,23 +30,28 @@ impl Sealed {
 
     /// The bytes may have been damaged since they were sealed.
     pub(super) fn unverified(
-        pool: &PagePool,
-        books: &mut Books,
+        cache: &KvCache,
+        bookkeeping: &mut Bookkeeping,
         name: Name,
-        user: u64,
+        allocation_number: u64,
     ) -> Option<Self> {
-        let (id, checksums) = books[name.kind].hold(&name, user)?;
-        let block = Block { pool: pool.clone(), kind: name.kind, id, ordinal: name.ordinal };
+        let (id, checksums) = bookkeeping[name.kind].hold(&name, allocation_number)?;
+        let block = Block { cache: cache.clone(), kind: name.kind, id, ordinal: name.ordinal };
         Some(Self { block: block.into(), checksums })
     }
 
     /// Lets later requests find it, here and in the lower tiers.
-    pub(super) fn publish(&self, name: Name, user: u64) {
-        let Block { pool, kind, id, .. } = &*self.block;
+    pub(super) fn publish(&self, name: Name, allocation_number: u64) {
+        let Block { cache, kind, id, .. } = &*self.block;
         // A device that has failed gives no CRCs.
         if self.checksums.len() == self.block.extents().count() {
-            pool.0.books.lock()[*kind].keep(*id, name, self.checksums.clone(), user);
-            pool.offer(name, self, user);
+            cache.0.bookkeeping.lock()[*kind].keep(
+                *id,
+                name,
+                self.checksums.clone(),
+                allocation_number,
+            );
+            cache.offer(name, self, allocation_number);
         }
     }
 
@@ -54,7 +59,7 @@ impl Sealed {
     pub fn export(all: &[Self]) {
         if let Some(first) = all.first() {
             let extents = all.iter().flat_map(|sealed| sealed.block.extents());
-            first.block.pool.memory().export(&Extent::ranges(extents));
+            first.block.cache.memory().export(&Extent::ranges(extents));
         }
     }
 

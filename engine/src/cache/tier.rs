@@ -9,7 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Name, directory::Directory, shelf::Seniority};
+use super::{Name, allocator::LruKey, directory::Directory};
 
 /// Keeps bytes under names. It need not keep them right, since everything read is verified.
 pub trait Store: Send + Sync {
@@ -46,8 +46,8 @@ pub(super) struct Tier {
 
 #[derive(Default)]
 struct Index {
-    entries: HashMap<Name, (Seniority, u64)>,
-    order: BTreeSet<(Seniority, Name)>,
+    entries: HashMap<Name, (LruKey, u64)>,
+    order: BTreeSet<(LruKey, Name)>,
     bytes: u64,
 }
 
@@ -84,12 +84,12 @@ impl Tier {
     }
 
     /// Counts it as used by the request `user`, and says whether it is here.
-    pub fn touch(&self, name: Name, user: u64) -> bool {
+    pub fn touch(&self, name: Name, allocation_number: u64) -> bool {
         let Index { entries, order, .. } = &mut *self.index.lock();
-        let Some((seniority, _)) = entries.get_mut(&name) else { return false };
-        order.remove(&(*seniority, name));
-        seniority.0 = seniority.0.max(user);
-        order.insert((*seniority, name));
+        let Some((lru_key, _)) = entries.get_mut(&name) else { return false };
+        order.remove(&(*lru_key, name));
+        lru_key.0 = lru_key.0.max(allocation_number);
+        order.insert((*lru_key, name));
         true
     }
 
@@ -103,16 +103,16 @@ impl Tier {
     }
 
     /// Only one thread may write to a tier.
-    pub fn write(&self, name: Name, user: u64, bytes: Arc<Vec<u8>>) {
+    pub fn write(&self, name: Name, allocation_number: u64, bytes: Arc<Vec<u8>>) {
         let size = bytes.len() as u64;
-        if self.touch(name, user)
+        if self.touch(name, allocation_number)
             || size > self.capacity
-            || !self.make_room(size, (user, Reverse(name.ordinal)))
+            || !self.make_room(size, (allocation_number, Reverse(name.ordinal)))
         {
             return;
         }
         match self.store.write(&name, bytes) {
-            Ok(()) => self.enter(name, user, size),
+            Ok(()) => self.enter(name, allocation_number, size),
             Err(error) => self.count_unwritten(&error.to_string()),
         }
     }
@@ -124,8 +124,8 @@ impl Tier {
 
     pub fn remove(&self, name: &Name) {
         let mut index = self.index.lock();
-        let Some((seniority, bytes)) = index.entries.remove(name) else { return };
-        index.order.remove(&(seniority, *name));
+        let Some((lru_key, bytes)) = index.entries.remove(name) else { return };
+        index.order.remove(&(lru_key, *name));
         index.bytes -= bytes;
         self.directory.remove(*name);
         self.measure(&index);
@@ -139,23 +139,23 @@ impl Tier {
     }
 
     /// Evicts what is junior to `newcomer` until `bytes` fit, and says whether they do.
-    fn make_room(&self, bytes: u64, newcomer: Seniority) -> bool {
+    fn make_room(&self, bytes: u64, newcomer: LruKey) -> bool {
         loop {
             let index = self.index.lock();
             let (fits, first) =
                 (index.bytes + bytes <= self.capacity, index.order.first().copied());
             drop(index);
-            match first.filter(|(seniority, _)| !fits && *seniority < newcomer) {
+            match first.filter(|(lru_key, _)| !fits && *lru_key < newcomer) {
                 Some((_, name)) => self.remove(&name),
                 None => return fits,
             }
         }
     }
 
-    fn enter(&self, name: Name, user: u64, bytes: u64) {
-        let (mut index, seniority) = (self.index.lock(), (user, Reverse(name.ordinal)));
-        index.entries.insert(name, (seniority, bytes));
-        index.order.insert((seniority, name));
+    fn enter(&self, name: Name, allocation_number: u64, bytes: u64) {
+        let (mut index, lru_key) = (self.index.lock(), (allocation_number, Reverse(name.ordinal)));
+        index.entries.insert(name, (lru_key, bytes));
+        index.order.insert((lru_key, name));
         index.bytes += bytes;
         self.directory.add(name);
         self.measure(&index);

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Layout, Name, PagePool, Sealed, Tiers, item::Item, layout::Kind};
+use super::{KvCache, Layout, Name, Sealed, Tiers, item::Item, layout::Kind};
 
 /// The copies that may wait for the disk. Later ones are left out until they are next used.
 const BACKLOG_BYTES: usize = 512 << 20;
@@ -51,12 +51,17 @@ pub(super) fn stages(
     )
 }
 
-impl PagePool {
+impl KvCache {
     /// Counts it as used in the tiers that have it, and queues it for those that do not.
-    pub(super) fn offer(&self, name: Name, sealed: &Sealed, user: u64) {
-        let lacking = Vec::from_iter(self.0.tiers.all().filter(|tier| !tier.touch(name, user)));
+    pub(super) fn offer(&self, name: Name, sealed: &Sealed, allocation_number: u64) {
+        let lacking =
+            Vec::from_iter(self.0.tiers.all().filter(|tier| !tier.touch(name, allocation_number)));
         if !lacking.is_empty()
-            && self.0.offers.try_send(Errand::Keep(name, user, sealed.clone())).is_err()
+            && self
+                .0
+                .offers
+                .try_send(Errand::Keep(name, allocation_number, sealed.clone()))
+                .is_err()
         {
             lacking.iter().for_each(|tier| tier.count_unwritten("too many pages are waiting"));
         }
@@ -89,7 +94,9 @@ impl Copier {
     pub fn turn(&self, waits: bool) -> bool {
         let Some(errand) = next(&self.offers, waits) else { return false };
         match errand {
-            Errand::Keep(name, user, sealed) => self.copy(name, user, sealed),
+            Errand::Keep(name, allocation_number, sealed) => {
+                self.copy(name, allocation_number, sealed)
+            }
             Errand::Settle(clears, done) => {
                 self.tiers.host.iter().filter(|_| clears).for_each(|host| host.clear());
                 let _ = self.to_disk.send(Errand::Settle(clears, done));
@@ -98,15 +105,21 @@ impl Copier {
         true
     }
 
-    fn copy(&self, name: Name, user: u64, sealed: Sealed) {
+    fn copy(&self, name: Name, allocation_number: u64, sealed: Sealed) {
         let (bytes, found) = Item::of(name, &sealed);
         if found != *sealed.checksums {
-            return sealed.block.pool.compare(name, None, &sealed.block, &found, &sealed.checksums);
+            return sealed.block.cache.compare(
+                name,
+                None,
+                &sealed.block,
+                &found,
+                &sealed.checksums,
+            );
         }
         let bytes = Arc::new(bytes);
-        self.tiers.host.iter().for_each(|host| host.write(name, user, bytes.clone()));
+        self.tiers.host.iter().for_each(|host| host.write(name, allocation_number, bytes.clone()));
         if let Some(disk) = &self.tiers.disk
-            && self.to_disk.try_send(Errand::Keep(name, user, bytes)).is_err()
+            && self.to_disk.try_send(Errand::Keep(name, allocation_number, bytes)).is_err()
         {
             disk.count_unwritten("the disk is too slow");
         }
@@ -118,9 +131,11 @@ impl Writer {
     pub fn turn(&self, waits: bool) -> bool {
         let Some(errand) = next(&self.copies, waits) else { return false };
         match errand {
-            Errand::Keep(name, user, bytes) => {
-                self.tiers.disk.iter().for_each(|disk| disk.write(name, user, bytes.clone()))
-            }
+            Errand::Keep(name, allocation_number, bytes) => self
+                .tiers
+                .disk
+                .iter()
+                .for_each(|disk| disk.write(name, allocation_number, bytes.clone())),
             Errand::Settle(clears, done) => {
                 self.tiers.disk.iter().filter(|_| clears).for_each(|disk| disk.clear());
                 let _ = done.send(());

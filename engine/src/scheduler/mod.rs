@@ -22,7 +22,7 @@ use queue::Queue;
 pub use queue::{Job, Ticket};
 pub use sequence::Sequence;
 
-use crate::{Claim, JobError, Options, PagePool, Reserved, Speculation, team::Drawn};
+use crate::{KvCache, Options, PrefixMatch, RequestError, Reserved, Speculation, tp_group::Drawn};
 
 /// How long a job may keep its place while nobody reads its results.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,7 +33,7 @@ pub struct Step {
     pub batch: Batch,
     pub draws: Vec<Draw>,
     /// Prefixes to bring meanwhile. Each result goes to [`Scheduler::recalled`].
-    pub recalls: Vec<(Ticket, Claim)>,
+    pub recalls: Vec<(Ticket, PrefixMatch)>,
     members: Vec<Member>,
 }
 
@@ -56,13 +56,13 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(pool: PagePool, options: &Options) -> Self {
+    pub fn new(cache: KvCache, options: &Options) -> Self {
         Self {
-            page_tokens: pool.layout().page_tokens(),
+            page_tokens: cache.layout().page_tokens(),
             chunk_tokens: options.chunk_tokens,
             speculation: options.speculation,
             most_draws: options.max_running,
-            waiting: Queue::new(pool, options.queue_timeout),
+            waiting: Queue::new(cache, options.queue_timeout),
             running: BTreeMap::new(),
             arrivals: 0,
         }
@@ -105,7 +105,7 @@ impl Scheduler {
         self.retire(now);
         for (ticket, claim) in self.waiting.admit(self.running.len(), now) {
             match claim.is_cold() {
-                true => self.recalled(ticket, claim.recall()),
+                true => self.recalled(ticket, claim.load()),
                 false => step.recalls.push((ticket, claim)),
             }
         }
@@ -168,7 +168,7 @@ impl Scheduler {
             let unread = sequence.is_paused()
                 && now.saturating_duration_since(sequence.since) > UNREAD_TIMEOUT;
             if unread {
-                sequence.fail(JobError::Unread(UNREAD_TIMEOUT));
+                sequence.fail(RequestError::Unread(UNREAD_TIMEOUT));
             }
             !unread && !sequence.is_abandoned()
         });

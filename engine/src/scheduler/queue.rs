@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::oneshot;
 
 use super::Sequence;
-use crate::{Claim, JobError, Need, PagePool, Reach, Reserved, Wait};
+use crate::{AllocationRequest, KvCache, Lookup, PrefixMatch, RequestError, Reserved, Wait};
 
 /// A job whose prefix has been loading for this long does without the lower tiers, as do all
 /// others until that load has ended.
@@ -20,9 +20,9 @@ pub enum Job {
     Run(Box<Sequence>),
     /// Pages for a peer to fill, which wait their turn like any other job's.
     Reserve {
-        need: Need,
+        need: AllocationRequest,
         since: Instant,
-        reply: oneshot::Sender<Result<Reserved, JobError>>,
+        reply: oneshot::Sender<Result<Reserved, RequestError>>,
     },
 }
 
@@ -36,7 +36,7 @@ struct Waiting {
 }
 
 pub struct Queue {
-    pool: PagePool,
+    cache: KvCache,
     timeout: Duration,
     /// By order of arrival.
     jobs: BTreeMap<u64, Waiting>,
@@ -45,7 +45,7 @@ pub struct Queue {
 }
 
 impl Job {
-    pub fn need(&self) -> &Need {
+    pub fn need(&self) -> &AllocationRequest {
         match self {
             Self::Run(sequence) => &sequence.need,
             Self::Reserve { need, .. } => need,
@@ -54,8 +54,8 @@ impl Job {
 }
 
 impl Queue {
-    pub fn new(pool: PagePool, timeout: Duration) -> Self {
-        Self { pool, timeout, jobs: BTreeMap::new(), loads: BTreeMap::new() }
+    pub fn new(cache: KvCache, timeout: Duration) -> Self {
+        Self { cache, timeout, jobs: BTreeMap::new(), loads: BTreeMap::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -80,9 +80,9 @@ impl Queue {
         });
         for (_, waiting) in late {
             match waiting.job {
-                Job::Run(mut sequence) => sequence.fail(JobError::QueueTimeout(timeout)),
+                Job::Run(mut sequence) => sequence.fail(RequestError::QueueTimeout(timeout)),
                 Job::Reserve { reply, .. } => {
-                    drop(reply.send(Err(JobError::QueueTimeout(timeout))))
+                    drop(reply.send(Err(RequestError::QueueTimeout(timeout))))
                 }
             }
         }
@@ -90,9 +90,10 @@ impl Queue {
 
     /// Claims pages for jobs in order, keeping one spare for each of the `running`, so that a
     /// newcomer is not preempted at once. Each claim must come back to [`Self::recalled`].
-    pub fn admit(&mut self, running: usize, now: Instant) -> Vec<(Ticket, Claim)> {
+    pub fn admit(&mut self, running: usize, now: Instant) -> Vec<(Ticket, PrefixMatch)> {
         let is_late = |since: &Instant| now.saturating_duration_since(*since) > LOAD_PATIENCE;
-        let reach = if self.loads.values().any(is_late) { Reach::Device } else { Reach::AllTiers };
+        let lookup =
+            if self.loads.values().any(is_late) { Lookup::Device } else { Lookup::AllTiers };
         let mut claims = Vec::new();
         for (&age, waiting) in &mut self.jobs {
             waiting.is_recalling &= !self.loads.get(&(age, waiting.recalls)).is_some_and(is_late);
@@ -101,12 +102,13 @@ impl Queue {
             {
                 continue;
             }
-            let reach = if waiting.recalls < MOST_RECALLS { reach } else { Reach::Nothing };
-            let claim = match self.pool.claim(waiting.job.need(), running + claims.len(), reach) {
-                Ok(claim) => claim,
-                Err(Wait::ForSibling) => continue,
-                Err(Wait::ForPages) => break,
-            };
+            let lookup = if waiting.recalls < MOST_RECALLS { lookup } else { Lookup::Nothing };
+            let claim =
+                match self.cache.allocate(waiting.job.need(), running + claims.len(), lookup) {
+                    Ok(claim) => claim,
+                    Err(Wait::ForSibling) => continue,
+                    Err(Wait::ForPages) => break,
+                };
             (waiting.recalls, waiting.is_recalling) = (waiting.recalls + 1, true);
             self.loads.extend(claim.reads_tiers().then_some(((age, waiting.recalls), now)));
             claims.push(((age, waiting.recalls), claim));
@@ -125,7 +127,7 @@ impl Queue {
         let pages = pages?;
         match self.jobs.remove(&age)?.job {
             Job::Run(mut sequence) => {
-                let reused = pages.cached_pages() * self.pool.layout().page_tokens();
+                let reused = pages.cached_pages() * self.cache.layout().page_tokens();
                 sequence.resume(pages.into(), reused).then_some(*sequence)
             }
             Job::Reserve { reply, .. } => {

@@ -11,14 +11,14 @@ use super::{
     guide::Guide,
 };
 use crate::{
-    Chunk, Constraint, Finish, Generation, JobError, Need, Purpose, Token, Updates, cache::Context,
-    sampler::Sampler, team::Drawn,
+    AllocationRequest, Chunk, Constraint, Finish, Generation, Purpose, RequestError, Token,
+    Updates, cache::BlockTable, sampler::Sampler, tp_group::Drawn,
 };
 
 /// Results that may wait for a slow reader before its job pauses.
 const UNREAD_RESULTS: usize = 256;
 
-type Outlet<T> = mpsc::Sender<Result<T, JobError>>;
+type Outlet<T> = mpsc::Sender<Result<T, RequestError>>;
 
 enum Goal {
     Reply {
@@ -37,11 +37,11 @@ enum Goal {
 pub struct Sequence {
     tokens: Vec<u32>,
     /// What it asks of the pool whenever it has no context.
-    pub(super) need: Need,
+    pub(super) need: AllocationRequest,
     /// How many tokens it did not have to compute, until that has been reported.
     reused: Option<usize>,
     /// Absent while it waits, whether for the first time or after a preemption.
-    pub(super) context: Option<Context>,
+    pub(super) context: Option<BlockTable>,
     /// When it was queued or last made progress.
     pub(super) since: Instant,
     goal: Goal,
@@ -57,7 +57,7 @@ impl Sequence {
     /// Generates until the sequence is `end` tokens long at most. `history` is that of `generation`.
     pub fn reply(
         generation: Generation,
-        history: Need,
+        history: AllocationRequest,
         end: usize,
         now: Instant,
     ) -> (Self, Updates<Token>) {
@@ -71,7 +71,7 @@ impl Sequence {
     /// Computes `tokens` and hands over their pages, but for the first `skipped`.
     pub fn pages(
         tokens: Vec<u32>,
-        need: Need,
+        need: AllocationRequest,
         skipped: usize,
         now: Instant,
     ) -> (Self, Updates<Chunk>) {
@@ -79,15 +79,15 @@ impl Sequence {
         (Self::new(tokens, need, Goal::Pages { sent: skipped, out }, now), updates)
     }
 
-    fn new(tokens: Vec<u32>, need: Need, goal: Goal, since: Instant) -> Self {
-        let need = Need { tokens: tokens.len(), purpose: Purpose::Compute, ..need };
+    fn new(tokens: Vec<u32>, need: AllocationRequest, goal: Goal, since: Instant) -> Self {
+        let need = AllocationRequest { tokens: tokens.len(), purpose: Purpose::Compute, ..need };
         let (reused, context, guide, drafter, draft, allowed_ahead) = Default::default();
         Self { tokens, need, reused, context, since, goal, guide, drafter, draft, allowed_ahead }
     }
 
     /// Gives it its pages, of which `reused` tokens were computed for others. It says whether the
     /// job goes on.
-    pub fn resume(&mut self, context: Context, reused: usize) -> bool {
+    pub fn resume(&mut self, context: BlockTable, reused: usize) -> bool {
         self.reused.get_or_insert(reused);
         self.context = Some(context);
         self.hand_over()
@@ -97,14 +97,14 @@ impl Sequence {
     pub(super) fn preempt(&mut self, page_tokens: usize, now: Instant) {
         (self.context, self.since) = (None, now);
         let history = self.len() - usize::from(matches!(self.goal, Goal::Reply { .. }));
-        let Need { root, keys, tokens, .. } = &mut self.need;
+        let AllocationRequest { root, keys, tokens, .. } = &mut self.need;
         let last: Key = keys.last().copied().unwrap_or(*root);
         let more = last.chain(&self.tokens[keys.len() * page_tokens..history], page_tokens);
         (*keys, *tokens) = ([&keys[..], &more].concat().into(), self.tokens.len());
     }
 
-    pub fn under(mut self, constraint: Option<Box<dyn Constraint>>) -> Result<Self, JobError> {
-        self.guide = constraint.map(Guide::new).transpose().map_err(JobError::Constraint)?;
+    pub fn under(mut self, constraint: Option<Box<dyn Constraint>>) -> Result<Self, RequestError> {
+        self.guide = constraint.map(Guide::new).transpose().map_err(RequestError::Constraint)?;
         Ok(self)
     }
 
@@ -113,11 +113,11 @@ impl Sequence {
     }
 
     pub(super) fn uncached(&self) -> &[u32] {
-        &self.tokens[self.context.as_ref().map_or(0, Context::tokens)..]
+        &self.tokens[self.context.as_ref().map_or(0, BlockTable::tokens)..]
     }
 
     pub(super) fn step_limit(&self) -> usize {
-        self.context.as_ref().map_or(0, Context::step_limit)
+        self.context.as_ref().map_or(0, BlockTable::step_limit)
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
@@ -216,7 +216,7 @@ impl Sequence {
             None => self.hand_over(),
             Some(Ok(sampled)) => self.emit(sampled),
             Some(Err(NotFinite)) => {
-                self.fail(JobError::NotFinite(self.len() - 1));
+                self.fail(RequestError::NotFinite(self.len() - 1));
                 false
             }
         }
@@ -228,7 +228,7 @@ impl Sequence {
     fn emit(&mut self, sampled: Sampled) -> bool {
         let Goal::Reply { sampler, stop_tokens, end, out } = &mut self.goal else { return true };
         let token = sampled.token;
-        self.context.iter_mut().for_each(Context::will_not_freeze);
+        self.context.iter_mut().for_each(BlockTable::will_not_freeze);
         sampler.observe(token);
         self.tokens.push(token);
         let finish = match stop_tokens.contains(&token) {
@@ -249,7 +249,7 @@ impl Sequence {
         };
         let mut sealed = context.sealed().get(*sent..).unwrap_or_default().to_vec();
         *sent += sealed.len();
-        sealed.extend(self.context.take_if(|_| is_last).into_iter().flat_map(Context::freeze));
+        sealed.extend(self.context.take_if(|_| is_last).into_iter().flat_map(BlockTable::freeze));
         let chunk = Chunk { sealed, reused_tokens: self.reused.unwrap_or(0) };
         chunk.sealed.is_empty() || out.try_send(Ok(chunk)).is_ok() && !is_last
     }
@@ -257,10 +257,10 @@ impl Sequence {
     /// Finds what may follow `token`, and says whether the job goes on.
     fn constrain(&mut self, token: u32) -> bool {
         let observed = self.guide.as_mut().map_or(Ok(()), |guide| guide.observe(token));
-        observed.map_err(|why| self.fail(JobError::Constraint(why))).is_ok()
+        observed.map_err(|why| self.fail(RequestError::Constraint(why))).is_ok()
     }
 
-    pub(super) fn fail(&mut self, error: JobError) {
+    pub(super) fn fail(&mut self, error: RequestError) {
         self.context = None;
         // Sending fails only if the reader has gone, and then nobody is left to tell.
         match &self.goal {

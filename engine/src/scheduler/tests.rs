@@ -4,14 +4,16 @@ use baton_kernels::Sampled;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::{Finish, Generation, Need, Purpose, Reach, Sampling, Target, Token, Updates};
+use crate::{
+    AllocationRequest, Finish, Generation, Lookup, Purpose, Sampling, Target, Token, Updates,
+};
 
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A scheduler on a virtual clock, whose model always answers 1.
 struct Rig {
     scheduler: Scheduler,
-    pool: PagePool,
+    pool: KvCache,
     now: Instant,
     /// Stands for the MTP block.
     guesses: Box<dyn FnMut() -> u32>,
@@ -20,7 +22,7 @@ struct Rig {
 impl Rig {
     /// Pages hold 4 tokens.
     fn new(pages: usize, chunk_tokens: usize) -> Self {
-        let (pool, _) = PagePool::tiny(pages, 8);
+        let (pool, _) = KvCache::tiny(pages, 8);
         let options = Options::for_one_sequence(1, Target::Cpu { ranks: 1, threads: 1 });
         let options =
             Options { chunk_tokens, max_running: 8, queue_timeout: QUEUE_TIMEOUT, ..options };
@@ -61,7 +63,7 @@ impl Rig {
         let recalled = step
             .recalls
             .drain(..)
-            .map(|(ticket, claim)| self.scheduler.recalled(ticket, claim.recall()));
+            .map(|(ticket, claim)| self.scheduler.recalled(ticket, claim.load()));
         if recalled.count() > 0 && step.batch.tokens() == 0 {
             self.step()
         } else {
@@ -75,12 +77,12 @@ impl Rig {
     }
 }
 
-fn need(tokens: &[u32], purpose: Purpose) -> Need {
+fn need(tokens: &[u32], purpose: Purpose) -> AllocationRequest {
     let root = baton_prefix::Key([0; 32]);
-    Need { root, keys: root.chain(tokens, 4).into(), tokens: tokens.len(), purpose }
+    AllocationRequest { root, keys: root.chain(tokens, 4).into(), tokens: tokens.len(), purpose }
 }
 
-fn drain<T>(updates: &mut Updates<T>) -> Vec<Result<T, JobError>> {
+fn drain<T>(updates: &mut Updates<T>) -> Vec<Result<T, RequestError>> {
     std::iter::from_fn(|| updates.try_recv().ok()).collect()
 }
 
@@ -178,17 +180,17 @@ fn every_wait_ends_in_an_error() {
     let mut queued = rig.reply(319, 1);
     rig.now += 2 * QUEUE_TIMEOUT;
     rig.step();
-    assert_eq!(drain(&mut unread).pop(), Some(Err(JobError::Unread(UNREAD_TIMEOUT))));
-    assert_eq!(drain(&mut queued), [Err(JobError::QueueTimeout(QUEUE_TIMEOUT))]);
+    assert_eq!(drain(&mut unread).pop(), Some(Err(RequestError::Unread(UNREAD_TIMEOUT))));
+    assert_eq!(drain(&mut queued), [Err(RequestError::QueueTimeout(QUEUE_TIMEOUT))]);
     assert_eq!(rig.pool.usage().in_use, 1);
 }
 
 #[test]
 fn a_prefill_hands_over_exactly_the_parts_that_a_reservation_expects_cached_or_not() {
     for tokens in [1, 7, 8, 9].map(|count| vec![0; count]) {
-        let (mut rig, (receiver, _)) = (Rig::new(10, 3), PagePool::tiny(10, 1));
-        let wanted = receiver.claim(&need(&tokens, Purpose::Receive), 0, Reach::Device);
-        let wanted = wanted.ok().and_then(Claim::recall).unwrap().extents();
+        let (mut rig, (receiver, _)) = (Rig::new(10, 3), KvCache::tiny(10, 1));
+        let wanted = receiver.allocate(&need(&tokens, Purpose::Receive), 0, Lookup::Device);
+        let wanted = wanted.ok().and_then(PrefixMatch::load).unwrap().extents();
         for reused in [0, tokens.len() / 4 * 4] {
             let (sequence, mut chunks) =
                 Sequence::pages(tokens.clone(), need(&tokens, Purpose::Compute), 0, rig.now);

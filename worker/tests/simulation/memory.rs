@@ -10,8 +10,8 @@ use std::{
 };
 
 use baton_engine::{
-    CacheMemory, Exposed, Extent, Layout, Need, PagePool, Purpose, Quarantined, Reach, Replicas,
-    Reserved, Tiers, Verified,
+    AllocationRequest, CacheMemory, Exposed, Extent, KvCache, Layout, Lookup, Purpose, Quarantined,
+    Replicas, Reserved, Tiers, Verified,
 };
 use baton_transfer::room::{Landing, Part};
 use baton_worker::Incoming;
@@ -23,7 +23,7 @@ const INDEX_K: u32 = 1;
 
 pub struct Memory {
     pub world: Arc<World>,
-    pub pool: PagePool,
+    pub pool: KvCache,
     bytes: Arc<Bytes>,
     /// The request that was last given each byte.
     owners: Mutex<Vec<Option<u32>>>,
@@ -55,7 +55,7 @@ impl Memory {
         let (bytes, owners) =
             (Arc::new(Bytes(vec![0; layout.bytes()].into())), vec![None; layout.bytes()]);
         let (pool, stages) = (
-            PagePool::new(layout, Replicas::single(bytes.clone()), 0xFF, Tiers::default(), drop).0,
+            KvCache::new(layout, Replicas::single(bytes.clone()), 0xFF, Tiers::default(), drop).0,
             vec![Stage::Gone; 64].into(),
         );
         Arc::new(Self {
@@ -74,7 +74,7 @@ impl Memory {
         request: u32,
         tokens: usize,
     ) -> Option<(Reserved, Claim)> {
-        let need = Need {
+        let need = AllocationRequest {
             root: baton_prefix::Key([request as u8; 32]),
             keys: [].into(),
             tokens,
@@ -82,7 +82,7 @@ impl Memory {
         };
         for _ in 0..60 {
             if let Some(reserved) =
-                self.pool.claim(&need, 0, Reach::Nothing).ok().and_then(|claim| claim.recall())
+                self.pool.allocate(&need, 0, Lookup::Nothing).ok().and_then(|claim| claim.load())
             {
                 let mut owners = self.owners.lock();
                 for Extent { bytes, .. } in reserved.extents() {

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use baton_engine::{Chunk, Context};
+use baton_engine::{BlockTable, Chunk};
 use baton_transfer::{
     Identity,
     room::{Line, Parcel, Receiver, RoomError, RoomId, Sender, Station},
@@ -119,7 +119,7 @@ impl Prefill {
         // Its pages go back one by one, as the puts let go of them, and the pool guards that.
         drop(claim);
         let extents = reserved.extents();
-        let mut context = Context::from(reserved);
+        let mut context = BlockTable::from(reserved);
         for (start, page) in (0..tokens).step_by(PAGE_TOKENS).zip(extents.chunks(2)) {
             sleep(self.world.up_to(700)).await;
             let count = PAGE_TOKENS.min(tokens - start);

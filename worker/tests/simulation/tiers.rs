@@ -47,18 +47,18 @@ struct Shelf(Arc<Fate>, &'static str, Arc<Mutex<BTreeMap<Name, Vec<u8>>>>);
 
 enum Stage {
     Waiting,
-    Claimed(Claim),
-    Running(Context, Extent),
+    Claimed(PrefixMatch),
+    Running(BlockTable, Extent),
 }
 
 struct Request {
     tokens: Vec<u32>,
-    need: Need,
+    need: AllocationRequest,
     stage: Stage,
 }
 
 struct Node {
-    pool: PagePool,
+    pool: KvCache,
     device: Arc<Device>,
     copier: Copier,
     writer: Writer,
@@ -141,7 +141,7 @@ impl Request {
         let (prompt, receives) =
             (&tokens[..tokens.len() - fate.below(tokens.len().min(6))], fate.below(3) == 0);
         let purpose = if receives { Purpose::Receive } else { Purpose::Compute };
-        let need = Need {
+        let need = AllocationRequest {
             root: ROOT,
             keys: ROOT.chain(prompt, PAGE_TOKENS).into(),
             tokens: prompt.len(),
@@ -180,18 +180,19 @@ impl Node {
             );
         };
         let (pool, copier, writer) =
-            PagePool::new(layout, Replicas::single(device.clone()), 0xFF, tiers, on_damage);
+            KvCache::new(layout, Replicas::single(device.clone()), 0xFF, tiers, on_damage);
         Self { pool, device, copier, writer, requests: Vec::new() }
     }
 
     fn advance(&self, request: Request) -> Option<Request> {
         let Request { tokens, need, stage } = request;
         let stage = match stage {
-            Stage::Waiting => {
-                self.pool.claim(&need, 0, Reach::AllTiers).map_or(Stage::Waiting, Stage::Claimed)
-            }
+            Stage::Waiting => self
+                .pool
+                .allocate(&need, 0, Lookup::AllTiers)
+                .map_or(Stage::Waiting, Stage::Claimed),
             Stage::Claimed(claim) => {
-                claim.recall().map_or(Stage::Waiting, |pages| self.begin(pages, &tokens, &need))
+                claim.load().map_or(Stage::Waiting, |pages| self.begin(pages, &tokens, &need))
             }
             Stage::Running(context, _) if context.tokens() == tokens.len() => return None,
             Stage::Running(mut context, state) => {
@@ -215,7 +216,7 @@ impl Node {
         Some(Request { tokens, need, stage })
     }
 
-    fn begin(&self, pages: Reserved, tokens: &[u32], need: &Need) -> Stage {
+    fn begin(&self, pages: Reserved, tokens: &[u32], need: &AllocationRequest) -> Stage {
         let (fate, parts, cached) = (&self.device.fate, pages.extents(), pages.cached_pages());
         let state = parts[parts.len() - 1].clone();
         let through = |part: &Extent| match (part.pool, part.page as usize) {
@@ -224,7 +225,7 @@ impl Node {
             (_, page) => &tokens[..need.tokens.min((page + 1) * PAGE_TOKENS)],
         };
         let context = if need.purpose == Purpose::Compute {
-            Context::from(pages)
+            BlockTable::from(pages)
         } else {
             parts.iter().for_each(|part| self.write(through(part), part));
             let sealed = self.device.checksums(&Extent::ranges(parts));

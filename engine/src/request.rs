@@ -3,10 +3,10 @@
 use baton_kernels::Sampled;
 use tokio::sync::mpsc;
 
-use crate::{JobError, Sampling, Sealed};
+use crate::{RequestError, Sampling, Sealed};
 
 /// A job's results, which end with a last one or an error. Dropping it cancels the job.
-pub type Updates<T> = mpsc::Receiver<Result<T, JobError>>;
+pub type Updates<T> = mpsc::Receiver<Result<T, RequestError>>;
 
 /// A reply to generate, or to continue.
 #[derive(Clone, Debug)]

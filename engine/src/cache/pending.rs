@@ -7,11 +7,11 @@ use std::{
 
 use baton_prefix::Key;
 
-use super::{PagePool, Purpose};
+use super::{KvCache, Purpose};
 
 /// By the number of the request.
 #[derive(Default)]
-pub struct Promises(BTreeMap<u64, Pending>);
+pub struct PendingPrefixes(BTreeMap<u64, Pending>);
 
 struct Pending {
     keys: Arc<[Key]>,
@@ -23,21 +23,21 @@ struct Pending {
 }
 
 /// Withdraws a request's promise when it is dropped.
-pub struct Promise {
-    pub pool: PagePool,
-    pub user: u64,
+pub struct PendingPrefix {
+    pub cache: KvCache,
+    pub allocation_number: u64,
 }
 
-impl Promises {
+impl PendingPrefixes {
     pub fn add(
         &mut self,
-        user: u64,
+        allocation_number: u64,
         keys: Arc<[Key]>,
         purpose: Purpose,
         done: usize,
         stops: BTreeSet<usize>,
     ) {
-        self.0.insert(user, Pending { keys, purpose, done, stops });
+        self.0.insert(allocation_number, Pending { keys, purpose, done, stops });
     }
 
     /// Whether another request will soon have at least `least` of `keys`, with a snapshot there
@@ -63,11 +63,11 @@ impl Promises {
     }
 }
 
-impl Promise {
+impl PendingPrefix {
     /// Notes that it has `pages`, and says whether it is to take a snapshot there.
     pub fn reach(&self, pages: usize) -> bool {
-        let mut books = self.pool.0.books.lock();
-        books.promises.0.get_mut(&self.user).is_some_and(|own| {
+        let mut bookkeeping = self.cache.0.bookkeeping.lock();
+        bookkeeping.pending.0.get_mut(&self.allocation_number).is_some_and(|own| {
             own.done = pages;
             own.stops.remove(&pages)
         })
@@ -75,12 +75,21 @@ impl Promise {
 
     /// The number of pages after which its next snapshot is due.
     pub fn next_stop(&self) -> Option<usize> {
-        self.pool.0.books.lock().promises.0.get(&self.user)?.stops.first().copied()
+        self.cache
+            .0
+            .bookkeeping
+            .lock()
+            .pending
+            .0
+            .get(&self.allocation_number)?
+            .stops
+            .first()
+            .copied()
     }
 }
 
-impl Drop for Promise {
+impl Drop for PendingPrefix {
     fn drop(&mut self) {
-        self.pool.0.books.lock().promises.0.remove(&self.user);
+        self.cache.0.bookkeeping.lock().pending.0.remove(&self.allocation_number);
     }
 }

@@ -11,10 +11,10 @@ use tokio::sync::broadcast;
 
 use super::{
     Change, Copier, Damage, Sealed, Tiers, Writer,
+    allocator::BlockAllocator,
     directory::Directory,
     layout::{Extent, Kind, Layout},
-    promise::Promises,
-    shelf::Shelf,
+    pending::PendingPrefixes,
     writer::{self, Errand},
 };
 
@@ -34,11 +34,11 @@ pub struct Usage {
 }
 
 /// No [`Block`] may be dropped while this is locked.
-pub(super) struct Books {
-    shelves: [Shelf; 3],
-    pub promises: Promises,
+pub(super) struct Bookkeeping {
+    allocators: [BlockAllocator; 3],
+    pub pending: PendingPrefixes,
     /// How many requests have had pages.
-    pub users: u64,
+    pub allocations: u64,
     quarantined_pages: usize,
 }
 
@@ -47,25 +47,25 @@ pub(super) struct Shared {
     memory: Replicas,
     blank_byte: u8,
     directory: Arc<Directory>,
-    pub books: Mutex<Books>,
+    pub bookkeeping: Mutex<Bookkeeping>,
     pub tiers: Arc<Tiers>,
     pub offers: SyncSender<Errand<Sealed>>,
     pub on_damage: Box<dyn Fn(Damage) + Send + Sync>,
 }
 
 #[derive(Clone)]
-pub struct PagePool(pub(super) Arc<Shared>);
+pub struct KvCache(pub(super) Arc<Shared>);
 
 /// One holder of a page, in every pool, or of a request's state or a snapshot of it.
 pub(super) struct Block {
-    pub pool: PagePool,
+    pub cache: KvCache,
     pub kind: Kind,
     pub id: u32,
     /// As in [`Extent::page`].
     pub ordinal: u32,
 }
 
-impl PagePool {
+impl KvCache {
     /// The copier and the writer fill the lower tiers, and must be run if there are any.
     pub fn new(
         layout: Layout,
@@ -75,13 +75,18 @@ impl PagePool {
         on_damage: impl Fn(Damage) + Send + Sync + 'static,
     ) -> (Self, Copier, Writer) {
         let (directory, tiers) = (tiers.directory.clone(), Arc::new(tiers));
-        let shelves = KINDS.map(|kind| Shelf::new(layout.count(kind), directory.clone()));
-        let books =
-            Books { shelves, promises: Promises::default(), users: 0, quarantined_pages: 0 };
+        let allocators =
+            KINDS.map(|kind| BlockAllocator::new(layout.count(kind), directory.clone()));
+        let bookkeeping = Bookkeeping {
+            allocators,
+            pending: PendingPrefixes::default(),
+            allocations: 0,
+            quarantined_pages: 0,
+        };
         let (offers, copier, writer) = writer::stages(&layout, &tiers);
-        let (books, on_damage) = (books.into(), Box::new(on_damage));
+        let (bookkeeping, on_damage) = (bookkeeping.into(), Box::new(on_damage));
         let shared =
-            Shared { layout, memory, blank_byte, directory, books, tiers, offers, on_damage };
+            Shared { layout, memory, blank_byte, directory, bookkeeping, tiers, offers, on_damage };
         (Self(Arc::new(shared)), copier, writer)
     }
 
@@ -94,9 +99,10 @@ impl PagePool {
     }
 
     pub fn usage(&self) -> Usage {
-        let (books, total) = (self.0.books.lock(), self.layout().count(Kind::Page) as usize);
-        let (free, cached) = (books[Kind::Page].free(), books[Kind::Page].idle());
-        let quarantined = books.quarantined_pages;
+        let (bookkeeping, total) =
+            (self.0.bookkeeping.lock(), self.layout().count(Kind::Page) as usize);
+        let (free, cached) = (bookkeeping[Kind::Page].free(), bookkeeping[Kind::Page].idle());
+        let quarantined = bookkeeping.quarantined_pages;
         Usage { total, free, cached, in_use: total - free - cached - quarantined, quarantined }
     }
 
@@ -107,24 +113,29 @@ impl PagePool {
 
     /// Empties the device's cache. Running requests keep what they hold.
     pub(crate) fn forget_all(&self) {
-        self.0.books.lock().shelves.iter_mut().for_each(Shelf::forget_all);
+        self.0.bookkeeping.lock().allocators.iter_mut().for_each(BlockAllocator::forget_all);
     }
 
     pub(super) fn take(&self, kind: Kind, ordinal: usize) -> Option<Block> {
-        let books = &mut *self.0.books.lock();
-        (books[kind].available() > 0).then(|| self.take_from(books, kind, ordinal))
+        let bookkeeping = &mut *self.0.bookkeeping.lock();
+        (bookkeeping[kind].available() > 0).then(|| self.take_from(bookkeeping, kind, ordinal))
     }
 
-    pub(super) fn take_from(&self, books: &mut Books, kind: Kind, ordinal: usize) -> Block {
-        Block { pool: self.clone(), kind, id: books[kind].take(), ordinal: ordinal as u32 }
+    pub(super) fn take_from(
+        &self,
+        bookkeeping: &mut Bookkeeping,
+        kind: Kind,
+        ordinal: usize,
+    ) -> Block {
+        Block { cache: self.clone(), kind, id: bookkeeping[kind].take(), ordinal: ordinal as u32 }
     }
 
     /// Gives the memory of unused pages back to the system.
     pub(crate) fn trim(&self) {
         // The lock keeps the pages unused until they have been discarded.
-        let mut books = self.0.books.lock();
+        let mut bookkeeping = self.0.bookkeeping.lock();
         for kind in KINDS {
-            let unused = self.layout().ranges(kind, books[kind].trim());
+            let unused = self.layout().ranges(kind, bookkeeping[kind].trim());
             for ((_, unused), (_, region)) in unused.zip(self.layout().ranges(kind, 0..0)) {
                 let start = unused.start.max(region.start + WARM_BYTES);
                 if start < unused.end {
@@ -135,52 +146,52 @@ impl PagePool {
     }
 
     pub(super) fn count_quarantined(&self, change: isize) {
-        let count = &mut self.0.books.lock().quarantined_pages;
+        let count = &mut self.0.bookkeeping.lock().quarantined_pages;
         *count = count.strict_add_signed(change);
     }
 }
 
-impl Index<Kind> for Books {
-    type Output = Shelf;
+impl Index<Kind> for Bookkeeping {
+    type Output = BlockAllocator;
 
-    fn index(&self, kind: Kind) -> &Shelf {
-        &self.shelves[kind as usize]
+    fn index(&self, kind: Kind) -> &BlockAllocator {
+        &self.allocators[kind as usize]
     }
 }
 
-impl IndexMut<Kind> for Books {
-    fn index_mut(&mut self, kind: Kind) -> &mut Shelf {
-        &mut self.shelves[kind as usize]
+impl IndexMut<Kind> for Bookkeeping {
+    fn index_mut(&mut self, kind: Kind) -> &mut BlockAllocator {
+        &mut self.allocators[kind as usize]
     }
 }
 
 impl Block {
     pub fn extents(&self) -> impl Iterator<Item = Extent> {
-        let ranges = self.pool.layout().ranges(self.kind, self.id..self.id + 1);
+        let ranges = self.cache.layout().ranges(self.kind, self.id..self.id + 1);
         ranges.map(|(pool, bytes)| Extent { pool, page: self.ordinal, bytes })
     }
 
     /// Wipes what an earlier request left, so that it cannot travel in this one's unused rows.
     pub fn blank(&self) {
-        let shared = &self.pool.0;
+        let shared = &self.cache.0;
         self.extents().for_each(|extent| shared.memory.fill(extent.bytes, shared.blank_byte));
     }
 
     pub fn copy_to(&self, other: &Self) {
         for (from, to) in self.extents().zip(other.extents()) {
-            self.pool.memory().copy_within(from.bytes, to.bytes.start);
+            self.cache.memory().copy_within(from.bytes, to.bytes.start);
         }
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.pool.0.books.lock()[self.kind].give_back(self.id);
+        self.cache.0.bookkeeping.lock()[self.kind].give_back(self.id);
     }
 }
 
 #[cfg(test)]
-impl PagePool {
+impl KvCache {
     pub(crate) fn tiny(pages: usize, slots: usize) -> (Self, Arc<dyn baton_kernels::CacheMemory>) {
         let layout = Layout::tiny(pages as u8, slots as u8).unwrap();
         let memory = Arc::new(baton_kernels::HostMemory::private(layout.bytes()).unwrap());
@@ -197,20 +208,20 @@ mod tests {
 
     #[test]
     fn no_byte_has_two_owners_and_every_page_comes_back() {
-        let (pool, _) = PagePool::tiny(20, 6);
+        let (cache, _) = KvCache::tiny(20, 6);
         let (mut random, mut held) = (rand_chacha::ChaCha8Rng::seed_from_u64(1), Vec::new());
         for _ in 0..2000 {
-            match pool.reserve(random.random_range(0..30)) {
+            match cache.reserve(random.random_range(0..30)) {
                 Some(reserved) => held.push(reserved),
                 None => drop(held.swap_remove(random.random_range(0..held.len()))),
             }
             let mut bytes = Extent::ranges(held.iter().flat_map(Reserved::extents));
             bytes.sort_by_key(|range| range.start);
             assert!(bytes.windows(2).all(|pair| pair[0].end <= pair[1].start));
-            assert!(bytes.iter().all(|range| range.end <= pool.layout().bytes()));
-            assert_eq!(pool.usage().in_use, held.iter().map(Reserved::pages).sum::<usize>());
+            assert!(bytes.iter().all(|range| range.end <= cache.layout().bytes()));
+            assert_eq!(cache.usage().in_use, held.iter().map(Reserved::pages).sum::<usize>());
         }
         held.clear();
-        assert_eq!(pool.usage(), Usage { total: 20, free: 20, ..Usage::default() });
+        assert_eq!(cache.usage(), Usage { total: 20, free: 20, ..Usage::default() });
     }
 }

@@ -5,10 +5,11 @@ use std::{collections::VecDeque, sync::Arc};
 use baton_prefix::Key;
 
 use super::{
-    Name, PagePool, Reserved, Sealed, Verified, layout::Kind, pool::Block, promise::Promise,
+    KvCache, Name, Reserved, Sealed, Verified, kv_cache::Block, layout::Kind,
+    pending::PendingPrefix,
 };
 
-pub struct Context {
+pub struct BlockTable {
     sealed: Vec<Sealed>,
     /// The page being filled, then any that are held for tokens to come.
     open: VecDeque<Block>,
@@ -17,8 +18,8 @@ pub struct Context {
     /// Those of the prompt's whole pages, and that of the last sealed page.
     keys: Arc<[Key]>,
     key: Key,
-    user: u64,
-    promise: Option<Promise>,
+    allocation_number: u64,
+    pending: Option<PendingPrefix>,
     /// Where the snapshot after the prompt's whole pages will go, and then that snapshot.
     spare: Option<Block>,
     prompt_snapshot: Option<Sealed>,
@@ -30,7 +31,7 @@ pub struct Context {
 /// The snapshot at a reply's last whole page. It is cached only when no later one will replace it.
 struct Latest(Option<(Name, Sealed, u64)>);
 
-impl From<Reserved> for Context {
+impl From<Reserved> for BlockTable {
     fn from(reserved: Reserved) -> Self {
         if reserved.resumed.is_none() {
             reserved.state.blank();
@@ -39,7 +40,7 @@ impl From<Reserved> for Context {
     }
 }
 
-impl From<Verified> for Context {
+impl From<Verified> for BlockTable {
     fn from(Verified { pages, checksums }: Verified) -> Self {
         let (tokens, mut context) = (pages.need.tokens, Self::new(pages));
         let (mut checksums, whole) =
@@ -49,26 +50,27 @@ impl From<Verified> for Context {
         }
         let mut checksums = checksums.skip(context.open.iter().flat_map(Block::extents).count());
         if let Some(snapshot) = context.spare.take() {
-            Sealed::with(snapshot, &mut checksums).publish(context.snapshot_name(), context.user);
+            Sealed::with(snapshot, &mut checksums)
+                .publish(context.snapshot_name(), context.allocation_number);
         }
-        Self { tokens, promise: None, ..context }
+        Self { tokens, pending: None, ..context }
     }
 }
 
-impl Context {
+impl BlockTable {
     fn new(
-        Reserved { need, user, promise, prefix, resumed, pages, snapshot, state }: Reserved,
+        Reserved { need, allocation_number, pending, prefix, resumed, pages, snapshot, state }: Reserved,
     ) -> Self {
         Self {
-            tokens: prefix.len() * state.pool.layout().page_tokens(),
+            tokens: prefix.len() * state.cache.layout().page_tokens(),
             key: prefix.len().checked_sub(1).map_or(need.root, |last| need.keys[last]),
             prompt_snapshot: resumed.filter(|_| prefix.len() == need.keys.len()),
             sealed: prefix,
             open: pages.into(),
             state,
             keys: need.keys,
-            user,
-            promise,
+            allocation_number,
+            pending,
             spare: snapshot,
             reply_snapshot: Latest(None),
             backup: None,
@@ -84,25 +86,25 @@ impl Context {
         &self.sealed
     }
 
-    fn pool(&self) -> &PagePool {
-        &self.state.pool
+    fn cache(&self) -> &KvCache {
+        &self.state.cache
     }
 
     /// How many tokens one step may add: it must end where a snapshot is due.
     pub fn step_limit(&self) -> usize {
-        if !self.pool().layout().has_state() {
+        if !self.cache().layout().has_state() {
             return usize::MAX;
         }
-        let stop = self.promise.as_ref().and_then(Promise::next_stop);
-        stop.unwrap_or(self.sealed.len() + 1) * self.pool().layout().page_tokens() - self.tokens
+        let stop = self.pending.as_ref().and_then(PendingPrefix::next_stop);
+        stop.unwrap_or(self.sealed.len() + 1) * self.cache().layout().page_tokens() - self.tokens
     }
 
     /// Makes room to write `more` tokens, and says whether the pool had it.
     pub fn prepare(&mut self, more: usize) -> bool {
-        let open_for = |tokens| self.pool().layout().pages_for(tokens) - self.sealed.len();
+        let open_for = |tokens| self.cache().layout().pages_for(tokens) - self.sealed.len();
         let (begun, needed) = (open_for(self.tokens), open_for(self.tokens + more));
         while self.open.len() < needed {
-            match self.pool().take(Kind::Page, self.sealed.len() + self.open.len()) {
+            match self.cache().take(Kind::Page, self.sealed.len() + self.open.len()) {
                 Some(page) => self.open.push_back(page),
                 None => return false,
             }
@@ -114,10 +116,10 @@ impl Context {
     /// Like [`prepare`](Self::prepare), for a step that may end in [`roll_back`](Self::roll_back).
     pub fn prepare_to_try(&mut self, more: usize) -> bool {
         let is_prepared = self.prepare(more);
-        if !is_prepared || !self.pool().layout().has_state() {
+        if !is_prepared || !self.cache().layout().has_state() {
             return is_prepared;
         }
-        self.backup = self.pool().take(Kind::Snapshot, self.sealed.len());
+        self.backup = self.cache().take(Kind::Snapshot, self.sealed.len());
         self.backup.as_ref().inspect(|backup| self.state.copy_to(backup)).is_some()
     }
 
@@ -143,7 +145,7 @@ impl Context {
     /// this fills, and takes the snapshot that is due.
     pub fn commit(&mut self, tokens: &[u32]) {
         (self.tokens, self.backup) = (tokens.len(), None);
-        let page_tokens = self.pool().layout().page_tokens();
+        let page_tokens = self.cache().layout().page_tokens();
         let filled = self.tokens / page_tokens - self.sealed.len();
         if filled == 0 {
             return;
@@ -151,9 +153,9 @@ impl Context {
         for page in Sealed::all(self.open.drain(..filled).collect()) {
             self.keep(page, &tokens[self.sealed.len() * page_tokens..][..page_tokens]);
         }
-        let is_asked = self.promise.as_ref().is_some_and(|own| own.reach(self.sealed.len()));
+        let is_asked = self.pending.as_ref().is_some_and(|own| own.reach(self.sealed.len()));
         let is_due = is_asked || self.sealed.len() > self.keys.len();
-        if is_due && self.pool().layout().has_state() && self.tokens.is_multiple_of(page_tokens) {
+        if is_due && self.cache().layout().has_state() && self.tokens.is_multiple_of(page_tokens) {
             self.take_snapshot();
         }
     }
@@ -162,7 +164,7 @@ impl Context {
     fn keep(&mut self, page: Sealed, tokens: &[u32]) {
         self.key =
             self.keys.get(self.sealed.len()).copied().unwrap_or_else(|| self.key.then(tokens));
-        page.publish(Name::page(self.key, self.sealed.len()), self.user);
+        page.publish(Name::page(self.key, self.sealed.len()), self.allocation_number);
         self.sealed.push(page);
     }
 
@@ -175,13 +177,15 @@ impl Context {
         self.reply_snapshot.0 = None;
         // Only the prompt's is promised. Another is left out if all are in use.
         let spare = self.spare.take_if(|_| pages == self.keys.len());
-        let Some(block) = spare.or_else(|| self.pool().take(Kind::Snapshot, pages)) else { return };
+        let Some(block) = spare.or_else(|| self.cache().take(Kind::Snapshot, pages)) else {
+            return;
+        };
         self.state.copy_to(&block);
         let Some(snapshot) = Sealed::all(vec![block]).pop() else { return };
         if pages > self.keys.len() {
-            self.reply_snapshot.0 = Some((name, snapshot, self.user));
+            self.reply_snapshot.0 = Some((name, snapshot, self.allocation_number));
         } else {
-            snapshot.publish(name, self.user);
+            snapshot.publish(name, self.allocation_number);
             self.prompt_snapshot = Some(snapshot).filter(|_| pages == self.keys.len());
         }
     }
@@ -193,7 +197,7 @@ impl Context {
 
     /// Ends the sequence. It gives its unfinished page, its prompt's snapshot and its state.
     pub fn freeze(self) -> Vec<Sealed> {
-        let unfinished = self.pool().layout().pages_for(self.tokens) - self.sealed.len();
+        let unfinished = self.cache().layout().pages_for(self.tokens) - self.sealed.len();
         let mut frozen =
             Sealed::all(self.open.into_iter().take(unfinished).chain([self.state]).collect());
         frozen.splice(unfinished..unfinished, self.prompt_snapshot);
@@ -203,6 +207,8 @@ impl Context {
 
 impl Drop for Latest {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|(name, snapshot, user)| snapshot.publish(name, user));
+        self.0.take().into_iter().for_each(|(name, snapshot, allocation_number)| {
+            snapshot.publish(name, allocation_number)
+        });
     }
 }

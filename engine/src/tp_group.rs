@@ -38,7 +38,7 @@ pub trait Executor: Send {
     fn profile(&mut self, profiling: Profiling) -> Result<Vec<Timing>, BackendError>;
 }
 
-pub struct Team<B: Backend> {
+pub struct TpGroup<B: Backend> {
     model: Model<B>,
     backend: B,
     followers: Vec<Follower>,
@@ -62,7 +62,7 @@ enum Order {
     Profile(Profiling),
 }
 
-impl<B: Backend> Team<B> {
+impl<B: Backend> TpGroup<B> {
     /// Loads each rank's share at once, and gives the digest of them all. `progress` is told how
     /// many bytes the first rank has read.
     pub fn load(
@@ -113,7 +113,7 @@ impl<B: Backend> Team<B> {
     }
 }
 
-impl<B: Backend> Executor for Team<B> {
+impl<B: Backend> Executor for TpGroup<B> {
     fn step(&mut self, part: Part, batch: &Batch, draws: &[Draw]) -> Result<Drawn, BackendError> {
         let order = || Order::Step(part, batch.clone().into());
         self.together(order, |mut member| member.step(part, batch, draws))

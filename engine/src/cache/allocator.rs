@@ -11,9 +11,9 @@ use super::directory::{Directory, Name};
 
 /// What goes first when room is needed: what the oldest request used last, from its end. A request
 /// uses all of a prefix, so no page goes before those that follow it.
-pub type Seniority = (u64, Reverse<u32>);
+pub type LruKey = (u64, Reverse<u32>);
 
-pub struct Shelf {
+pub struct BlockAllocator {
     count: u32,
     /// Ids are taken lowest first, which keeps a request's pages adjacent and the rest untouched.
     returned: BTreeSet<u32>,
@@ -24,19 +24,19 @@ pub struct Shelf {
     shared: HashMap<u32, Shared>,
     ids: HashMap<Name, u32>,
     /// Those with a name and no holder.
-    idle: BTreeSet<(Seniority, u32)>,
+    idle: BTreeSet<(LruKey, u32)>,
     directory: Arc<Directory>,
 }
 
 /// A block that has had a name, and so may have several holders.
 struct Shared {
     name: Option<Name>,
-    seniority: Seniority,
+    lru_key: LruKey,
     holders: u32,
     checksums: Arc<[u32]>,
 }
 
-impl Shelf {
+impl BlockAllocator {
     pub fn new(count: u32, directory: Arc<Directory>) -> Self {
         let (returned, shared, ids, idle) = Default::default();
         Self { count, returned, unused_from: 0, untouched_from: 0, shared, ids, idle, directory }
@@ -81,7 +81,7 @@ impl Shelf {
             shared.holders -= 1;
             match (shared.holders, shared.name) {
                 (0, None) => drop(self.shared.remove(&id)),
-                (0, Some(_)) => return self.idle.extend([(shared.seniority, id)]),
+                (0, Some(_)) => return self.idle.extend([(shared.lru_key, id)]),
                 _ => return,
             }
         }
@@ -92,22 +92,22 @@ impl Shelf {
     }
 
     /// Adds a holder to the block of that name, for the request `user`.
-    pub fn hold(&mut self, name: &Name, user: u64) -> Option<(u32, Arc<[u32]>)> {
+    pub fn hold(&mut self, name: &Name, allocation_number: u64) -> Option<(u32, Arc<[u32]>)> {
         let id = *self.ids.get(name)?;
         let shared = self.shared.get_mut(&id)?;
-        self.idle.remove(&(shared.seniority, id));
+        self.idle.remove(&(shared.lru_key, id));
         shared.holders += 1;
-        shared.seniority.0 = shared.seniority.0.max(user);
+        shared.lru_key.0 = shared.lru_key.0.max(allocation_number);
         Some((id, shared.checksums.clone()))
     }
 
     /// Names a block that has one holder. If another has the name, that one counts as used instead.
-    pub fn keep(&mut self, id: u32, name: Name, checksums: Arc<[u32]>, user: u64) {
-        if let Some((other, _)) = self.hold(&name, user) {
+    pub fn keep(&mut self, id: u32, name: Name, checksums: Arc<[u32]>, allocation_number: u64) {
+        if let Some((other, _)) = self.hold(&name, allocation_number) {
             return self.give_back(other);
         }
-        let seniority = (user, Reverse(name.ordinal));
-        self.shared.insert(id, Shared { name: Some(name), seniority, holders: 1, checksums });
+        let lru_key = (allocation_number, Reverse(name.ordinal));
+        self.shared.insert(id, Shared { name: Some(name), lru_key, holders: 1, checksums });
         self.ids.insert(name, id);
         self.directory.add(name);
     }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use baton_prefix::Key;
 
 use super::{
-    Claim, Extent, Name, PagePool, Sealed,
+    Extent, KvCache, Name, PrefixMatch, Sealed,
+    kv_cache::{Block, Bookkeeping},
     layout::Kind,
-    pool::{Block, Books},
-    promise::Promise,
-    recall::Found,
+    pending::PendingPrefix,
+    prefix_match::Found,
 };
 
 /// A request waits for another's pages only if that saves it this many tokens.
@@ -17,7 +17,7 @@ const WORTH_WAITING_TOKENS: usize = 64;
 
 /// What a request wants of the pool.
 #[derive(Clone)]
-pub struct Need {
+pub struct AllocationRequest {
     /// The key of no tokens, and then those of the whole pages that may come from the cache.
     pub root: Key,
     pub keys: Arc<[Key]>,
@@ -36,7 +36,7 @@ pub enum Purpose {
 
 /// How much of the cache is looked at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum Lookup {
     Nothing,
     Device,
     AllTiers,
@@ -52,9 +52,9 @@ pub enum Wait {
 
 /// A verified prefix, and blocks for the rest which nobody has written or been told of.
 pub struct Reserved {
-    pub(super) need: Need,
-    pub(super) user: u64,
-    pub(super) promise: Option<Promise>,
+    pub(super) need: AllocationRequest,
+    pub(super) allocation_number: u64,
+    pub(super) pending: Option<PendingPrefix>,
     pub(super) prefix: Vec<Sealed>,
     /// The snapshot at the end of the prefix, of which `state` is a copy.
     pub(super) resumed: Option<Sealed>,
@@ -64,15 +64,20 @@ pub struct Reserved {
     pub(super) state: Block,
 }
 
-impl PagePool {
+impl KvCache {
     /// Takes everything for `need` if `spare_pages` would still be available, or else nothing.
-    pub fn claim(&self, need: &Need, spare_pages: usize, reach: Reach) -> Result<Claim, Wait> {
+    pub fn allocate(
+        &self,
+        need: &AllocationRequest,
+        spare_pages: usize,
+        lookup: Lookup,
+    ) -> Result<PrefixMatch, Wait> {
         let (layout, keys) = (self.layout(), &need.keys);
-        let books = &mut *self.0.books.lock();
-        let (matched, start) = self.find(books, need, reach);
+        let bookkeeping = &mut *self.0.bookkeeping.lock();
+        let (matched, start) = self.find(bookkeeping, need, lookup);
         let resumes = layout.has_state() && need.purpose == Purpose::Compute;
         let least = start + layout.pages_for(WORTH_WAITING_TOKENS);
-        if reach > Reach::Nothing && books.promises.follow(keys, least, resumes) {
+        if lookup > Lookup::Nothing && bookkeeping.pending.follow(keys, least, resumes) {
             return Err(Wait::ForSibling);
         }
 
@@ -81,73 +86,93 @@ impl PagePool {
         let resumed = snapshot_at(start).filter(|_| resumes);
         let last = snapshot_at(keys.len()).filter(|last| match need.purpose {
             Purpose::Compute => resumes && start < keys.len(),
-            Purpose::Receive => layout.has_state() && !self.has(books, last, reach),
+            Purpose::Receive => layout.has_state() && !self.has(bookkeeping, last, lookup),
         });
-        let held = names.clone().filter(|name| books[Kind::Page].is_held(name)).count();
+        let held = names.clone().filter(|name| bookkeeping[Kind::Page].is_held(name)).count();
         let snapshots =
-            resumed.iter().filter(|name| !books[Kind::Snapshot].is_held(name)).chain(&last);
-        if books[Kind::Page].available() + held < layout.pages_for(need.tokens) + spare_pages
-            || books[Kind::Snapshot].available() < snapshots.count()
-            || books[Kind::State].available() == 0
+            resumed.iter().filter(|name| !bookkeeping[Kind::Snapshot].is_held(name)).chain(&last);
+        if bookkeeping[Kind::Page].available() + held < layout.pages_for(need.tokens) + spare_pages
+            || bookkeeping[Kind::Snapshot].available() < snapshots.count()
+            || bookkeeping[Kind::State].available() == 0
         {
             return Err(Wait::ForPages);
         }
 
-        books.users += 1;
-        let user = books.users;
+        bookkeeping.allocations += 1;
+        let allocation_number = bookkeeping.allocations;
         // All that is on the device is held before anything is taken, which may evict.
-        let held =
-            names.chain(resumed).map(|name| (name, Sealed::unverified(self, books, name, user)));
+        let held = names
+            .chain(resumed)
+            .map(|name| (name, Sealed::unverified(self, bookkeeping, name, allocation_number)));
         let found = Vec::from_iter(held).into_iter().map(|(name, held)| match held {
             Some(sealed) => (name, Found::OnDevice(sealed)),
-            None => (name, Found::Below(self.take_from(books, name.kind, name.ordinal as usize))),
+            None => {
+                (name, Found::Below(self.take_from(bookkeeping, name.kind, name.ordinal as usize)))
+            }
         });
         let found = found.collect();
         // Where the cached pages end, this conversation forks from another.
         let stops = [matched, keys.len()].into_iter().filter(|&pages| resumes && pages > start);
-        books.promises.add(user, keys.clone(), need.purpose, start, stops.collect());
+        bookkeeping.pending.add(
+            allocation_number,
+            keys.clone(),
+            need.purpose,
+            start,
+            stops.collect(),
+        );
         let reserved = Reserved {
             need: need.clone(),
-            user,
-            promise: Some(Promise { pool: self.clone(), user }),
+            allocation_number,
+            pending: Some(PendingPrefix { cache: self.clone(), allocation_number }),
             prefix: Vec::new(),
             resumed: None,
             pages: (start..layout.pages_for(need.tokens))
-                .map(|page| self.take_from(books, Kind::Page, page))
+                .map(|page| self.take_from(bookkeeping, Kind::Page, page))
                 .collect(),
-            snapshot: last.map(|_| self.take_from(books, Kind::Snapshot, keys.len())),
-            state: self.take_from(books, Kind::State, 0),
+            snapshot: last.map(|_| self.take_from(bookkeeping, Kind::Snapshot, keys.len())),
+            state: self.take_from(bookkeeping, Kind::State, 0),
         };
-        Ok(Claim { found, reserved })
+        Ok(PrefixMatch { found, reserved })
     }
 
     /// Pages for a request that neither looks in the cache nor shares it.
     pub(crate) fn reserve(&self, tokens: usize) -> Option<Reserved> {
-        let need =
-            Need { root: Key(rand::random()), keys: [].into(), tokens, purpose: Purpose::Compute };
-        self.claim(&need, 0, Reach::Nothing).ok()?.recall()
+        let need = AllocationRequest {
+            root: Key(rand::random()),
+            keys: [].into(),
+            tokens,
+            purpose: Purpose::Compute,
+        };
+        self.allocate(&need, 0, Lookup::Nothing).ok()?.load()
     }
 
     /// How many tokens `need` would find cached now.
-    pub fn cached_tokens(&self, need: &Need) -> usize {
-        self.find(&self.0.books.lock(), need, Reach::AllTiers).1 * self.layout().page_tokens()
+    pub fn cached_tokens(&self, need: &AllocationRequest) -> usize {
+        self.find(&self.0.bookkeeping.lock(), need, Lookup::AllTiers).1
+            * self.layout().page_tokens()
     }
 
     /// How many pages are cached, and how many of them the request can use.
-    fn find(&self, books: &Books, need: &Need, reach: Reach) -> (usize, usize) {
+    fn find(
+        &self,
+        bookkeeping: &Bookkeeping,
+        need: &AllocationRequest,
+        lookup: Lookup,
+    ) -> (usize, usize) {
         let pages = need.keys.iter().enumerate().map(|(page, &key)| Name::page(key, page));
-        let matched = pages.take_while(|name| self.has(books, name, reach)).count();
+        let matched = pages.take_while(|name| self.has(bookkeeping, name, lookup)).count();
         if !self.layout().has_state() || need.purpose == Purpose::Receive {
             return (matched, matched);
         }
-        let resumable =
-            |&pages: &usize| self.has(books, &Name::snapshot(need.keys[pages - 1], pages), reach);
+        let resumable = |&pages: &usize| {
+            self.has(bookkeeping, &Name::snapshot(need.keys[pages - 1], pages), lookup)
+        };
         (matched, (1..=matched).rfind(resumable).unwrap_or(0))
     }
 
-    fn has(&self, books: &Books, name: &Name, reach: Reach) -> bool {
-        reach >= Reach::Device && books[name.kind].has(name)
-            || reach == Reach::AllTiers && self.0.tiers.all().any(|tier| tier.has(name))
+    fn has(&self, bookkeeping: &Bookkeeping, name: &Name, lookup: Lookup) -> bool {
+        lookup >= Lookup::Device && bookkeeping[name.kind].has(name)
+            || lookup == Lookup::AllTiers && self.0.tiers.all().any(|tier| tier.has(name))
     }
 }
 

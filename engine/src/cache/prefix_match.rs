@@ -1,13 +1,13 @@
 //! Brings a cached prefix to the device and verifies all of it, before any of it can be read.
 
 use super::{
-    Extent, Name, PagePool, Reserved, Sealed, item::Item, layout::Kind, pool::Block, tier::Tier,
+    Extent, KvCache, Name, Reserved, Sealed, item::Item, kv_cache::Block, layout::Kind, tier::Tier,
 };
 
 pub(super) const DEVICE: &str = "device";
 
 /// A request's pages, whose cached prefix has not been verified.
-pub struct Claim {
+pub struct PrefixMatch {
     /// The prefix's pages, then its snapshot if it needs one.
     pub(super) found: Vec<(Name, Found)>,
     pub(super) reserved: Reserved,
@@ -29,8 +29,8 @@ pub struct Damage {
     pub reason: String,
 }
 
-impl Claim {
-    /// Whether [`recall`](Self::recall) has nothing to do.
+impl PrefixMatch {
+    /// Whether [`load`](Self::load) has nothing to do.
     pub fn is_cold(&self) -> bool {
         self.found.is_empty()
     }
@@ -41,15 +41,15 @@ impl Claim {
 
     /// Blocks until the whole prefix is on the device and verified. If any of it is damaged or has
     /// gone, the cache has forgotten that, and the request must claim again.
-    pub fn recall(self) -> Option<Reserved> {
+    pub fn load(self) -> Option<Reserved> {
         let Self { found, mut reserved } = self;
-        let (pool, user) = (reserved.state.pool.clone(), reserved.user);
+        let (cache, allocation_number) = (reserved.state.cache.clone(), reserved.allocation_number);
         // Going on past the first damage finds it all in one try.
         let (mut prefix, mut is_whole) = (Vec::new(), true);
         for (name, found) in found {
             let brought = match found {
                 Found::OnDevice(sealed) => Some((sealed, DEVICE)),
-                Found::Below(block) => pool.load(name, block, user),
+                Found::Below(block) => cache.load(name, block, allocation_number),
             };
             is_whole &= brought.is_some();
             prefix.extend(brought.map(|(sealed, tier)| (name, sealed, tier)));
@@ -65,15 +65,15 @@ impl Claim {
                 checks.push((*name, &sealed.block, &sealed.checksums));
             }
         }
-        if !pool.verify(&checks, None) || !is_whole {
+        if !cache.verify(&checks, None) || !is_whole {
             return None;
         }
         for (name, sealed, tier) in prefix {
-            pool.offer(name, &sealed, user);
+            cache.offer(name, &sealed, allocation_number);
             if name.kind == Kind::Snapshot {
                 reserved.resumed = Some(sealed);
             } else {
-                let tokens = pool.layout().page_tokens() as u64;
+                let tokens = cache.layout().page_tokens() as u64;
                 metrics::counter!("baton_cache_hit_tokens_total", "tier" => tier).increment(tokens);
                 reserved.prefix.push(sealed);
             }
@@ -82,9 +82,14 @@ impl Claim {
     }
 }
 
-impl PagePool {
+impl KvCache {
     /// Fills `block` from the first tier that has it intact.
-    fn load(&self, name: Name, block: Block, user: u64) -> Option<(Sealed, &'static str)> {
+    fn load(
+        &self,
+        name: Name,
+        block: Block,
+        allocation_number: u64,
+    ) -> Option<(Sealed, &'static str)> {
         let extents = Vec::from_iter(block.extents());
         let from = |tier: &Tier| {
             let stored = tier.read(&name)?.map_err(|error| error.to_string());
@@ -99,7 +104,7 @@ impl PagePool {
         };
         let (checksums, tier) = self.0.tiers.all().find_map(from)?;
         let sealed = Sealed::with(block, &mut checksums.into_iter());
-        sealed.publish(name, user);
+        sealed.publish(name, allocation_number);
         Some((sealed, tier))
     }
 
@@ -138,7 +143,7 @@ impl PagePool {
     fn discard(&self, name: Name, tier: Option<&Tier>, pool: Option<&'static str>, reason: String) {
         match tier {
             Some(tier) => tier.remove(&name),
-            None => self.0.books.lock()[name.kind].forget(&name),
+            None => self.0.bookkeeping.lock()[name.kind].forget(&name),
         }
         let tier = tier.map_or(DEVICE, |tier| tier.name);
         metrics::counter!("baton_cache_damage_total", "tier" => tier).increment(1);
@@ -150,7 +155,10 @@ impl PagePool {
         let Some(disk) = &self.0.tiers.disk else { return };
         for name in keys.iter().enumerate().map(|(page, &key)| Name::page(key, page)) {
             let in_host = self.0.tiers.host.as_ref().is_some_and(|host| host.has(&name));
-            if !in_host && !self.0.books.lock()[Kind::Page].has(&name) && !disk.prefetch(&name) {
+            if !in_host
+                && !self.0.bookkeeping.lock()[Kind::Page].has(&name)
+                && !disk.prefetch(&name)
+            {
                 return;
             }
         }
