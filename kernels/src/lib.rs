@@ -1,9 +1,10 @@
-//! The arithmetic of Baton: the [`Backend`] trait that models are written against, and its
-//! implementations for CPUs and for CUDA cards.
+//! The arithmetic of Baton: the [operations](Ops) that models are written against, and a
+//! [`Backend`] that runs them for CPUs and one for CUDA GPUs.
 //!
 //! Every operation is batch-invariant: the bits of one token's result depend on that token's own
 //! sequence, never on its neighbours in the batch, the chunk it came in or the thread count.
 
+mod allocator;
 mod backend;
 mod batch;
 mod cache;
@@ -12,19 +13,25 @@ mod cuda;
 mod memory;
 mod noise;
 mod operands;
+mod ops;
 mod profile;
 mod replicas;
 mod sampling;
 mod selftest;
 mod weights;
 
-pub use backend::{Allocator, Backend, BackendError, Device};
+pub use allocator::Allocator;
+pub use backend::{Backend, BackendError, Device};
 pub use batch::Batch;
 pub use cache::{CacheDtype, Carry, Paged, RowFormat, Slotted, Window};
 pub use cpu::Cpu;
 pub use cuda::{Bucket, Cards, Cuda, Footprint, compile_products, count_cards};
 pub use memory::{CacheMemory, HostMemory};
 pub use operands::{Choice, Experts, Latent, Mixer, Pairing, Rope, Routing, Scoring};
+pub use ops::{
+    Collectives, CompressorOps, FamilyOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps,
+    Ops, WindowOps,
+};
 pub use profile::{Ceilings, Profiling, Timing, Work};
 pub use replicas::Replicas;
 pub use sampling::{Adjustment, Draw, Filter, NotFinite, Sampled};

@@ -1,4 +1,4 @@
-//! What the operations of a [`Backend`](crate::Backend) are told besides their buffers.
+//! What the [operations](crate::Ops) are told besides their buffers.
 
 use crate::{Allocator, Paged, Window};
 

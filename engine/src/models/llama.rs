@@ -267,7 +267,7 @@ impl<B: Backend> Llama<B> {
             pass.attend(query, keys, values, attended);
             pass.trace("attention", attended);
             project(pass, attended, [(&layer.output, update)]);
-            pass.sum_ranks(update);
+            pass.all_reduce(update);
             pass.trace("attention output", update);
             pass.add(residual, update);
 
@@ -276,7 +276,7 @@ impl<B: Backend> Llama<B> {
             project(pass, normed, [(&layer.gate, gate), (&layer.up, up)]);
             pass.swiglu(gate, up, f32::INFINITY);
             project(pass, gate, [(&layer.down, update)]);
-            pass.sum_ranks(update);
+            pass.all_reduce(update);
             pass.trace("mlp", update);
             pass.add(residual, update);
             pass.trace("residual", residual);

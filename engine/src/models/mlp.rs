@@ -167,7 +167,7 @@ impl<B: Backend> Mlp<B> {
             pass.trace_picks("expert choice", &b.picks);
             pass.add_experts(input, (&b.picks, &b.weights), experts, self.limit, out);
         }
-        pass.sum_ranks(out);
+        pass.all_reduce(out);
         pass.trace("mlp", out);
     }
 }

@@ -1,5 +1,6 @@
 //! The CPU backend: f32 activations, packed weights, and the widest vectors the processor has.
 
+mod allocator;
 mod arena;
 mod backend;
 mod block;
@@ -8,11 +9,13 @@ mod compress;
 mod dense;
 mod exchange;
 mod experts;
+mod family_ops;
 mod formats;
 mod latent;
 mod math;
 mod matmul;
 mod matrix;
+mod ops;
 mod picks;
 mod pointwise;
 mod rows;

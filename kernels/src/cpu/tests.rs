@@ -5,8 +5,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::{
-    Allocator, Backend, CacheDtype, Encoding, Latent, Paged, RowFormat, ScaleEncoding, Scales,
-    Slotted, Weights, Window,
+    Allocator, Backend, CacheDtype, Encoding, IndexerOps, Latent, MlaOps, Ops, Paged, RowFormat,
+    ScaleEncoding, Scales, Slotted, Weights, Window, WindowOps,
 };
 
 fn noise(seed: u64, count: usize) -> Vec<f32> {

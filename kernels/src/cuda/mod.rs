@@ -2,6 +2,7 @@
 //!
 //! Rows are f32 between operations, and are rounded where they enter a tensor core.
 
+mod allocator;
 mod arguments;
 mod attention;
 mod backend;
@@ -13,6 +14,7 @@ mod ceilings;
 mod compiled;
 mod compiler;
 mod exchange;
+mod family_ops;
 mod graph;
 mod group;
 mod kernel;
@@ -21,6 +23,7 @@ mod matrix;
 mod memory;
 mod module;
 mod nccl;
+mod ops;
 mod pinned;
 mod products;
 mod queue;

@@ -6,8 +6,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::{
-    Allocator, Backend, Batch, CacheDtype, Draw, Encoding, Filter, Paged, RowFormat, ScaleEncoding,
-    Scales, SelfTest, Shapes, Weights,
+    Allocator, Backend, Batch, CacheDtype, Draw, Encoding, Filter, IndexerOps, Ops, Paged,
+    RowFormat, ScaleEncoding, Scales, SelfTest, Shapes, Weights,
 };
 
 /// Tests run at once, and no other may allocate on a card while its ranks gather.

@@ -6,7 +6,8 @@ use rand::RngCore;
 
 use super::{Outcome, Shapes, rig::Rig};
 use crate::{
-    Backend, BackendError, CacheMemory, Carry, Encoding, Latent, Paged, RowFormat, Slotted, Window,
+    Backend, BackendError, CacheMemory, Carry, CompressorOps, Encoding, Latent, Paged, RowFormat,
+    Slotted, Window,
 };
 
 const ENTRIES_PER_PAGE: usize = 32;
@@ -145,7 +146,8 @@ pub fn compress(rig: &mut Rig<'_, impl Backend>, overlaps: bool) -> Outcome {
         rig.begin_spans(&spans, 0);
         let [values, gates] = [rig.noisy_rows(tokens, wide)?, rig.noisy_rows(tokens, wide)?];
         let (mut out, work) = (rig.rows(tokens, width)?, [4 * tokens * (2 * wide + width), 0]);
-        let run = |b: &mut _, out: &mut _| Backend::compress(b, &values, &gates, &bias, carry, out);
+        let run =
+            |b: &mut _, out: &mut _| CompressorOps::compress(b, &values, &gates, &bias, carry, out);
         if spans[1].end == long {
             results.extend(rig.measure(work, &mut out, run, |b, out| b.read(out))?);
         } else {

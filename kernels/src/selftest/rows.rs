@@ -134,7 +134,7 @@ pub fn check_sum(
         (0..ranks).map(|_| Vec::from_iter(rig.noise(3 * width).into_iter().map(spread))),
     );
     let mut rows = rig.rows_of(&parts[rank], width)?;
-    rig.sum_ranks(&mut rows);
+    rig.all_reduce(&mut rows);
     let expected =
         Vec::from_iter((0..3 * width).map(|at| parts.iter().map(|part| part[at]).sum::<f32>()));
     let error = error_between(&rig.read(&rows)?, &expected);

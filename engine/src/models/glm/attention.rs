@@ -267,7 +267,7 @@ impl<B: Backend> Attention<B> {
         pass.trace("attention", &b.latent_heads);
         pass.matmul_groups(&b.latent_heads, &self.out_of_latent, &mut b.values);
         pass.matmul(&b.values, &mut [(&self.output, out)]);
-        pass.sum_ranks(out);
+        pass.all_reduce(out);
         pass.trace("attention output", out);
     }
 }

@@ -258,7 +258,7 @@ impl<B: Backend> Attention<B> {
         pass.trace("attention", &b.attended);
         pass.matmul_groups(&b.attended, &self.output_groups, &mut b.low_output);
         pass.matmul(&b.low_output, &mut [(&self.output, out)]);
-        pass.sum_ranks(out);
+        pass.all_reduce(out);
         pass.trace("attention output", out);
     }
 }

@@ -1,0 +1,29 @@
+//! The buffers that a device holds for a model.
+
+use crate::{BackendError, Weights};
+
+/// Makes a device's buffers. This is all that loading a model needs.
+pub trait Allocator: Sized + Send + 'static {
+    /// A weight matrix, packed as the device likes it.
+    type Matrix: Send;
+    /// Matrices of one shape, among which the device itself may choose.
+    type Stack: Send;
+    /// A small matrix whose products are f32 throughout, on any device.
+    type Exact: Send;
+    /// A few f32 weights.
+    type Vector: Send;
+    /// One row of activations for each token. An operation sets how many rows its output holds.
+    type Rows: Send;
+    /// One list of at most so many entries or experts for each token.
+    type Picks: Send;
+
+    fn matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix, BackendError>;
+    /// There must be at least one.
+    fn stack(&mut self, matrices: Vec<Self::Matrix>) -> Result<Self::Stack, BackendError>;
+    fn exact(&mut self, weights: &Weights<'_>) -> Result<Self::Exact, BackendError>;
+    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError>;
+    fn picks(&mut self, capacity: usize, width: usize) -> Result<Self::Picks, BackendError>;
+    /// Full lists of `width`, one after the other.
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<Self::Picks, BackendError>;
+}

@@ -1,0 +1,41 @@
+//! A model's buffers in host memory.
+
+use super::{Cpu, Picks, Rows, matrix::Matrix};
+use crate::{Allocator, BackendError, Weights};
+
+impl Allocator for Cpu {
+    type Matrix = Matrix;
+    type Stack = Vec<Matrix>;
+    type Exact = Matrix;
+    type Vector = Box<[f32]>;
+    type Rows = Rows;
+    type Picks = Picks;
+
+    fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
+        Matrix::pack(weights, &mut self.weights, &mut self.threads)
+    }
+
+    fn stack(&mut self, matrices: Vec<Matrix>) -> Result<Vec<Matrix>, BackendError> {
+        Ok(matrices)
+    }
+
+    fn exact(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
+        self.matrix(weights)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Box<[f32]>, BackendError> {
+        Ok(values.into())
+    }
+
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows, BackendError> {
+        Rows::new(capacity, width)
+    }
+
+    fn picks(&mut self, capacity: usize, width: usize) -> Result<Picks, BackendError> {
+        Picks::new(capacity, width)
+    }
+
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<Picks, BackendError> {
+        Picks::of(ids, width)
+    }
+}

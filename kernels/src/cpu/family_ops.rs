@@ -1,0 +1,150 @@
+//! The operations that only some model families need, as tasks for the threads.
+
+use super::{
+    Cpu, Picks, Rows, codec, compress, experts, latent, ops::each_row, pointwise, select,
+    simd::vectorize, streams,
+};
+use crate::{
+    Carry, CompressorOps, Experts, HyperConnectionOps, IndexerOps, Latent, Mixer, MlaOps, MoeOps,
+    MtpOps, Ops, Paged, Routing, Window, WindowOps, Work,
+};
+
+impl MoeOps for Cpu {
+    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut Picks) {
+        self.stopwatch.start("route");
+        experts::route(self, logits, routing, out);
+    }
+
+    fn add_experts(
+        &mut self,
+        input: &Rows,
+        routes: (&Picks, &Rows),
+        experts: &Experts<Self>,
+        limit: f32,
+        out: &mut Rows,
+    ) {
+        self.stopwatch.start_work("add_experts", || {
+            let matrices = [&experts.gate, &experts.up, &experts.down].map(|stack| stack[0].size());
+            Work::experts(
+                matrices,
+                [experts.up.len(), routes.1.width()],
+                [input.len(), routes.0.width()],
+            )
+        });
+        experts::add(self, input, routes, experts, limit, out);
+    }
+}
+
+impl MlaOps for Cpu {
+    fn normalize_heads(&mut self, rows: &mut Rows, head_width: usize, eps: f32) {
+        self.stopwatch.start("normalize_heads");
+        each_row!(self, rows, rows.len(), |_, row| pointwise::normalize_heads(
+            row, head_width, eps
+        ));
+    }
+
+    fn attend_latent(&mut self, attention: &Latent<'_, Self>, out: &mut Rows) {
+        self.stopwatch.start_work("attend_latent", || {
+            let flop = 2 * (attention.queries.width() + out.width());
+            Work::latent(&self.batch, attention, attention.picks.map(Picks::width), flop)
+        });
+        latent::attend(self, attention, out);
+    }
+}
+
+impl IndexerOps for Cpu {
+    fn centre(&mut self, rows: &mut Rows) {
+        self.stopwatch.start("centre");
+        each_row!(self, rows, rows.len(), |_, row| pointwise::centre(row));
+    }
+
+    fn select(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
+        self.stopwatch.start_work("select", || {
+            Work::cache(&self.batch, keys, usize::MAX, 2 * queries.width())
+        });
+        select::select(self, queries, weights, keys, out);
+    }
+}
+
+impl CompressorOps for Cpu {
+    fn compress(
+        &mut self,
+        values: &Rows,
+        gates: &Rows,
+        bias: &Box<[f32]>,
+        carry: Carry,
+        out: &mut Rows,
+    ) {
+        self.stopwatch.start("compress");
+        compress::compress(self, [values, gates], bias, carry, out);
+    }
+}
+
+impl WindowOps for Cpu {
+    fn store_window(&mut self, rows: &Rows, to: Window) {
+        self.stopwatch.start("store_window");
+        for span in &self.batch.spans {
+            for at in span.rows.clone().rev().take(to.tokens) {
+                let place = to.locate(span.slot, self.batch.rows[at].position);
+                self.memory.write(place, |bytes| codec::encode(to.row, rows.row(at), bytes));
+            }
+        }
+    }
+}
+
+impl HyperConnectionOps for Cpu {
+    fn repeat(&mut self, input: &Rows, out: &mut Rows) {
+        self.stopwatch.start("repeat");
+        each_row!(self, out, input.len(), |at, row| {
+            row.chunks_mut(input.width()).for_each(|copy| copy.copy_from_slice(input.row(at)))
+        });
+    }
+
+    fn read_streams(
+        &mut self,
+        from: &Rows,
+        mixer: &Mixer<Self>,
+        numbers: &mut Rows,
+        out: &mut Rows,
+    ) {
+        self.matmul(from, &mut [(&mixer.projection, numbers)]);
+        self.stopwatch.start("read_streams");
+        let count = from.width() / out.width();
+        each_row!(self, numbers, from.len(), |at, row| streams::weigh(
+            from.row(at),
+            count,
+            mixer,
+            row
+        ));
+        each_row!(self, out, from.len(), |at, row| streams::read(
+            from.row(at),
+            numbers.row(at),
+            row
+        ));
+    }
+
+    fn write_streams(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
+        self.stopwatch.start("write_streams");
+        let (isa, width) = (self.isa, to.width());
+        self.threads.for_rows(to.resize(update.len()), width, |at, row, scratch| {
+            vectorize!(isa, |_| streams::write(row, weights.row(at), update.row(at), scratch));
+        });
+    }
+}
+
+impl MtpOps for Cpu {
+    fn preceding(&mut self, rows: &Rows, last: Window, out: &mut Rows) {
+        self.stopwatch.start("preceding");
+        let (batch, memory) = (&self.batch, &self.memory);
+        each_row!(self, out, batch.rows.len(), |at, row| {
+            let span = &batch.spans[batch.rows[at].span];
+            match (batch.rows[at].position, at == span.rows.start) {
+                (0, _) => row.fill(0.0),
+                (_, true) => {
+                    codec::decode(last.row, memory.read(last.locate(span.slot, 0)), 0, row)
+                }
+                (_, false) => row.copy_from_slice(rows.row(at - 1)),
+            }
+        });
+    }
+}

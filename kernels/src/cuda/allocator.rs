@@ -1,0 +1,61 @@
+//! A model's buffers in GPU memory.
+
+use super::{
+    Cuda,
+    bucket::padded_rows,
+    card::Result,
+    matrix::{Matrix, Stack},
+    step::{Picks, Rows},
+    stream::Buffer,
+};
+use crate::{Allocator, Weights};
+
+impl Allocator for Cuda {
+    type Matrix = Matrix;
+    type Stack = Stack;
+    type Exact = Buffer;
+    type Vector = Buffer;
+    type Rows = Rows;
+    type Picks = Picks;
+
+    fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
+        Matrix::new(weights, &mut self.queue, self.packing_threads)
+    }
+
+    fn stack(&mut self, matrices: Vec<Matrix>) -> Result<Stack> {
+        Stack::new(matrices, &self.queue.stream)
+    }
+
+    fn exact(&mut self, weights: &Weights<'_>) -> Result<Buffer> {
+        if self.queue.stream.is_surveying() {
+            return self.queue.stream.allocate(4 * weights.outputs() * weights.inputs());
+        }
+        let row = |output| (0..weights.inputs()).map(move |input| weights.value(output, input));
+        self.vector(&Vec::from_iter((0..weights.outputs()).flat_map(row)))
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Buffer> {
+        self.queue.stream.upload(values)
+    }
+
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
+        Ok(Rows {
+            memory: self.queue.stream.allocate(4 * padded_rows(capacity) * width)?,
+            width,
+            len: 0,
+        })
+    }
+
+    fn picks(&mut self, capacity: usize, width: usize) -> Result<Picks> {
+        Ok(Picks {
+            memory: self.queue.stream.allocate(4 * padded_rows(capacity) * (width + 1))?,
+            width,
+        })
+    }
+
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<Picks> {
+        let lists =
+            ids.chunks(width).flat_map(|ids| [width as u32].into_iter().chain(ids.iter().copied()));
+        Ok(Picks { memory: self.queue.stream.upload(&Vec::from_iter(lists))?, width })
+    }
+}

@@ -1,0 +1,126 @@
+//! The operations that only some model families need, as launches.
+
+use super::{
+    Cuda,
+    arguments::{self, Address, Slotted},
+    kernel::Grid,
+    module::Module,
+    step::{Picks, Rows},
+    stream::Buffer,
+};
+use crate::{
+    Carry, CompressorOps, Experts, HyperConnectionOps, IndexerOps, Latent, Mixer, MlaOps, MoeOps,
+    MtpOps, Paged, Routing, Window, WindowOps,
+};
+
+impl MoeOps for Cuda {
+    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut Picks) {
+        self.choose_experts(logits, routing, out);
+    }
+
+    fn add_experts(
+        &mut self,
+        input: &Rows,
+        routes: (&Picks, &Rows),
+        experts: &Experts<Self>,
+        limit: f32,
+        out: &mut Rows,
+    ) {
+        self.visit_experts(input, routes, experts, limit, out);
+    }
+}
+
+impl MlaOps for Cuda {
+    fn normalize_heads(&mut self, rows: &mut Rows, head_width: usize, eps: f32) {
+        let heads = [rows.len * (rows.width / head_width), head_width];
+        self.normalize(rows.start(), Address::default(), eps, rows.start(), heads);
+    }
+
+    fn attend_latent(&mut self, attention: &Latent<'_, Self>, out: &mut Rows) {
+        self.attend_to_latents(attention, out);
+    }
+}
+
+impl IndexerOps for Cuda {
+    fn centre(&mut self, rows: &mut Rows) {
+        let grid = Grid::new([rows.len, 1, 1], rows.width / 4);
+        self.queue.launch(Module::Pointwise, "centre", grid, &[rows, &rows.width]);
+    }
+
+    fn select(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
+        self.pick_entries(queries, weights, keys, out);
+    }
+}
+
+impl CompressorOps for Cuda {
+    fn compress(
+        &mut self,
+        values: &Rows,
+        gates: &Rows,
+        bias: &Buffer,
+        carry: Carry,
+        out: &mut Rows,
+    ) {
+        let (sums, width, to) =
+            (Slotted::new(self.cache_start(), carry.place), out.width, out.resize(values.len));
+        self.queue.launch(
+            Module::Cache,
+            "compress",
+            Grid::new([values.len, width.div_ceil(256), 1], width),
+            &[
+                &self.step.place,
+                values,
+                gates,
+                bias,
+                &sums,
+                &carry.group_tokens,
+                &carry.overlaps,
+                &to,
+                &width,
+            ],
+        );
+    }
+}
+
+impl WindowOps for Cuda {
+    fn store_window(&mut self, rows: &Rows, to: Window) {
+        let (format, place) =
+            (arguments::RowFormat::from(to.row), Slotted::new(self.cache_start(), to.place));
+        let grid = Grid::new([rows.len, 1, 1], 32);
+        self.queue.launch(
+            Module::Cache,
+            "store_window",
+            grid,
+            &[&self.step.place, rows, &format, &place, &to.tokens],
+        );
+    }
+}
+
+impl HyperConnectionOps for Cuda {
+    fn repeat(&mut self, input: &Rows, out: &mut Rows) {
+        let (from, to) = ((input.start(), input.width), (out.resize(input.len), out.width));
+        self.copy_heads(from, 0, to, [input.len, out.width / input.width, input.width]);
+    }
+
+    fn read_streams(
+        &mut self,
+        from: &Rows,
+        mixer: &Mixer<Self>,
+        weights: &mut Rows,
+        out: &mut Rows,
+    ) {
+        self.weigh_streams(from, mixer, weights, out);
+    }
+
+    fn write_streams(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
+        self.mix_streams(to, weights, update);
+    }
+}
+
+impl MtpOps for Cuda {
+    fn preceding(&mut self, rows: &Rows, last: Window, out: &mut Rows) {
+        let (last, to) = (Slotted::new(self.cache_start(), last.place), out.resize(self.step.rows));
+        let (grid, step) = (Grid::channels(out.len, out.width), self.step.place);
+        self.queue.launch(Module::Cache, "preceding", grid, &[&step, rows, &last, &to, &out.width]);
+    }
+}
