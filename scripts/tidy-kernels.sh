@@ -18,5 +18,5 @@ matmul.cu -DENCODING=NVFP4 -DBLOCK_SCALED=1 -DSPLIT=0 -DTILES=2 -DCOLUMNS=8
 pointwise.cu
 randomize.cu
 sample.cu -DMOST_LOGPROBS=128
-streams.cu -DSLICE=512 -DTOKENS=8 -DMOST_STREAMS=8
+hyper_connections.cu -DSLICE=512 -DTOKENS=8 -DMAX_HC_MULT=8
 UNITS

@@ -99,10 +99,10 @@ impl Survey {
 impl Allocator for Survey {
     type Matrix = ();
     type Stack = ();
-    type Exact = ();
+    type F32Matrix = ();
     type Vector = ();
     type Rows = ();
-    type Picks = ();
+    type TopkIndices = ();
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
         // A card widens F16.
@@ -113,7 +113,7 @@ impl Allocator for Survey {
         Ok(())
     }
 
-    fn exact(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
+    fn f32_matrix(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
         self.rows(weights.outputs(), weights.inputs())
     }
 
@@ -125,7 +125,7 @@ impl Allocator for Survey {
         self.count(capacity.saturating_mul(width).saturating_mul(4))
     }
 
-    fn picks(&mut self, capacity: usize, width: usize) -> Result<(), BackendError> {
+    fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<(), BackendError> {
         self.rows(capacity, width)
     }
 

@@ -63,13 +63,15 @@ impl<'a, A: Allocator> Loader<'a, A> {
     }
 
     /// As [`Self::matrix`], for one whose products choose entries or experts.
-    pub fn deciding(
+    pub fn high_precision(
         &mut self,
         name: &str,
         outputs: usize,
         inputs: usize,
     ) -> Result<A::Matrix, LoadError> {
-        self.views(name, [outputs, inputs], |device, weights| device.matrix(&weights.deciding()))
+        self.views(name, [outputs, inputs], |device, weights| {
+            device.matrix(&weights.high_precision())
+        })
     }
 
     /// As [`Self::matrix`], with only some of the outputs.
@@ -131,8 +133,8 @@ impl<'a, A: Allocator> Loader<'a, A> {
     }
 
     /// Loads a matrix that is never quantised, by its whole name.
-    pub fn exact(&mut self, name: &str, shape: [usize; 2]) -> Result<A::Exact, LoadError> {
-        self.unquantised(name, &shape, false, |device, weights| device.exact(weights))
+    pub fn f32_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<A::F32Matrix, LoadError> {
+        self.unquantised(name, &shape, false, |device, weights| device.f32_matrix(weights))
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<A::Vector, LoadError> {
@@ -159,7 +161,7 @@ impl<'a, A: Allocator> Loader<'a, A> {
         name: &str,
         shape: [usize; 2],
         limit: usize,
-    ) -> Result<A::Picks, LoadError> {
+    ) -> Result<A::TopkIndices, LoadError> {
         let tensor = match self.source {
             Source::Checkpoint(checkpoint) => checkpoint.tensor(name)?,
             Source::Dummy(_) => {

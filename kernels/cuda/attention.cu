@@ -20,7 +20,7 @@ struct Source {
   Paged keys;
   // Without these, the values are the first channels of the keys.
   Paged values;
-  Picks picks;
+  TopkIndices topk;
   Slotted window;
   // This step's rows of the window, which are not yet in it.
   const u8* fresh;
@@ -37,20 +37,20 @@ struct Source {
 struct Seen {
   Token token;
   const u32* pages;
-  const u32* picked;
+  const u32* chosen;
   u32 in_window;
   u32 count;
-  bool spoilt;
+  bool has_nan;
 
   DEVICE Seen(const Step& step, const Source& source)
       : token(step.tokens[blockIdx.x]),
         pages(step.pages + token.first_page),
-        picked(source.picks.lists && !token.is_idle() ? source.picks.of(blockIdx.x) : nullptr),
+        chosen(source.topk.lists && !token.is_idle() ? source.topk.of(blockIdx.x) : nullptr),
         in_window(smaller(token.position + 1, source.window_tokens)),
         count(in_window),
-        spoilt(picked && picked[0] == SPOILT) {
-    if (picked) {
-      count += spoilt ? 0 : picked[0];
+        has_nan(chosen && chosen[0] == HAS_NAN) {
+    if (chosen) {
+      count += has_nan ? 0 : chosen[0];
     } else if (source.keys.start) {
       count += (token.position + 1) / source.keys.tokens_per_entry;
     }
@@ -59,7 +59,7 @@ struct Seen {
   DEVICE const u8* locate(const Source& source, const Paged& pool, u32 head, u32 at) const {
     if (at >= count) return nullptr;
     if (at >= in_window) {
-      return pool.locate(pages, head, picked ? picked[1 + at - in_window] : at - in_window);
+      return pool.locate(pages, head, chosen ? chosen[1 + at - in_window] : at - in_window);
     }
     const u32 age = in_window - 1 - at;
     if (age <= blockIdx.x - token.first_row) {
@@ -232,7 +232,7 @@ KERNEL(attend, 256, Step step, Source source, const float* queries, float* parts
     const u32 channel = channel_of(item / 8, item % 8);
     if (parts || own_heads[low] >= heads || channel >= VALUE_WIDTH) continue;
     out[(first_query + own_heads[low]) * VALUE_WIDTH + channel] =
-        seen.spoilt ? not_a_number() : mixed[item / 8][item % 8] / softmax[low].total;
+        seen.has_nan ? not_a_number() : mixed[item / 8][item % 8] / softmax[low].total;
   }
 }
 
@@ -250,6 +250,6 @@ KERNEL(merge_parts, 256, Step step, Source source, const float* parts, u32 most_
       softmax.admit(own[VALUE_WIDTH], own[VALUE_WIDTH + 1]);
       mixed = softmax.mix(mixed, own[channel]);
     }
-    out[query * VALUE_WIDTH + channel] = seen.spoilt ? not_a_number() : mixed / softmax.total;
+    out[query * VALUE_WIDTH + channel] = seen.has_nan ? not_a_number() : mixed / softmax.total;
   }
 }

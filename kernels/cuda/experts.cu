@@ -1,39 +1,40 @@
 // Chooses each token's experts, and lays out their visits without the host.
-#include "ranks.cuh"
+#include "topk.cuh"
 
-DEVICE u32 count_above(const u64* ranks, u32 count, u64 rank) {
+DEVICE u32 count_above(const u64* sort_keys, u32 count, u64 sort_key) {
   u32 above = 0;
-  for (u32 at = 0; at < count; ++at) above += ranks[at] > rank;
+  for (u32 at = 0; at < count; ++at) above += sort_keys[at] > sort_key;
   return above;
 }
 
 // Keeps the ranks only of the `kept` groups whose best two scores sum highest.
 template <class Score>
-DEVICE void drop_worst_groups(u64* ranks, u32 experts, u64* group_ranks, u32 groups, u32 kept,
+DEVICE void drop_worst_groups(u64* sort_keys, u32 experts, u64* group_keys, u32 groups, u32 kept,
                               Score score) {
   const u32 size = experts / groups;
   EACH_ITEM(group, groups) {
     u64 best = 0;
     u64 second = 0;
     for (u32 at = group * size; at < (group + 1) * size; ++at) {
-      second = larger(second, smaller(best, ranks[at]));
-      best = larger(best, ranks[at]);
+      second = larger(second, smaller(best, sort_keys[at]));
+      best = larger(best, sort_keys[at]);
     }
-    group_ranks[group] = rank_of(score(index_of(best)) + score(index_of(second)), group);
+    group_keys[group] = sort_key_of(score(index_of(best)) + score(index_of(second)), group);
   }
   __syncthreads();
   EACH_ITEM(expert, experts) {
-    if (count_above(group_ranks, groups, group_ranks[expert / size]) >= kept) ranks[expert] = 0;
+    if (count_above(group_keys, groups, group_keys[expert / size]) >= kept) sort_keys[expert] = 0;
   }
   __syncthreads();
 }
 
 // A block to a token. Without a `table`, the best by score plus `bias` are chosen.
 // Shared memory has a rank for each expert, each group and each choice.
-KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, Picks table,
-       const float* bias, u32 groups, u32 kept_groups, u32 normalised, float factor, Picks out) {
-  u64* ranks = reinterpret_cast<u64*>(dynamic_shared());
-  u64* chosen = ranks + experts + groups;
+KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, TopkIndices table,
+       const float* bias, u32 groups, u32 kept_groups, u32 normalised, float factor,
+       TopkIndices out) {
+  u64* sort_keys = reinterpret_cast<u64*>(dynamic_shared());
+  u64* chosen = sort_keys + experts + groups;
   const Token token = step.tokens[blockIdx.x];
   const u32 count = token.is_idle() ? 0 : u32(out.width);
   u32* list = out.of(blockIdx.x);
@@ -48,17 +49,17 @@ KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, Picks ta
     scores[expert] =
         !softplus ? sigmoid(logit) : sqrtf(logit > 20.0F ? logit : log1pf(expf(logit)));
     nans += is_nan(logit);
-    if (!table.lists) ranks[expert] = rank_of(biased(expert), expert);
+    if (!table.lists) sort_keys[expert] = sort_key_of(biased(expert), expert);
   }
   nans = over_block(nans, Sum{});
   if (table.lists) {
     EACH_ITEM(at, count) chosen[at] = u64(table.of(token.id)[1 + at]) << 32 | at;
   } else {
     if (kept_groups < groups) {
-      drop_worst_groups(ranks, experts, ranks + experts, groups, kept_groups, biased);
+      drop_worst_groups(sort_keys, experts, sort_keys + experts, groups, kept_groups, biased);
     }
     EACH_ITEM(expert, experts) {
-      const u32 place = count_above(ranks, experts, ranks[expert]);
+      const u32 place = count_above(sort_keys, experts, sort_keys[expert]);
       if (place < count) chosen[place] = u64(expert) << 32;
     }
   }
@@ -76,19 +77,19 @@ KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, Picks ta
 // One block sorts the picks of the experts that are here into visits, and cuts each expert's into
 // runs. The order of one expert's visits is left to chance, as it changes no row's bits.
 // Shared memory has a counter for each expert.
-KERNEL(plan_visits, 256, Picks picks, u32 tokens, u32 first, u32 experts, u32 run_length, Run* runs,
-       u32 most_runs, u32* token_of_visit, u32* visit_of_pick) {
+KERNEL(plan_visits, 256, TopkIndices topk, u32 tokens, u32 first, u32 experts, u32 run_length,
+       Run* runs, u32 most_runs, u32* token_of_visit, u32* visit_of_choice) {
   u32* counters = reinterpret_cast<u32*>(dynamic_shared());
-  const u32 width = u32(picks.width);
-  const auto expert_of = [&](u32 pick) {
-    const u32* list = picks.of(pick / width);
-    return pick % width < list[0] ? list[1 + pick % width] - first : NOWHERE;
+  const u32 width = u32(topk.width);
+  const auto expert_of = [&](u32 choice) {
+    const u32* list = topk.of(choice / width);
+    return choice % width < list[0] ? list[1 + choice % width] - first : NOWHERE;
   };
   EACH_ITEM(expert, experts) counters[expert] = 0;
   EACH_ITEM(run, most_runs) runs[run].visits = 0;
   __syncthreads();
-  EACH_ITEM(pick, tokens * width) {
-    if (expert_of(pick) < experts) atomicAdd(&counters[expert_of(pick)], 1U);
+  EACH_ITEM(choice, tokens * width) {
+    if (expert_of(choice) < experts) atomicAdd(&counters[expert_of(choice)], 1U);
   }
   __syncthreads();
   u32 all_visits = 0;
@@ -104,21 +105,21 @@ KERNEL(plan_visits, 256, Picks picks, u32 tokens, u32 first, u32 experts, u32 ru
     if (expert < experts) counters[expert] = first_visit;
   }
   __syncthreads();
-  EACH_ITEM(pick, tokens * width) {
-    const u32 expert = expert_of(pick);
-    visit_of_pick[pick] = expert < experts ? atomicAdd(&counters[expert], 1U) : NOWHERE;
-    if (expert < experts) token_of_visit[visit_of_pick[pick]] = pick / width;
+  EACH_ITEM(choice, tokens * width) {
+    const u32 expert = expert_of(choice);
+    visit_of_choice[choice] = expert < experts ? atomicAdd(&counters[expert], 1U) : NOWHERE;
+    if (expert < experts) token_of_visit[visit_of_choice[choice]] = choice / width;
   }
 }
 
-KERNEL(add_visits, 256, const float* results, const u32* visit_of_pick, Picks picks,
+KERNEL(add_visits, 256, const float* results, const u32* visit_of_choice, TopkIndices topk,
        const float* weights, u32 experts, float* out, u32 width) {
   const u64 token = blockIdx.x;
-  const u32* list = picks.of(blockIdx.x);
+  const u32* list = topk.of(blockIdx.x);
   EACH_CHANNEL(channel, width) {
     float sum = out[token * width + channel];
     for (u32 at = 0; at < list[0]; ++at) {
-      const u64 visit = visit_of_pick[token * picks.width + at];
+      const u64 visit = visit_of_choice[token * topk.width + at];
       if (visit == NOWHERE) continue;
       sum = fmaf(results[visit * width + channel], weights[token * experts + list[1 + at]], sum);
     }

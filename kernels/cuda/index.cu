@@ -1,8 +1,8 @@
 // The indexer: scores a sequence's entries and picks the best. The host defines KEY_WIDTH.
 //
 // Tokens lie along x from `first_token`, and each has `stride` scores of scratch.
-#include "ranks.cuh"
 #include "rows.cuh"
+#include "topk.cuh"
 
 constexpr u32 PADDED = ceil_div(KEY_WIDTH, 32) * 32;
 constexpr u32 STRIDE = PADDED + 32;
@@ -69,7 +69,7 @@ KERNEL(score_entries, 256, Step step, u32 first_token, const float* queries, con
 }
 
 KERNEL(pick_entries, 512, Step step, u32 first_token, u32 tokens_per_entry, const float* scores,
-       u32 stride, Picks out) {
+       u32 stride, TopkIndices out) {
   const u32 visible = visible_to(step.tokens[first_token + blockIdx.x], tokens_per_entry);
   u32* list = out.of(first_token + blockIdx.x);
   if (visible <= out.width) {
@@ -78,23 +78,23 @@ KERNEL(pick_entries, 512, Step step, u32 first_token, u32 tokens_per_entry, cons
     return;
   }
   scores += u64(blockIdx.x) * stride;
-  const auto rank = [&](u32 entry) { return rank_of(scores[entry], entry); };
-  const u64 last = rank_of_last(visible, rank, u32(out.width));
+  const auto sort_key = [&](u32 entry) { return sort_key_of(scores[entry], entry); };
+  const u64 last = kth_sort_key(visible, sort_key, u32(out.width));
 
   // Each thread takes a stretch, so that the list comes out in order.
   const u32 start = smaller(visible, threadIdx.x * ceil_div(visible, blockDim.x));
   const u32 end = smaller(visible, start + ceil_div(visible, blockDim.x));
-  u32 picked = 0;
+  u32 chosen = 0;
   u32 nans = 0;
   for (u32 entry = start; entry < end; ++entry) {
-    picked += rank(entry) >= last;
+    chosen += sort_key(entry) >= last;
     nans += is_nan(scores[entry]);
   }
   u32 total = 0;
-  u32* to = list + 1 + take_places(picked, total);
+  u32* to = list + 1 + take_places(chosen, total);
   for (u32 entry = start; entry < end; ++entry) {
-    if (rank(entry) >= last) *to++ = entry;
+    if (sort_key(entry) >= last) *to++ = entry;
   }
   nans = over_block(nans, Sum{});
-  if (threadIdx.x == 0) list[0] = nans > 0 ? SPOILT : total;
+  if (threadIdx.x == 0) list[0] = nans > 0 ? HAS_NAN : total;
 }

@@ -21,7 +21,7 @@ struct Job {
   u32 first_row;
   u32 rows;
 
-  DEVICE u32 steps() const { return ceil_div(matrix.inputs, 64) << matrix.twice; }
+  DEVICE u32 steps() const { return ceil_div(matrix.inputs, 64) << matrix.high_precision; }
 
   // The row of this lane's token in `column`.
   DEVICE const float* row(u32 column) const {
@@ -32,16 +32,16 @@ struct Job {
 
   DEVICE Packed weights(u32 tile, u32 step) const {
     const u64 own = smaller(tile, ceil_div(matrix.outputs, 16) - 1);
-    return load_weights(matrix, (own * steps() + smaller(step, steps() - 1)) >> matrix.twice,
-                        lane());
+    return load_weights(
+        matrix, (own * steps() + smaller(step, steps() - 1)) >> matrix.high_precision, lane());
   }
 
   DEVICE Channels channels(const float* row, u32 step) const {
-    return load_channels(row, matrix.inputs, step >> matrix.twice);
+    return load_channels(row, matrix.inputs, step >> matrix.high_precision);
   }
 
   DEVICE Operand operand(Channels channels, u32 step) const {
-    if (!BLOCK_SCALED && (step & matrix.twice) == 1) {
+    if (!BLOCK_SCALED && (step & matrix.high_precision) == 1) {
 #pragma unroll
       for (u32 at = 0; at < 16; ++at) {
         float& value = channels.runs[at / 8][at % 8];

@@ -64,13 +64,13 @@ KERNEL(angles, 256, Step step, const float* frequencies, u32 group_tokens, float
 }
 
 KERNEL(rope, 256, float* rows, u32 width, const float* angles, u32 pairs, u32 head_width,
-       u32 first_channel, u32 adjacent, float direction) {
+       u32 first_channel, u32 interleaved, float direction) {
   angles += row_start(2 * pairs);
   EACH_CHANNEL(item, width / head_width * pairs) {
     const u32 pair = item % pairs;
     float* head = rows + row_start(width) + item / pairs * head_width + first_channel;
-    float& first = head[adjacent ? 2 * pair : pair];
-    float& second = head[adjacent ? 2 * pair + 1 : pairs + pair];
+    float& first = head[interleaved ? 2 * pair : pair];
+    float& second = head[interleaved ? 2 * pair + 1 : pairs + pair];
     const float cos = angles[pair];
     const float sin = angles[pairs + pair] * direction;
     const float turned = first * cos - second * sin;

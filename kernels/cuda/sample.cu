@@ -1,5 +1,5 @@
 // The choice of one token from one row of logits. The host defines MOST_LOGPROBS.
-#include "ranks.cuh"
+#include "topk.cuh"
 
 struct Adjustment {
   u32 token;
@@ -52,9 +52,9 @@ DEVICE void adjust(float* work, u32 vocabulary, const Draw& draw, const u32* wor
 }
 
 DEVICE u32 choose(float* work, u32 vocabulary, const Draw& draw) {
-  const auto rank = [&](u32 token) { return rank_of(work[token], token); };
+  const auto sort_key = [&](u32 token) { return sort_key_of(work[token], token); };
   u64 best = 0;
-  EACH_ITEM(token, vocabulary) best = larger(best, rank(token));
+  EACH_ITEM(token, vocabulary) best = larger(best, sort_key(token));
   best = over_block(best, Max{});
   const float most = work[index_of(best)];
   if (most < LOWEST) return NOWHERE;
@@ -72,23 +72,25 @@ DEVICE u32 choose(float* work, u32 vocabulary, const Draw& draw) {
   // Masses are whole numbers, so that their sums have no order.
   u64 last = 0;
   const auto mass = [&](u32 token) {
-    return rank(token) >= last ? u32(rintf(work[token] * 2147483648.0F)) : 0;
+    return sort_key(token) >= last ? u32(rintf(work[token] * 2147483648.0F)) : 0;
   };
   const auto total_mass = [&] {
     u64 sum = 0;
     EACH_ITEM(token, vocabulary) sum += mass(token);
     return double(over_block(sum, Sum{}));
   };
-  if (draw.top_k > 0 && draw.top_k < kept) last = rank_of_last(vocabulary, rank, draw.top_k);
+  if (draw.top_k > 0 && draw.top_k < kept) last = kth_sort_key(vocabulary, sort_key, draw.top_k);
   if (draw.top_p < 1.0F) {
     const u64 wanted = u64(ceil(draw.top_p * total_mass()));
-    last = rank_to_pass(vocabulary, rank, mass, larger(wanted, u64(1)) - 1);
+    last = sort_key_at_mass(vocabulary, sort_key, mass, larger(wanted, u64(1)) - 1);
   }
   // As on the CPU, the draw walks by likelihood if that chose the candidates, and otherwise by id.
   const double total = total_mass();
-  const auto order = [&](u32 token) { return last > 0 ? rank(token) : u64(~token) << 40 | ~token; };
+  const auto order = [&](u32 token) {
+    return last > 0 ? sort_key(token) : u64(~token) << 40 | ~token;
+  };
   const u64 target = smaller(u64(draw.uniform * total), u64(total) - 1);
-  return index_of(rank_to_pass(vocabulary, order, mass, target));
+  return index_of(sort_key_at_mass(vocabulary, order, mass, target));
 }
 
 DEVICE void find_logprobs(const float* logits, u32 vocabulary, u32 chosen, u32 wanted,
@@ -103,14 +105,14 @@ DEVICE void find_logprobs(const float* logits, u32 vocabulary, u32 chosen, u32 w
   if (threadIdx.x == 0) out.chosen.logprob = logits[chosen] - most - log_total;
   if (wanted == 0) return;
 
-  const auto rank = [&](u32 token) { return rank_of(logits[token], token); };
-  const u64 last = rank_of_last(vocabulary, rank, wanted);
+  const auto sort_key = [&](u32 token) { return sort_key_of(logits[token], token); };
+  const u64 last = kth_sort_key(vocabulary, sort_key, wanted);
   u32 own = 0;
   u32 all = 0;
-  EACH_ITEM(token, vocabulary) own += rank(token) >= last;
+  EACH_ITEM(token, vocabulary) own += sort_key(token) >= last;
   u64* to = best + take_places(own, all);
   EACH_ITEM(token, vocabulary) {
-    if (rank(token) >= last) *to++ = rank(token);
+    if (sort_key(token) >= last) *to++ = sort_key(token);
   }
   __syncthreads();
   EACH_ITEM(at, wanted) {

@@ -74,11 +74,11 @@ struct Matrix {
   float overall;
   Encoding encoding;
   // 1 if each step is taken again, with what rounding left over of the activations.
-  u16 twice;
+  u16 high_precision;
 };
 
 // For each token a length, then room for `width` ids. `lists` is null if there are none.
-struct Picks {
+struct TopkIndices {
   u32* lists;
   u64 width;
 
@@ -93,7 +93,7 @@ struct Run {
 };
 
 // The length of a list that was chosen from scores with a NaN among them.
-constexpr u32 SPOILT = ~0U;
+constexpr u32 HAS_NAN = ~0U;
 constexpr u32 NOWHERE = ~0U;
 
 #endif

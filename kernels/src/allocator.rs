@@ -9,21 +9,25 @@ pub trait Allocator: Sized + Send + 'static {
     /// Matrices of one shape, among which the device itself may choose.
     type Stack: Send;
     /// A small matrix whose products are f32 throughout, on any device.
-    type Exact: Send;
+    type F32Matrix: Send;
     /// A few f32 weights.
     type Vector: Send;
     /// One row of activations for each token. An operation sets how many rows its output holds.
     type Rows: Send;
     /// One list of at most so many entries or experts for each token.
-    type Picks: Send;
+    type TopkIndices: Send;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix, BackendError>;
     /// There must be at least one.
     fn stack(&mut self, matrices: Vec<Self::Matrix>) -> Result<Self::Stack, BackendError>;
-    fn exact(&mut self, weights: &Weights<'_>) -> Result<Self::Exact, BackendError>;
+    fn f32_matrix(&mut self, weights: &Weights<'_>) -> Result<Self::F32Matrix, BackendError>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError>;
-    fn picks(&mut self, capacity: usize, width: usize) -> Result<Self::Picks, BackendError>;
+    fn topk_indices(
+        &mut self,
+        capacity: usize,
+        width: usize,
+    ) -> Result<Self::TopkIndices, BackendError>;
     /// Full lists of `width`, one after the other.
-    fn table(&mut self, ids: &[u32], width: usize) -> Result<Self::Picks, BackendError>;
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<Self::TopkIndices, BackendError>;
 }

@@ -64,7 +64,10 @@ pub trait Backend: Ops + Collectives + FamilyOps {
     fn read(&mut self, rows: &Self::Rows) -> Result<Vec<f32>, BackendError>;
 
     /// As [`read`](Self::read), with each token's list.
-    fn read_picks(&mut self, picks: &Self::Picks) -> Result<Vec<Vec<u32>>, BackendError>;
+    fn read_topk_indices(
+        &mut self,
+        topk: &Self::TopkIndices,
+    ) -> Result<Vec<Vec<u32>>, BackendError>;
 
     /// Waits for the step, and draws one token from the first rows of `logits`, one for each draw.
     fn sample(

@@ -6,7 +6,7 @@ use crate::{Allocator, Paged, Window};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
     /// Channel `2i` with `2i + 1`.
-    Adjacent,
+    Interleaved,
     /// Channel `i` with the one half the rotary width further on.
     Halves,
 }
@@ -17,16 +17,16 @@ pub struct Rope {
     pub head_width: usize,
     pub first_channel: usize,
     pub pairing: Pairing,
-    pub backwards: bool,
+    pub inverse: bool,
 }
 
 /// Turns a token's raw mixing numbers into the weights between its residual streams.
 ///
 /// For `n` streams there are `n` numbers for reading them and then, except in the model's head,
 /// `n` for writing to them and `n * n` for moving between them.
-pub struct Mixer<A: Allocator> {
+pub struct HyperConnection<A: Allocator> {
     /// Gives the numbers from the streams.
-    pub projection: A::Exact,
+    pub projection: A::F32Matrix,
     /// One for each number.
     pub base: A::Vector,
     /// One for each kind of number.
@@ -39,7 +39,7 @@ pub struct Mixer<A: Allocator> {
 /// Attention in which all heads share one row for each entry, as key and as value.
 ///
 /// Where a result is narrower than a query, it takes the first channels of each row.
-pub struct Latent<'a, A: Allocator> {
+pub struct Mla<'a, A: Allocator> {
     pub queries: &'a A::Rows,
     pub heads: usize,
     pub scale: f32,
@@ -47,7 +47,7 @@ pub struct Latent<'a, A: Allocator> {
     pub window: Option<(Window, &'a A::Rows)>,
     pub entries: Option<Paged>,
     /// Which of the entries each token sees, if not all that are complete.
-    pub picks: Option<&'a A::Picks>,
+    pub topk: Option<&'a A::TopkIndices>,
     /// For each head, a logit that takes weight and adds nothing.
     pub sinks: Option<&'a A::Vector>,
 }
@@ -61,17 +61,17 @@ pub enum Scoring {
 /// How a token's experts are chosen and weighed.
 pub struct Routing<A: Allocator> {
     pub scoring: Scoring,
-    pub choice: Choice<A>,
+    pub choice: ExpertChoice<A>,
     /// Whether the chosen scores are divided by their sum.
     pub normalised: bool,
     pub factor: f32,
 }
 
-pub enum Choice<A: Allocator> {
+pub enum ExpertChoice<A: Allocator> {
     /// The best by score plus bias, from the `kept_groups` groups whose best two sum highest.
-    Best { bias: A::Vector, groups: usize, kept_groups: usize },
+    TopK { bias: A::Vector, groups: usize, kept_groups: usize },
     /// The row of a table that the token's id names.
-    ByToken(A::Picks),
+    Hash(A::TopkIndices),
 }
 
 /// One rank's experts, each `down · swiglu(gate · x, up · x)`.

@@ -66,10 +66,10 @@ impl Work {
     pub(crate) fn experts(
         matrices: impl IntoIterator<Item = MatrixSize>,
         [here, all]: [usize; 2],
-        [rows, picks_per_row]: [usize; 2],
+        [rows, experts_per_token]: [usize; 2],
     ) -> Self {
         let one = Self::products(matrices, 1);
-        let chance = picks_per_row as f64 / all as f64;
+        let chance = experts_per_token as f64 / all as f64;
         let visited = here as f64 * (1.0 - (1.0 - chance).powi(rows as i32));
         let visits = here as f64 * chance * rows as f64;
         Self { bytes: one.bytes * visited, flop: one.flop * visits, ..one }
@@ -92,18 +92,18 @@ impl Work {
     }
 
     /// Attention over a window and entries, where either may be absent.
-    pub(crate) fn latent<A: crate::Allocator>(
+    pub(crate) fn mla<A: crate::Allocator>(
         batch: &Batch,
-        latent: &crate::Latent<'_, A>,
-        most_picks: Option<usize>,
+        mla: &crate::Mla<'_, A>,
+        topk: Option<usize>,
         flop: usize,
     ) -> Self {
-        let most = most_picks.unwrap_or(usize::MAX);
-        let mut work = match latent.entries {
+        let most = topk.unwrap_or(usize::MAX);
+        let mut work = match mla.entries {
             Some(entries) => Self::cache(batch, entries, most, flop),
             None => Self { shape: "a window alone".into(), ..Self::default() },
         };
-        if let Some((window, _)) = latent.window {
+        if let Some((window, _)) = mla.window {
             let seen = |row: usize| window.tokens.min(batch.rows[row].position + 1);
             for span in batch.spans.iter().filter(|span| !span.rows.is_empty()) {
                 let distinct = seen(span.rows.start) + span.rows.len() - 1;
@@ -115,7 +115,7 @@ impl Work {
     }
 
     /// Attention over all keys and values, for queries of `query_width` channels in all.
-    pub(crate) fn dense(batch: &Batch, keys: Paged, query_width: usize) -> Self {
+    pub(crate) fn gqa(batch: &Batch, keys: Paged, query_width: usize) -> Self {
         let work = Self::cache(batch, keys, usize::MAX, 4 * query_width);
         Self { bytes: 2.0 * work.bytes, ..work }
     }

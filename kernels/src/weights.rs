@@ -54,7 +54,7 @@ pub struct Weights<'a> {
     columns: Range<usize>,
     stored_columns: usize,
     transposed: bool,
-    pub(crate) decides: bool,
+    pub(crate) is_high_precision: bool,
 }
 
 impl<'a> Weights<'a> {
@@ -76,7 +76,7 @@ impl<'a> Weights<'a> {
             columns: 0..columns,
             stored_columns,
             transposed: false,
-            decides: false,
+            is_high_precision: false,
         }
     }
 
@@ -111,8 +111,8 @@ impl<'a> Weights<'a> {
     }
 
     /// Says that its products decide a top-k, which a device that rounds activations would flip.
-    pub fn deciding(&self) -> Self {
-        Self { decides: true, ..self.clone() }
+    pub fn high_precision(&self) -> Self {
+        Self { is_high_precision: true, ..self.clone() }
     }
 
     pub fn transposed(self) -> Self {

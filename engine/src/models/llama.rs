@@ -222,7 +222,7 @@ impl<A: Allocator> Llama<A> {
                 head_width: *head_width,
                 first_channel: 0,
                 pairing: Pairing::Halves,
-                backwards: false,
+                inverse: false,
             },
             kv_heads: rank.share(config.kv_heads),
             eps: outline.rms_norm_eps,
@@ -242,7 +242,7 @@ impl<A: Allocator> Llama<A> {
 impl<B: Backend> Llama<B> {
     pub fn forward(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
         let Self { normed, update, angles, query, key, value, attended, gate, up, .. } = self;
-        pass.angles(&self.frequencies, 1, angles);
+        pass.rope_angles(&self.frequencies, 1, angles);
         for (number, layer) in self.layers.iter().enumerate() {
             pass.enter_layer(number, self.layers.len());
             pass.rms_norm(residual, &layer.attention_norm, self.eps, normed);
@@ -264,7 +264,7 @@ impl<B: Backend> Llama<B> {
             }
             let [keys, values] =
                 [layer.keys, layer.values].map(|all| all.narrowed(self.kv_heads.clone()));
-            pass.attend(query, keys, values, attended);
+            pass.attend_gqa(query, keys, values, attended);
             pass.trace("attention", attended);
             project(pass, attended, [(&layer.output, update)]);
             pass.all_reduce(update);

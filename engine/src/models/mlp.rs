@@ -1,6 +1,6 @@
 //! The feed-forward half of a layer with experts: one unit for all tokens, and routed ones.
 
-use baton_kernels::{Allocator, Backend, BackendError, Choice, Experts, Routing, Scoring};
+use baton_kernels::{Allocator, Backend, BackendError, ExpertChoice, Experts, Routing, Scoring};
 use serde::Deserialize;
 
 use super::{Pass, size};
@@ -46,7 +46,7 @@ pub struct Buffers<A: Allocator> {
     gate: A::Rows,
     up: A::Rows,
     weights: A::Rows,
-    picks: A::Picks,
+    topk: A::TopkIndices,
 }
 
 impl Config {
@@ -79,7 +79,7 @@ impl Config {
             gate: device.rows(tokens, inner)?,
             up: device.rows(tokens, inner)?,
             weights: device.rows(tokens, self.n_routed_experts)?,
-            picks: device.picks(tokens, self.num_experts_per_tok)?,
+            topk: device.topk_indices(tokens, self.num_experts_per_tok)?,
         })
     }
 
@@ -106,10 +106,13 @@ impl Config {
         at: &str,
         names: Names,
         scoring: Scoring,
-        choice: Choice<A>,
+        choice: ExpertChoice<A>,
     ) -> Result<Mlp<A>, LoadError> {
-        let router =
-            loader.deciding(&format!("{at}.gate"), self.n_routed_experts, self.hidden_size)?;
+        let router = loader.high_precision(
+            &format!("{at}.gate"),
+            self.n_routed_experts,
+            self.hidden_size,
+        )?;
         let experts = self.experts(loader, at, names)?;
         let (normalised, factor) = (self.norm_topk_prob != Some(false), self.routed_scaling_factor);
         let routed =
@@ -163,9 +166,9 @@ impl<B: Backend> Mlp<B> {
             pass.trace("shared expert", out);
             pass.matmul(input, &mut [(router, &mut b.weights)]);
             pass.trace("router", &b.weights);
-            pass.route(&mut b.weights, routing, &mut b.picks);
-            pass.trace_picks("expert choice", &b.picks);
-            pass.add_experts(input, (&b.picks, &b.weights), experts, self.limit, out);
+            pass.route(&mut b.weights, routing, &mut b.topk);
+            pass.trace_topk_indices("expert choice", &b.topk);
+            pass.add_experts(input, (&b.topk, &b.weights), experts, self.limit, out);
         }
         pass.all_reduce(out);
         pass.trace("mlp", out);

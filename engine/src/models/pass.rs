@@ -44,11 +44,11 @@ impl<'a, B: Backend> Pass<'a, B> {
         }
     }
 
-    pub fn trace_picks(&mut self, name: &'static str, picks: &B::Picks) {
+    pub fn trace_topk_indices(&mut self, name: &'static str, topk: &B::TopkIndices) {
         if let Some(observer) = &mut self.observer {
             let numbers =
                 |lists: Vec<Vec<u32>>| lists.concat().iter().map(|&id| id as f32).collect();
-            observer(self.layer, name, self.backend.read_picks(picks).map(numbers));
+            observer(self.layer, name, self.backend.read_topk_indices(topk).map(numbers));
         }
     }
 }

@@ -1,15 +1,15 @@
 //! A model's buffers in host memory.
 
-use super::{Cpu, Picks, Rows, matrix::Matrix};
+use super::{Cpu, Rows, TopkIndices, matrix::Matrix};
 use crate::{Allocator, BackendError, Weights};
 
 impl Allocator for Cpu {
     type Matrix = Matrix;
     type Stack = Vec<Matrix>;
-    type Exact = Matrix;
+    type F32Matrix = Matrix;
     type Vector = Box<[f32]>;
     type Rows = Rows;
-    type Picks = Picks;
+    type TopkIndices = TopkIndices;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
         Matrix::pack(weights, &mut self.weights, &mut self.threads)
@@ -19,7 +19,7 @@ impl Allocator for Cpu {
         Ok(matrices)
     }
 
-    fn exact(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
+    fn f32_matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
         self.matrix(weights)
     }
 
@@ -31,11 +31,11 @@ impl Allocator for Cpu {
         Rows::new(capacity, width)
     }
 
-    fn picks(&mut self, capacity: usize, width: usize) -> Result<Picks, BackendError> {
-        Picks::new(capacity, width)
+    fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<TopkIndices, BackendError> {
+        TopkIndices::new(capacity, width)
     }
 
-    fn table(&mut self, ids: &[u32], width: usize) -> Result<Picks, BackendError> {
-        Picks::of(ids, width)
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<TopkIndices, BackendError> {
+        TopkIndices::of(ids, width)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Cpu, Picks, Rows, sample, simd::vectorize};
+use super::{Cpu, Rows, TopkIndices, sample, simd::vectorize};
 use crate::{
     Backend, BackendError, Batch, CacheMemory, Device, Draw, HostMemory, NotFinite, Profiling,
     Sampled, Timing,
@@ -39,8 +39,8 @@ impl Backend for Cpu {
         Ok(rows.values().into())
     }
 
-    fn read_picks(&mut self, picks: &Picks) -> Result<Vec<Vec<u32>>, BackendError> {
-        Ok((0..self.batch.rows.len()).map(|at| picks.list(at).unwrap_or_default().into()).collect())
+    fn read_topk_indices(&mut self, topk: &TopkIndices) -> Result<Vec<Vec<u32>>, BackendError> {
+        Ok((0..self.batch.rows.len()).map(|at| topk.list(at).unwrap_or_default().into()).collect())
     }
 
     fn sample(

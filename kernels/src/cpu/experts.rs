@@ -4,20 +4,21 @@
 use std::ops::Range;
 
 use super::{
-    Cpu, Picks, Rows,
-    math::{index_of, keep_highest, rank, sigmoid},
+    Cpu, Rows, TopkIndices,
+    math::{index_of, keep_highest, sigmoid, sort_key},
     matmul::{Product, interleave, multiply},
     matrix::Matrix,
-    picks, pointwise,
+    pointwise,
     simd::vectorize,
     threads::Scattered,
+    topk,
 };
-use crate::{Choice, Experts, Routing, Scoring};
+use crate::{ExpertChoice, Experts, Routing, Scoring};
 
 /// Above this, softplus is its argument to within f32's precision.
 const SOFTPLUS_LINEAR: f32 = 20.0;
 
-pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut Picks) {
+pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut TopkIndices) {
     let (tokens, experts, count) = (logits.len(), logits.width(), out.width());
     let (rows, lists) = (&cpu.batch.rows, Scattered::new(out.lists(tokens)));
     cpu.threads.for_rows(logits.resize(tokens), experts, |token, scores, scratch| {
@@ -25,16 +26,17 @@ pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut
         // SAFETY: each token's list is written by the one task that has its row.
         let list = unsafe { lists.claim(token * (count + 1)..(token + 1) * (count + 1)) };
         let chosen = match &routing.choice {
-            Choice::ByToken(table) => {
+            ExpertChoice::Hash(table) => {
                 let ids = table.list(rows[token].token as usize).unwrap_or_default();
-                picks::fill(list, ids.iter().copied())
+                topk::fill(list, ids.iter().copied())
             }
-            Choice::Best { bias, groups, kept_groups } => {
-                let [ranks, group_ranks] = scratch.carve([experts, *groups]);
+            ExpertChoice::TopK { bias, groups, kept_groups } => {
+                let [sort_keys, group_keys] = scratch.carve([experts, *groups]);
                 let biased = |expert: usize| scores[expert] + bias[expert];
-                (0..experts).for_each(|expert| ranks[expert] = rank(biased(expert), expert));
-                drop_worst_groups(ranks, group_ranks, *kept_groups, biased);
-                picks::fill(list, keep_highest(ranks, count).iter().copied().map(index_of))
+                (0..experts)
+                    .for_each(|expert| sort_keys[expert] = sort_key(biased(expert), expert));
+                drop_worst_groups(sort_keys, group_keys, *kept_groups, biased);
+                topk::fill(list, keep_highest(sort_keys, count).iter().copied().map(index_of))
             }
         };
         let sum: f32 = chosen.iter().map(|&expert| scores[expert as usize]).sum();
@@ -47,7 +49,7 @@ pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut
 }
 
 fn drop_worst_groups(
-    ranks: &mut [u64],
+    sort_keys: &mut [u64],
     groups: &mut [u64],
     kept: usize,
     score: impl Fn(usize) -> f32,
@@ -55,14 +57,15 @@ fn drop_worst_groups(
     if kept == groups.len() {
         return;
     }
-    let size = ranks.len() / groups.len();
-    for (group, members) in ranks.chunks_mut(size).enumerate() {
-        let best_two = keep_highest(members, 2).iter().map(|&rank| score(index_of(rank) as usize));
-        groups[group] = rank(best_two.sum(), group);
+    let size = sort_keys.len() / groups.len();
+    for (group, members) in sort_keys.chunks_mut(size).enumerate() {
+        let best_two =
+            keep_highest(members, 2).iter().map(|&sort_key| score(index_of(sort_key) as usize));
+        groups[group] = sort_key(best_two.sum(), group);
     }
     keep_highest(groups, kept);
     for &group in &groups[kept..] {
-        ranks[index_of(group) as usize * size..][..size].fill(0);
+        sort_keys[index_of(group) as usize * size..][..size].fill(0);
     }
 }
 
@@ -85,8 +88,8 @@ struct Visits {
 }
 
 impl Visits {
-    fn new(picks: &Picks, tokens: usize, here: Range<usize>) -> Self {
-        let of_token = |token| picks.list(token).into_iter().flatten().map(move |&e| (e, token));
+    fn new(topk: &TopkIndices, tokens: usize, here: Range<usize>) -> Self {
+        let of_token = |token| topk.list(token).into_iter().flatten().map(move |&e| (e, token));
         let mut pairs: Vec<_> = (0..tokens).flat_map(of_token).collect();
         pairs.retain(|&(expert, _)| here.contains(&(expert as usize)));
         pairs.sort_unstable();
@@ -126,13 +129,13 @@ impl Visits {
 pub fn add(
     cpu: &mut Cpu,
     input: &Rows,
-    (picks, weights): (&Picks, &Rows),
+    (topk, weights): (&TopkIndices, &Rows),
     Experts { first, gate, up, down }: &Experts<Cpu>,
     limit: f32,
     out: &mut Rows,
 ) {
     let (Cpu { isa, threads, staging, .. }, visits) =
-        (cpu, Visits::new(picks, input.len(), *first..first + up.len()));
+        (cpu, Visits::new(topk, input.len(), *first..first + up.len()));
     let (isa, count, width, inner) = (*isa, visits.pairs.len(), input.width(), up[0].outputs);
     assert_eq!([gate[0].outputs, down[0].outputs], [inner, width]);
     let [staged, gates, ups, results] =
@@ -149,7 +152,7 @@ pub fn add(
     multiply(isa, threads, &Vec::from_iter(visits.products(staged, down, results)));
 
     threads.for_rows(out.resize(input.len()), width, |token, out, _| {
-        for &expert in picks.list(token).unwrap_or_default() {
+        for &expert in topk.list(token).unwrap_or_default() {
             let Ok(at) = visits.pairs.binary_search(&(expert, token)) else { continue };
             let (result, weight) =
                 (&results[at * width..][..width], weights.row(token)[expert as usize]);

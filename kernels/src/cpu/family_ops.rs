@@ -1,16 +1,16 @@
 //! The operations that only some model families need, as tasks for the threads.
 
 use super::{
-    Cpu, Picks, Rows, codec, compress, experts, latent, ops::each_row, pointwise, select,
-    simd::vectorize, streams,
+    Cpu, Rows, TopkIndices, codec, compress, experts, hyper_connections, indexer, mla,
+    ops::each_row, pointwise, simd::vectorize,
 };
 use crate::{
-    Carry, CompressorOps, Experts, HyperConnectionOps, IndexerOps, Latent, Mixer, MlaOps, MoeOps,
-    MtpOps, Ops, Paged, Routing, Window, WindowOps, Work,
+    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, Mla, MlaOps,
+    MoeOps, MtpOps, Ops, Paged, Routing, Window, WindowOps, Work,
 };
 
 impl MoeOps for Cpu {
-    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut Picks) {
+    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut TopkIndices) {
         self.stopwatch.start("route");
         experts::route(self, logits, routing, out);
     }
@@ -18,7 +18,7 @@ impl MoeOps for Cpu {
     fn add_experts(
         &mut self,
         input: &Rows,
-        routes: (&Picks, &Rows),
+        routes: (&TopkIndices, &Rows),
         experts: &Experts<Self>,
         limit: f32,
         out: &mut Rows,
@@ -43,26 +43,26 @@ impl MlaOps for Cpu {
         ));
     }
 
-    fn attend_latent(&mut self, attention: &Latent<'_, Self>, out: &mut Rows) {
+    fn attend_mla(&mut self, attention: &Mla<'_, Self>, out: &mut Rows) {
         self.stopwatch.start_work("attend_latent", || {
             let flop = 2 * (attention.queries.width() + out.width());
-            Work::latent(&self.batch, attention, attention.picks.map(Picks::width), flop)
+            Work::mla(&self.batch, attention, attention.topk.map(TopkIndices::width), flop)
         });
-        latent::attend(self, attention, out);
+        mla::attend(self, attention, out);
     }
 }
 
 impl IndexerOps for Cpu {
-    fn centre(&mut self, rows: &mut Rows) {
+    fn subtract_mean(&mut self, rows: &mut Rows) {
         self.stopwatch.start("centre");
-        each_row!(self, rows, rows.len(), |_, row| pointwise::centre(row));
+        each_row!(self, rows, rows.len(), |_, row| pointwise::subtract_mean(row));
     }
 
-    fn select(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
+    fn index_topk(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut TopkIndices) {
         self.stopwatch.start_work("select", || {
             Work::cache(&self.batch, keys, usize::MAX, 2 * queries.width())
         });
-        select::select(self, queries, weights, keys, out);
+        indexer::index_topk(self, queries, weights, keys, out);
     }
 }
 
@@ -93,41 +93,46 @@ impl WindowOps for Cpu {
 }
 
 impl HyperConnectionOps for Cpu {
-    fn repeat(&mut self, input: &Rows, out: &mut Rows) {
+    fn hc_expand(&mut self, input: &Rows, out: &mut Rows) {
         self.stopwatch.start("repeat");
         each_row!(self, out, input.len(), |at, row| {
             row.chunks_mut(input.width()).for_each(|copy| copy.copy_from_slice(input.row(at)))
         });
     }
 
-    fn read_streams(
+    fn hc_pre(
         &mut self,
         from: &Rows,
-        mixer: &Mixer<Self>,
+        connection: &HyperConnection<Self>,
         numbers: &mut Rows,
         out: &mut Rows,
     ) {
-        self.matmul(from, &mut [(&mixer.projection, numbers)]);
+        self.matmul(from, &mut [(&connection.projection, numbers)]);
         self.stopwatch.start("read_streams");
         let count = from.width() / out.width();
-        each_row!(self, numbers, from.len(), |at, row| streams::weigh(
+        each_row!(self, numbers, from.len(), |at, row| hyper_connections::weigh(
             from.row(at),
             count,
-            mixer,
+            connection,
             row
         ));
-        each_row!(self, out, from.len(), |at, row| streams::read(
+        each_row!(self, out, from.len(), |at, row| hyper_connections::read(
             from.row(at),
             numbers.row(at),
             row
         ));
     }
 
-    fn write_streams(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
+    fn hc_post(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
         self.stopwatch.start("write_streams");
         let (isa, width) = (self.isa, to.width());
         self.threads.for_rows(to.resize(update.len()), width, |at, row, scratch| {
-            vectorize!(isa, |_| streams::write(row, weights.row(at), update.row(at), scratch));
+            vectorize!(isa, |_| hyper_connections::write(
+                row,
+                weights.row(at),
+                update.row(at),
+                scratch
+            ));
         });
     }
 }

@@ -103,8 +103,8 @@ impl Format for Fp8 {
     fn pack_scale(weights: &Weights<'_>, output: usize, mut inputs: Range<usize>, to: &mut [u8]) {
         let scale = weights.scale(output, inputs.start) * E4M3_SHORTFALL;
         // The kernels widen a NaN as a number, so the scale spoils its output instead.
-        let spoilt = inputs.any(|input| is_e4m3_nan(weights.bits(output, input) as u8));
-        to.as_chunks_mut().0[output % PANEL] = if spoilt { f32::NAN } else { scale }.to_ne_bytes();
+        let has_nan = inputs.any(|input| is_e4m3_nan(weights.bits(output, input) as u8));
+        to.as_chunks_mut().0[output % PANEL] = if has_nan { f32::NAN } else { scale }.to_ne_bytes();
     }
 
     #[inline(always)]

@@ -42,7 +42,7 @@ pub fn larger(most: f32, value: f32) -> f32 {
 
 /// Orders as `score` does, and then by the lower `index`, which [`index_of`] gives back.
 #[inline(always)]
-pub fn rank(score: f32, index: usize) -> u64 {
+pub fn sort_key(score: f32, index: usize) -> u64 {
     // Adding zero makes the two zeros one.
     let bits = (score + 0.0).to_bits();
     let ordered = if bits >> 31 == 1 { !bits } else { bits | 1 << 31 };
@@ -50,14 +50,14 @@ pub fn rank(score: f32, index: usize) -> u64 {
 }
 
 #[inline(always)]
-pub fn index_of(rank: u64) -> u32 {
-    !(rank as u32)
+pub fn index_of(sort_key: u64) -> u32 {
+    !(sort_key as u32)
 }
 
 /// Moves the `count` highest ranks to the front, the lowest of them last.
-pub fn keep_highest(ranks: &mut [u64], count: usize) -> &mut [u64] {
-    ranks.select_nth_unstable_by(count - 1, |a, b| b.cmp(a));
-    &mut ranks[..count]
+pub fn keep_highest(sort_keys: &mut [u64], count: usize) -> &mut [u64] {
+    sort_keys.select_nth_unstable_by(count - 1, |a, b| b.cmp(a));
+    &mut sort_keys[..count]
 }
 
 /// Folds `values` into [`PARTIALS`] partial results by position, then merges those as a tree.

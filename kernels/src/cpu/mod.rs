@@ -6,36 +6,36 @@ mod backend;
 mod block;
 mod codec;
 mod compress;
-mod dense;
 mod exchange;
 mod experts;
 mod family_ops;
 mod formats;
-mod latent;
+mod gqa;
+mod hyper_connections;
+mod indexer;
 mod math;
 mod matmul;
 mod matrix;
+mod mla;
 mod ops;
-mod picks;
 mod pointwise;
 mod rows;
 mod sample;
 mod scratch;
-mod select;
 mod simd;
 mod stopwatch;
-mod streams;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod topk;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::{ops::Range, sync::Arc, time::Instant};
 
 use self::{
-    arena::Arena, exchange::Exchange, picks::Picks, rows::Rows, scratch::Scratch, simd::Isa,
-    stopwatch::Stopwatch, threads::Threads,
+    arena::Arena, exchange::Exchange, rows::Rows, scratch::Scratch, simd::Isa,
+    stopwatch::Stopwatch, threads::Threads, topk::TopkIndices,
 };
 use crate::{BackendError, Batch, CacheMemory, Ceilings, HostMemory};
 

@@ -1,6 +1,6 @@
 //! The operations that every backend has, as tasks for the threads.
 
-use super::{Cpu, Rows, codec, dense::Dense, matmul, matrix::Matrix, pointwise, simd::vectorize};
+use super::{Cpu, Rows, codec, gqa::Gqa, matmul, matrix::Matrix, pointwise, simd::vectorize};
 use crate::{Collectives, Ops, Paged, Rope, Work};
 
 /// Gives `$out` `$len` rows, and runs `$body` on each with the processor's vectors.
@@ -78,7 +78,7 @@ impl Ops for Cpu {
         each_row!(self, gate, up.len(), |at, row| pointwise::swiglu(row, up.row(at), limit));
     }
 
-    fn angles(&mut self, frequencies: &Box<[f32]>, group_tokens: usize, out: &mut Rows) {
+    fn rope_angles(&mut self, frequencies: &Box<[f32]>, group_tokens: usize, out: &mut Rows) {
         self.stopwatch.start("angles");
         let rows = &self.batch.rows;
         each_row!(self, out, rows.len(), |at, row| {
@@ -105,10 +105,10 @@ impl Ops for Cpu {
         }
     }
 
-    fn attend(&mut self, queries: &Rows, keys: Paged, values: Paged, out: &mut Rows) {
-        self.stopwatch.start_work("attend", || Work::dense(&self.batch, keys, queries.width()));
-        let dense = Dense { batch: &self.batch, memory: &self.memory, queries, keys, values };
-        dense.run(self.isa, &mut self.threads, &mut self.runs, out);
+    fn attend_gqa(&mut self, queries: &Rows, keys: Paged, values: Paged, out: &mut Rows) {
+        self.stopwatch.start_work("attend", || Work::gqa(&self.batch, keys, queries.width()));
+        let gqa = Gqa { batch: &self.batch, memory: &self.memory, queries, keys, values };
+        gqa.run(self.isa, &mut self.threads, &mut self.runs, out);
     }
 
     fn select_outputs(&mut self, input: &Rows, out: &mut Rows) {

@@ -29,7 +29,7 @@ pub fn normalize_heads(row: &mut [f32], head_width: usize, eps: f32) {
 }
 
 #[inline(always)]
-pub fn centre(row: &mut [f32]) {
+pub fn subtract_mean(row: &mut [f32]) {
     let mean = sum(row) / row.len() as f32;
     row.iter_mut().for_each(|value| *value -= mean);
 }
@@ -76,14 +76,14 @@ pub fn angles(frequencies: &[f32], position: f32, out: &mut [f32]) {
 pub fn rope(row: &mut [f32], angles: &[f32], rope: Rope) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let turn = |a: &mut f32, b: &mut f32, (cos, &sin): (&f32, &f32)| {
-        let sin = if rope.backwards { -sin } else { sin };
+        let sin = if rope.inverse { -sin } else { sin };
         (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
     };
     for head in row.chunks_exact_mut(rope.head_width) {
         let channels = &mut head[rope.first_channel..][..angles.len()];
         let angles = cosines.iter().zip(sines);
         match rope.pairing {
-            Pairing::Adjacent => {
+            Pairing::Interleaved => {
                 for ([a, b], angle) in channels.as_chunks_mut().0.iter_mut().zip(angles) {
                     turn(a, b, angle);
                 }

@@ -5,7 +5,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::{
-    Allocator, Backend, CacheDtype, Encoding, IndexerOps, Latent, MlaOps, Ops, Paged, RowFormat,
+    Allocator, Backend, CacheDtype, Encoding, IndexerOps, Mla, MlaOps, Ops, Paged, RowFormat,
     ScaleEncoding, Scales, Slotted, Weights, Window, WindowOps,
 };
 
@@ -160,15 +160,20 @@ fn the_indexer_picks_the_best_entries_and_of_equals_the_earliest() {
     for (mut cpu, chunk) in backends().zip([1, 7, 130, TOKENS].into_iter().cycle()) {
         let memory = cpu.adopt(HostMemory::private(22 * paged.page_bytes).unwrap());
         memory.fill(0..22 * paged.page_bytes, 0xFF);
-        let mut picks = cpu.picks(chunk, count).unwrap();
+        let mut topk = cpu.topk_indices(chunk, count).unwrap();
         let mut step = |start: usize, stores: bool| {
             let end = TOKENS.min(start + chunk);
             let part = |values: &[f32], n| rows_of(&values[start * n..end * n], n);
             cpu.batch.clear();
             cpu.batch.push(&vec![0; end - start], start, 0, (0..22).rev());
             stores.then(|| cpu.store(&part(&keys, width), paged));
-            cpu.select(&part(&queries, heads * width), &part(&weights, heads), paged, &mut picks);
-            cpu.read_picks(&picks).unwrap()
+            cpu.index_topk(
+                &part(&queries, heads * width),
+                &part(&weights, heads),
+                paged,
+                &mut topk,
+            );
+            cpu.read_topk_indices(&topk).unwrap()
         };
         assert_eq!(
             Vec::from_iter((0..TOKENS).step_by(chunk).flat_map(|at| step(at, true))),
@@ -217,16 +222,16 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
             cpu.batch.push(&vec![0; end - start], start, 1, [2, 0, 1]);
             cpu.store(fresh, paged);
             let (entries, sinks, scale) = (Some(paged), Some(&sinks), scale as f32);
-            let latent = Latent {
+            let latent = Mla {
                 queries,
                 heads,
                 scale,
                 window: Some((window, fresh)),
                 entries,
-                picks: None,
+                topk: None,
                 sinks,
             };
-            cpu.attend_latent(&latent, &mut out);
+            cpu.attend_mla(&latent, &mut out);
             cpu.store_window(fresh, window);
             out.values().to_vec()
         };
@@ -290,7 +295,7 @@ fn attention_is_causal_and_never_reads_an_unused_slot() {
                 cpu.store(&rows_of(&keys[start * cached..end * cached], cached), paged(0));
                 cpu.store(&rows_of(&values[start * cached..end * cached], cached), paged(half));
                 let queries = rows_of(&queries[start * wide..end * wide], wide);
-                cpu.attend(&queries, paged(0), paged(half), &mut out);
+                cpu.attend_gqa(&queries, paged(0), paged(half), &mut out);
                 out.values().to_vec()
             };
             (0..TOKENS).step_by(chunk).flat_map(step).collect()

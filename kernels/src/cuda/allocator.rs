@@ -5,7 +5,7 @@ use super::{
     bucket::padded_rows,
     card::Result,
     matrix::{Matrix, Stack},
-    step::{Picks, Rows},
+    step::{Rows, TopkIndices},
     stream::Buffer,
 };
 use crate::{Allocator, Weights};
@@ -13,10 +13,10 @@ use crate::{Allocator, Weights};
 impl Allocator for Cuda {
     type Matrix = Matrix;
     type Stack = Stack;
-    type Exact = Buffer;
+    type F32Matrix = Buffer;
     type Vector = Buffer;
     type Rows = Rows;
-    type Picks = Picks;
+    type TopkIndices = TopkIndices;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
         Matrix::new(weights, &mut self.queue, self.packing_threads)
@@ -26,7 +26,7 @@ impl Allocator for Cuda {
         Stack::new(matrices, &self.queue.stream)
     }
 
-    fn exact(&mut self, weights: &Weights<'_>) -> Result<Buffer> {
+    fn f32_matrix(&mut self, weights: &Weights<'_>) -> Result<Buffer> {
         if self.queue.stream.is_surveying() {
             return self.queue.stream.allocate(4 * weights.outputs() * weights.inputs());
         }
@@ -46,16 +46,16 @@ impl Allocator for Cuda {
         })
     }
 
-    fn picks(&mut self, capacity: usize, width: usize) -> Result<Picks> {
-        Ok(Picks {
+    fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<TopkIndices> {
+        Ok(TopkIndices {
             memory: self.queue.stream.allocate(4 * padded_rows(capacity) * (width + 1))?,
             width,
         })
     }
 
-    fn table(&mut self, ids: &[u32], width: usize) -> Result<Picks> {
+    fn table(&mut self, ids: &[u32], width: usize) -> Result<TopkIndices> {
         let lists =
             ids.chunks(width).flat_map(|ids| [width as u32].into_iter().chain(ids.iter().copied()));
-        Ok(Picks { memory: self.queue.stream.upload(&Vec::from_iter(lists))?, width })
+        Ok(TopkIndices { memory: self.queue.stream.upload(&Vec::from_iter(lists))?, width })
     }
 }

@@ -76,15 +76,15 @@ structs! {
     RowFormat { dtype: u32, width: u32, bf16_tail: u32, bytes: u32 }
     Paged { start: Address, page_bytes: u64, entries_per_page: u32, tokens_per_entry: u32, row: RowFormat }
     Slotted { start: Address, slot_bytes: u64 }
-    Matrix { codes: Address, scales: Address, outputs: u32, inputs: u32, overall: f32, format: u16, twice: u16 }
+    Matrix { codes: Address, scales: Address, outputs: u32, inputs: u32, overall: f32, format: u16, high_precision: u16 }
     Product { matrix: Matrix, out: Address }
-    Picks { lists: Address, width: u64 }
+    TopkIndices { lists: Address, width: u64 }
     Noise { seed: u32, keep: u32, base: u32, scales: u32, first_row: u32, first_column: u32, transposed: u32, bits: u32 }
     Run { expert: u32, first_visit: u32, visits: u32 }
     Source {
         keys: Paged,
         values: Paged,
-        picks: Picks,
+        topk: TopkIndices,
         window: Slotted,
         fresh: Address,
         sinks: Address,

@@ -5,9 +5,9 @@ use super::{
     arguments::{self, Address, Slotted, Source},
     kernel::Grid,
     module::*,
-    step::{Picks, Rows},
+    step::{Rows, TopkIndices},
 };
-use crate::{Batch, Latent, Paged, Work};
+use crate::{Batch, Mla, Paged, Work};
 
 /// The scratch that attention's parts, or the indexer's scores, may take.
 const SCRATCH_BYTES: usize = 128 << 20;
@@ -17,17 +17,17 @@ const FULL_CARD_BLOCKS: usize = 384;
 const MOST_BLOCKS: usize = 65_535;
 
 impl Cuda {
-    pub(super) fn attend_to_latents(&mut self, latent: &Latent<'_, Self>, out: &mut Rows) {
-        let Latent { queries, heads, scale, window, entries, picks, sinks } = *latent;
+    pub(super) fn launch_mla(&mut self, mla: &Mla<'_, Self>, out: &mut Rows) {
+        let Mla { queries, heads, scale, window, entries, topk, sinks } = *mla;
         let mut source =
             Source { heads: heads as u32, group: heads as u32, scale, ..Source::default() };
         source.sinks = sinks.map(|sinks| sinks.start).unwrap_or_default();
         let mut seen = 0;
         if let Some(entries) = entries {
             source.keys = self.paged(entries);
-            source.picks = picks.map(Picks::place).unwrap_or_default();
+            source.topk = topk.map(TopkIndices::place).unwrap_or_default();
             seen = (self.step.context / entries.tokens_per_entry)
-                .min(picks.map_or(usize::MAX, |p| p.width));
+                .min(topk.map_or(usize::MAX, |p| p.width));
         }
         if let Some((ring, _)) = window {
             assert!(entries.is_none_or(|entries| entries.row == ring.row));
@@ -36,11 +36,11 @@ impl Cuda {
             seen += ring.tokens.min(self.step.context);
         }
         let flop = 2 * (queries.width + out.width);
-        let work = |batch: &_| Work::latent(batch, latent, picks.map(|picks| picks.width), flop);
-        self.attend_to(source, seen, queries, window.map(|(_, fresh)| fresh), work, out);
+        let work = |batch: &_| Work::mla(batch, mla, topk.map(|topk| topk.width), flop);
+        self.launch_attention(source, seen, queries, window.map(|(_, fresh)| fresh), work, out);
     }
 
-    pub(super) fn attend_to_all(
+    pub(super) fn launch_gqa(
         &mut self,
         queries: &Rows,
         keys: Paged,
@@ -56,12 +56,12 @@ impl Cuda {
             scale: 1.0 / (keys.row.width as f32).sqrt(),
             ..Source::default()
         };
-        let work = |batch: &_| Work::dense(batch, keys, queries.width);
-        self.attend_to(source, self.step.context, queries, None, work, out);
+        let work = |batch: &_| Work::gqa(batch, keys, queries.width);
+        self.launch_attention(source, self.step.context, queries, None, work, out);
     }
 
     /// No token sees more than `seen` rows.
-    fn attend_to(
+    fn launch_attention(
         &mut self,
         mut source: Source,
         seen: usize,
@@ -113,12 +113,12 @@ impl Cuda {
         }
     }
 
-    pub(super) fn pick_entries(
+    pub(super) fn launch_indexer(
         &mut self,
         queries: &Rows,
         weights: &Rows,
         keys: Paged,
-        out: &Picks,
+        out: &TopkIndices,
     ) {
         let (heads, key_width, step) = (weights.width, keys.row.width, self.step.place);
         assert_eq!(queries.width, heads * key_width);

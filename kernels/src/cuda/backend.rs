@@ -7,7 +7,7 @@ use super::{
     arguments::NOWHERE,
     card::Result,
     memory::CardMemory,
-    step::{Picks, Rows},
+    step::{Rows, TopkIndices},
 };
 use crate::{
     Backend, BackendError, Batch, CacheMemory, Device, Draw, NotFinite, Profiling, Sampled, Timing,
@@ -69,12 +69,12 @@ impl Backend for Cuda {
         self.queue.stream.download(rows.start(), len * rows.width)
     }
 
-    fn read_picks(&mut self, picks: &Picks) -> Result<Vec<Vec<u32>>> {
+    fn read_topk_indices(&mut self, topk: &TopkIndices) -> Result<Vec<Vec<u32>>> {
         self.finish()?;
         let lists = self
             .queue
             .stream
-            .download::<u32>(picks.memory.start, self.step.tokens * (picks.width + 1))?;
+            .download::<u32>(topk.memory.start, self.step.tokens * (topk.width + 1))?;
         let ids = |list: &[u32]| {
             list[1..]
                 .iter()
@@ -82,7 +82,7 @@ impl Backend for Cuda {
                 .take(if list[0] == NOWHERE { 0 } else { list[0] as usize })
                 .collect()
         };
-        Ok(lists.chunks(picks.width + 1).map(ids).collect())
+        Ok(lists.chunks(topk.width + 1).map(ids).collect())
     }
 
     fn sample(

@@ -8,8 +8,8 @@ const BF16_MMA: &str = "HMMA.16816.F32.BF16";
 
 /// Each with the opcodes that all its kernels must have, and its dynamic shared memory.
 fn modules() -> Vec<(Module, Vec<&'static str>, usize)> {
-    use Module::{Cache, Ceilings, Checksum, Pointwise, Randomize, Sample, Streams};
-    let plain = [Cache, Ceilings, Checksum, Pointwise, Randomize, Sample, Streams];
+    use Module::{Cache, Ceilings, Checksum, HyperConnections, Pointwise, Randomize, Sample};
+    let plain = [Cache, Ceilings, Checksum, Pointwise, Randomize, Sample, HyperConnections];
     let mut all = Vec::from(plain.map(|module| (module, vec![], 0)));
     all.push((Module::Experts, vec![], 8 * (256 + 8 + 8)));
     all.push((Module::Index { key_width: 128 }, vec![BF16_MMA], index_shared_bytes(64, 128)));

@@ -5,28 +5,28 @@ use super::{
     arguments::{self, Address, Slotted},
     kernel::Grid,
     module::Module,
-    step::{Picks, Rows},
+    step::{Rows, TopkIndices},
     stream::Buffer,
 };
 use crate::{
-    Carry, CompressorOps, Experts, HyperConnectionOps, IndexerOps, Latent, Mixer, MlaOps, MoeOps,
-    MtpOps, Paged, Routing, Window, WindowOps,
+    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, Mla, MlaOps,
+    MoeOps, MtpOps, Paged, Routing, Window, WindowOps,
 };
 
 impl MoeOps for Cuda {
-    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut Picks) {
-        self.choose_experts(logits, routing, out);
+    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut TopkIndices) {
+        self.launch_router(logits, routing, out);
     }
 
     fn add_experts(
         &mut self,
         input: &Rows,
-        routes: (&Picks, &Rows),
+        routes: (&TopkIndices, &Rows),
         experts: &Experts<Self>,
         limit: f32,
         out: &mut Rows,
     ) {
-        self.visit_experts(input, routes, experts, limit, out);
+        self.launch_experts(input, routes, experts, limit, out);
     }
 }
 
@@ -36,19 +36,19 @@ impl MlaOps for Cuda {
         self.normalize(rows.start(), Address::default(), eps, rows.start(), heads);
     }
 
-    fn attend_latent(&mut self, attention: &Latent<'_, Self>, out: &mut Rows) {
-        self.attend_to_latents(attention, out);
+    fn attend_mla(&mut self, attention: &Mla<'_, Self>, out: &mut Rows) {
+        self.launch_mla(attention, out);
     }
 }
 
 impl IndexerOps for Cuda {
-    fn centre(&mut self, rows: &mut Rows) {
+    fn subtract_mean(&mut self, rows: &mut Rows) {
         let grid = Grid::new([rows.len, 1, 1], rows.width / 4);
         self.queue.launch(Module::Pointwise, "centre", grid, &[rows, &rows.width]);
     }
 
-    fn select(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
-        self.pick_entries(queries, weights, keys, out);
+    fn index_topk(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut TopkIndices) {
+        self.launch_indexer(queries, weights, keys, out);
     }
 }
 
@@ -97,23 +97,23 @@ impl WindowOps for Cuda {
 }
 
 impl HyperConnectionOps for Cuda {
-    fn repeat(&mut self, input: &Rows, out: &mut Rows) {
+    fn hc_expand(&mut self, input: &Rows, out: &mut Rows) {
         let (from, to) = ((input.start(), input.width), (out.resize(input.len), out.width));
         self.copy_heads(from, 0, to, [input.len, out.width / input.width, input.width]);
     }
 
-    fn read_streams(
+    fn hc_pre(
         &mut self,
         from: &Rows,
-        mixer: &Mixer<Self>,
+        connection: &HyperConnection<Self>,
         weights: &mut Rows,
         out: &mut Rows,
     ) {
-        self.weigh_streams(from, mixer, weights, out);
+        self.launch_hc_pre(from, connection, weights, out);
     }
 
-    fn write_streams(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
-        self.mix_streams(to, weights, update);
+    fn hc_post(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
+        self.launch_hc_post(to, weights, update);
     }
 }
 

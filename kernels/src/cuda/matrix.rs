@@ -75,7 +75,7 @@ impl Matrix {
             inputs: weights.inputs() as u32,
             overall: 1.0,
             format: format as u16,
-            twice: weights.decides.into(),
+            high_precision: weights.is_high_precision.into(),
         };
         if queue.stream.is_surveying() {
             return Ok(Self { place, format, memory });
@@ -224,9 +224,9 @@ fn pack_scales(
 ) {
     if format == Format::Fp8 {
         // The kernels widen a NaN as a number, so the scale spoils its outputs instead.
-        let spoilt = codes.iter().fold(false, |spoilt, &code| spoilt | is_e4m3_nan(code));
+        let has_nan = codes.iter().fold(false, |has_nan, &code| has_nan | is_e4m3_nan(code));
         return to.copy_from_slice(
-            &if spoilt { f32::NAN } else { weights.scale(output, input) }.to_le_bytes(),
+            &if has_nan { f32::NAN } else { weights.scale(output, input) }.to_le_bytes(),
         );
     }
     let blocks = to.len() / TILE;

@@ -17,6 +17,7 @@ mod exchange;
 mod family_ops;
 mod graph;
 mod group;
+mod hyper_connections;
 mod kernel;
 mod machine_code;
 mod matrix;
@@ -31,7 +32,6 @@ mod record;
 mod sample;
 mod step;
 mod stream;
-mod streams;
 mod survey;
 #[cfg(test)]
 mod tests;

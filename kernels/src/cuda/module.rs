@@ -15,15 +15,15 @@ pub const FILES: [(&str, &str); 19] = sources!(
     "common.cuh",
     "embed.cu",
     "experts.cu",
+    "hyper_connections.cu",
     "index.cu",
     "matmul.cu",
     "pointwise.cu",
     "ptx.cuh",
     "randomize.cu",
-    "ranks.cuh",
     "rows.cuh",
     "sample.cu",
-    "streams.cu",
+    "topk.cuh",
     "types.cuh",
     "weights.cuh"
 );
@@ -31,10 +31,10 @@ pub const FILES: [(&str, &str); 19] = sources!(
 /// What sm_86, sm_89 and sm_120 let one block have. The others allow more.
 pub const MOST_SHARED_BYTES: usize = 99 << 10;
 pub const MOST_LOGPROBS: usize = 128;
-pub const MOST_STREAMS: usize = 8;
+pub const MAX_HC_MULT: usize = 8;
 /// The channels and the tokens that one block of a projection of the streams takes.
-pub const STREAMS_SLICE: usize = 512;
-pub const STREAMS_TOKENS: usize = 8;
+pub const HC_SLICE: usize = 512;
+pub const HC_TOKENS: usize = 8;
 /// The heads that a block of attention takes, and the rows of each of its parts.
 pub const ATTENTION_HEADS: usize = 16;
 pub const ATTENTION_ROWS: usize = 64;
@@ -52,7 +52,7 @@ pub enum Module {
     Pointwise,
     Randomize,
     Sample,
-    Streams,
+    HyperConnections,
 }
 
 /// The shape of a product's blocks. All give the same bits.
@@ -100,7 +100,7 @@ impl Module {
             Self::Pointwise => "pointwise.cu",
             Self::Randomize => "randomize.cu",
             Self::Sample => "sample.cu",
-            Self::Streams => "streams.cu",
+            Self::HyperConnections => "hyper_connections.cu",
         }
     }
 
@@ -121,11 +121,9 @@ impl Module {
                 ("COLUMNS", tile.tokens() / 8),
             ],
             Self::Sample => &[("MOST_LOGPROBS", MOST_LOGPROBS)],
-            Self::Streams => &[
-                ("SLICE", STREAMS_SLICE),
-                ("TOKENS", STREAMS_TOKENS),
-                ("MOST_STREAMS", MOST_STREAMS),
-            ],
+            Self::HyperConnections => {
+                &[("SLICE", HC_SLICE), ("TOKENS", HC_TOKENS), ("MAX_HC_MULT", MAX_HC_MULT)]
+            }
             Self::Cache
             | Self::Ceilings
             | Self::Checksum

@@ -93,7 +93,7 @@ impl Ops for Cuda {
         self.pointwise("swiglu", [up.len, up.width], &[gate, up, &limit, &up.width]);
     }
 
-    fn angles(&mut self, frequencies: &Buffer, group_tokens: usize, out: &mut Rows) {
+    fn rope_angles(&mut self, frequencies: &Buffer, group_tokens: usize, out: &mut Rows) {
         let (step, rows, pairs) = (self.step.place, self.step.rows, out.width / 2);
         self.pointwise(
             "angles",
@@ -103,9 +103,9 @@ impl Ops for Cuda {
     }
 
     fn rope(&mut self, rows: &mut Rows, angles: &Rows, rope: Rope) {
-        let Rope { head_width, first_channel, pairing, backwards } = rope;
-        let (pairs, adjacent) = (angles.width / 2, pairing == Pairing::Adjacent);
-        let direction: f32 = if backwards { -1.0 } else { 1.0 };
+        let Rope { head_width, first_channel, pairing, inverse } = rope;
+        let (pairs, adjacent) = (angles.width / 2, pairing == Pairing::Interleaved);
+        let direction: f32 = if inverse { -1.0 } else { 1.0 };
         self.pointwise(
             "rope",
             [rows.len, rows.width / head_width * pairs],
@@ -128,8 +128,8 @@ impl Ops for Cuda {
         self.queue.launch(Module::Cache, "store", grid, &[&self.step.place, rows, &self.paged(to)]);
     }
 
-    fn attend(&mut self, queries: &Rows, keys: Paged, values: Paged, out: &mut Rows) {
-        self.attend_to_all(queries, keys, values, out);
+    fn attend_gqa(&mut self, queries: &Rows, keys: Paged, values: Paged, out: &mut Rows) {
+        self.launch_gqa(queries, keys, values, out);
     }
 
     fn select_outputs(&mut self, input: &Rows, out: &mut Rows) {

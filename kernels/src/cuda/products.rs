@@ -8,9 +8,9 @@ use super::{
     kernel::Grid,
     matrix::{Matrix, Stack},
     module::{Module, Tile},
-    step::{Picks, Rows},
+    step::{Rows, TopkIndices},
 };
-use crate::{Choice, Experts, Routing, Scoring, Work};
+use crate::{ExpertChoice, Experts, Routing, Scoring, Work};
 
 const THREADS: usize = 256;
 
@@ -21,7 +21,8 @@ fn matmul_module(format: Format, block_scaled: bool, tile: Tile) -> Module {
 impl Cuda {
     pub(super) fn multiply(&mut self, input: &Rows, products: &mut [(&Matrix, &mut Rows)]) {
         let (tile, rounds) = (Tile::for_rows(input.len), self.block_scaled);
-        let module_of = |of: &Matrix| matmul_module(of.format, rounds && of.place.twice == 0, tile);
+        let module_of =
+            |of: &Matrix| matmul_module(of.format, rounds && of.place.high_precision == 0, tile);
         for alike in products.chunk_by_mut(|a, b| module_of(a.0) == module_of(b.0)) {
             for three in alike.chunks_mut(3) {
                 let (format, mut places) = (three[0].0.format, [Product::default(); 3]);
@@ -69,10 +70,15 @@ impl Cuda {
         }
     }
 
-    pub(super) fn choose_experts(&mut self, logits: &Rows, routing: &Routing<Self>, out: &Picks) {
+    pub(super) fn launch_router(
+        &mut self,
+        logits: &Rows,
+        routing: &Routing<Self>,
+        out: &TopkIndices,
+    ) {
         let (table, bias, groups, kept) = match &routing.choice {
-            Choice::ByToken(table) => (table.place(), Address::default(), 1, 1),
-            Choice::Best { bias, groups, kept_groups } => {
+            ExpertChoice::Hash(table) => (table.place(), Address::default(), 1, 1),
+            ExpertChoice::TopK { bias, groups, kept_groups } => {
                 (Default::default(), bias.start, *groups, *kept_groups)
             }
         };
@@ -98,24 +104,24 @@ impl Cuda {
         );
     }
 
-    pub(super) fn visit_experts(
+    pub(super) fn launch_experts(
         &mut self,
         input: &Rows,
-        (picks, weights): (&Picks, &Rows),
+        (topk, weights): (&TopkIndices, &Rows),
         Experts { first, gate, up, down }: &Experts<Self>,
         limit: f32,
         out: &Rows,
     ) {
         let (here, [inner, width]) = (up.matrices.len(), up.shape());
         assert_eq!([gate.shape(), down.shape()], [[inner, input.width], [out.width, inner]]);
-        let (all_picks, visits) = (input.len * picks.width, input.len * picks.width.min(here));
+        let (choices, visits) = (input.len * topk.width, input.len * topk.width.min(here));
         // Some experts get many more than the mean, and each of their runs reads all their weights.
-        let tile = Tile::for_rows(input.len.min(2 * all_picks.div_ceil(weights.width)));
+        let tile = Tile::for_rows(input.len.min(2 * choices.div_ceil(weights.width)));
         let most_runs = visits.min(here + visits / tile.tokens());
         let [runs, tokens, places, gates, ups, results] = self.queue.scratch([
             size_of::<Run>() * most_runs,
             4 * visits,
-            4 * all_picks,
+            4 * choices,
             4 * visits * inner,
             4 * visits * inner,
             4 * visits * width,
@@ -123,9 +129,9 @@ impl Cuda {
         self.queue.launch(
             Module::Experts,
             "plan_visits",
-            Grid { shared_bytes: 4 * here, ..Grid::new([1; 3], all_picks.max(here)) },
+            Grid { shared_bytes: 4 * here, ..Grid::new([1; 3], choices.max(here)) },
             &[
-                &picks.place(),
+                &topk.place(),
                 &input.len,
                 first,
                 &here,
@@ -147,7 +153,7 @@ impl Cuda {
             formats.dedup();
             let [(first, first_out), (last, last_out)] = [stacks[0], stacks[stacks.len() - 1]];
             let sizes = stacks.iter().map(|(stack, _)| stack.matrices[0].size());
-            let picked = [cuda.step.tokens, picks.width];
+            let picked = [cuda.step.tokens, topk.width];
             cuda.queue.describe_next(|| Work::experts(sizes, [here, weights.width], picked));
             for format in formats {
                 let blocks =
@@ -167,7 +173,7 @@ impl Cuda {
             Module::Experts,
             "add_visits",
             Grid::channels(input.len, width),
-            &[&results, &places, &picks.place(), weights, &weights.width, out, &width],
+            &[&results, &places, &topk.place(), weights, &weights.width, out, &width],
         );
     }
 }

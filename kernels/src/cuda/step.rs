@@ -18,7 +18,7 @@ pub struct Rows {
     pub(super) len: usize,
 }
 
-pub struct Picks {
+pub struct TopkIndices {
     pub(super) memory: Buffer,
     pub(super) width: usize,
 }
@@ -98,9 +98,9 @@ impl Rows {
     }
 }
 
-impl Picks {
-    pub(super) fn place(&self) -> arguments::Picks {
-        arguments::Picks { lists: self.memory.start, width: self.width as u64 }
+impl TopkIndices {
+    pub(super) fn place(&self) -> arguments::TopkIndices {
+        arguments::TopkIndices { lists: self.memory.start, width: self.width as u64 }
     }
 }
 

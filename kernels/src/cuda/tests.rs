@@ -79,7 +79,7 @@ fn any_view_of_any_weights_gives_the_right_product_and_the_same_bits_in_any_batc
             all.rows(112..141),
             all.rows(3..20).columns(37..130),
             all.rows(64..144).columns(0..20).transposed(),
-            all.rows(0..9).deciding(),
+            all.rows(0..9).high_precision(),
         ];
         for (view, block_scaled) in
             views.iter().map(|view| (view, false)).chain([(&views[0], true)])
@@ -87,8 +87,9 @@ fn any_view_of_any_weights_gives_the_right_product_and_the_same_bits_in_any_batc
             let (outputs, inputs, cuda) =
                 (view.outputs(), view.inputs(), &mut ranks(1, block_scaled)[0]);
             // These are not bf16 numbers, so only a product that is taken twice gets them right.
-            let input =
-                Vec::from_iter(input.iter().map(|x| x * if view.decides { 1.003 } else { 1.0 }));
+            let input = Vec::from_iter(
+                input.iter().map(|x| x * if view.is_high_precision { 1.003 } else { 1.0 }),
+            );
             let matrix = cuda.matrix(view).unwrap();
             let [mut rows, mut out] =
                 [inputs, outputs].map(|width| cuda.rows(TOKENS, width).unwrap());
@@ -132,15 +133,15 @@ fn a_nan_among_the_index_keys_spoils_the_choice_rather_than_losing_it() {
     let (cache, mut batch) = (cuda.allocate_cache(16 * 256).unwrap(), Batch::default());
     batch.push(&[0], 15, 0, [0]);
     cuda.begin(&batch);
-    let ([mut queries, mut weights], mut picks) =
-        ([128, 1].map(|width| cuda.rows(1, width).unwrap()), cuda.picks(1, 3).unwrap());
+    let ([mut queries, mut weights], mut topk) =
+        ([128, 1].map(|width| cuda.rows(1, width).unwrap()), cuda.topk_indices(1, 3).unwrap());
     cuda.write(&[1.0; 128], &mut queries).and(cuda.write(&[1.0], &mut weights)).unwrap();
     for (byte, expected) in [(0, &[0, 1, 2][..]), (0xFF, &[])] {
         // Only an event makes the step wait for these.
         cache.fill(0..16 * 256, 0);
         cache.fill(9 * 256..9 * 256 + 2, byte);
-        cuda.select(&queries, &weights, keys, &mut picks);
-        assert_eq!(cuda.read_picks(&picks).unwrap(), [expected]);
+        cuda.index_topk(&queries, &weights, keys, &mut topk);
+        assert_eq!(cuda.read_topk_indices(&topk).unwrap(), [expected]);
     }
 }
 
@@ -178,7 +179,7 @@ fn offsets_pass_two_to_the_thirty_second() {
     let [mut rows, mut out] = [128; 2].map(|width| cuda.rows(1, width).unwrap());
     cuda.write(&[0.5; 128], &mut rows).unwrap();
     cuda.store(&rows, pool);
-    cuda.attend(&rows, pool, pool, &mut out);
+    cuda.attend_gqa(&rows, pool, pool, &mut out);
     assert_eq!(cuda.read(&out).unwrap(), [0.5; 128]);
 }
 

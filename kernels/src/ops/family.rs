@@ -1,17 +1,22 @@
 //! The operations that only some model families need.
 
-use crate::{Allocator, Carry, Experts, Latent, Mixer, Paged, Routing, Window};
+use crate::{Allocator, Carry, Experts, HyperConnection, Mla, Paged, Routing, Window};
 
 /// Mixture-of-experts (MoE) layers.
 pub trait MoeOps: Allocator {
     /// Picks each token's experts, and replaces their logits by their weights.
-    fn route(&mut self, logits: &mut Self::Rows, routing: &Routing<Self>, out: &mut Self::Picks);
+    fn route(
+        &mut self,
+        logits: &mut Self::Rows,
+        routing: &Routing<Self>,
+        out: &mut Self::TopkIndices,
+    );
 
     /// Adds those of a token's experts that are here, by the weights and in the order of `route`.
     fn add_experts(
         &mut self,
         input: &Self::Rows,
-        routes: (&Self::Picks, &Self::Rows),
+        routes: (&Self::TopkIndices, &Self::Rows),
         experts: &Experts<Self>,
         limit: f32,
         out: &mut Self::Rows,
@@ -23,22 +28,22 @@ pub trait MlaOps: Allocator {
     /// Divides each head by its root mean square.
     fn normalize_heads(&mut self, rows: &mut Self::Rows, head_width: usize, eps: f32);
 
-    fn attend_latent(&mut self, attention: &Latent<'_, Self>, out: &mut Self::Rows);
+    fn attend_mla(&mut self, attention: &Mla<'_, Self>, out: &mut Self::Rows);
 }
 
 /// The indexer of sparse attention, which chooses the top-k cache entries for each token.
 pub trait IndexerOps: Allocator {
     /// Takes each row's mean from it.
-    fn centre(&mut self, rows: &mut Self::Rows);
+    fn subtract_mean(&mut self, rows: &mut Self::Rows);
 
     /// Picks the entries with the highest sums over heads of `weight * max(0, query · key)`, or
     /// all if they fit. Of equal scores the earlier wins. A NaN among them spoils the token.
-    fn select(
+    fn index_topk(
         &mut self,
         queries: &Self::Rows,
         weights: &Self::Rows,
         keys: Paged,
-        out: &mut Self::Picks,
+        out: &mut Self::TopkIndices,
     );
 }
 
@@ -65,24 +70,19 @@ pub trait WindowOps: Allocator {
 /// Hyper-connections (mHC), which widen the residual to several copies of the hidden state.
 pub trait HyperConnectionOps: Allocator {
     /// Fills each row with copies of the input's.
-    fn repeat(&mut self, input: &Self::Rows, out: &mut Self::Rows);
+    fn hc_expand(&mut self, input: &Self::Rows, out: &mut Self::Rows);
 
     /// Finds each token's weights between its streams, and reads the streams by them.
-    fn read_streams(
+    fn hc_pre(
         &mut self,
         streams: &Self::Rows,
-        mixer: &Mixer<Self>,
+        connection: &HyperConnection<Self>,
         weights: &mut Self::Rows,
         out: &mut Self::Rows,
     );
 
-    /// Mixes the streams and adds `update`, by the weights that `read_streams` left.
-    fn write_streams(
-        &mut self,
-        streams: &mut Self::Rows,
-        weights: &Self::Rows,
-        update: &Self::Rows,
-    );
+    /// Mixes the streams and adds `update`, by the weights that `hc_pre` left.
+    fn hc_post(&mut self, streams: &mut Self::Rows, weights: &Self::Rows, update: &Self::Rows);
 }
 
 /// Multi-token prediction (MTP).

@@ -43,16 +43,27 @@ pub trait Ops: Allocator {
 
     /// Writes a cosine and a sine for each frequency, at the first position of each token's group
     /// of `group_tokens`.
-    fn angles(&mut self, frequencies: &Self::Vector, group_tokens: usize, out: &mut Self::Rows);
+    fn rope_angles(
+        &mut self,
+        frequencies: &Self::Vector,
+        group_tokens: usize,
+        out: &mut Self::Rows,
+    );
 
-    /// Turns every head of `rows` by [`angles`](Self::angles).
+    /// Turns every head of `rows` by [`rope_angles`](Self::rope_angles).
     fn rope(&mut self, rows: &mut Self::Rows, angles: &Self::Rows, rope: Rope);
 
     /// Rounds the rows that complete an entry to the cache's format, and writes them.
     fn store(&mut self, rows: &Self::Rows, to: Paged);
 
     /// Causal attention over the whole of each sequence, with grouped query heads.
-    fn attend(&mut self, queries: &Self::Rows, keys: Paged, values: Paged, out: &mut Self::Rows);
+    fn attend_gqa(
+        &mut self,
+        queries: &Self::Rows,
+        keys: Paged,
+        values: Paged,
+        out: &mut Self::Rows,
+    );
 
     /// Keeps the rows of the tokens that the batch wants logits for.
     fn select_outputs(&mut self, input: &Self::Rows, out: &mut Self::Rows);

@@ -6,7 +6,7 @@ use rand::RngCore;
 
 use super::{Outcome, Shapes, rig::Rig};
 use crate::{
-    Backend, BackendError, CacheMemory, Carry, CompressorOps, Encoding, Latent, Paged, RowFormat,
+    Backend, BackendError, CacheMemory, Carry, CompressorOps, Encoding, Mla, Paged, RowFormat,
     Slotted, Window,
 };
 
@@ -198,23 +198,23 @@ pub fn checksum(rig: &mut Rig<'_, impl Backend>) -> Outcome {
     )
 }
 
-pub fn select(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
+pub fn index_topk(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
     let ([heads, count], scene) = (rig.size([9, 40], [64, 512]), form.scene(rig));
     let ([keys], bytes) = scene.pools(1, [row]);
     poisoned_cache(rig, bytes)?;
     scene.prepare(rig, &[keys], None)?;
-    let ([queries, weights], mut picks) =
-        (scene.index_inputs(rig, heads, keys)?, rig.picks(scene.tokens, count)?);
+    let ([queries, weights], mut topk) =
+        (scene.index_inputs(rig, heads, keys)?, rig.topk_indices(scene.tokens, count)?);
     let held: usize = scene.spans.iter().map(|span| span.end).sum();
     rig.measure(
         [held * row.bytes(), 2 * scene.seen(usize::MAX) * heads * row.width],
-        &mut picks,
-        |b, picks| b.select(&queries, &weights, keys, picks),
-        |b, picks| Ok(b.read_picks(picks)?.concat().into_iter().map(|id| id as f32).collect()),
+        &mut topk,
+        |b, topk| b.index_topk(&queries, &weights, keys, topk),
+        |b, topk| Ok(b.read_topk_indices(topk)?.concat().into_iter().map(|id| id as f32).collect()),
     )
 }
 
-pub fn latent(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Outcome {
+pub fn mla(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Outcome {
     let ([heads, count, window_tokens], scene) =
         (rig.size([17, 60, 20], [64, 512, 128]), form.scene(rig));
     let (row, value_width) = (shapes.keys, shapes.value_width);
@@ -224,18 +224,18 @@ pub fn latent(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Ou
     poisoned_cache(rig, offset + scene.spans.len() * place.slot_bytes)?;
     scene.prepare(rig, &[entries, keys], Some(window))?;
 
-    let ([index_queries, weights], mut picks) =
-        (scene.index_inputs(rig, 2, keys)?, rig.picks(scene.tokens, count)?);
-    rig.select(&index_queries, &weights, keys, &mut picks);
+    let ([index_queries, weights], mut topk) =
+        (scene.index_inputs(rig, 2, keys)?, rig.topk_indices(scene.tokens, count)?);
+    rig.index_topk(&index_queries, &weights, keys, &mut topk);
     let queries = rig.operands(Encoding::Bf16, [scene.tokens, heads, row.width])?;
     let (fresh, sinks) = (rig.noisy_rows(scene.tokens, row.width)?, rig.noisy_vector(heads)?);
-    let latent = Latent {
+    let mla = Mla {
         queries: &queries,
         heads,
         scale: 2.0 / (row.width as f32).sqrt(),
         window: Some((window, &fresh)),
         entries: Some(entries),
-        picks: Some(&picks),
+        topk: Some(&topk),
         sinks: Some(&sinks),
     };
     let (seen, mut out) = (
@@ -244,10 +244,10 @@ pub fn latent(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Ou
     );
     rig.row_width = Some(heads * value_width);
     let work = [seen * row.bytes(), 2 * seen * heads * (row.width + value_width)];
-    rig.measure(work, &mut out, |b, out| b.attend_latent(&latent, out), |b, out| b.read(out))
+    rig.measure(work, &mut out, |b, out| b.attend_mla(&mla, out), |b, out| b.read(out))
 }
 
-pub fn dense(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
+pub fn gqa(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
     let ([cached, group], scene) = (rig.size([2, 3], [8, 4]), form.scene(rig));
     let ([keys, values], bytes) = scene.pools(cached, [row, row]);
     poisoned_cache(rig, bytes)?;
@@ -260,7 +260,7 @@ pub fn dense(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Out
     rig.measure(
         work,
         &mut out,
-        |b, out| b.attend(&queries, keys, values, out),
+        |b, out| b.attend_gqa(&queries, keys, values, out),
         |b, out| b.read(out),
     )
 }

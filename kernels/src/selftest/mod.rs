@@ -69,19 +69,19 @@ type Outcome = Result<Vec<f32>, BackendError>;
 enum Case {
     Embed(Encoding),
     Products(Encoding, usize),
-    Deciding(Encoding, usize),
+    HighPrecision(Encoding, usize),
     Random(Encoding),
     Groups(Encoding, usize),
     Experts(Encoding, usize),
     Route { by_token: bool },
     Pointwise(rows::Operation),
     Preceding,
-    Streams,
+    HyperConnections,
     Compress { overlaps: bool },
     Store(RowFormat),
     Checksum,
-    Latent(Shapes, attention::Form),
-    Dense(RowFormat, attention::Form),
+    Mla(Shapes, attention::Form),
+    Gqa(RowFormat, attention::Form),
     Select(RowFormat, attention::Form),
     Sample,
 }
@@ -188,21 +188,19 @@ impl SelfTest {
             }
         }
         for encoding in [Encoding::Bf16, Encoding::Fp8] {
-            cases.extend(tokens.map(|tokens| Case::Deciding(encoding, tokens)));
+            cases.extend(tokens.map(|tokens| Case::HighPrecision(encoding, tokens)));
         }
         cases.extend(
             [Encoding::Bf16, Encoding::Fp8, Encoding::MxFp4, Encoding::NvFp4].map(Case::Random),
         );
         cases.extend([false, true].map(|overlaps| Case::Compress { overlaps }));
-        cases.extend([Case::Preceding, Case::Streams, Case::Checksum, Case::Sample]);
+        cases.extend([Case::Preceding, Case::HyperConnections, Case::Checksum, Case::Sample]);
         for &shapes in &self.shapes {
             cases.extend([shapes.keys].into_iter().chain(shapes.index_keys).map(Case::Store));
             for form in [Form::Prefill, Form::Decode] {
                 match shapes.index_keys {
-                    Some(keys) => {
-                        cases.extend([Case::Select(keys, form), Case::Latent(shapes, form)])
-                    }
-                    None => cases.push(Case::Dense(shapes.keys, form)),
+                    Some(keys) => cases.extend([Case::Select(keys, form), Case::Mla(shapes, form)]),
+                    None => cases.push(Case::Gqa(shapes.keys, form)),
                 }
             }
         }
@@ -216,7 +214,7 @@ impl Case {
         match self {
             Self::Embed(encoding) => (format!("embed ({encoding})"), 1e-6),
             Self::Products(encoding, n) => (format!("multiply ({encoding}, {n} tokens)"), SUMMED),
-            Self::Deciding(encoding, n) => {
+            Self::HighPrecision(encoding, n) => {
                 (format!("multiply ({encoding}, {n} tokens, taken twice)"), SUMMED)
             }
             Self::Random(encoding) => (format!("randomize ({encoding})"), EXACT),
@@ -232,17 +230,19 @@ impl Case {
             }
             Self::Pointwise(operation) => (operation.kernels().into(), SUMMED),
             Self::Preceding => ("preceding".into(), EXACT),
-            Self::Streams => ("project_streams, read_streams, write_streams".into(), SUMMED),
+            Self::HyperConnections => {
+                ("project_streams, read_streams, write_streams".into(), SUMMED)
+            }
             Self::Compress { overlaps } => {
                 (format!("compress (groups of {})", attention::group_tokens(overlaps)), SUMMED)
             }
             Self::Store(row) => (format!("store, store_window ({})", of(row)), EXACT),
             Self::Checksum => ("checksum".into(), EXACT),
-            Self::Latent(shapes, form) => (
+            Self::Mla(shapes, form) => (
                 format!("encode_rows, {} ({}, {form:?})", form.kernels(), of(shapes.keys)),
                 ROUNDED,
             ),
-            Self::Dense(row, form) => {
+            Self::Gqa(row, form) => {
                 (format!("{} (dense, {}, {form:?})", form.kernels(), of(row)), ROUNDED)
             }
             Self::Select(row, form) => {
@@ -256,20 +256,22 @@ impl Case {
         match self {
             Self::Embed(encoding) => products::embed(rig, encoding),
             Self::Products(encoding, tokens) => products::products(rig, encoding, tokens),
-            Self::Deciding(encoding, tokens) => products::deciding(rig, encoding, tokens),
+            Self::HighPrecision(encoding, tokens) => {
+                products::high_precision(rig, encoding, tokens)
+            }
             Self::Random(encoding) => products::random(rig, encoding),
             Self::Groups(encoding, tokens) => products::groups(rig, encoding, tokens),
             Self::Experts(encoding, tokens) => products::experts(rig, encoding, tokens),
             Self::Route { by_token } => products::route(rig, by_token),
             Self::Pointwise(operation) => rows::pointwise(rig, operation),
             Self::Preceding => rows::preceding(rig),
-            Self::Streams => rows::streams(rig),
+            Self::HyperConnections => rows::streams(rig),
             Self::Compress { overlaps } => attention::compress(rig, overlaps),
             Self::Store(row) => attention::store(rig, row),
             Self::Checksum => attention::checksum(rig),
-            Self::Latent(shapes, form) => attention::latent(rig, shapes, form),
-            Self::Dense(row, form) => attention::dense(rig, row, form),
-            Self::Select(row, form) => attention::select(rig, row, form),
+            Self::Mla(shapes, form) => attention::mla(rig, shapes, form),
+            Self::Gqa(row, form) => attention::gqa(rig, row, form),
+            Self::Select(row, form) => attention::index_topk(rig, row, form),
             Self::Sample => sampling::sample(rig),
         }
     }

@@ -4,7 +4,8 @@ use rand::Rng;
 
 use super::{Outcome, rig::Rig};
 use crate::{
-    Backend, BackendError, Choice, Encoding, Experts, Routing, ScaleEncoding, Scoring, Weights,
+    Backend, BackendError, Encoding, ExpertChoice, Experts, Routing, ScaleEncoding, Scoring,
+    Weights,
 };
 
 fn work(encoding: Encoding, weights: usize, tokens: usize) -> [usize; 2] {
@@ -52,11 +53,15 @@ pub fn products(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usi
 }
 
 /// The reference is given activations as they are, which a product that is taken once would miss.
-pub fn deciding<B: Backend>(rig: &mut Rig<'_, B>, encoding: Encoding, tokens: usize) -> Outcome {
+pub fn high_precision<B: Backend>(
+    rig: &mut Rig<'_, B>,
+    encoding: Encoding,
+    tokens: usize,
+) -> Outcome {
     let [outputs, inputs] = rig.size([21, 192], [256, 4096]);
     rig.begin_tokens(tokens);
     let input = rig.noisy_rows(tokens, inputs)?;
-    let pack = |b: &mut B, weights: &Weights<'_>| b.matrix(&weights.deciding());
+    let pack = |b: &mut B, weights: &Weights<'_>| b.matrix(&weights.high_precision());
     let matrix = rig.with_noisy_weights(encoding, [outputs, inputs], pack)?;
     let mut out = rig.rows(tokens, outputs)?;
     rig.measure(
@@ -112,24 +117,24 @@ pub fn route<B: Backend>(rig: &mut Rig<'_, B>, by_token: bool) -> Outcome {
         true => {
             let ids =
                 Vec::from_iter((0..64 * count).map(|_| rig.random.random_range(0..experts as u32)));
-            let choice = Choice::ByToken(rig.table(&ids, count)?);
+            let choice = ExpertChoice::Hash(rig.table(&ids, count)?);
             Routing { scoring: Scoring::SqrtSoftplus, choice, normalised: true, factor: 1.5 }
         }
         false => {
             let choice =
-                Choice::Best { bias: rig.noisy_vector(experts)?, groups: 4, kept_groups: 2 };
+                ExpertChoice::TopK { bias: rig.noisy_vector(experts)?, groups: 4, kept_groups: 2 };
             Routing { scoring: Scoring::Sigmoid, choice, normalised: false, factor: 2.5 }
         }
     };
-    let mut state = (rig.noisy_rows(tokens, experts)?, rig.picks(tokens, count)?);
-    let read = |b: &mut B, (weights, picks): &(_, _)| {
-        let ids = b.read_picks(picks)?.concat().into_iter().map(|id| id as f32 / 8.0);
+    let mut state = (rig.noisy_rows(tokens, experts)?, rig.topk_indices(tokens, count)?);
+    let read = |b: &mut B, (weights, topk): &(_, _)| {
+        let ids = b.read_topk_indices(topk)?.concat().into_iter().map(|id| id as f32 / 8.0);
         Ok(b.read(weights)?.into_iter().chain(ids).collect())
     };
     rig.measure(
         [8 * tokens * experts, 0],
         &mut state,
-        |b, (logits, picks)| b.route(logits, &routing, picks),
+        |b, (logits, topk)| b.route(logits, &routing, topk),
         read,
     )
 }
@@ -139,10 +144,11 @@ pub fn route<B: Backend>(rig: &mut Rig<'_, B>, by_token: bool) -> Outcome {
 pub fn experts(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {
     let [all, count, inner, width] = rig.size([4, 2, 32, 64], [9, 6, 2048, 4096]);
     rig.begin_tokens(tokens);
-    let choice = Choice::Best { bias: rig.vector(&vec![0.0; all])?, groups: 1, kept_groups: 1 };
+    let choice =
+        ExpertChoice::TopK { bias: rig.vector(&vec![0.0; all])?, groups: 1, kept_groups: 1 };
     let routing = Routing { scoring: Scoring::Sigmoid, choice, normalised: true, factor: 1.0 };
-    let (mut weights, mut picks) = (rig.noisy_rows(tokens, all)?, rig.picks(tokens, count)?);
-    rig.route(&mut weights, &routing, &mut picks);
+    let (mut weights, mut topk) = (rig.noisy_rows(tokens, all)?, rig.topk_indices(tokens, count)?);
+    rig.route(&mut weights, &routing, &mut topk);
     let experts = Experts {
         first: 1,
         gate: stack(rig, encoding, all - 1, [inner, width])?,
@@ -151,13 +157,13 @@ pub fn experts(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usiz
     };
     let input = rig.operands(encoding, [tokens, 1, width])?;
     let mut out = rig.rows_of(&vec![0.01; tokens * width], width)?;
-    let picked = rig.read_picks(&picks)?.concat();
+    let picked = rig.read_topk_indices(&topk)?.concat();
     let visits = picked.iter().filter(|&&expert| expert > 0).count();
     let visited = (1..all as u32).filter(|expert| picked.contains(expert)).count();
     rig.measure(
         [visited * inner * width * (2 * encoding.bits() + 16) / 8, 6 * visits * inner * width],
         &mut out,
-        |b, out| b.add_experts(&input, (&picks, &weights), &experts, 1.5, out),
+        |b, out| b.add_experts(&input, (&topk, &weights), &experts, 1.5, out),
         |b, out| b.read(out),
     )
 }

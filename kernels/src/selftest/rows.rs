@@ -4,8 +4,8 @@ use half::bf16;
 
 use super::{EXACT, Effort, Finding, Outcome, error_between, rig::Rig};
 use crate::{
-    Backend, BackendError, CacheDtype, Encoding, Mixer, Pairing, Rope, RowFormat, Slotted, Weights,
-    Window,
+    Backend, BackendError, CacheDtype, Encoding, HyperConnection, Pairing, Rope, RowFormat,
+    Slotted, Weights, Window,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -39,12 +39,12 @@ pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outc
     let mut buffers =
         [rig.noisy_rows(tokens, width)?, rig.rows(tokens, 20)?, rig.rows(tokens, width - 20)?];
     let (half, head_gain) = (rig.noisy_rows(tokens, head_width)?, rig.noisy_vector(head_width)?);
-    let rope = |pairing, backwards| Rope { head_width, first_channel: 6, pairing, backwards };
+    let rope = |pairing, inverse| Rope { head_width, first_channel: 6, pairing, inverse };
     // Each with how many times it reads or writes a whole row.
     type Run<'a, B> = &'a dyn Fn(&mut B, &mut [<B as crate::Allocator>::Rows; 3]);
     let (passes, run): (usize, Run<'_, B>) = match operation {
         O::Copy => (5, &|b, [out, narrow, wide]| {
-            b.repeat(&half, out);
+            b.hc_expand(&half, out);
             b.split(out, 2, [narrow, wide]);
             b.join([wide, narrow], 2, out);
         }),
@@ -57,11 +57,11 @@ pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outc
             b.rms_norm(&input, &head_gain, 1e-5, out);
             b.normalize_heads(out, head_width, 0.1);
         }),
-        O::Centre => (2, &|b, [out, ..]| b.centre(out)),
+        O::Centre => (2, &|b, [out, ..]| b.subtract_mean(out)),
         O::Swiglu => (3, &|b, [out, ..]| b.swiglu(out, &input, 1.5)),
         O::Rope => (0, &|b, [out, angles, _]| {
-            b.angles(&frequencies, 4, angles);
-            b.rope(out, angles, rope(Pairing::Adjacent, false));
+            b.rope_angles(&frequencies, 4, angles);
+            b.rope(out, angles, rope(Pairing::Interleaved, false));
             b.rope(out, angles, rope(Pairing::Halves, true));
         }),
     };
@@ -95,8 +95,8 @@ pub fn streams(rig: &mut Rig<'_, impl Backend>) -> Outcome {
         bytemuck::cast_slice(&projection),
         None,
     );
-    let mixer = Mixer {
-        projection: rig.exact(&projection)?,
+    let connection = HyperConnection {
+        projection: rig.f32_matrix(&projection)?,
         base: rig.noisy_vector(numbers)?,
         scale: rig.vector(&[0.3, 0.5, 0.7])?,
         norm_eps: 1e-6,
@@ -112,8 +112,8 @@ pub fn streams(rig: &mut Rig<'_, impl Backend>) -> Outcome {
         [4 * tokens * width * (4 * count + 2), 2 * tokens * count * width * numbers],
         &mut buffers,
         |b, [streams, weights, read]| {
-            b.read_streams(streams, &mixer, weights, read);
-            b.write_streams(streams, weights, read);
+            b.hc_pre(streams, &connection, weights, read);
+            b.hc_post(streams, weights, read);
         },
         |b, [streams, weights, _]| Ok([b.read(streams)?, b.read(weights)?].concat()),
     )

@@ -3,7 +3,7 @@
 //! The matrices that would expand a cached row into keys and values are applied to the queries
 //! and to the result instead, so the cache is read as it is.
 
-use baton_kernels::{Allocator, Backend, BackendError, Latent, Paged, Pairing, Rope, Weights};
+use baton_kernels::{Allocator, Backend, BackendError, Mla, Paged, Pairing, Rope, Weights};
 
 use super::config::*;
 use crate::{Layout, LoadError, loader::Loader, models::Pass, rank::Rank};
@@ -59,13 +59,13 @@ pub struct Buffers<A: Allocator> {
     index_queries: A::Rows,
     index_weights: A::Rows,
     /// Kept from layer to layer, for those without an indexer.
-    picks: A::Picks,
+    topk: A::TopkIndices,
     values: A::Rows,
 }
 
 /// The first channels of each head turn.
 fn rope_of(head_width: usize) -> Rope {
-    Rope { head_width, first_channel: 0, pairing: Pairing::Adjacent, backwards: false }
+    Rope { head_width, first_channel: 0, pairing: Pairing::Interleaved, inverse: false }
 }
 
 impl<A: Allocator> Buffers<A> {
@@ -98,7 +98,7 @@ impl<A: Allocator> Buffers<A> {
             index_queries: rows(keys.index_n_heads * keys.index_head_dim)?,
             index_weights: rows(keys.index_n_heads)?,
             values: rows(heads * keys.v_head_dim)?,
-            picks: device.picks(tokens, keys.index_topk)?,
+            topk: device.topk_indices(tokens, keys.index_topk)?,
             frequencies: device.vector(&config.rotary.frequencies(rotary))?,
         })
     }
@@ -107,7 +107,7 @@ impl<A: Allocator> Buffers<A> {
 impl<B: Backend> Buffers<B> {
     /// Finds the angles that all layers share.
     pub fn begin(&mut self, pass: &mut Pass<'_, B>) {
-        pass.angles(&self.frequencies, 1, &mut self.angles);
+        pass.rope_angles(&self.frequencies, 1, &mut self.angles);
     }
 }
 
@@ -146,7 +146,7 @@ impl<A: Allocator> Attention<A> {
         });
         Ok(Self {
             indexer: indexer.transpose()?,
-            query_down: loader.deciding(&format!("{at}.q_a_proj"), q_lora_rank, hidden)?,
+            query_down: loader.high_precision(&format!("{at}.q_a_proj"), q_lora_rank, hidden)?,
             query_norm: loader.gain(&format!("{at}.q_a_layernorm"), q_lora_rank)?,
             query_up: loader.outputs(
                 &format!("{at}.q_b_proj"),
@@ -176,11 +176,11 @@ impl<A: Allocator> Indexer<A> {
     ) -> Result<Self, LoadError> {
         let Keys { q_lora_rank, index_n_heads: heads, index_head_dim: width, .. } = config.keys;
         Ok(Self {
-            queries: loader.deciding(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
-            key: loader.deciding(&format!("{at}.wk"), width, config.outline.hidden_size)?,
+            queries: loader.high_precision(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
+            key: loader.high_precision(&format!("{at}.wk"), width, config.outline.hidden_size)?,
             key_gain: loader.gain(&format!("{at}.k_norm"), width)?,
             key_bias: loader.vector(&format!("{at}.k_norm.bias"), &[width])?,
-            weights: loader.deciding(
+            weights: loader.high_precision(
                 &format!("{at}.weights_proj"),
                 heads,
                 config.outline.hidden_size,
@@ -198,7 +198,7 @@ impl<B: Backend> Indexer<B> {
             input,
             &mut [(&self.key, &mut b.raw_index_key), (&self.weights, &mut b.index_weights)],
         );
-        pass.centre(&mut b.raw_index_key);
+        pass.subtract_mean(&mut b.raw_index_key);
         pass.rms_norm(&b.raw_index_key, &self.key_gain, EPS, &mut b.index_key);
         pass.add_bias(&mut b.index_key, &self.key_bias);
         pass.rope(&mut b.index_key, &b.angles, self.rope);
@@ -209,8 +209,8 @@ impl<B: Backend> Indexer<B> {
     fn pick(&self, pass: &mut Pass<'_, B>, b: &mut Buffers<B>) {
         pass.matmul(&b.low_query, &mut [(&self.queries, &mut b.index_queries)]);
         pass.rope(&mut b.index_queries, &b.angles, self.rope);
-        pass.select(&b.index_queries, &b.index_weights, self.keys, &mut b.picks);
-        pass.trace_picks("index choice", &b.picks);
+        pass.index_topk(&b.index_queries, &b.index_weights, self.keys, &mut b.topk);
+        pass.trace_topk_indices("index choice", &b.topk);
     }
 }
 
@@ -254,16 +254,16 @@ impl<B: Backend> Attention<B> {
             indexer.pick(pass, b);
         }
 
-        let attention = Latent {
+        let attention = Mla {
             queries: &b.queries,
             heads,
             scale: self.scale,
             window: None,
             entries: Some(self.rows),
-            picks: Some(&b.picks),
+            topk: Some(&b.topk),
             sinks: None,
         };
-        pass.attend_latent(&attention, &mut b.latent_heads);
+        pass.attend_mla(&attention, &mut b.latent_heads);
         pass.trace("attention", &b.latent_heads);
         pass.matmul_groups(&b.latent_heads, &self.out_of_latent, &mut b.values);
         pass.matmul(&b.values, &mut [(&self.output, out)]);

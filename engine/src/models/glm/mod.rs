@@ -5,7 +5,7 @@ mod config;
 mod mtp;
 
 use attention::Attention;
-use baton_kernels::{Allocator, Backend, Choice, Scoring};
+use baton_kernels::{Allocator, Backend, ExpertChoice, Scoring};
 pub use config::Config;
 use mtp::Mtp;
 
@@ -49,8 +49,11 @@ impl Config {
         } else {
             let name = format!("{at}.mlp.gate.e_score_correction_bias");
             let bias = loader.vector(&name, &[self.mlp.n_routed_experts])?;
-            let choice =
-                Choice::Best { bias, groups: self.keys.n_group, kept_groups: self.keys.topk_group };
+            let choice = ExpertChoice::TopK {
+                bias,
+                groups: self.keys.n_group,
+                kept_groups: self.keys.topk_group,
+            };
             self.mlp.load_routed(loader, &format!("{at}.mlp"), UNIT, Scoring::Sigmoid, choice)?
         };
         Ok(Layer {

@@ -1,6 +1,6 @@
 //! Attention over a window of rows and, in most layers, over compressed entries too.
 
-use baton_kernels::{Allocator, Backend, BackendError, Carry, Latent, Rope, Window};
+use baton_kernels::{Allocator, Backend, BackendError, Carry, Mla, Rope, Window};
 
 use super::{
     compressor::{self, Compressor},
@@ -47,7 +47,7 @@ pub struct Buffers<A: Allocator> {
     row: A::Rows,
     index_queries: A::Rows,
     index_weights: A::Rows,
-    picks: A::Picks,
+    topk: A::TopkIndices,
     attended: A::Rows,
     low_output: A::Rows,
 }
@@ -80,7 +80,7 @@ impl<A: Allocator> Buffers<A> {
             index_weights: rows(keys.index_n_heads)?,
             attended: rows(heads * keys.head_dim)?,
             low_output: rows(keys.o_groups / rank.count * keys.o_lora_rank)?,
-            picks: device.picks(tokens, keys.index_topk)?,
+            topk: device.topk_indices(tokens, keys.index_topk)?,
             frequencies: [device.vector(&plain)?, device.vector(&compressed)?],
         })
     }
@@ -90,10 +90,10 @@ impl<B: Backend> Buffers<B> {
     /// Finds the angles that all layers share.
     pub fn begin(&mut self, pass: &mut Pass<'_, B>) {
         let [plain, compressed] = &self.frequencies;
-        pass.angles(plain, 1, &mut self.angles[0]);
-        pass.angles(compressed, 1, &mut self.angles[1]);
-        pass.angles(compressed, CSA, &mut self.csa.0);
-        pass.angles(compressed, HCA, &mut self.hca.0);
+        pass.rope_angles(plain, 1, &mut self.angles[0]);
+        pass.rope_angles(compressed, 1, &mut self.angles[1]);
+        pass.rope_angles(compressed, CSA, &mut self.csa.0);
+        pass.rope_angles(compressed, HCA, &mut self.hca.0);
     }
 }
 
@@ -122,7 +122,7 @@ impl<A: Allocator> Attention<A> {
             indexer: (ratio == CSA)
                 .then(|| Indexer::load(config, loader, layout, layer))
                 .transpose()?,
-            query_down: loader.deciding(&format!("{at}.wq_a"), q_lora_rank, hidden)?,
+            query_down: loader.high_precision(&format!("{at}.wq_a"), q_lora_rank, hidden)?,
             query_norm: loader.gain(&format!("{at}.q_norm"), q_lora_rank)?,
             query_up: loader.outputs(
                 &format!("{at}.wq_b"),
@@ -166,8 +166,8 @@ impl<A: Allocator> Indexer<A> {
             layout.slotted(CARRY_STATE, config.carry_below(layer) + Carry::bytes(head_dim, true));
         Ok(Self {
             compressor: Compressor::load(config, loader, &at, keys, carry)?,
-            queries: loader.deciding(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
-            weights: loader.deciding(
+            queries: loader.high_precision(&format!("{at}.wq_b"), heads * width, q_lora_rank)?,
+            weights: loader.high_precision(
                 &format!("{at}.weights_proj"),
                 heads,
                 config.outline.hidden_size,
@@ -234,27 +234,27 @@ impl<B: Backend> Attention<B> {
             pass.rope(&mut b.index_queries, angles, indexer.rope);
             // The weights' constant factor is left out, as it changes no choice.
             pass.matmul(input, &mut [(&indexer.weights, &mut b.index_weights)]);
-            pass.select(
+            pass.index_topk(
                 &b.index_queries,
                 &b.index_weights,
                 indexer.compressor.entries,
-                &mut b.picks,
+                &mut b.topk,
             );
-            pass.trace_picks("index choice", &b.picks);
+            pass.trace_topk_indices("index choice", &b.topk);
         }
 
-        let attention = Latent {
+        let attention = Mla {
             queries: &b.queries,
             heads: self.heads,
             scale: 1.0 / (self.rope.head_width as f32).sqrt(),
             window: Some((self.window, &b.row)),
             entries: self.compressor.as_ref().map(|compressor| compressor.entries),
-            picks: self.indexer.as_ref().map(|_| &b.picks),
+            topk: self.indexer.as_ref().map(|_| &b.topk),
             sinks: Some(&self.sinks),
         };
-        pass.attend_latent(&attention, &mut b.attended);
+        pass.attend_mla(&attention, &mut b.attended);
         // The rows are the values too, and were turned as keys.
-        pass.rope(&mut b.attended, angles, Rope { backwards: true, ..self.rope });
+        pass.rope(&mut b.attended, angles, Rope { inverse: true, ..self.rope });
         pass.trace("attention", &b.attended);
         pass.matmul_groups(&b.attended, &self.output_groups, &mut b.low_output);
         pass.matmul(&b.low_output, &mut [(&self.output, out)]);

@@ -6,7 +6,7 @@ mod config;
 mod mtp;
 
 use attention::Attention;
-use baton_kernels::{Allocator, Backend, Choice, Mixer, Pairing, Rope, Scoring};
+use baton_kernels::{Allocator, Backend, ExpertChoice, HyperConnection, Pairing, Rope, Scoring};
 pub use config::Config;
 use mtp::Mtp;
 
@@ -15,7 +15,7 @@ use crate::{Layout, LoadError, loader::Loader};
 
 pub struct V4<A: Allocator> {
     layers: Vec<Layer<A>>,
-    head: Mixer<A>,
+    head: HyperConnection<A>,
     mtp: Option<Mtp<A>>,
     buffers: Buffers<A>,
 }
@@ -30,10 +30,10 @@ struct Buffers<A: Allocator> {
 }
 
 struct Layer<A: Allocator> {
-    attention_mixer: Mixer<A>,
+    attention_mixer: HyperConnection<A>,
     attention_norm: A::Vector,
     attention: Attention<A>,
-    mlp_mixer: Mixer<A>,
+    mlp_mixer: HyperConnection<A>,
     mlp_norm: A::Vector,
     mlp: Mlp<A>,
     eps: f32,
@@ -42,7 +42,7 @@ struct Layer<A: Allocator> {
 /// The last `rotary_width` channels of each head turn.
 fn rope_of(head_width: usize, rotary_width: usize) -> Rope {
     let first_channel = head_width - rotary_width;
-    Rope { head_width, first_channel, pairing: Pairing::Adjacent, backwards: false }
+    Rope { head_width, first_channel, pairing: Pairing::Interleaved, inverse: false }
 }
 
 impl Config {
@@ -55,14 +55,14 @@ impl Config {
         self.streams() * (2 + self.streams())
     }
 
-    fn mixer<A: Allocator>(
+    fn connection<A: Allocator>(
         &self,
         loader: &mut Loader<'_, A>,
         at: &str,
         [numbers, scales]: [usize; 2],
-    ) -> Result<Mixer<A>, LoadError> {
-        Ok(Mixer {
-            projection: loader.exact(&format!("{at}_fn"), [numbers, self.streams_width()])?,
+    ) -> Result<HyperConnection<A>, LoadError> {
+        Ok(HyperConnection {
+            projection: loader.f32_matrix(&format!("{at}_fn"), [numbers, self.streams_width()])?,
             base: loader.vector(&format!("{at}_base"), &[numbers])?,
             scale: loader.vector(&format!("{at}_scale"), &[scales])?,
             norm_eps: self.outline.rms_norm_eps,
@@ -82,17 +82,17 @@ impl Config {
         let experts = self.mlp.n_routed_experts;
         let choice = if layer < self.keys.num_hash_layers.min(self.outline.num_hidden_layers) {
             let shape = [self.outline.vocab_size, self.mlp.num_experts_per_tok];
-            Choice::ByToken(loader.table(&format!("{at}.ffn.gate.tid2eid"), shape, experts)?)
+            ExpertChoice::Hash(loader.table(&format!("{at}.ffn.gate.tid2eid"), shape, experts)?)
         } else {
             let bias = loader.vector(&format!("{at}.ffn.gate.bias"), &[experts])?;
-            Choice::Best { bias, groups: 1, kept_groups: 1 }
+            ExpertChoice::TopK { bias, groups: 1, kept_groups: 1 }
         };
         let (names, scoring) = (["w1", "w3", "w2"], Scoring::SqrtSoftplus);
         Ok(Layer {
-            attention_mixer: self.mixer(loader, &format!("{at}.hc_attn"), sizes)?,
+            attention_mixer: self.connection(loader, &format!("{at}.hc_attn"), sizes)?,
             attention_norm: loader.gain(&format!("{at}.attn_norm"), hidden)?,
             attention: Attention::load(self, loader, layout, layer)?,
-            mlp_mixer: self.mixer(loader, &format!("{at}.hc_ffn"), sizes)?,
+            mlp_mixer: self.connection(loader, &format!("{at}.hc_ffn"), sizes)?,
             mlp_norm: loader.gain(&format!("{at}.ffn_norm"), hidden)?,
             mlp: self.mlp.load_routed(loader, &format!("{at}.ffn"), names, scoring, choice)?,
             eps: self.outline.rms_norm_eps,
@@ -110,7 +110,7 @@ impl<A: Allocator> V4<A> {
         let layers =
             (0..config.outline.num_hidden_layers).map(|at| config.layer(loader, layout, at));
         let layers = layers.collect::<Result<_, _>>()?;
-        let head = config.mixer(loader, "hc_head", [config.streams(), 1])?;
+        let head = config.connection(loader, "hc_head", [config.streams(), 1])?;
         let mtp = config.outline.has_mtp.then(|| Mtp::load(config, loader, layout, tokens));
         let (rank, device) = (loader.rank, &mut *loader.device);
         let buffers = Buffers {
@@ -128,7 +128,7 @@ impl<A: Allocator> V4<A> {
 impl<B: Backend> V4<B> {
     pub fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
         let b = &mut self.buffers;
-        pass.repeat(hidden, &mut b.streams);
+        pass.hc_expand(hidden, &mut b.streams);
         b.attention.begin(pass);
         for (number, layer) in self.layers.iter().enumerate() {
             pass.enter_layer(number, self.layers.len() + usize::from(self.mtp.is_some()));
@@ -144,9 +144,9 @@ impl<B: Backend> V4<B> {
 }
 
 impl<B: Backend> Buffers<B> {
-    fn collapse(&mut self, pass: &mut Pass<'_, B>, head: &Mixer<B>, out: &mut B::Rows) {
+    fn collapse(&mut self, pass: &mut Pass<'_, B>, head: &HyperConnection<B>, out: &mut B::Rows) {
         if pass.wants_logits() {
-            pass.read_streams(&self.streams, head, &mut self.head_weights, out);
+            pass.hc_pre(&self.streams, head, &mut self.head_weights, out);
         }
     }
 }
@@ -155,20 +155,20 @@ impl<B: Backend> Layer<B> {
     /// Updates the streams. `hidden` is working space.
     fn forward(&self, pass: &mut Pass<'_, B>, b: &mut Buffers<B>, hidden: &mut B::Rows) {
         let Buffers { streams, weights, normed, .. } = b;
-        pass.read_streams(streams, &self.attention_mixer, weights, hidden);
+        pass.hc_pre(streams, &self.attention_mixer, weights, hidden);
         pass.rms_norm(hidden, &self.attention_norm, self.eps, normed);
         pass.trace("attention input", normed);
         self.attention.forward(pass, normed, &mut b.attention, hidden);
         if pass.ends_with_cache() {
             return;
         }
-        pass.write_streams(streams, weights, hidden);
+        pass.hc_post(streams, weights, hidden);
 
-        pass.read_streams(streams, &self.mlp_mixer, weights, hidden);
+        pass.hc_pre(streams, &self.mlp_mixer, weights, hidden);
         pass.rms_norm(hidden, &self.mlp_norm, self.eps, normed);
         pass.trace("mlp input", normed);
         self.mlp.forward(pass, normed, &mut b.mlp, hidden);
-        pass.write_streams(streams, weights, hidden);
+        pass.hc_post(streams, weights, hidden);
         pass.trace("residual", streams);
     }
 }

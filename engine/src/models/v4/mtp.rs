@@ -1,6 +1,6 @@
 //! The MTP block: each stream starts as a projection of the trunk's, plus one of the token.
 
-use baton_kernels::{Allocator, Backend, Mixer};
+use baton_kernels::{Allocator, Backend, HyperConnection};
 
 use super::{Buffers, Config, Layer, config::MTP_STATE};
 use crate::{
@@ -15,7 +15,7 @@ pub struct Mtp<A: Allocator> {
     /// The same matrix for each stream.
     of_streams: A::Stack,
     layer: Layer<A>,
-    head: Mixer<A>,
+    head: HyperConnection<A>,
 }
 
 impl<A: Allocator> Mtp<A> {
@@ -35,7 +35,7 @@ impl<A: Allocator> Mtp<A> {
                 copies.collect::<Result<_, _>>().and_then(|copies| device.stack(copies))
             })?,
             layer: config.layer(loader, layout, outline.num_hidden_layers)?,
-            head: config.mixer(loader, "mtp.0.hc_head", [config.streams(), 1])?,
+            head: config.connection(loader, "mtp.0.hc_head", [config.streams(), 1])?,
         })
     }
 }
@@ -47,7 +47,7 @@ impl<B: Backend> Mtp<B> {
         let Inputs { token, before, .. } = &mut self.inputs;
         pass.matmul_groups(before, &self.of_streams, &mut b.streams);
         pass.matmul(token, &mut [(&self.of_token, hidden)]);
-        pass.repeat(hidden, before);
+        pass.hc_expand(hidden, before);
         pass.add(&mut b.streams, before);
         b.attention.begin(pass);
         self.layer.forward(pass, b, hidden);

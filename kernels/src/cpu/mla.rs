@@ -13,7 +13,7 @@ use super::{
     simd::{Simd, prefetch, vectorize},
     threads::Scattered,
 };
-use crate::{Batch, HostMemory, Latent, RowFormat};
+use crate::{Batch, HostMemory, Mla, RowFormat};
 
 /// With fewer tokens than threads their heads are shared out too. Each share decodes the rows anew.
 const FEWEST_HEADS: usize = 8;
@@ -21,7 +21,7 @@ const FEWEST_HEADS: usize = 8;
 struct Reader<'a> {
     batch: &'a Batch,
     memory: &'a HostMemory,
-    latent: &'a Latent<'a, Cpu>,
+    mla: &'a Mla<'a, Cpu>,
     /// This step's window rows, rounded as later steps will find them.
     fresh: &'a [u8],
     value_width: usize,
@@ -35,18 +35,18 @@ struct Seen<'a> {
     picked: Option<&'a [u32]>,
 }
 
-pub fn attend(cpu: &mut Cpu, latent: &Latent<'_, Cpu>, out: &mut Rows) {
+pub fn attend(cpu: &mut Cpu, mla: &Mla<'_, Cpu>, out: &mut Rows) {
     let Cpu { isa, threads, batch, memory, staging, .. } = cpu;
-    let (tokens, heads) = (latent.queries.len(), latent.heads);
-    let [fresh] = staging.carve([latent.window.map_or(0, |(ring, _)| tokens * ring.row.bytes())]);
-    if let Some((ring, rows)) = latent.window {
+    let (tokens, heads) = (mla.queries.len(), mla.heads);
+    let [fresh] = staging.carve([mla.window.map_or(0, |(ring, _)| tokens * ring.row.bytes())]);
+    if let Some((ring, rows)) = mla.window {
         threads.for_rows(fresh, ring.row.bytes(), |at, to, _| {
             codec::encode(ring.row, rows.row(at), to)
         });
     }
 
     let value_width = out.width() / heads;
-    let reader = Reader { batch, memory, latent, fresh, value_width };
+    let reader = Reader { batch, memory, mla, fresh, value_width };
     let share = heads.div_ceil(threads.count().div_ceil(tokens.max(1))).max(FEWEST_HEADS);
     let (shares, out) = (heads.div_ceil(share), Scattered::new(out.resize(tokens)));
     threads.run(tokens * shares, |task, scratch| {
@@ -65,11 +65,11 @@ pub fn attend(cpu: &mut Cpu, latent: &Latent<'_, Cpu>, out: &mut Rows) {
 impl Reader<'_> {
     /// `None` if the token's picks are spoilt.
     fn seen_by(&self, token: usize) -> Option<Seen<'_>> {
-        let (Latent { window, entries, picks, .. }, end) =
-            (self.latent, self.batch.rows[token].position + 1);
+        let (Mla { window, entries, topk, .. }, end) =
+            (self.mla, self.batch.rows[token].position + 1);
         let positions = end.saturating_sub(window.map_or(0, |(ring, _)| ring.tokens))..end;
-        let picked = match picks {
-            Some(picks) => Some(picks.list(token)?),
+        let picked = match topk {
+            Some(topk) => Some(topk.list(token)?),
             None => None,
         };
         let complete = entries.map_or(0, |paged| end / paged.tokens_per_entry);
@@ -85,8 +85,8 @@ impl Reader<'_> {
         scratch: &mut Scratch,
         out: &mut [f32],
     ) {
-        let Latent { queries, scale, sinks, .. } = self.latent;
-        let width = queries.width() / self.latent.heads;
+        let Mla { queries, scale, sinks, .. } = self.mla;
+        let width = queries.width() / self.mla.heads;
         let mut attention = Attention::new(scratch, heads.len(), width, self.value_width);
         for (query, head) in heads.enumerate() {
             attention.set_query(query, &queries.row(seen.token)[head * width..][..width], *scale);
@@ -124,7 +124,7 @@ impl Reader<'_> {
     #[inline(always)]
     fn row(&self, seen: &Seen<'_>, at: usize) -> (RowFormat, &[u8]) {
         let token = self.batch.rows[seen.token];
-        match (self.latent.window, self.latent.entries, at.checked_sub(seen.positions.len())) {
+        match (self.mla.window, self.mla.entries, at.checked_sub(seen.positions.len())) {
             (Some((ring, _)), _, None) => {
                 let (span, position) = (&self.batch.spans[token.span], seen.positions.start + at);
                 let in_step = seen.token.checked_sub(token.position - position);

@@ -1,30 +1,30 @@
 // Hyper-connections in f32: one token's several residual streams, and the weights between them.
-// The host defines SLICE, TOKENS and MOST_STREAMS.
+// The host defines SLICE, TOKENS and MAX_HC_MULT.
 #include "common.cuh"
 
-constexpr u32 MOST_NUMBERS = MOST_STREAMS * (2 + MOST_STREAMS);
+constexpr u32 MAX_MIXES = MAX_HC_MULT * (2 + MAX_HC_MULT);
 
 // Multiplies SLICE channels of TOKENS rows by the projection, and squares them for the norm, which
 // counts as one more number. `parts` has a row of these for each token and slice.
 KERNEL(project_streams, 256, const float* streams, u32 rows, u32 width, const float* projection,
-       u32 numbers, float* parts) {
+       u32 mixes, float* parts) {
   const u32 first = blockIdx.y * SLICE + lane();
-  for (u32 number = warp(); number <= numbers; number += blockDim.x / 32) {
+  for (u32 mix = warp(); mix <= mixes; mix += blockDim.x / 32) {
     float weights[SLICE / 32];
 #pragma unroll
     for (u32 at = 0; at < SLICE / 32; ++at) {
-      const bool exists = number < numbers && first + 32 * at < width;
-      weights[at] = exists ? projection[u64(number) * width + first + 32 * at] : 0.0F;
+      const bool exists = mix < mixes && first + 32 * at < width;
+      weights[at] = exists ? projection[u64(mix) * width + first + 32 * at] : 0.0F;
     }
     for (u64 row = blockIdx.x * TOKENS; row < smaller(rows, (blockIdx.x + 1) * TOKENS); ++row) {
       float sum = 0.0F;
 #pragma unroll
       for (u32 at = 0; at < SLICE / 32; ++at) {
         const float value = first + 32 * at < width ? streams[row * width + first + 32 * at] : 0.0F;
-        sum = fmaf(value, number < numbers ? weights[at] : value, sum);
+        sum = fmaf(value, mix < mixes ? weights[at] : value, sum);
       }
       sum = over_lanes(sum, Sum{});
-      if (lane() == 0) parts[(row * gridDim.y + blockIdx.y) * (numbers + 1) + number] = sum;
+      if (lane() == 0) parts[(row * gridDim.y + blockIdx.y) * (mixes + 1) + mix] = sum;
     }
   }
 }
@@ -53,24 +53,24 @@ DEVICE void sinkhorn(float* square, u32 side, float eps, u32 rounds) {
 // Turns the parts into weights and reads the streams. Each of a row's blocks finds the weights for
 // reading, and the last finds the rest too.
 KERNEL(read_streams, 256, const float* streams, u32 count, u32 width, const float* parts,
-       u32 slices, u32 numbers, const float* base, const float* scale, float norm_eps, float eps,
+       u32 slices, u32 mixes, const float* base, const float* scale, float norm_eps, float eps,
        u32 rounds, float* weights, float* to) {
-  __shared__ float sums[MOST_NUMBERS + 1];
-  __shared__ float found[MOST_NUMBERS];
+  __shared__ float sums[MAX_MIXES + 1];
+  __shared__ float found[MAX_MIXES];
   const u64 row = blockIdx.x;
-  EACH_ITEM(number, numbers + 1) {
+  EACH_ITEM(mix, mixes + 1) {
     float sum = 0.0F;
     for (u32 slice = 0; slice < slices; ++slice) {
-      sum += parts[(row * slices + slice) * (numbers + 1) + number];
+      sum += parts[(row * slices + slice) * (mixes + 1) + mix];
     }
-    sums[number] = sum;
+    sums[mix] = sum;
   }
   __syncthreads();
-  const float norm = 1.0F / sqrtf(sums[numbers] / float(count * width) + norm_eps);
-  EACH_ITEM(number, numbers) {
-    const u32 kind = smaller(number / count, 2U);
-    const float value = sums[number] * norm * scale[kind] + base[number];
-    found[number] = kind == 0 ? sigmoid(value) + eps : kind == 1 ? 2.0F * sigmoid(value) : value;
+  const float norm = 1.0F / sqrtf(sums[mixes] / float(count * width) + norm_eps);
+  EACH_ITEM(mix, mixes) {
+    const u32 kind = smaller(mix / count, 2U);
+    const float value = sums[mix] * norm * scale[kind] + base[mix];
+    found[mix] = kind == 0 ? sigmoid(value) + eps : kind == 1 ? 2.0F * sigmoid(value) : value;
   }
   __syncthreads();
 
@@ -82,8 +82,8 @@ KERNEL(read_streams, 256, const float* streams, u32 count, u32 width, const floa
     to[row * width + channel] = sum;
   }
   if (blockIdx.y + 1 < gridDim.y || warp() > 0) return;
-  if (numbers > count) sinkhorn(found + 2 * count, count, eps, rounds);
-  for (u32 at = lane(); at < numbers; at += 32) weights[row * numbers + at] = found[at];
+  if (mixes > count) sinkhorn(found + 2 * count, count, eps, rounds);
+  for (u32 at = lane(); at < mixes; at += 32) weights[row * mixes + at] = found[at];
 }
 
 KERNEL(write_streams, 256, float* streams, u32 count, u32 width, const float* weights,
@@ -93,15 +93,15 @@ KERNEL(write_streams, 256, float* streams, u32 count, u32 width, const float* we
   const float* moves = writes + count;
   streams += row * count * width;
   EACH_CHANNEL(channel, width) {
-    float before[MOST_STREAMS];
+    float before[MAX_HC_MULT];
 #pragma unroll
-    for (u32 from = 0; from < MOST_STREAMS; ++from) {
+    for (u32 from = 0; from < MAX_HC_MULT; ++from) {
       before[from] = from < count ? streams[from * width + channel] : 0.0F;
     }
     for (u32 to = 0; to < count; ++to) {
       float sum = writes[to] * update[row * width + channel];
 #pragma unroll
-      for (u32 from = 0; from < MOST_STREAMS; ++from) {
+      for (u32 from = 0; from < MAX_HC_MULT; ++from) {
         if (from < count) sum = fmaf(before[from], moves[from * count + to], sum);
       }
       streams[to * width + channel] = sum;

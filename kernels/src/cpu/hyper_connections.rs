@@ -6,20 +6,25 @@ use super::{
     pointwise::add_scaled,
     scratch::Scratch,
 };
-use crate::Mixer;
+use crate::HyperConnection;
 
 #[inline(always)]
-pub fn weigh(streams: &[f32], count: usize, mixer: &Mixer<Cpu>, numbers: &mut [f32]) {
+pub fn weigh(
+    streams: &[f32],
+    count: usize,
+    connection: &HyperConnection<Cpu>,
+    numbers: &mut [f32],
+) {
     // The norm is a single factor, so it can follow the product that gave the numbers.
-    let norm = inverse_rms(streams, mixer.norm_eps);
-    for (at, (number, base)) in numbers.iter_mut().zip(&mixer.base).enumerate() {
-        *number = *number * norm * mixer.scale[(at / count).min(2)] + base;
+    let norm = inverse_rms(streams, connection.norm_eps);
+    for (at, (number, base)) in numbers.iter_mut().zip(&connection.base).enumerate() {
+        *number = *number * norm * connection.scale[(at / count).min(2)] + base;
     }
     let (reads, rest) = numbers.split_at_mut(count);
-    reads.iter_mut().for_each(|weight| *weight = sigmoid(*weight) + mixer.eps);
+    reads.iter_mut().for_each(|weight| *weight = sigmoid(*weight) + connection.eps);
     if let Some((writes, moves)) = rest.split_at_mut_checked(count) {
         writes.iter_mut().for_each(|weight| *weight = 2.0 * sigmoid(*weight));
-        sinkhorn(moves, count, mixer.eps, mixer.sinkhorn_rounds);
+        sinkhorn(moves, count, connection.eps, connection.sinkhorn_rounds);
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{Batch, HostMemory, Paged};
 /// Queries that share one decoding of a block: enough to hide its cost, few enough to stay cached.
 const QUERIES_PER_TASK: usize = 96;
 
-pub struct Dense<'a> {
+pub struct Gqa<'a> {
     pub batch: &'a Batch,
     pub memory: &'a HostMemory,
     pub queries: &'a Rows,
@@ -23,7 +23,7 @@ pub struct Dense<'a> {
     pub values: Paged,
 }
 
-impl Dense<'_> {
+impl Gqa<'_> {
     /// `runs` is working space, for the rows that each task takes.
     pub fn run(
         &self,

@@ -3,36 +3,37 @@
 use super::{
     Cuda,
     kernel::Grid,
-    module::{MOST_STREAMS, Module, STREAMS_SLICE, STREAMS_TOKENS},
+    module::{HC_SLICE, HC_TOKENS, MAX_HC_MULT, Module},
     step::Rows,
 };
-use crate::{BackendError, Mixer};
+use crate::{BackendError, HyperConnection};
 
 impl Cuda {
-    pub(super) fn weigh_streams(
+    pub(super) fn launch_hc_pre(
         &mut self,
         streams: &Rows,
-        mixer: &Mixer<Self>,
+        connection: &HyperConnection<Self>,
         weights: &mut Rows,
         out: &mut Rows,
     ) {
         let (rows, width, numbers) = (streams.len, out.width, weights.width);
-        let (count, slices) = (streams.width / width, streams.width.div_ceil(STREAMS_SLICE));
-        if count > MOST_STREAMS {
-            let refusal = format!("the CUDA kernels take at most {MOST_STREAMS} residual streams");
+        let (count, slices) = (streams.width / width, streams.width.div_ceil(HC_SLICE));
+        if count > MAX_HC_MULT {
+            let refusal = format!("the CUDA kernels take at most {MAX_HC_MULT} residual streams");
             self.queue.note::<()>(Err(BackendError::Cuda(refusal)));
         }
         let [parts] = self.queue.scratch([4 * rows * slices * (numbers + 1)]);
         self.queue.launch(
-            Module::Streams,
+            Module::HyperConnections,
             "project_streams",
-            Grid::new([rows.div_ceil(STREAMS_TOKENS), slices, 1], 32 * (numbers + 1)),
-            &[streams, &rows, &streams.width, &mixer.projection, &numbers, &parts],
+            Grid::new([rows.div_ceil(HC_TOKENS), slices, 1], 32 * (numbers + 1)),
+            &[streams, &rows, &streams.width, &connection.projection, &numbers, &parts],
         );
-        let Mixer { base, scale, norm_eps, eps, sinkhorn_rounds: rounds, .. } = mixer;
+        let HyperConnection { base, scale, norm_eps, eps, sinkhorn_rounds: rounds, .. } =
+            connection;
         let (weights, out) = (weights.resize(rows), out.resize(rows));
         self.queue.launch(
-            Module::Streams,
+            Module::HyperConnections,
             "read_streams",
             Grid::channels(rows, width),
             &[
@@ -42,11 +43,11 @@ impl Cuda {
         );
     }
 
-    pub(super) fn mix_streams(&mut self, streams: &Rows, weights: &Rows, update: &Rows) {
+    pub(super) fn launch_hc_post(&mut self, streams: &Rows, weights: &Rows, update: &Rows) {
         let (count, grid) =
             (streams.width / update.width, Grid::channels(update.len, update.width));
         self.queue.launch(
-            Module::Streams,
+            Module::HyperConnections,
             "write_streams",
             grid,
             &[streams, &count, &update.width, weights, update],

@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use super::{
-    Cpu, Picks, Rows,
+    Cpu, Rows, TopkIndices,
     block::{Attention, BLOCK, Line},
-    math::{index_of, keep_highest, rank},
-    picks,
+    math::{index_of, keep_highest, sort_key},
     scratch::Scratch,
     simd::{Simd, vectorize},
     threads::Scattered,
+    topk,
 };
 use crate::{Batch, HostMemory, Paged};
 
@@ -31,13 +31,19 @@ struct Selection<'a> {
 /// The highest ranks seen, among others that have not been weeded out yet.
 struct Best {
     count: usize,
-    ranks: Vec<u64>,
+    sort_keys: Vec<u64>,
     /// At least `count` ranks are this high.
     floor: u64,
-    spoilt: bool,
+    has_nan: bool,
 }
 
-pub fn select(cpu: &mut Cpu, queries: &Rows, weights: &Rows, keys: Paged, out: &mut Picks) {
+pub fn index_topk(
+    cpu: &mut Cpu,
+    queries: &Rows,
+    weights: &Rows,
+    keys: Paged,
+    out: &mut TopkIndices,
+) {
     let Cpu { isa, threads, batch, memory, runs, .. } = cpu;
     assert_eq!(queries.width(), weights.width() * keys.row.width);
     batch.runs(QUERIES_PER_TASK.div_ceil(weights.width()), runs);
@@ -66,7 +72,7 @@ impl Selection<'_> {
     ) {
         let mut lists = lists.chunks_mut(self.count + 1);
         while !rows.is_empty() && self.visible(rows.start) <= self.count {
-            lists.next().map(|list| picks::fill(list, 0..self.visible(rows.start) as u32));
+            lists.next().map(|list| topk::fill(list, 0..self.visible(rows.start) as u32));
             rows.start += 1;
         }
         if !rows.is_empty() {
@@ -120,27 +126,31 @@ fn sum_of_heads(dots: &[Line], weights: &[f32]) -> Line {
 
 impl Best {
     fn new(count: usize) -> Self {
-        Self { count, ranks: Vec::with_capacity(2 * count + BLOCK), floor: 0, spoilt: false }
+        Self { count, sort_keys: Vec::with_capacity(2 * count + BLOCK), floor: 0, has_nan: false }
     }
 
     #[inline(always)]
     fn offer(&mut self, first_entry: usize, scores: &[f32]) {
-        let ranks = scores.iter().zip(first_entry..).map(|(&score, entry)| rank(score, entry));
-        self.spoilt |= scores.iter().fold(false, |spoilt, score| spoilt | score.is_nan());
+        let sort_keys =
+            scores.iter().zip(first_entry..).map(|(&score, entry)| sort_key(score, entry));
+        self.has_nan |= scores.iter().fold(false, |has_nan, score| has_nan | score.is_nan());
         // Late in a long sequence most blocks have nothing to offer, and this test vectorises.
-        if ranks.clone().fold(false, |any, rank| any | (rank > self.floor)) {
-            self.ranks.extend(ranks.filter(|&rank| rank > self.floor));
+        if sort_keys.clone().fold(false, |any, sort_key| any | (sort_key > self.floor)) {
+            self.sort_keys.extend(sort_keys.filter(|&sort_key| sort_key > self.floor));
         }
-        if self.ranks.len() >= 2 * self.count {
-            self.floor = keep_highest(&mut self.ranks, self.count)[self.count - 1];
-            self.ranks.truncate(self.count);
+        if self.sort_keys.len() >= 2 * self.count {
+            self.floor = keep_highest(&mut self.sort_keys, self.count)[self.count - 1];
+            self.sort_keys.truncate(self.count);
         }
     }
 
     fn store(mut self, list: &mut [u32]) {
-        if self.spoilt {
-            return picks::spoil(list);
+        if self.has_nan {
+            return topk::mark_nan(list);
         }
-        picks::fill(list, keep_highest(&mut self.ranks, self.count).iter().copied().map(index_of));
+        topk::fill(
+            list,
+            keep_highest(&mut self.sort_keys, self.count).iter().copied().map(index_of),
+        );
     }
 }

@@ -4,13 +4,13 @@
 #include "common.cuh"
 
 // Orders as `score` does, and then by the lower `index`.
-DEVICE u64 rank_of(float score, u32 index) {
+DEVICE u64 sort_key_of(float score, u32 index) {
   // Adding zero makes the two zeros one.
   const u32 bits = __float_as_uint(score + 0.0F);
   return u64(bits >> 31 == 1 ? ~bits : bits | 1U << 31) << 32 | ~index;
 }
 
-DEVICE u32 index_of(u64 rank) { return ~u32(rank); }
+DEVICE u32 index_of(u64 sort_key) { return ~u32(sort_key); }
 
 struct Histogram {
   // Shared memory has no native 64-bit addition.
@@ -24,9 +24,9 @@ struct Histogram {
 
   DEVICE u64 mass(u32 bin) const { return u64(high[bin]) << 32 | low[bin]; }
 
-  DEVICE void add(u32 bin, u64 rank, u32 measure) {
+  DEVICE void add(u32 bin, u64 sort_key, u32 measure) {
     if (atomicAdd(&low[bin], measure) + measure < measure) atomicAdd(&high[bin], 1U);
-    if (atomicAdd(&members[bin], 1U) == 0) member[bin] = rank;
+    if (atomicAdd(&members[bin], 1U) == 0) member[bin] = sort_key;
   }
 
   // The work of one warp: finds the highest bin at which the mass from the top exceeds `target`.
@@ -47,8 +47,8 @@ struct Histogram {
 // Walks the items from the highest rank down, and gives the rank at which their measures first
 // exceed `target`. If they never do it gives 0, whose index is NOWHERE. It is the work of a whole
 // block, a byte of rank at a time.
-template <class Rank, class Measure>
-DEVICE u64 rank_to_pass(u32 count, Rank rank, Measure measure, u64 target) {
+template <class SortKey, class Measure>
+DEVICE u64 sort_key_at_mass(u32 count, SortKey sort_key, Measure measure, u64 target) {
   __shared__ Histogram bins;
   u64 prefix = 0;
   for (u32 shift = 56;; shift -= 8) {
@@ -57,7 +57,7 @@ DEVICE u64 rank_to_pass(u32 count, Rank rank, Measure measure, u64 target) {
     if (threadIdx.x == 0) bins.found = NOWHERE;
     __syncthreads();
     EACH_ITEM(item, count) {
-      const u64 own = rank(item);
+      const u64 own = sort_key(item);
       const u32 weight = own >> shift >> 8 == prefix ? measure(item) : 0;
       if (weight > 0) bins.add(u32(own >> shift) & 0xFF, own, weight);
     }
@@ -72,8 +72,8 @@ DEVICE u64 rank_to_pass(u32 count, Rank rank, Measure measure, u64 target) {
 }
 
 // The rank of the last of the best `wanted`, which must be from 1 to `count`.
-template <class Rank>
-DEVICE u64 rank_of_last(u32 count, Rank rank, u32 wanted) {
-  return rank_to_pass(
-      count, rank, [](u32) { return 1U; }, wanted - 1);
+template <class SortKey>
+DEVICE u64 kth_sort_key(u32 count, SortKey sort_key, u32 wanted) {
+  return sort_key_at_mass(
+      count, sort_key, [](u32) { return 1U; }, wanted - 1);
 }

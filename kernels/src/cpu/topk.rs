@@ -3,15 +3,15 @@ use memmap2::MmapMut;
 use crate::{BackendError, memory::anonymous};
 
 /// The length of a list that was chosen from scores with a NaN among them.
-const SPOILT: u32 = u32::MAX;
+const HAS_NAN: u32 = u32::MAX;
 
 /// A list of ids for each token. Each is stored as its length, and then room for `width` ids.
-pub struct Picks {
+pub struct TopkIndices {
     memory: MmapMut,
     width: usize,
 }
 
-impl Picks {
+impl TopkIndices {
     pub(super) fn new(capacity: usize, width: usize) -> Result<Self, BackendError> {
         let bytes = capacity.saturating_mul(width + 1).saturating_mul(size_of::<u32>());
         Ok(Self { memory: anonymous(bytes)?, width })
@@ -35,7 +35,7 @@ impl Picks {
     #[inline(always)]
     pub(super) fn list(&self, token: usize) -> Option<&[u32]> {
         let list: &[u32] = &bytemuck::cast_slice(&self.memory)[token * (self.width + 1)..];
-        (list[0] != SPOILT).then(|| &list[1..][..list[0] as usize])
+        (list[0] != HAS_NAN).then(|| &list[1..][..list[0] as usize])
     }
 
     /// The first `count` lists as they are stored, each to be given to [`fill`] or [`spoil`].
@@ -53,6 +53,6 @@ pub fn fill(list: &mut [u32], ids: impl ExactSizeIterator<Item = u32>) -> &[u32]
     list
 }
 
-pub fn spoil(list: &mut [u32]) {
-    list[0] = SPOILT;
+pub fn mark_nan(list: &mut [u32]) {
+    list[0] = HAS_NAN;
 }
