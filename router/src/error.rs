@@ -79,17 +79,6 @@ impl ApiError {
         Self::Field { field: clipped(field), problem: clipped(problem) }
     }
 
-    /// Gives a field the name that it has in the API from which its request was translated.
-    pub fn renamed(mut self, names: &[(&str, &'static str)]) -> Self {
-        let new = |old: &str| names.iter().find(|(name, _)| *name == old).map(|(_, new)| *new);
-        match &mut self {
-            Self::Field { field, .. } => *field = new(field).unwrap_or(field).into(),
-            Self::TooLong { field, .. } => *field = new(field).unwrap_or(field),
-            _ => {}
-        }
-        self
-    }
-
     /// The HTTP status, and OpenAI's `type` and `code`.
     pub fn kind(&self) -> (StatusCode, &'static str, &'static str) {
         const INVALID: &str = "invalid_request_error";

@@ -145,31 +145,14 @@ pub fn fields<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, ApiError> {
         .map_err(|error| ApiError::field(error.path(), format!("is wrong: {}", error.inner())))
 }
 
-/// Begins a chat request with the fields that another API spells the same: the usual, and `more`.
-pub fn shared_fields(body: &Value, more: &[&str]) -> Value {
-    let usual = [
-        "stream",
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "seed",
-        "cache_salt",
-        "chat_template_kwargs",
-    ];
-    usual.iter().chain(more).map(|&name| (name, body[name].clone())).collect()
-}
-
-/// A chat request's tool, with the description and strictness of another API's `tool`.
-pub fn function_tool(name: &Value, tool: &Value, parameters: &Value) -> Value {
-    let fields = [
-        ("name", name),
-        ("description", &tool["description"]),
-        ("parameters", parameters),
-        ("strict", &tool["strict"]),
-    ];
-    let given = fields.into_iter().filter(|(_, value)| !value.is_null());
-    serde_json::json!({"type": "function", "function": given.map(|(key, value)| (key, value.clone())).collect::<Value>()})
+/// The first of these fields that is not null, with its name. Dots in a name lead into objects.
+pub fn first_given<'a>(
+    body: &'a Value,
+    names: &[&'static str],
+) -> Option<(&'static str, &'a Value)> {
+    let lookup =
+        |&name: &&'static str| (name, name.split('.').fold(body, |value, key| &value[key]));
+    names.iter().map(lookup).find(|(_, value)| !value.is_null())
 }
 
 pub fn parse(mut body: Vec<u8>) -> Result<Value, ApiError> {

@@ -41,7 +41,8 @@ pub async fn complete(mut request: Admitted) -> Result<Response, ApiError> {
 }
 
 fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
-    let (options, limits) = (Options::read(body)?, router.cluster.limits()?);
+    let options = Options::read_openai(body)?;
+    let limits = router.cluster.limits()?;
     let Request { logprobs, add_special_tokens, best_of, n } = fields(body)?;
     if best_of.is_some_and(|best_of| best_of > n.unwrap_or(1)) {
         return Err(ApiError::field("best_of", "is supported only if it equals `n`"));
@@ -54,9 +55,11 @@ fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
     };
     at_most("prompt", prompts.len(), MOST_CHOICES)?;
     let encode = |prompt| encode(router, limits, prompt, add_special_tokens != Some(false));
-    let format = super::conversation::answer_format(&body["response_format"])?;
+    let format = super::conversation::response_format(body)?;
     let grammar = format.as_ref().map(AnswerFormat::grammar).transpose()?;
-    grammar.iter().try_for_each(|(_, field)| router.model.require_tokenizer(field))?;
+    if let Some((_, field)) = grammar {
+        router.model.require_tokenizer(field)?;
+    }
     let asked = Asked {
         grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after: None }, field)),
         expected: Expectations::default(),

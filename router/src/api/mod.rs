@@ -12,9 +12,11 @@ mod envelope;
 mod exposition;
 mod options;
 mod page;
+mod prompt;
 mod respond;
 mod responses;
 mod status;
+mod thinking;
 mod tokens;
 
 use std::sync::Arc;

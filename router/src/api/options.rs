@@ -1,4 +1,4 @@
-//! The fields that chat completions and plain completions share, and their limits.
+//! How a request wants its reply sampled, ended and sent, and the limits on that.
 
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive};
 
@@ -6,7 +6,10 @@ use baton_proto::{Grammar, Sampling};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::choices::Wishes;
+use super::{
+    body::{fields, first_given},
+    choices::Wishes,
+};
 use crate::{
     Router, cluster::Limits, error::ApiError, parse::Expectations, reading::Rules, reply::Job,
     text::Stops,
@@ -36,27 +39,36 @@ const UNSUPPORTED: [&str; 14] = [
     "use_beam_search",
 ];
 
-#[derive(Deserialize)]
 pub struct Options {
-    max_tokens: Option<i64>,
-    max_completion_tokens: Option<i64>,
-    n: Option<i64>,
+    max_tokens: Option<usize>,
+    stop_strings: Vec<String>,
+    common: CommonFields,
+    openai: OpenAiFields,
+}
+
+/// The fields that every API spells alike.
+#[derive(Deserialize)]
+struct CommonFields {
+    stream: Option<bool>,
     seed: Option<serde_json::Number>,
     temperature: Option<f64>,
     top_p: Option<f64>,
     top_k: Option<i64>,
     min_p: Option<f64>,
+}
+
+/// The fields that only chat completions and plain completions have.
+#[derive(Default, Deserialize)]
+struct OpenAiFields {
+    n: Option<i64>,
     presence_penalty: Option<f64>,
     frequency_penalty: Option<f64>,
     repetition_penalty: Option<f64>,
     logit_bias: Option<BTreeMap<String, f64>>,
-    #[serde(default)]
-    stop: Value,
     stop_token_ids: Option<Vec<i64>>,
     ignore_eos: Option<bool>,
     include_stop_str_in_output: Option<bool>,
     skip_special_tokens: Option<bool>,
-    stream: Option<bool>,
     stream_options: Option<StreamOptions>,
     return_token_ids: Option<bool>,
     return_tokens_as_token_ids: Option<bool>,
@@ -81,20 +93,37 @@ pub struct Asked {
 }
 
 impl Options {
-    pub fn read(body: &Value) -> Result<Self, ApiError> {
-        match UNSUPPORTED.into_iter().find(|field| is_set(&body[field])) {
-            Some(field) => Err(ApiError::field(field, "is not supported")),
-            None => super::body::fields(body),
+    /// The options of chat completions and plain completions.
+    pub fn read_openai(body: &Value) -> Result<Self, ApiError> {
+        if let Some(field) = UNSUPPORTED.into_iter().find(|field| is_set(&body[field])) {
+            return Err(ApiError::field(field, "is not supported"));
         }
+        let options = Self::read(body, &["max_completion_tokens", "max_tokens"], &["stop"])?;
+        Ok(Self { openai: fields(body)?, ..options })
+    }
+
+    /// The options that every API has, given its names for the two that each spells its own way.
+    pub fn read(
+        body: &Value,
+        max_tokens_fields: &[&'static str],
+        stop_fields: &[&'static str],
+    ) -> Result<Self, ApiError> {
+        let stop_strings = first_given(body, stop_fields).map(stop_strings).transpose()?;
+        Ok(Self {
+            max_tokens: first_given(body, max_tokens_fields).map(max_tokens).transpose()?,
+            stop_strings: stop_strings.unwrap_or_default(),
+            common: fields(body)?,
+            openai: OpenAiFields::default(),
+        })
     }
 
     pub fn wishes(&self) -> Wishes {
-        let usage = self.stream_options.as_ref().and_then(|options| options.include_usage);
+        let usage = self.openai.stream_options.as_ref().and_then(|options| options.include_usage);
         Wishes {
-            stream: self.stream == Some(true),
+            stream: self.common.stream == Some(true),
             streamed_usage: usage == Some(true),
-            token_ids: self.return_token_ids == Some(true),
-            tokens_as_ids: self.return_tokens_as_token_ids == Some(true),
+            token_ids: self.openai.return_token_ids == Some(true),
+            tokens_as_ids: self.openai.return_tokens_as_token_ids == Some(true),
         }
     }
 
@@ -104,53 +133,53 @@ impl Options {
         } = asked;
         prompts.iter().try_for_each(|prompt| limits.check_prompt(prompt_field, prompt.len()))?;
         let most_choices = (MOST_CHOICES / prompts.len().max(1)) as i64;
-        let max_tokens = match (self.max_completion_tokens, self.max_tokens) {
-            (Some(tokens), _) => at_least_one("max_completion_tokens", tokens)?,
-            (None, Some(tokens)) => at_least_one("max_tokens", tokens)?,
-            (None, None) => default_max_tokens,
-        };
-        let listed = self.stop_token_ids.as_deref().unwrap_or_default();
+        let listed = self.openai.stop_token_ids.as_deref().unwrap_or_default();
         at_most("stop_token_ids", listed.len(), MOST_LISTED_TOKENS)?;
         let mut stop_tokens = token_ids("stop_token_ids", listed, limits.vocabulary)?;
         // A reply that has completed its grammar can do nothing but end.
-        if self.ignore_eos != Some(true) || grammar.is_some() {
+        if self.openai.ignore_eos != Some(true) || grammar.is_some() {
             stop_tokens.extend(&router.model.end_tokens);
         }
-        let stops = Stops::new(self.stop_strings()?, self.include_stop_str_in_output == Some(true));
+        let stops = Stops::new(
+            self.stop_strings.clone(),
+            self.openai.include_stop_str_in_output == Some(true),
+        );
         Ok(Job {
             prompts,
-            choices_per_prompt: within("n", self.n.unwrap_or(1), 1..=most_choices)? as usize,
-            max_tokens,
+            choices_per_prompt: within("n", self.openai.n.unwrap_or(1), 1..=most_choices)? as usize,
+            max_tokens: self.max_tokens.unwrap_or(default_max_tokens),
             context: limits.context,
             sampling: Sampling { logprobs, ..self.sampling(router, limits)? },
             stop_tokens,
             grammar,
             rules: Rules { expected: asked.expected, stops, most_calls: asked.most_calls },
-            skips_special_tokens: self.skip_special_tokens != Some(false),
+            skips_special_tokens: self.openai.skip_special_tokens != Some(false),
             starts_text,
         })
     }
 
     fn sampling(&self, router: &Router, limits: Limits) -> Result<Sampling, ApiError> {
+        let Self { common, openai, .. } = self;
         let model = &router.model.defaults;
         let number = |field, given: Option<f64>, default, range| {
             within(field, given.unwrap_or(default), range).map(|value| value as f32)
         };
-        let repetition_penalty = self.repetition_penalty.or(model.repetition_penalty);
-        let top_k = self.top_k.or(model.top_k).unwrap_or(0);
+        let temperature = common.temperature.or(model.temperature);
+        let repetition_penalty = openai.repetition_penalty.or(model.repetition_penalty);
+        let top_k = common.top_k.or(model.top_k).unwrap_or(0);
         Ok(Sampling {
             seed: self.seed()?,
-            temperature: number(
-                "temperature",
-                self.temperature.or(model.temperature),
-                1.,
-                0.0..=2.,
-            )?,
+            temperature: number("temperature", temperature, 1., 0.0..=2.)?,
             top_k: within("top_k", top_k, -1..=u32::MAX.into())?.max(0) as u32,
-            top_p: number("top_p", self.top_p.or(model.top_p), 1., 0.0..=1.)?,
-            min_p: number("min_p", self.min_p.or(model.min_p), 0., 0.0..=1.)?,
-            presence_penalty: number("presence_penalty", self.presence_penalty, 0., -2.0..=2.)?,
-            frequency_penalty: number("frequency_penalty", self.frequency_penalty, 0., -2.0..=2.)?,
+            top_p: number("top_p", common.top_p.or(model.top_p), 1., 0.0..=1.)?,
+            min_p: number("min_p", common.min_p.or(model.min_p), 0., 0.0..=1.)?,
+            presence_penalty: number("presence_penalty", openai.presence_penalty, 0., -2.0..=2.)?,
+            frequency_penalty: number(
+                "frequency_penalty",
+                openai.frequency_penalty,
+                0.,
+                -2.0..=2.,
+            )?,
             repetition_penalty: number("repetition_penalty", repetition_penalty, 1., 0.01..=100.)?,
             logit_bias: self.logit_bias(limits.vocabulary)?,
             logprobs: None,
@@ -159,14 +188,14 @@ impl Options {
 
     /// The router draws a missing seed, so that any worker can continue the reply.
     fn seed(&self) -> Result<u64, ApiError> {
-        let Some(seed) = &self.seed else { return Ok(rand::random()) };
+        let Some(seed) = &self.common.seed else { return Ok(rand::random()) };
         let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
         seed.ok_or_else(|| ApiError::field("seed", "must be an integer of at most 64 bits"))
     }
 
     fn logit_bias(&self, vocabulary: u32) -> Result<BTreeMap<u32, f32>, ApiError> {
         const FIELD: &str = "logit_bias";
-        let Some(biases) = &self.logit_bias else { return Ok(BTreeMap::new()) };
+        let Some(biases) = &self.openai.logit_bias else { return Ok(BTreeMap::new()) };
         at_most(FIELD, biases.len(), MOST_LISTED_TOKENS)?;
         let entry = |(key, &bias): (&String, &f64)| {
             let id =
@@ -175,21 +204,24 @@ impl Options {
         };
         biases.iter().map(entry).collect()
     }
+}
 
-    fn stop_strings(&self) -> Result<Vec<String>, ApiError> {
-        let strings = match &self.stop {
-            Value::Null => &[],
-            Value::Array(strings) => strings.as_slice(),
-            one => std::slice::from_ref(one),
-        };
-        at_most("stop", strings.len(), MOST_STOPS)?;
-        let string = |value: &Value| {
-            let text = value.as_str().filter(|text| text.len() <= LONGEST_STOP_BYTES);
-            let rule = format!("must be strings of at most {LONGEST_STOP_BYTES} bytes");
-            text.map(String::from).ok_or_else(|| ApiError::field("stop", rule))
-        };
-        strings.iter().filter(|&value| value != "").map(string).collect()
-    }
+fn max_tokens((field, value): (&str, &Value)) -> Result<usize, ApiError> {
+    let tokens = i64::deserialize(value)
+        .map_err(|error| ApiError::field(field, format!("is wrong: {error}")))?;
+    let positive = usize::try_from(tokens).ok().filter(|&tokens| tokens > 0);
+    positive.ok_or_else(|| ApiError::field(field, format!("must be at least 1, and is {tokens}")))
+}
+
+fn stop_strings((field, value): (&str, &Value)) -> Result<Vec<String>, ApiError> {
+    let strings = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    at_most(field, strings.len(), MOST_STOPS)?;
+    let string = |value: &Value| {
+        let text = value.as_str().filter(|text| text.len() <= LONGEST_STOP_BYTES);
+        let rule = format!("must be strings of at most {LONGEST_STOP_BYTES} bytes");
+        text.map(String::from).ok_or_else(|| ApiError::field(field, rule))
+    };
+    strings.iter().filter(|&value| value != "").map(string).collect()
 }
 
 impl Limits {
@@ -256,9 +288,4 @@ fn token_id(field: &str, id: i64, vocabulary: u32) -> Result<u32, ApiError> {
             format!("has token {id}, but the vocabulary has {vocabulary} ids, 0 to {last}");
         ApiError::field(field, problem)
     })
-}
-
-fn at_least_one(field: &str, tokens: i64) -> Result<usize, ApiError> {
-    let positive = usize::try_from(tokens).ok().filter(|&tokens| tokens > 0);
-    positive.ok_or_else(|| ApiError::field(field, format!("must be at least 1, and is {tokens}")))
 }

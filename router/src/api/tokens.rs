@@ -8,7 +8,7 @@ use super::{
     body::{Admitted, fields, salt},
     options::token_ids,
 };
-use crate::{Router, cluster::Limits, error::ApiError};
+use crate::{Router, chat::Conversation, cluster::Limits, error::ApiError};
 
 /// Clients tokenize a text to learn by how much it is too long, so this many contexts may be.
 const CONTEXTS_TOKENIZED: usize = 4;
@@ -34,7 +34,7 @@ pub async fn tokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
             None if body["messages"].is_null() => {
                 Err(ApiError::field("prompt", "or `messages` must be given"))
             }
-            None => of_chat(router, body),
+            None => of_chat(router, &super::chat::conversation(router, body)?, salt(body)),
         }?;
         let context = router.cluster.limits()?.context;
         Ok(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens}))
@@ -42,11 +42,11 @@ pub async fn tokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
     reply.await.map(Json)
 }
 
-/// Exactly what the model would be given for a chat request.
-pub fn of_chat(router: &Router, body: &Value) -> Result<Vec<u32>, ApiError> {
+/// Exactly what the model would be given for a conversation.
+pub fn of_chat(router: &Router, chat: &Conversation, salt: &str) -> Result<Vec<u32>, ApiError> {
     let vocabulary = &router.model.vocabulary;
-    let text = router.model.format.prompt(&super::conversation::read(router, body)?, vocabulary)?;
-    encode(router, "messages", &text, |text| vocabulary.encode_prompt(text, salt(body)))
+    let text = router.model.format.prompt(chat, vocabulary)?;
+    encode(router, chat.messages_field, &text, |text| vocabulary.encode_prompt(text, salt))
 }
 
 fn encode(

@@ -25,15 +25,15 @@ struct Rules<'a> {
 impl AnswerFormat {
     /// The grammar of a reply that is only this answer, and the field to blame for it.
     pub fn grammar(&self) -> Result<(String, &'static str), ApiError> {
-        Ok((format!("start: {}", self.rule()?), "response_format"))
+        Ok((format!("start: {}", self.rule()?), self.field))
     }
 
     fn rule(&self) -> Result<String, ApiError> {
-        match self {
-            Self::AnyObject => Ok(embedded(json!({"type": "object"}), true)),
-            Self::Schema { schema, strict } => check_enforceable("response_format", schema)
-                .map(|()| embedded(schema.clone(), *strict)),
-        }
+        let Some(schema) = &self.schema else {
+            return Ok(embedded(json!({"type": "object"}), self.strict));
+        };
+        check_enforceable(self.field, schema)?;
+        Ok(embedded(schema.clone(), self.strict))
     }
 }
 

@@ -39,7 +39,10 @@ pub fn prompt(
             if moved.count() > 0 { template.render(&variables) } else { Err(refusal) }
         })
         .map_err(|error| {
-            ApiError::field("messages", format!("is refused by the model's chat template: {error}"))
+            ApiError::field(
+                chat.messages_field,
+                format!("is refused by the model's chat template: {error}"),
+            )
         })?;
 
     check_nothing_is_dropped(chat, template)?;
@@ -50,7 +53,7 @@ pub fn prompt(
         let shown = [content.as_str(), content.trim()].into_iter();
         let end = shown.filter_map(|shown| Some(text.rfind(shown)? + shown.len())).next();
         let problem = "cannot be continued: the chat template changes the last message";
-        text.truncate(end.ok_or_else(|| ApiError::field("messages", problem))?);
+        text.truncate(end.ok_or_else(|| ApiError::field(chat.messages_field, problem))?);
     }
     Ok(text)
 }
@@ -64,7 +67,7 @@ fn check_nothing_is_dropped(chat: &Conversation, template: &Template) -> Result<
         ))
     } else if chat.messages.iter().any(has_calls) && !template.mentions("tool_calls") {
         Err(ApiError::field(
-            "messages",
+            chat.messages_field,
             "has tool calls, for which the model's chat template has no place",
         ))
     } else {

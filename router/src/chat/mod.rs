@@ -19,6 +19,8 @@ pub const GLM_TEMPLATE: &str = include_str!("glm.jinja");
 
 pub struct Conversation {
     pub messages: Vec<Message>,
+    /// The request's field that the messages came from, for errors to name.
+    pub messages_field: &'static str,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
     pub one_call: bool,
@@ -59,9 +61,14 @@ pub enum ToolChoice {
     Named(String),
 }
 
-pub enum AnswerFormat {
-    AnyObject,
-    Schema { schema: Value, strict: bool },
+/// The JSON that the reply's content must be.
+pub struct AnswerFormat {
+    /// The request's field that asked for it, for errors to name.
+    pub field: &'static str,
+    /// Without a schema, any object will do.
+    pub schema: Option<Value>,
+    /// Whether a keyword that cannot be enforced is an error.
+    pub strict: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -114,9 +121,10 @@ impl Format {
         match self {
             Self::V4(revision) => Ok(v4::prompt(chat, *revision, vocabulary)),
             Self::Jinja { template, .. } => jinja::prompt(chat, template, vocabulary),
-            Self::None => {
-                Err(ApiError::field("messages", "cannot be used: the model has no chat template"))
-            }
+            Self::None => Err(ApiError::field(
+                chat.messages_field,
+                "cannot be used: the model has no chat template",
+            )),
         }
     }
 }

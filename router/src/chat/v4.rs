@@ -88,7 +88,7 @@ fn instructions(chat: &Conversation, quote: impl Fn(&str) -> String) -> String {
         text +=
             &format!("\n\n{before_tools}{}{after_tools}", quote(&Vec::from_iter(tools).join("\n")));
     }
-    if let Some(AnswerFormat::Schema { schema, .. }) = &chat.answer {
+    if let Some(AnswerFormat { schema: Some(schema), .. }) = &chat.answer {
         text += &format!("\n\n{before_schema}{}", quote(&Style::default().dumps(schema)));
     }
     text

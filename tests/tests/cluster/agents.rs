@@ -253,6 +253,43 @@ fn requests_that_cannot_be_served_are_refused_in_their_own_apis_words() {
 }
 
 #[test]
+fn an_error_names_the_field_as_the_request_spelt_it() {
+    let cluster = Cluster::up(&fixture(AGENT), "--prefill 0");
+    let unenforceable = json!({"type": "json_schema", "schema": {"type": "tree"}});
+    let hosted = json!({"type": "web_search"});
+    let nameless = json!({"type": "function", "input_schema": {}});
+    let namespace = json!({"type": "namespace", "name": "a b", "tools": [hosted, nameless]});
+    let of_messages = [
+        (json!({"max_tokens": 0}), "max_tokens"),
+        (json!({"stop_sequences": [1]}), "stop_sequences"),
+        (json!({"output_config": {"effort": "some"}}), "output_config.effort"),
+        (json!({"output_config": {"format": unenforceable}}), "output_config.format"),
+        (json!({"output_format": {"type": "yaml"}}), "output_format"),
+        (json!({"tools": [hosted, nameless]}), "tools[1]"),
+        (json!({"tool_choice": {"type": "any"}}), "tool_choice"),
+    ];
+    let of_responses = [
+        (json!({"input": []}), "input"),
+        (json!({"max_output_tokens": "many"}), "max_output_tokens"),
+        (json!({"reasoning": {"effort": "some"}}), "reasoning.effort"),
+        (json!({"text": {"format": unenforceable}}), "text.format"),
+        (json!({"tools": [hosted, namespace]}), "tools[1].tools[1]"),
+    ];
+    for (path, history, cases) in [
+        ("/v1/messages", "messages", &of_messages[..]),
+        ("/v1/responses", "input", &of_responses[..]),
+    ] {
+        for (changes, field) in cases {
+            let mut request = json!({history: [{"role": "user", "content": "hi"}]});
+            request.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+            let (status, reply) = cluster.try_post(path, &request);
+            let message = reply["error"]["message"].as_str().unwrap_or_default();
+            assert!(status == 400 && message.starts_with(&format!("`{field}` ")), "{reply}");
+        }
+    }
+}
+
+#[test]
 fn keep_alives_flow_while_a_stream_has_no_token() {
     let cluster = Cluster::up(&fixture(AGENT), "--max-running 1");
     let _ahead = cluster.stream("/v1/completions", &Output::request(&prompt(0, 9), 60_000, None));

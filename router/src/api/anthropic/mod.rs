@@ -7,30 +7,30 @@ use axum::{Json, http::StatusCode, response::Response};
 use serde_json::{Value, json};
 
 use super::{
-    body::Admitted,
+    body::{Admitted, salt},
+    options::Options,
+    prompt,
     respond::{Heading, respond},
+    tokens,
 };
 use crate::error::ApiError;
 
-/// What this API calls the fields that it is translated to.
-const FIELDS: &[(&str, &str)] = &[
-    ("stop", "stop_sequences"),
-    ("response_format", "output_config.format"),
-    ("reasoning_effort", "output_config.effort"),
-];
-
 pub async fn create(mut request: Admitted) -> Result<Response, ApiError> {
-    let prepared = request
-        .prepare(|router, body| super::chat::prepare(router, &request::to_chat(router, body)?));
-    let (job, wishes) = prepared.await.map_err(|error| error.renamed(FIELDS))?;
+    let prepared = request.prepare(|router, body| {
+        let chat = request::conversation(router, body)?;
+        let options = Options::read(body, &["max_tokens"], &["stop_sequences"])?;
+        Ok((prompt::job(router, chat, &options, salt(body), None)?, options.wishes()))
+    });
+    let (job, wishes) = prepared.await?;
     let writer = reply::Writer::new(Heading::new(&request, &job));
-    respond(request, &job, wishes.stream, writer).await.map_err(|error| error.renamed(FIELDS))
+    respond(request, &job, wishes.stream, writer).await
 }
 
 pub async fn count_tokens(mut request: Admitted) -> Result<Json<Value>, ApiError> {
-    let tokens = request
-        .prepare(|router, body| super::tokens::of_chat(router, &request::to_chat(router, body)?));
-    Ok(Json(json!({"input_tokens": tokens.await.map_err(|error| error.renamed(FIELDS))?.len()})))
+    let tokens = request.prepare(|router, body| {
+        tokens::of_chat(router, &request::conversation(router, body)?, salt(body))
+    });
+    Ok(Json(json!({"input_tokens": tokens.await?.len()})))
 }
 
 pub fn error_body(error: &ApiError) -> Value {

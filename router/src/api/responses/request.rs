@@ -1,4 +1,4 @@
-//! From a responses request to a chat request.
+//! Reads a responses request.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -10,122 +10,154 @@ use super::{
 use crate::{
     Router,
     api::{
-        body::{fields, shared_fields},
-        conversation::text_of,
+        body::fields,
+        conversation::{self, text_of},
         options::is_set,
+        thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
+    chat::{Call, Conversation, Message, PromptEnding},
     error::ApiError,
 };
 
 const STATEFUL: [&str; 4] = ["previous_response_id", "conversation", "prompt", "background"];
+const MESSAGES: &str = "input";
+const THINKING: ThinkingFields =
+    ThinkingFields { switches: &[], efforts: &[TEMPLATE_EFFORT, "reasoning.effort"] };
 
 #[derive(Deserialize)]
 struct Request {
     instructions: Option<String>,
     tools: Option<Vec<Value>>,
+    parallel_tool_calls: Option<bool>,
 }
 
-/// Chat messages. One of the assistant's is made of several items.
-struct Turns<'a> {
-    done: Vec<Value>,
+/// Gathers input items into messages. The assistant's reasoning, text and calls are an item each.
+struct History<'a> {
+    messages: Vec<Message>,
+    /// The assistant's message that further items may still add to.
+    open: Option<AssistantItems>,
     separator: &'a str,
 }
 
-pub fn to_chat(router: &Router, body: &Value) -> Result<(Value, Routes), ApiError> {
-    if let Some(field) = STATEFUL.into_iter().find(|field| is_set(&body[field])) {
-        return Err(ApiError::field(
-            field,
-            "is not supported: Baton stores nothing, so send the whole `input`",
-        ));
-    }
-    let Request { instructions, tools } = fields(body)?;
-    let done = Vec::from_iter(instructions.map(|text| json!({"role": "system", "content": text})));
-    let mut turns = Turns { done, separator: router.model.format.part_separator() };
-    match &body["input"] {
-        Value::String(text) => turns.done.push(json!({"role": "user", "content": text})),
-        Value::Array(items) => {
-            items
-                .iter()
-                .enumerate()
-                .try_for_each(|(at, item)| turns.add(item, &format!("input[{at}]")))?;
-        }
-        _ => return Err(ApiError::field("input", "must be a string or a list of items")),
-    }
+#[derive(Default)]
+struct AssistantItems {
+    reasoning: String,
+    content: Option<String>,
+    calls: Vec<Call>,
+}
 
-    let ((tools, routes), choice, format) =
-        (tools::flatten(&tools.unwrap_or_default()), &body["tool_choice"], &body["text"]["format"]);
-    let mut chat = shared_fields(body, &["parallel_tool_calls", "reasoning", "tool_choice"]);
-    chat["messages"] = turns.done.into();
-    chat["tools"] = tools.into();
-    chat["max_tokens"] = body["max_output_tokens"].clone();
-    if let Some(name) = choice["name"].as_str() {
-        chat["tool_choice"] =
-            json!({"function": {"name": flat_name(choice["namespace"].as_str(), name)}});
+pub fn conversation(router: &Router, body: &Value) -> Result<(Conversation, Routes), ApiError> {
+    if let Some(field) = STATEFUL.into_iter().find(|field| is_set(&body[field])) {
+        let problem = "is not supported: Baton stores nothing, so send the whole `input`";
+        return Err(ApiError::field(field, problem));
     }
-    if !format.is_null() {
-        chat["response_format"] = json!({"type": format["type"], "json_schema": format});
-    }
+    let request: Request = fields(body)?;
+    let separator = router.model.format.part_separator();
+    let messages = messages(request.instructions, &body[MESSAGES], separator)?;
+    let (tools, routes) = tools::flatten(&request.tools.unwrap_or_default())?;
+
+    let choice = &body["tool_choice"];
+    let tool_choice = match choice["name"].as_str() {
+        Some(name) => {
+            conversation::named_tool(&flat_name(choice["namespace"].as_str(), name), &tools)?
+        }
+        None => conversation::tool_choice(choice, &tools)?,
+    };
+    let format = &body["text"]["format"];
+    let chat = Conversation {
+        one_call: request.parallel_tool_calls == Some(false),
+        answer: conversation::answer_format("text.format", format, format)?,
+        variables: conversation::template_variables(body)?,
+        effort: THINKING.read(router, body)?,
+        ending: PromptEnding::NewTurn,
+        messages_field: MESSAGES,
+        messages,
+        tools,
+        tool_choice,
+    };
     Ok((chat, routes))
 }
 
-impl Turns<'_> {
+fn messages(
+    instructions: Option<String>,
+    input: &Value,
+    separator: &str,
+) -> Result<Vec<Message>, ApiError> {
+    let messages = Vec::from_iter(instructions.map(Message::System));
+    let mut history = History { messages, open: None, separator };
+    match input {
+        Value::String(text) => history.push(Message::User(text.clone())),
+        Value::Array(items) => {
+            for (at, item) in items.iter().enumerate() {
+                history.add(item, &format!("{MESSAGES}[{at}]"))?;
+            }
+        }
+        _ => return Err(ApiError::field(MESSAGES, "must be a string or a list of items")),
+    }
+    history.close_assistant();
+    conversation::check_message_count(MESSAGES, history.messages.len())?;
+    Ok(history.messages)
+}
+
+impl History<'_> {
     fn add(&mut self, item: &Value, field: &str) -> Result<(), ApiError> {
         let separator = self.separator;
         let text = |name: &str| text_of(&item[name], &format!("{field}.{name}"), separator);
+        let call_id = item["call_id"].as_str();
         match (item["type"].as_str().unwrap_or("message"), item["role"].as_str()) {
-            ("message", Some("assistant")) => {
-                self.assistant(&["content"])["content"] = text("content")?.into()
+            ("message", Some("user")) => self.push(Message::User(text("content")?)),
+            ("message", Some("system" | "developer")) => {
+                self.push(Message::System(text("content")?));
             }
-            ("message", Some(role @ ("user" | "system" | "developer"))) => {
-                self.done.push(json!({"role": role, "content": text("content")?}));
+            ("message", Some("assistant")) => {
+                if self.open.as_ref().is_some_and(|open| open.content.is_some()) {
+                    self.close_assistant();
+                }
+                self.assistant().content = Some(text("content")?);
             }
             ("message", _) => {
-                return Err(ApiError::field(
-                    format!("{field}.role"),
-                    "must be user, assistant, system or developer",
-                ));
+                let rule = "must be user, assistant, system or developer";
+                return Err(ApiError::field(format!("{field}.role"), rule));
             }
             ("reasoning", _) => {
-                self.assistant(&["reasoning", "content", "tool_calls"])["reasoning"] =
-                    reasoning(item).into();
+                self.close_assistant();
+                self.assistant().reasoning = reasoning(item);
             }
             (kind @ ("function_call" | "custom_tool_call"), _) => {
                 let name = flat_name(item["namespace"].as_str(), &text("name")?);
-                let arguments = if kind == "function_call" {
-                    item["arguments"].clone()
-                } else {
-                    json!({INPUT: item["input"]})
+                let arguments = match kind {
+                    "function_call" => item["arguments"].clone(),
+                    _ => json!({INPUT: item["input"]}),
                 };
-                let call = json!({"id": item["call_id"].as_str(), "function": {"name": name, "arguments": arguments}});
-                match &mut self.assistant(&[])["tool_calls"] {
-                    Value::Array(calls) => calls.push(call),
-                    none => *none = json!([call]),
-                }
+                self.assistant().calls.push(conversation::call(call_id, name, arguments));
             }
             ("function_call_output" | "custom_tool_call_output", _) => {
-                self.done.push(json!({"role": "tool", "tool_call_id": item["call_id"].as_str(), "content": text("output")?}));
+                let call_id = call_id.unwrap_or_default().into();
+                self.push(Message::Tool { call_id, content: text("output")? });
             }
             ("web_search_call", _) => {}
             (other, _) => {
-                return Err(ApiError::field(
-                    field,
-                    format!("has type {other:?}, which is not supported"),
-                ));
+                let problem = format!("has type {other:?}, which is not supported");
+                return Err(ApiError::field(field, problem));
             }
         }
         Ok(())
     }
 
-    /// The assistant's present message, or a new one if that already has any of these fields.
-    fn assistant(&mut self, unless_it_has: &[&str]) -> &mut Value {
-        let fits = |last: &Value| {
-            last["role"] == "assistant" && unless_it_has.iter().all(|name| last[name].is_null())
-        };
-        if !self.done.last().is_some_and(fits) {
-            self.done.push(json!({"role": "assistant"}));
+    fn push(&mut self, message: Message) {
+        self.close_assistant();
+        self.messages.push(message);
+    }
+
+    fn assistant(&mut self) -> &mut AssistantItems {
+        self.open.get_or_insert_default()
+    }
+
+    fn close_assistant(&mut self) {
+        if let Some(AssistantItems { reasoning, content, calls }) = self.open.take() {
+            let content = content.unwrap_or_default();
+            self.messages.push(Message::Assistant { reasoning, content, calls });
         }
-        let last = self.done.len() - 1;
-        &mut self.done[last]
     }
 }
 

@@ -4,7 +4,14 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::api::body::function_tool;
+use crate::{
+    api::{
+        conversation::{MOST_TOOLS, flat_tool},
+        options::at_most,
+    },
+    chat::Tool,
+    error::ApiError,
+};
 
 /// The one parameter of a custom tool, whose input is free text.
 pub const INPUT: &str = "input";
@@ -19,26 +26,48 @@ pub struct Route {
 /// By the names that the model is given.
 pub type Routes = HashMap<String, Route>;
 
+/// A tool's definition, and where in the request it stands.
+struct Listed<'a> {
+    field: String,
+    namespace: Option<&'a str>,
+    definition: &'a Value,
+}
+
 /// Tools that OpenAI would host, such as web search, are left out.
-pub fn flatten(tools: &[Value]) -> (Vec<Value>, Routes) {
-    let (mut functions, mut routes) = (Vec::new(), Routes::new());
-    let members = tools.iter().flat_map(|tool| match tool["tools"].as_array() {
-        Some(members) if tool["type"] == "namespace" => {
-            members.iter().map(|member| (tool["name"].as_str(), member)).collect()
-        }
-        _ => vec![(None, tool)],
-    });
-    for (namespace, tool) in
-        members.filter(|(_, tool)| tool["type"] == "function" || tool["type"] == "custom")
-    {
-        let (name, is_custom) =
-            (tool["name"].as_str().unwrap_or_default(), tool["type"] == "custom");
-        let parameters = if is_custom { &free_text(&tool["format"]) } else { &tool["parameters"] };
-        functions.push(function_tool(&flat_name(namespace, name).into(), tool, parameters));
+pub fn flatten(entries: &[Value]) -> Result<(Vec<Tool>, Routes), ApiError> {
+    let mut listed = Vec::from_iter(entries.iter().enumerate().flat_map(unnest));
+    listed.retain(|tool| matches!(tool.definition["type"].as_str(), Some("function" | "custom")));
+    at_most("tools", listed.len(), MOST_TOOLS)?;
+
+    let mut tools = Vec::new();
+    let mut routes = Routes::new();
+    for Listed { field, namespace, definition } in listed {
+        let name = definition["name"].as_str().unwrap_or_default();
+        let is_custom = definition["type"] == "custom";
+        let parameters =
+            if is_custom { &free_text(&definition["format"]) } else { &definition["parameters"] };
+        let tool = flat_tool(&field, &flat_name(namespace, name).into(), parameters, definition)?;
         let route = Route { name: name.into(), namespace: namespace.map(String::from), is_custom };
-        routes.insert(flat_name(namespace, name), route);
+        routes.insert(tool.name.clone(), route);
+        tools.push(tool);
     }
-    (functions, routes)
+    Ok((tools, routes))
+}
+
+/// The tools of a namespace, or else the entry itself.
+fn unnest((at, entry): (usize, &Value)) -> Vec<Listed<'_>> {
+    match entry["tools"].as_array() {
+        Some(nested) if entry["type"] == "namespace" => {
+            let namespace = entry["name"].as_str();
+            let listed = |(inner, definition)| Listed {
+                field: format!("tools[{at}].tools[{inner}]"),
+                namespace,
+                definition,
+            };
+            nested.iter().enumerate().map(listed).collect()
+        }
+        _ => vec![Listed { field: format!("tools[{at}]"), namespace: None, definition: entry }],
+    }
 }
 
 pub fn flat_name(namespace: Option<&str>, name: &str) -> String {

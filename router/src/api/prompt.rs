@@ -1,0 +1,51 @@
+//! Turns a conversation, from whichever API, into the job that answers it.
+
+use baton_proto::Grammar;
+
+use super::options::{Asked, Options};
+use crate::{
+    Router,
+    chat::{Conversation, ToolChoice},
+    error::ApiError,
+    parse::{Expectations, THINK_CLOSE, THINK_OPEN},
+    reply::Job,
+};
+
+pub fn job(
+    router: &Router,
+    chat: Conversation,
+    options: &Options,
+    cache_salt: &str,
+    logprobs: Option<u32>,
+) -> Result<Job, ApiError> {
+    let limits = router.cluster.limits()?;
+    let format = &router.model.format;
+    let vocabulary = &router.model.vocabulary;
+    let text = format.prompt(&chat, vocabulary)?;
+    let encode = |text: &str| vocabulary.encode_prompt(text, cache_salt);
+    let prompt = limits.encode(router, chat.messages_field, &text, encode)?;
+
+    let starts_in_reasoning = text.trim_end().ends_with(THINK_OPEN);
+    let starts_after = starts_in_reasoning.then(|| THINK_CLOSE.into());
+    let grammar = chat.grammar(format.syntax())?;
+    let asked = Asked {
+        prompts: vec![prompt],
+        prompt_field: chat.messages_field,
+        grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after }, field)),
+        most_calls: match chat.tool_choice {
+            ToolChoice::None => 0,
+            _ if chat.one_call => 1,
+            _ => usize::MAX,
+        },
+        expected: Expectations {
+            syntax: format.syntax(),
+            tools: chat.tools.into(),
+            thinks: format.thinks(),
+            starts_in_reasoning,
+        },
+        default_max_tokens: limits.context,
+        logprobs,
+        starts_text: true,
+    };
+    options.job(router, limits, asked)
+}
