@@ -88,6 +88,8 @@ pub fn complaint(command: &mut Command) -> String {
     let log = tempfile::NamedTempFile::new().unwrap();
     let mut process = Process::spawn(command.stdout(Stdio::null()), log);
     let (status, text) = (process.exit(), process.log());
+    // The caller may run the command again, for its output.
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();
     assert!(!status.success() && lines.len() == 1, "{status:?}: {text}");
     lines[0].into()
