@@ -27,6 +27,10 @@ KERNEL(add, 256, float* rows, const float* other, u32 other_stride, u32 width) {
   }
 }
 
+KERNEL(zero, 256, float* rows, u32 width) {
+  EACH_CHANNEL(channel, width) rows[row_start(width) + channel] = 0.0F;
+}
+
 // Each head is a row. `gain` may be null, and `to` may be `from`.
 KERNEL(rms_norm, 256, const float* from, const float* gain, float eps, float* to, u32 width) {
   from += row_start(width);

@@ -10,6 +10,11 @@ use crate::{
 };
 
 impl MoeOps for Cpu {
+    fn zero(&mut self, out: &mut Rows) {
+        self.stopwatch.start("zero");
+        out.resize(self.batch.rows.len()).fill(0.0);
+    }
+
     fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut TopkIndices) {
         self.stopwatch.start("route");
         experts::route(self, logits, routing, out);

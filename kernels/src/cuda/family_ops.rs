@@ -14,6 +14,11 @@ use crate::{
 };
 
 impl MoeOps for Cuda {
+    fn zero(&mut self, out: &mut Rows) {
+        let rows = self.step.rows;
+        self.pointwise("zero", [rows, out.width], &[&out.resize(rows), &out.width]);
+    }
+
     fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut TopkIndices) {
         self.launch_router(logits, routing, out);
     }

@@ -4,6 +4,9 @@ use crate::{Allocator, Carry, Experts, HyperConnection, Mla, Paged, Routing, Win
 
 /// Mixture-of-experts (MoE) layers.
 pub trait MoeOps: Allocator {
+    /// Gives each token of the step a row of zeros, for a layer with no shared expert to add to.
+    fn zero(&mut self, out: &mut Self::Rows);
+
     /// Picks each token's experts, and replaces their logits by their weights.
     fn route(
         &mut self,

@@ -13,6 +13,7 @@ pub enum Operation {
     Copy,
     Gather,
     Add,
+    Zero,
     Norm,
     Centre,
     Swiglu,
@@ -20,13 +21,21 @@ pub enum Operation {
 }
 
 use Operation as O;
-pub const OPERATIONS: [Operation; 7] =
-    [O::Copy, O::Gather, O::Add, O::Norm, O::Centre, O::Swiglu, O::Rope];
+pub const OPERATIONS: [Operation; 8] =
+    [O::Copy, O::Gather, O::Add, O::Zero, O::Norm, O::Centre, O::Swiglu, O::Rope];
 
 impl Operation {
     pub fn kernels(self) -> &'static str {
-        ["copy_heads", "gather_rows", "add", "rms_norm", "centre", "swiglu", "angles, rope"]
-            [self as usize]
+        match self {
+            O::Copy => "copy_heads",
+            O::Gather => "gather_rows",
+            O::Add => "add",
+            O::Zero => "zero",
+            O::Norm => "rms_norm",
+            O::Centre => "centre",
+            O::Swiglu => "swiglu",
+            O::Rope => "angles, rope",
+        }
     }
 }
 
@@ -51,6 +60,11 @@ pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outc
         O::Gather => (0, &|b, [out, ..]| b.select_outputs(&input, out)),
         O::Add => (5, &|b, [out, ..]| {
             b.add(out, &input);
+            b.add_bias(out, &gain);
+        }),
+        // An error is relative to the size of the result, so the result must not be all zeros.
+        O::Zero => (3, &|b, [out, ..]| {
+            b.zero(out);
             b.add_bias(out, &gain);
         }),
         O::Norm => (4, &|b, [out, ..]| {
