@@ -45,7 +45,7 @@ impl JsonFile {
         value.to_string()
     }
 
-    /// Makes the number at `key` at most `most`.
+    /// Lowers the number at `key` to `most`, if it is larger.
     pub fn lower(&mut self, key: &str, most: usize) {
         if let Some(value) = self.value.get_mut(key).filter(|own| own.as_u64() > Some(most as u64))
         {
@@ -60,7 +60,8 @@ impl JsonFile {
 
     /// Refuses a file that sets `key` to anything but `value`.
     pub fn only(&self, key: &str, value: impl Into<serde_json::Value>) -> Result<(), LoadError> {
-        let (found, value) = (&self.value[key], value.into());
+        let found = &self.value[key];
+        let value = value.into();
         if found.is_null() || *found == value {
             return Ok(());
         }
@@ -98,7 +99,8 @@ pub struct Tensor<'a> {
 impl Checkpoint {
     /// Reads and checks the headers, and none of the weights.
     pub fn open(folder: &Path) -> Result<Self, LoadError> {
-        let (mut shards, mut tensors) = (Vec::new(), HashMap::new());
+        let mut shards = Vec::new();
+        let mut tensors = HashMap::new();
         for name in shard_names(folder)? {
             let path = folder.join(name);
             // SAFETY: a checkpoint is not rewritten while it loads, and the map goes when it has.

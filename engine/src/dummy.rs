@@ -48,13 +48,13 @@ struct Quantization {
     quant_method: Option<String>,
     scale_fmt: Option<String>,
     weight_block_size: Option<[usize; 2]>,
-    /// Whole names, of what is not FP8.
+    /// The whole names of the matrices that are not FP8.
     modules_to_not_convert: Option<Vec<String>>,
     quant_algo: Option<String>,
-    /// Patterns, of what is not NVFP4.
+    /// Patterns for the names of the matrices that are not NVFP4.
     #[serde(alias = "exclude_modules")]
     ignore: Vec<String>,
-    /// Under mixed precision, the beginnings of the names of what is NVFP4.
+    /// Under mixed precision, the prefixes of the names of the NVFP4 matrices.
     quantized_layers: BTreeMap<String, serde::de::IgnoredAny>,
 }
 
@@ -73,22 +73,22 @@ pub struct Dummy {
 
 /// Some of a model's matrices, by patterns of their names.
 struct Selection {
-    taken: Vec<WildMatch>,
-    left: Vec<WildMatch>,
+    included: Vec<WildMatch>,
+    excluded: Vec<WildMatch>,
 }
 
 impl Selection {
-    fn new(taken: impl IntoIterator<Item = String>, left: &[String]) -> Self {
-        let left = NEVER_QUANTISED.into_iter().chain(left.iter().map(String::as_str));
+    fn new(included: impl IntoIterator<Item = String>, excluded: &[String]) -> Self {
+        let excluded = NEVER_QUANTISED.into_iter().chain(excluded.iter().map(String::as_str));
         Self {
-            taken: taken.into_iter().map(|pattern| WildMatch::new(&pattern)).collect(),
-            left: left.map(WildMatch::new).collect(),
+            included: included.into_iter().map(|pattern| WildMatch::new(&pattern)).collect(),
+            excluded: excluded.map(WildMatch::new).collect(),
         }
     }
 
     fn has(&self, name: &str) -> bool {
         let matches = |pattern: &WildMatch| pattern.matches(name);
-        self.taken.iter().any(matches) && !self.left.iter().any(matches)
+        self.included.iter().any(matches) && !self.excluded.iter().any(matches)
     }
 }
 
@@ -96,7 +96,7 @@ impl Dummy {
     pub fn read(folder: &Path, file: &JsonFile) -> Result<Self, LoadError> {
         let config: Config = file.parse()?;
         let quantization = match config.quantization_config {
-            Some(own) => own,
+            Some(quantization) => quantization,
             None if folder.join(MODELOPT_FILE).exists() => {
                 JsonFile::read(folder.join(MODELOPT_FILE))?.parse::<ModelOptFile>()?.quantization
             }
@@ -152,13 +152,13 @@ impl Dummy {
     }
 
     /// A tensor that is never quantised, with small values. Releases keep all but a norm's in F32.
-    pub fn floats(&self, name: &str, shape: [usize; 2], is_gain: bool) -> Weights<'static> {
-        let is_of_a_norm = is_gain || name.ends_with("norm.bias");
+    pub fn floats(&self, name: &str, shape: [usize; 2], is_norm_weight: bool) -> Weights<'static> {
+        let is_of_a_norm = is_norm_weight || name.ends_with("norm.bias");
         let encoding = if is_of_a_norm { self.float } else { Encoding::F32 };
         Weights::random(shape, encoding, None, seed_of(name))
     }
 
-    /// Lists of ids below `limit`, none of which has an id twice.
+    /// A hash-routing table: for each token id, `width` different experts below `limit`.
     pub fn table(name: &str, [lists, width]: [usize; 2], limit: usize) -> Vec<u32> {
         use rand::SeedableRng;
         let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(seed_of(name).into());

@@ -38,7 +38,7 @@ pub struct Holding {
 
 /// What loading the first rank would take. As a device, it holds nothing and counts.
 #[derive(Default)]
-pub(crate) struct Survey {
+pub struct Survey {
     /// The bytes that are read, by format.
     pub formats: BTreeMap<String, u64>,
     pub tensors: usize,
@@ -50,7 +50,7 @@ impl Blueprint {
         let (mut survey, rank) =
             (Survey::default(), Rank { index: 0, count: self.options.tensor_parallelism() });
         let mut loader = Loader::new(&self.source, &mut survey, rank, None);
-        self.architecture.load(&mut loader, &self.layout, self.options.capacity())?;
+        self.architecture.survey(&mut loader, &self.layout, self.options.capacity())?;
         Ok(Survey { formats: loader.formats, tensors: loader.tensors, ..survey })
     }
 

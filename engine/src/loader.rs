@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use baton_kernels::{Allocator, Encoding, ScaleEncoding, Scales, Weights};
+use baton_kernels::{Allocator, BackendError, Encoding, ScaleEncoding, Scales, Weights};
 use safetensors::Dtype;
 
 use crate::{
@@ -26,7 +26,7 @@ pub struct Loader<'a, A> {
     source: &'a Source,
     pub device: &'a mut A,
     pub rank: Rank,
-    /// Told how many bytes have been loaded. Without it, only headers are read.
+    /// Is told how many bytes have been loaded. Without it, only headers are read.
     progress: Option<&'a mut dyn FnMut(u64)>,
     digest: blake3::Hasher,
     /// The bytes that the model uses, by format, with their scales.
@@ -52,54 +52,46 @@ impl<'a, A: Allocator> Loader<'a, A> {
         }
     }
 
-    /// Loads `<name>.weight`, with whatever scales it has.
-    pub fn matrix(
-        &mut self,
-        name: &str,
-        outputs: usize,
-        inputs: usize,
-    ) -> Result<A::Matrix, LoadError> {
-        self.views(name, [outputs, inputs], |device, weights| device.matrix(weights))
+    /// Loads `<name>.weight`, of `[outputs, inputs]`, with whatever scales it has.
+    pub fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<A::Matrix, LoadError> {
+        self.pack_matrix(name, shape, |device, weights| device.matrix(weights))
     }
 
-    /// As [`Self::matrix`], for one whose products choose entries or experts.
+    /// As [`Self::matrix`], for a matrix whose outputs decide a top-k of cache entries or experts.
     pub fn high_precision(
         &mut self,
         name: &str,
-        outputs: usize,
-        inputs: usize,
+        shape: [usize; 2],
     ) -> Result<A::Matrix, LoadError> {
-        self.views(name, [outputs, inputs], |device, weights| {
-            device.matrix(&weights.high_precision())
-        })
+        self.pack_matrix(name, shape, |device, weights| device.matrix(&weights.high_precision()))
     }
 
-    /// As [`Self::matrix`], with only some of the outputs.
-    pub fn outputs(
+    /// As [`Self::matrix`], with only the outputs in `shard`.
+    pub fn column_parallel(
         &mut self,
         name: &str,
         shape: [usize; 2],
-        own: Range<usize>,
+        shard: Range<usize>,
     ) -> Result<A::Matrix, LoadError> {
-        self.views(name, shape, |device, weights| device.matrix(&weights.rows(own)))
+        self.pack_matrix(name, shape, |device, weights| device.matrix(&weights.rows(shard)))
     }
 
-    /// As [`Self::matrix`], with only some of the inputs. The ranks' products must be summed.
-    pub fn inputs(
+    /// As [`Self::matrix`], with only the inputs in `shard`. Its products need an all-reduce.
+    pub fn row_parallel(
         &mut self,
         name: &str,
         shape: [usize; 2],
-        own: Range<usize>,
+        shard: Range<usize>,
     ) -> Result<A::Matrix, LoadError> {
-        self.views(name, shape, |device, weights| device.matrix(&weights.columns(own)))
+        self.pack_matrix(name, shape, |device, weights| device.matrix(&weights.columns(shard)))
     }
 
-    /// As [`Self::matrix`], for a tensor that is several matrices.
-    pub fn views<T, E: Into<LoadError>>(
+    /// Reads a tensor as [`Self::matrix`] does, and has `pack` put any parts of it on the device.
+    pub fn pack_matrix<T>(
         &mut self,
         name: &str,
         shape @ [rows, columns]: [usize; 2],
-        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, BackendError>,
     ) -> Result<T, LoadError> {
         let checkpoint = match self.source {
             Source::Checkpoint(checkpoint) => checkpoint,
@@ -129,34 +121,34 @@ impl<'a, A: Allocator> Loader<'a, A> {
             },
         };
         let weights = Weights::new(shape, encoding, codes.bytes(), Some(scales));
-        pack(self.device, &weights).map_err(Into::into)
+        Ok(pack(self.device, &weights)?)
     }
 
-    /// Loads a matrix that is never quantised, by its whole name.
+    /// Loads a small matrix whose products are f32 on every device. `name` is the tensor's whole name.
     pub fn f32_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<A::F32Matrix, LoadError> {
         self.unquantised(name, &shape, false, |device, weights| device.f32_matrix(weights))
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<A::Vector, LoadError> {
-        self.part_of_vector(name, shape, 0..shape.iter().product())
+        self.vector_shard(name, shape, 0..shape.iter().product())
     }
 
-    pub fn part_of_vector(
+    pub fn vector_shard(
         &mut self,
         name: &str,
         shape: &[usize],
-        own: Range<usize>,
+        shard: Range<usize>,
     ) -> Result<A::Vector, LoadError> {
-        self.values(name, shape, own, false)
+        self.values(name, shape, shard, false)
     }
 
-    /// Loads `<name>.weight` as the gain of a norm.
-    pub fn gain(&mut self, name: &str, width: usize) -> Result<A::Vector, LoadError> {
+    /// Loads `<name>.weight` as the weight of a norm.
+    pub fn norm_weight(&mut self, name: &str, width: usize) -> Result<A::Vector, LoadError> {
         self.values(&format!("{name}.weight"), &[width], 0..width, true)
     }
 
-    /// Loads lists of ids, which must all be below `limit`.
-    pub fn table(
+    /// Loads hash routing's table of each token id's experts, which must all be below `limit`.
+    pub fn expert_table(
         &mut self,
         name: &str,
         shape: [usize; 2],
@@ -190,22 +182,22 @@ impl<'a, A: Allocator> Loader<'a, A> {
         Ok(self.device.table(&ids, shape[1])?)
     }
 
-    /// Identifies every byte that was loaded.
+    /// The hash of every byte that was loaded, in the order of loading. The fingerprint has it.
     pub fn digest(&self) -> blake3::Hash {
         self.digest.finalize()
     }
 
-    fn unquantised<T, E: Into<LoadError>>(
+    fn unquantised<T>(
         &mut self,
         name: &str,
         shape: &[usize],
-        is_gain: bool,
-        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+        is_norm_weight: bool,
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, BackendError>,
     ) -> Result<T, LoadError> {
         match self.source {
             Source::Checkpoint(checkpoint) => self.floats(checkpoint.tensor(name)?, shape, pack),
             Source::Dummy(dummy) => {
-                self.random(name, &dummy.floats(name, as_matrix(shape), is_gain), pack)
+                self.random(name, &dummy.floats(name, as_matrix(shape), is_norm_weight), pack)
             }
         }
     }
@@ -214,20 +206,20 @@ impl<'a, A: Allocator> Loader<'a, A> {
         &mut self,
         name: &str,
         shape: &[usize],
-        own: Range<usize>,
-        is_gain: bool,
+        shard: Range<usize>,
+        is_norm_weight: bool,
     ) -> Result<A::Vector, LoadError> {
         let is_read = self.progress.is_some();
-        // Random gains lie around one, as trained ones do.
-        let is_centred = is_gain && matches!(self.source, Source::Dummy(_));
-        self.unquantised(name, shape, is_gain, |device, weights| {
+        // Random norm weights lie around one, as trained ones do.
+        let is_centred = is_norm_weight && matches!(self.source, Source::Dummy(_));
+        self.unquantised(name, shape, is_norm_weight, |device, weights| {
             let stored = |at| weights.value(at / weights.inputs(), at % weights.inputs());
             let value = |at| match (is_read, is_centred) {
                 (false, _) => 0.0,
                 (true, false) => stored(at),
                 (true, true) => 1.0 + stored(at),
             };
-            device.vector(&Vec::from_iter(own.map(value)))
+            device.vector(&Vec::from_iter(shard.map(value)))
         })
     }
 
@@ -242,11 +234,11 @@ impl<'a, A: Allocator> Loader<'a, A> {
         }
     }
 
-    fn floats<T, E: Into<LoadError>>(
+    fn floats<T>(
         &mut self,
         tensor: Tensor<'a>,
         shape: &[usize],
-        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, BackendError>,
     ) -> Result<T, LoadError> {
         let encoding = match tensor.dtype() {
             Dtype::F32 => Encoding::F32,
@@ -258,9 +250,10 @@ impl<'a, A: Allocator> Loader<'a, A> {
         };
         let tensor = self.take(tensor, shape, encoding)?;
         let weights = Weights::new(as_matrix(shape), encoding, tensor.bytes(), None);
-        pack(self.device, &weights).map_err(Into::into)
+        Ok(pack(self.device, &weights)?)
     }
 
+    /// Checks a tensor's shape, and counts it.
     fn take(
         &mut self,
         tensor: Tensor<'a>,
@@ -272,20 +265,20 @@ impl<'a, A: Allocator> Loader<'a, A> {
         Ok(tensor)
     }
 
-    fn random<T, E: Into<LoadError>>(
+    fn random<T>(
         &mut self,
         name: &str,
         weights: &Weights<'_>,
-        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, E>,
+        pack: impl FnOnce(&mut A, &Weights<'_>) -> Result<T, BackendError>,
     ) -> Result<T, LoadError> {
         let encoding = weights.encoding();
         let overall_scale = if encoding == Encoding::NvFp4 { size_of::<f32>() } else { 0 };
         let bytes = weights.bytes() + overall_scale;
         self.count(encoding, bytes, format!("{name} {encoding} {bytes}\n").as_bytes());
-        pack(self.device, weights).map_err(Into::into)
+        Ok(pack(self.device, weights)?)
     }
 
-    /// Notes a tensor of `bytes`, whose values `identity` determines.
+    /// Counts a tensor of `bytes`, and hashes `identity`: its bytes, or what seeds dummy ones.
     fn count(&mut self, format: impl ToString, bytes: usize, identity: &[u8]) {
         *self.formats.entry(format.to_string()).or_default() += bytes as u64;
         self.tensors += 1;
@@ -296,14 +289,14 @@ impl<'a, A: Allocator> Loader<'a, A> {
     }
 }
 
-/// The last dimension gives the columns, and all others the rows.
+/// Flattens a shape to `[rows, columns]`, of which the last dimension is the columns.
 fn as_matrix(shape: &[usize]) -> [usize; 2] {
     let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
     [rows.iter().product(), columns]
 }
 
 /// A quantised tensor's encoding, the name of its scales and the block that each one covers.
-/// They follow from its type and its siblings: a release's config does not tell them all.
+/// They follow from its type and its siblings: a release's config does not list them all.
 fn quantization(
     checkpoint: &Checkpoint,
     name: &str,

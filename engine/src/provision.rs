@@ -7,12 +7,13 @@
 use std::sync::Arc;
 
 use baton_kernels::{
-    Backend, BackendError, Cards, Cpu, Cuda, Device, Draw, Footprint, HostMemory, Replicas,
+    BackendError, Cards, Cpu, Cuda, Device, Draw, Footprint, HostMemory, Replicas,
 };
 
 use crate::{
     Blueprint, Cores, Fingerprint, LoadError, Target, host_memory_bytes,
     loader::Loader,
+    models::ModelBackend,
     rank::Rank,
     target::{cpu_cache, cuda_cache, self_test},
     tp_group::{Executor, Member, Part, TpGroup},
@@ -178,7 +179,7 @@ impl Provision {
 }
 
 impl Loaded {
-    fn new<B: Backend>(
+    fn new<B: ModelBackend>(
         blueprint: Blueprint,
         backends: Vec<B>,
         cache: Replicas,

@@ -13,7 +13,7 @@ use baton_kernels::{Backend, BackendError, Batch, Draw, NotFinite, Profiling, Sa
 use crate::{
     Blueprint, LoadError,
     loader::Loader,
-    models::{Model, Pass},
+    models::{Model, ModelBackend, Pass},
     rank::Rank,
 };
 
@@ -69,7 +69,10 @@ impl<B: Backend> TpGroup<B> {
         blueprint: &Blueprint,
         backends: Vec<B>,
         progress: &mut dyn FnMut(u64),
-    ) -> Result<(Self, blake3::Hash), LoadError> {
+    ) -> Result<(Self, blake3::Hash), LoadError>
+    where
+        B: ModelBackend,
+    {
         let Blueprint { source, architecture, layout, options, .. } = blueprint;
         let load = |index, mut backend: B, progress: &mut dyn FnMut(u64)| {
             let rank = Rank { index, count: options.tensor_parallelism() };
@@ -168,7 +171,7 @@ fn forward<'a, B: Backend>(
     let pass = &mut Pass::new(backend, batch.wants_logits(), None);
     match part {
         Part::Whole => model.forward(pass),
-        Part::Mtp => model.guess(pass),
+        Part::Mtp => model.forward_mtp(pass),
     }
 }
 

@@ -1,12 +1,12 @@
 //! Runs one prompt and sums up the result of each operation.
 
-use baton_kernels::{Backend, BackendError, Batch, Cpu, Cuda, Replicas};
+use baton_kernels::{BackendError, Batch, Cpu, Cuda, Replicas};
 
 use crate::{
     Blueprint, KvCache, LoadError, RequestError, Target, Tiers,
     cache::BlockTable,
     loader::Loader,
-    models::Pass,
+    models::{ModelBackend, Pass},
     rank::Rank,
     target::{cpu_cache, cuda_cache},
 };
@@ -59,7 +59,7 @@ impl Blueprint {
 
     fn trace_on(
         &self,
-        mut backends: Vec<impl Backend>,
+        mut backends: Vec<impl ModelBackend>,
         cache: Replicas,
         tokens: &[u32],
     ) -> Result<Vec<Observation>, TraceError> {

@@ -1,8 +1,6 @@
 use std::sync::Arc;
 
-use crate::{
-    Batch, CacheMemory, Collectives, Draw, FamilyOps, NotFinite, Ops, Profiling, Sampled, Timing,
-};
+use crate::{Batch, CacheMemory, Collectives, Draw, NotFinite, Ops, Profiling, Sampled, Timing};
 
 /// Why a device could not do what it was asked.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +35,7 @@ pub struct Device {
 ///
 /// A step is [`begin`](Self::begin), any number of [operations](Ops), then
 /// [`sample`](Self::sample) or [`finish`](Self::finish).
-pub trait Backend: Ops + Collectives + FamilyOps {
+pub trait Backend: Ops + Collectives {
     fn device(&self) -> Device;
 
     /// Makes the cache, and returns a handle to it that other threads may use.

@@ -29,8 +29,8 @@ pub use cuda::{Bucket, Cards, Cuda, Footprint, compile_products, count_cards};
 pub use memory::{CacheMemory, HostMemory};
 pub use operands::{ExpertChoice, Experts, HyperConnection, Mla, Pairing, Rope, Routing, Scoring};
 pub use ops::{
-    Collectives, CompressorOps, FamilyOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps,
-    Ops, WindowOps,
+    Collectives, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, Ops,
+    WindowOps,
 };
 pub use profile::{Ceilings, Profiling, Timing, Work};
 pub use replicas::Replicas;

@@ -20,6 +20,13 @@ pub struct Rope {
     pub inverse: bool,
 }
 
+impl Rope {
+    /// Rotates the first channels of each head.
+    pub fn leading(head_width: usize, pairing: Pairing) -> Self {
+        Self { head_width, first_channel: 0, pairing, inverse: false }
+    }
+}
+
 /// Turns a token's raw mixing numbers into the weights between its residual streams.
 ///
 /// For `n` streams there are `n` numbers for reading them and then, except in the model's head,

@@ -1,18 +1,35 @@
-//! The model families, each written once against [`Backend`].
+//! The models, each written once against the operations of `baton_kernels`.
+//!
+//! ```text
+//! config.json --registry--> Architecture --load--> Model = Embedding -> Trunk -> LmHead
+//! ```
+//!
+//! A family is a folder that implements [`Family`] with the shared [`layers`], and a line of the
+//! [`registry`]. Shapes in comments are those of the whole tensor, and a matrix is
+//! `[outputs, inputs]`. Activations have one row for each token of the step.
 
+mod deepseek_v4;
+mod family;
 mod glm;
+mod layers;
 mod llama;
-mod mlp;
-mod mtp;
+mod outline;
 mod pass;
-mod rope;
-mod v4;
+mod registry;
+#[cfg(test)]
+mod tests;
 
 use baton_kernels::{Allocator, Backend, Shapes};
+pub use family::ModelBackend;
+use family::{Family, Trunk};
+use layers::embedding::{After, Embedding, LmHead};
+pub use outline::Outline;
 pub use pass::Pass;
-use serde::Deserialize;
 
-use crate::{Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, loader::Loader};
+use crate::{
+    Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, inspect::Survey,
+    loader::Loader,
+};
 
 /// The most that one step holds.
 #[derive(Clone, Copy)]
@@ -21,230 +38,114 @@ pub struct Capacity {
     pub sequences: usize,
 }
 
-/// A size from a config: at least 1, and small enough that products of a few cannot overflow.
-fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
-    const LARGEST: usize = 1 << 24;
-    match usize::deserialize(deserializer)? {
-        size @ 1..=LARGEST => Ok(size),
-        size => Err(serde::de::Error::custom(format!("{size} is not between 1 and {LARGEST}"))),
-    }
-}
-
-/// What the config of every family says.
-#[derive(Clone, Deserialize)]
-pub struct Outline {
-    pub model_type: String,
-    #[serde(deserialize_with = "size")]
-    pub vocab_size: usize,
-    #[serde(deserialize_with = "size")]
-    pub max_position_embeddings: usize,
-    #[serde(deserialize_with = "size")]
-    pub hidden_size: usize,
-    #[serde(deserialize_with = "size")]
-    pub num_hidden_layers: usize,
-    #[serde(deserialize_with = "size")]
-    pub num_attention_heads: usize,
-    rms_norm_eps: f32,
-    #[serde(default)]
-    tie_word_embeddings: bool,
-    #[serde(default)]
-    attention_bias: bool,
-    /// Whether the MTP block is run, as one more layer.
-    #[serde(skip)]
-    has_mtp: bool,
-}
-
-impl Outline {
-    fn layers_with_mtp(&self) -> usize {
-        self.num_hidden_layers + usize::from(self.has_mtp)
-    }
-}
-
+/// A model as its `config.json` describes it, before any weight is read.
 pub struct Architecture {
     pub outline: Outline,
-    family: Family,
+    family: Box<dyn Family>,
 }
 
-enum Family {
-    Llama(llama::Config),
-    V4(v4::Config),
-    Glm(glm::Config),
-}
-
-/// A model's weights and buffers on a device.
-pub struct Model<A: Allocator> {
-    embedding: A::Matrix,
-    trunk: Trunk<A>,
-    norm: A::Vector,
-    /// The last norm of the MTP block, if that is run.
-    mtp_norm: Option<A::Vector>,
-    /// Only the first rank finds logits.
-    leads: bool,
-    /// Absent when the embedding serves as the head.
-    head: Option<A::Matrix>,
-    eps: f32,
+/// One rank's weights and activation buffers on its device.
+pub struct Model<A: Allocator, T = Box<dyn Trunk<A>>> {
+    embedding: Embedding<A>,
+    trunk: T,
+    head: LmHead<A>,
+    /// `[tokens, hidden_size]`: the embeddings, and then the trunk's output.
     hidden: A::Rows,
-    outputs: A::Rows,
-    logits: A::Rows,
-}
-
-enum Trunk<A: Allocator> {
-    Llama(Box<llama::Llama<A>>),
-    V4(Box<v4::V4<A>>),
-    Glm(Box<glm::Glm<A>>),
 }
 
 impl Architecture {
+    /// With `has_mtp`, the model also runs its block for multi-token prediction (MTP).
     pub fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
-        #[derive(Deserialize)]
-        struct Kind {
-            model_type: String,
-            #[serde(default)]
-            num_nextn_predict_layers: usize,
-        }
-
-        let Kind { model_type, num_nextn_predict_layers: blocks } = file.parse()?;
-        let outline = || file.parse().map(|outline| Outline { has_mtp, ..outline });
-        let family = match model_type.as_str() {
-            "llama" | "mistral" => Family::Llama(llama::Config::parse(file)?),
-            "deepseek_v4" => Family::V4(v4::Config::parse(file, outline()?)?),
-            "glm_moe_dsa" => Family::Glm(glm::Config::parse(file, outline()?)?),
-            other => {
-                let known = "deepseek_v4, glm_moe_dsa, llama and mistral";
-                return Err(
-                    file.unsupported(format!("model_type is {other:?}; Baton runs {known}"))
-                );
-            }
-        };
-        file.only("hidden_act", "silu")?;
-        if has_mtp && (blocks == 0 || matches!(family, Family::Llama(_))) {
+        let family = registry::parse(file, has_mtp)?;
+        let outline = family.outline().clone();
+        let can_draft =
+            outline.num_nextn_predict_layers > 0 && family.tensor_names().mtp_norm.is_some();
+        if has_mtp && !can_draft {
             let advice = "it has no MTP block for --speculate mtp; ngram works with any model";
             return Err(file.unsupported(advice));
         }
-        let outline = outline()?;
-        file.require(outline.rms_norm_eps > 0.0, "rms_norm_eps must be positive")?;
         Ok(Self { outline, family })
     }
 
-    /// Refuses a number of ranks that the model cannot be split over.
+    /// Refuses a number of tensor-parallel ranks that the model cannot be split over.
     pub fn check_ranks(&self, ranks: usize) -> Result<(), LoadError> {
-        let works = |&ranks: &usize| match &self.family {
-            Family::Llama(config) => config.can_split(ranks),
-            Family::V4(config) => config.can_split(ranks),
-            Family::Glm(config) => config.can_split(ranks),
-        };
-        if works(&ranks) {
+        if self.family.can_split(ranks) {
             return Ok(());
         }
-        Err(LoadError::Ranks {
-            ranks,
-            working: (1..=self.outline.num_attention_heads).filter(works).collect(),
-        })
+        let candidates = 1..=self.outline.num_attention_heads;
+        let working = candidates.filter(|&ranks| self.family.can_split(ranks)).collect();
+        Err(LoadError::Ranks { ranks, working })
     }
 
-    /// The sizes that a device compiles kernels for.
+    /// The sizes that a device compiles its attention kernels for.
     pub fn shapes(&self, options: &Options) -> Shapes {
-        let pools = self.cache(options).pools;
-        let (keys, index_keys) = (pools[0].row, pools[1].row);
-        match &self.family {
-            Family::Llama(_) => Shapes { keys, value_width: keys.width, index_keys: None },
-            Family::V4(_) => Shapes { keys, value_width: keys.width, index_keys: Some(index_keys) },
-            Family::Glm(config) => {
-                Shapes { keys, value_width: config.keys.kv_lora_rank, index_keys: Some(index_keys) }
-            }
-        }
+        self.family.shapes(options)
     }
 
     pub fn cache(&self, options: &Options) -> CacheSpec {
-        match &self.family {
-            Family::Llama(config) => config.cache(options),
-            Family::V4(config) => config.cache(options),
-            Family::Glm(config) => config.cache(options),
-        }
+        self.family.cache(options)
     }
 
-    pub fn load<A: Allocator>(
+    pub fn load<B: ModelBackend>(
         &self,
-        loader: &mut Loader<'_, A>,
+        loader: &mut Loader<'_, B>,
         layout: &Layout,
         capacity: Capacity,
-    ) -> Result<Model<A>, LoadError> {
-        let Outline { vocab_size, hidden_size, rms_norm_eps, tie_word_embeddings, .. } =
-            self.outline;
-        let [embedding, norm, head] = match self.family {
-            Family::V4(_) => ["embed", "norm", "head"],
-            Family::Llama(_) | Family::Glm(_) => ["model.embed_tokens", "model.norm", "lm_head"],
-        };
-        let mtp_norm = match self.family {
-            Family::V4(_) => "mtp.0.norm".into(),
-            _ => format!("model.layers.{}.shared_head.norm", self.outline.num_hidden_layers),
-        };
-        let (tokens, leads) = (capacity.tokens, loader.rank.index == 0);
-        Ok(Model {
-            embedding: loader.matrix(embedding, vocab_size, hidden_size)?,
-            trunk: match &self.family {
-                Family::Llama(c) => {
-                    Trunk::Llama(llama::Llama::load(c, loader, layout, tokens)?.into())
-                }
-                Family::V4(c) => Trunk::V4(v4::V4::load(c, loader, layout, tokens)?.into()),
-                Family::Glm(c) => Trunk::Glm(glm::Glm::load(c, loader, layout, tokens)?.into()),
-            },
-            norm: loader.gain(norm, hidden_size)?,
-            mtp_norm: self
-                .outline
-                .has_mtp
-                .then(|| loader.gain(&mtp_norm, hidden_size))
-                .transpose()?,
-            leads,
-            head: (leads && !tie_word_embeddings)
-                .then(|| loader.matrix(head, vocab_size, hidden_size))
-                .transpose()?,
-            eps: rms_norm_eps,
-            hidden: loader.device.rows(tokens, hidden_size)?,
-            outputs: loader.device.rows(capacity.sequences, hidden_size)?,
-            logits: loader.device.rows(if leads { capacity.sequences } else { 1 }, vocab_size)?,
+    ) -> Result<Model<B>, LoadError> {
+        self.load_around(loader, capacity, |loader| {
+            B::load_trunk(&*self.family, loader, layout, capacity.tokens)
         })
+    }
+
+    /// Checks and counts all that [`load`](Self::load) would load, with no device.
+    pub fn survey(
+        &self,
+        loader: &mut Loader<'_, Survey>,
+        layout: &Layout,
+        capacity: Capacity,
+    ) -> Result<(), LoadError> {
+        let trunk =
+            |loader: &mut Loader<'_, _>| self.family.survey(loader, layout, capacity.tokens);
+        self.load_around(loader, capacity, trunk).map(drop)
+    }
+
+    /// Loads the embedding, the trunk and the head. The fingerprint depends on that order.
+    fn load_around<A: Allocator, T>(
+        &self,
+        loader: &mut Loader<'_, A>,
+        capacity: Capacity,
+        load_trunk: impl FnOnce(&mut Loader<'_, A>) -> Result<T, LoadError>,
+    ) -> Result<Model<A, T>, LoadError> {
+        let names = self.family.tensor_names();
+        let embedding = Embedding::load(loader, names.embedding, &self.outline)?;
+        let trunk = load_trunk(loader)?;
+        let head = LmHead::load(loader, &names, &self.outline, capacity.sequences)?;
+        let hidden = loader.device.rows(capacity.tokens, self.outline.hidden_size)?;
+        Ok(Model { embedding, trunk, head, hidden })
     }
 }
 
 impl<B: Backend> Model<B> {
     /// Runs the batch that the backend has begun, and returns the logits that it asks for.
     pub fn forward(&mut self, pass: &mut Pass<'_, B>) -> &B::Rows {
-        pass.embed(&self.embedding, &mut self.hidden);
+        self.embedding.forward(pass, &mut self.hidden);
         pass.trace("embedding", &self.hidden);
-        match &mut self.trunk {
-            Trunk::Llama(trunk) => trunk.forward(pass, &mut self.hidden),
-            Trunk::V4(trunk) => trunk.forward(pass, &mut self.hidden),
-            Trunk::Glm(trunk) => trunk.forward(pass, &mut self.hidden),
-        }
+        self.trunk.forward(pass, &mut self.hidden);
         pass.leave_layers();
-        self.find_logits(pass, false);
-        if self.mtp_norm.is_some() {
-            self.guess(&mut Pass::new(&mut **pass, false, None));
+        self.head.forward(pass, After::Trunk, &self.embedding, &mut self.hidden);
+        if self.head.has_mtp() {
+            // The MTP block is one more layer of the KV cache, so it must see every token too.
+            self.forward_mtp(&mut Pass::new(&mut **pass, false, None));
         }
-        &self.logits
+        self.head.logits()
     }
 
-    /// Runs the MTP block. Logits may be asked for only of tokens that the trunk will see next.
-    pub fn guess(&mut self, pass: &mut Pass<'_, B>) -> &B::Rows {
-        pass.embed(&self.embedding, &mut self.hidden);
-        match &mut self.trunk {
-            Trunk::Llama(_) => {}
-            Trunk::V4(trunk) => trunk.guess(pass, &mut self.hidden),
-            Trunk::Glm(trunk) => trunk.guess(pass, &mut self.hidden),
-        }
-        self.find_logits(pass, true);
-        &self.logits
-    }
-
-    fn find_logits(&mut self, pass: &mut Pass<'_, B>, of_mtp: bool) {
-        if self.leads && pass.wants_logits() {
-            let norm = self.mtp_norm.as_ref().filter(|_| of_mtp).unwrap_or(&self.norm);
-            pass.select_outputs(&self.hidden, &mut self.outputs);
-            pass.rms_norm(&self.outputs, norm, self.eps, &mut self.hidden);
-            let head = self.head.as_ref().unwrap_or(&self.embedding);
-            pass.matmul(&self.hidden, &mut [(head, &mut self.logits)]);
-            pass.trace("logits", &self.logits);
-        }
+    /// Runs only the MTP block, whose logits are those of a draft token. They may be asked for only
+    /// of tokens that the trunk will see next.
+    pub fn forward_mtp(&mut self, pass: &mut Pass<'_, B>) -> &B::Rows {
+        self.embedding.forward(pass, &mut self.hidden);
+        self.trunk.forward_mtp(pass, &mut self.hidden);
+        self.head.forward(pass, After::Mtp, &self.embedding, &mut self.hidden);
+        self.head.logits()
     }
 }

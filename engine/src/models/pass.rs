@@ -1,13 +1,14 @@
-//! One forward pass's hold on its backend.
+//! One forward pass: its backend, the layer that it is in, and who is tracing it.
 
 use std::ops::{Deref, DerefMut};
 
 use baton_kernels::{Backend, BackendError};
 
-/// Told the layer, the name and the values of each traced result.
+/// Is told the layer, the name and the values of each traced result.
 pub type Observer<'a> =
     &'a mut dyn FnMut(Option<usize>, &'static str, Result<Vec<f32>, BackendError>);
 
+/// Dereferences to the backend, so layers call operations on it.
 pub struct Pass<'a, B> {
     backend: &'a mut B,
     wants_logits: bool,
@@ -21,8 +22,10 @@ impl<'a, B: Backend> Pass<'a, B> {
         Self { backend, wants_logits, observer, layer: None, in_last_layer: false }
     }
 
-    pub fn enter_layer(&mut self, layer: usize, of: usize) {
-        (self.layer, self.in_last_layer) = (Some(layer), layer + 1 == of);
+    /// `layer_count` includes the MTP block, if that is run.
+    pub fn enter_layer(&mut self, layer: usize, layer_count: usize) {
+        self.layer = Some(layer);
+        self.in_last_layer = layer + 1 == layer_count;
     }
 
     pub fn leave_layers(&mut self) {
@@ -33,11 +36,13 @@ impl<'a, B: Backend> Pass<'a, B> {
         self.wants_logits
     }
 
-    /// Whether the pass may end once this layer has filled its cache.
+    /// Whether nobody needs this layer's output, so that the pass may end once the layer has
+    /// written its KV cache. That holds in the last layer of a prefill chunk with no logits.
     pub fn ends_with_cache(&self) -> bool {
         self.in_last_layer && !self.wants_logits && self.observer.is_none()
     }
 
+    /// Shows `rows` to the observer, if there is one.
     pub fn trace(&mut self, name: &'static str, rows: &B::Rows) {
         if let Some(observer) = &mut self.observer {
             observer(self.layer, name, self.backend.read(rows));
@@ -46,9 +51,9 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     pub fn trace_topk_indices(&mut self, name: &'static str, topk: &B::TopkIndices) {
         if let Some(observer) = &mut self.observer {
-            let numbers =
+            let as_floats =
                 |lists: Vec<Vec<u32>>| lists.concat().iter().map(|&id| id as f32).collect();
-            observer(self.layer, name, self.backend.read_topk_indices(topk).map(numbers));
+            observer(self.layer, name, self.backend.read_topk_indices(topk).map(as_floats));
         }
     }
 }

@@ -1,4 +1,6 @@
 //! The operations that only some model families need.
+//!
+//! None is part of [`Backend`](crate::Backend): a family names those that it needs as bounds.
 
 use crate::{Allocator, Carry, Experts, HyperConnection, Mla, Paged, Routing, Window};
 
@@ -93,15 +95,4 @@ pub trait MtpOps: WindowOps {
     /// Gives each token the row of the one before it: of `rows`, or else of `last`, a window of one
     /// f32 row. Zeros come before a sequence's first.
     fn preceding(&mut self, rows: &Self::Rows, last: Window, out: &mut Self::Rows);
-}
-
-/// The operations of every family.
-pub trait FamilyOps:
-    MoeOps + MlaOps + IndexerOps + CompressorOps + WindowOps + HyperConnectionOps + MtpOps
-{
-}
-
-impl<B> FamilyOps for B where
-    B: MoeOps + MlaOps + IndexerOps + CompressorOps + WindowOps + HyperConnectionOps + MtpOps
-{
 }

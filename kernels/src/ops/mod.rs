@@ -7,7 +7,7 @@
 mod family;
 
 pub use family::{
-    CompressorOps, FamilyOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, WindowOps,
+    CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, WindowOps,
 };
 
 use crate::{Allocator, Paged, Rope};

@@ -4,10 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use rand::RngCore;
 
-use super::{Outcome, Shapes, rig::Rig};
+use super::{FullBackend, Outcome, Shapes, rig::Rig};
 use crate::{
-    Backend, BackendError, CacheMemory, Carry, CompressorOps, Encoding, Mla, Paged, RowFormat,
-    Slotted, Window,
+    BackendError, CacheMemory, Carry, CompressorOps, Encoding, Mla, Paged, RowFormat, Slotted,
+    Window,
 };
 
 const ENTRIES_PER_PAGE: usize = 32;
@@ -31,7 +31,7 @@ impl Form {
         if matches!(self, Self::Decode) { "attend, merge_parts" } else { "attend" }
     }
 
-    fn scene(self, rig: &Rig<'_, impl Backend>) -> Scene {
+    fn scene(self, rig: &Rig<'_, impl FullBackend>) -> Scene {
         let context: usize = rig.size(150, 16_384);
         let spans = match self {
             Self::Prefill => vec![0..3, context - rig.size(5, 512)..context],
@@ -65,7 +65,7 @@ impl Scene {
     }
 
     /// Fills `pools` to the end of the step, and `window` to its start. Then it begins the step.
-    fn prepare<B: Backend>(
+    fn prepare<B: FullBackend>(
         &self,
         rig: &mut Rig<'_, B>,
         pools: &[Paged],
@@ -103,7 +103,7 @@ impl Scene {
     }
 
     /// Queries and weights for the indexer, as whole numbers.
-    fn index_inputs<B: Backend>(
+    fn index_inputs<B: FullBackend>(
         &self,
         rig: &mut Rig<'_, B>,
         heads: usize,
@@ -118,7 +118,7 @@ impl Scene {
 }
 
 fn poisoned_cache(
-    rig: &mut Rig<'_, impl Backend>,
+    rig: &mut Rig<'_, impl FullBackend>,
     bytes: usize,
 ) -> Result<Arc<dyn CacheMemory>, BackendError> {
     rig.allocate_cache(bytes).inspect(|cache| cache.fill(0..bytes, 0xFF))
@@ -135,7 +135,7 @@ pub fn group_tokens(overlaps: bool) -> usize {
 }
 
 /// Three steps, so that the carry is both written and read.
-pub fn compress(rig: &mut Rig<'_, impl Backend>, overlaps: bool) -> Outcome {
+pub(super) fn compress(rig: &mut Rig<'_, impl FullBackend>, overlaps: bool) -> Outcome {
     let ([width, long], group_tokens) = (rig.size([20, 400], [512, 4096]), group_tokens(overlaps));
     let (wide, slot_bytes) = (width * (1 + usize::from(overlaps)), Carry::bytes(width, overlaps));
     poisoned_cache(rig, 2 * slot_bytes)?;
@@ -158,7 +158,7 @@ pub fn compress(rig: &mut Rig<'_, impl Backend>, overlaps: bool) -> Outcome {
     Ok(results)
 }
 
-pub fn store(rig: &mut Rig<'_, impl Backend>, row: RowFormat) -> Outcome {
+pub(super) fn store(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat) -> Outcome {
     let tokens = rig.size(24, 4096);
     let scene =
         Scene { spans: vec![3..tokens, 7..10], pages: tokens.div_ceil(ENTRIES_PER_PAGE), tokens };
@@ -180,7 +180,7 @@ pub fn store(rig: &mut Rig<'_, impl Backend>, row: RowFormat) -> Outcome {
     )
 }
 
-pub fn checksum(rig: &mut Rig<'_, impl Backend>) -> Outcome {
+pub(super) fn checksum(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let [page, pages] = rig.size([9_001, 2], [1 << 20, 256]);
     let (cache, mut bytes) = (poisoned_cache(rig, page * pages)?, vec![0; page * pages]);
     rig.random.fill_bytes(&mut bytes);
@@ -198,7 +198,11 @@ pub fn checksum(rig: &mut Rig<'_, impl Backend>) -> Outcome {
     )
 }
 
-pub fn index_topk(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
+pub(super) fn index_topk(
+    rig: &mut Rig<'_, impl FullBackend>,
+    row: RowFormat,
+    form: Form,
+) -> Outcome {
     let ([heads, count], scene) = (rig.size([9, 40], [64, 512]), form.scene(rig));
     let ([keys], bytes) = scene.pools(1, [row]);
     poisoned_cache(rig, bytes)?;
@@ -214,7 +218,7 @@ pub fn index_topk(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -
     )
 }
 
-pub fn mla(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Outcome {
+pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: Form) -> Outcome {
     let ([heads, count, window_tokens], scene) =
         (rig.size([17, 60, 20], [64, 512, 128]), form.scene(rig));
     let (row, value_width) = (shapes.keys, shapes.value_width);
@@ -247,7 +251,7 @@ pub fn mla(rig: &mut Rig<'_, impl Backend>, shapes: Shapes, form: Form) -> Outco
     rig.measure(work, &mut out, |b, out| b.attend_mla(&mla, out), |b, out| b.read(out))
 }
 
-pub fn gqa(rig: &mut Rig<'_, impl Backend>, row: RowFormat, form: Form) -> Outcome {
+pub(super) fn gqa(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat, form: Form) -> Outcome {
     let ([cached, group], scene) = (rig.size([2, 3], [8, 4]), form.scene(rig));
     let ([keys, values], bytes) = scene.pools(cached, [row, row]);
     poisoned_cache(rig, bytes)?;

@@ -10,7 +10,10 @@ mod sampling;
 use std::time::Instant;
 
 use self::{rig::Rig, rounding::Rounding};
-use crate::{Backend, BackendError, CacheDtype, Cpu, Cuda, Encoding, RowFormat};
+use crate::{
+    Backend, BackendError, CacheDtype, CompressorOps, Cpu, Cuda, Encoding, HyperConnectionOps,
+    IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat,
+};
 
 /// Errors are the largest difference, as a share of the root mean square of the CPU's results.
 const EXACT: f64 = 0.0;
@@ -18,6 +21,15 @@ const EXACT: f64 = 0.0;
 const SUMMED: f64 = 2e-4;
 /// Where a result on the way is rounded to bf16 on a card and not on the CPU.
 const ROUNDED: f64 = 4e-2;
+
+/// A backend that has the operations of every family.
+trait FullBackend:
+    Backend + CompressorOps + HyperConnectionOps + IndexerOps + MlaOps + MoeOps + MtpOps
+{
+}
+
+impl FullBackend for Cpu {}
+impl FullBackend for Cuda {}
 
 /// The sizes of a model that kernels are compiled for.
 #[derive(Clone, Copy, Debug)]
@@ -149,7 +161,7 @@ impl SelfTest {
 
     fn compare(
         &self,
-        device: &mut impl Backend,
+        device: &mut impl FullBackend,
         mut cpu: Cpu,
         rounding: Rounding,
         report: &dyn Fn(Finding),
@@ -200,6 +212,10 @@ impl SelfTest {
             for form in [Form::Prefill, Form::Decode] {
                 match shapes.index_keys {
                     Some(keys) => cases.extend([Case::Select(keys, form), Case::Mla(shapes, form)]),
+                    // Only MLA has values that are narrower than its keys.
+                    None if shapes.value_width < shapes.keys.width => {
+                        cases.push(Case::Mla(shapes, form))
+                    }
                     None => cases.push(Case::Gqa(shapes.keys, form)),
                 }
             }
@@ -252,7 +268,7 @@ impl Case {
         }
     }
 
-    fn run(self, rig: &mut Rig<'_, impl Backend>) -> Outcome {
+    fn run(self, rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
         match self {
             Self::Embed(encoding) => products::embed(rig, encoding),
             Self::Products(encoding, tokens) => products::products(rig, encoding, tokens),

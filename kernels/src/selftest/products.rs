@@ -2,17 +2,16 @@
 
 use rand::Rng;
 
-use super::{Outcome, rig::Rig};
+use super::{FullBackend, Outcome, rig::Rig};
 use crate::{
-    Backend, BackendError, Encoding, ExpertChoice, Experts, Routing, ScaleEncoding, Scoring,
-    Weights,
+    BackendError, Encoding, ExpertChoice, Experts, Routing, ScaleEncoding, Scoring, Weights,
 };
 
 fn work(encoding: Encoding, weights: usize, tokens: usize) -> [usize; 2] {
     [weights * encoding.bits() / 8, 2 * weights * tokens]
 }
 
-fn stack<B: Backend>(
+fn stack<B: FullBackend>(
     rig: &mut Rig<'_, B>,
     encoding: Encoding,
     count: usize,
@@ -23,7 +22,7 @@ fn stack<B: Backend>(
     rig.stack(matrices)
 }
 
-pub fn embed(rig: &mut Rig<'_, impl Backend>, encoding: Encoding) -> Outcome {
+pub(super) fn embed(rig: &mut Rig<'_, impl FullBackend>, encoding: Encoding) -> Outcome {
     let [tokens, width] = rig.size([19, 96], [1024, 4096]);
     rig.begin_tokens(tokens);
     let (table, mut out) = (rig.noisy_matrix(encoding, [70, width])?, rig.rows(tokens, width)?);
@@ -35,7 +34,11 @@ pub fn embed(rig: &mut Rig<'_, impl Backend>, encoding: Encoding) -> Outcome {
     )
 }
 
-pub fn products(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {
+pub(super) fn products(
+    rig: &mut Rig<'_, impl FullBackend>,
+    encoding: Encoding,
+    tokens: usize,
+) -> Outcome {
     // A few tokens are bound by memory, so their weights must not fit in a card's cache.
     let streamed = if tokens < 64 { (2 << 30) / 8192 / encoding.bits() } else { 4096 };
     let [outputs, inputs] = rig.size([if tokens == 1 { 150 } else { 41 }, 608], [streamed, 8192]);
@@ -53,7 +56,7 @@ pub fn products(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usi
 }
 
 /// The reference is given activations as they are, which a product that is taken once would miss.
-pub fn high_precision<B: Backend>(
+pub(super) fn high_precision<B: FullBackend>(
     rig: &mut Rig<'_, B>,
     encoding: Encoding,
     tokens: usize,
@@ -73,7 +76,7 @@ pub fn high_precision<B: Backend>(
 }
 
 /// Reads back a part of some dummy weights, and the transpose of another.
-pub fn random(rig: &mut Rig<'_, impl Backend>, encoding: Encoding) -> Outcome {
+pub(super) fn random(rig: &mut Rig<'_, impl FullBackend>, encoding: Encoding) -> Outcome {
     let scales = match encoding {
         Encoding::Fp8 => Some((ScaleEncoding::F32, [128, 128])),
         Encoding::MxFp4 => Some((ScaleEncoding::E8M0, [1, 32])),
@@ -93,7 +96,11 @@ pub fn random(rig: &mut Rig<'_, impl Backend>, encoding: Encoding) -> Outcome {
     Ok(results)
 }
 
-pub fn groups(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {
+pub(super) fn groups(
+    rig: &mut Rig<'_, impl FullBackend>,
+    encoding: Encoding,
+    tokens: usize,
+) -> Outcome {
     let [count, outputs, inputs] = rig.size([2, 21, 96], [8, 1024, 4096]);
     rig.begin_tokens(tokens);
     let (input, groups) = (
@@ -110,7 +117,7 @@ pub fn groups(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize
     )
 }
 
-pub fn route<B: Backend>(rig: &mut Rig<'_, B>, by_token: bool) -> Outcome {
+pub(super) fn route<B: FullBackend>(rig: &mut Rig<'_, B>, by_token: bool) -> Outcome {
     let [tokens, experts, count] = rig.size([9, 40, 3], [1024, 256, 6]);
     rig.begin_tokens(tokens);
     let routing = match by_token {
@@ -141,7 +148,11 @@ pub fn route<B: Backend>(rig: &mut Rig<'_, B>, by_token: bool) -> Outcome {
 
 /// The first expert is another rank's. The last matrices are bf16, so that the reference need not
 /// round what it finds on the way.
-pub fn experts(rig: &mut Rig<'_, impl Backend>, encoding: Encoding, tokens: usize) -> Outcome {
+pub(super) fn experts(
+    rig: &mut Rig<'_, impl FullBackend>,
+    encoding: Encoding,
+    tokens: usize,
+) -> Outcome {
     let [all, count, inner, width] = rig.size([4, 2, 32, 64], [9, 6, 2048, 4096]);
     rig.begin_tokens(tokens);
     let choice =

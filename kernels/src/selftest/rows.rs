@@ -2,10 +2,10 @@
 
 use half::bf16;
 
-use super::{EXACT, Effort, Finding, Outcome, error_between, rig::Rig};
+use super::{EXACT, Effort, Finding, FullBackend, Outcome, error_between, rig::Rig};
 use crate::{
-    Backend, BackendError, CacheDtype, Encoding, HyperConnection, Pairing, Rope, RowFormat,
-    Slotted, Weights, Window,
+    BackendError, CacheDtype, Encoding, HyperConnection, Pairing, Rope, RowFormat, Slotted,
+    Weights, Window,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +39,7 @@ impl Operation {
     }
 }
 
-pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outcome {
+pub(super) fn pointwise<B: FullBackend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outcome {
     let [tokens, head_width] = rig.size([7, 150], [2048, 2048]);
     let width = 2 * head_width;
     rig.begin_spans(&[70_000..70_002, 0..tokens - 2], 0);
@@ -83,7 +83,7 @@ pub fn pointwise<B: Backend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outc
 }
 
 /// The second step begins a sequence and goes on with two that the first has left their rows for.
-pub fn preceding(rig: &mut Rig<'_, impl Backend>) -> Outcome {
+pub(super) fn preceding(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let [tokens, width] = rig.size([4, 300], [512, 16384]);
     let row = RowFormat { dtype: CacheDtype::F32, width, bf16_tail: 0 };
     let last = Window { place: Slotted { offset: 64, slot_bytes: row.bytes() }, tokens: 1, row };
@@ -97,7 +97,7 @@ pub fn preceding(rig: &mut Rig<'_, impl Backend>) -> Outcome {
     rig.measure(work, &mut out, |b, out| b.preceding(&rows, last, out), |b, out| b.read(out))
 }
 
-pub fn streams(rig: &mut Rig<'_, impl Backend>) -> Outcome {
+pub(super) fn streams(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let ([tokens, width], count, numbers) = (rig.size([10, 300], [1024, 4096]), 4, 24);
     rig.begin_tokens(tokens);
     let projection = Vec::from_iter(
@@ -136,8 +136,8 @@ pub fn streams(rig: &mut Rig<'_, impl Backend>) -> Outcome {
 pub const SUM_KERNELS: &str = "narrow, sum_ranks";
 
 /// All the ranks must run this at once. Parts are bf16, and of sizes that make their order matter.
-pub fn check_sum(
-    device: &mut impl Backend,
+pub(super) fn check_sum(
+    device: &mut impl FullBackend,
     rank: usize,
     ranks: usize,
 ) -> Result<Finding, BackendError> {

@@ -1,44 +1,58 @@
 //! GLM-5's sizes, and what it caches.
 
-use baton_kernels::RowFormat;
+use baton_kernels::{Scoring, Shapes};
 use serde::Deserialize;
 
+use super::Glm;
 use crate::{
-    LoadError, Options,
-    cache::{CacheSpec, PoolSpec},
+    Layout, LoadError, Options,
+    cache::CacheSpec,
     checkpoint::JsonFile,
-    models::{Outline, mlp, mtp, rope::Rotary, size},
+    inspect::Survey,
+    loader::Loader,
+    models::{
+        family::{Family, TensorNames},
+        layers::{
+            indexer::IndexerConfig,
+            mla::MlaConfig,
+            mlp::{MlpConfig, MlpNames},
+            moe::MoeConfig,
+            mtp,
+            rope::RopeConfig,
+        },
+        outline::{Outline, size},
+    },
 };
 
-/// The numbers of the pools, as [`Config::cache`] lists them.
+/// The numbers of the pools and of the state, as [`Family::cache`] lists them.
 pub const KV_POOL: usize = 0;
 pub const INDEX_POOL: usize = 1;
 pub const MTP_STATE: usize = 0;
 
 #[derive(Deserialize)]
-pub struct Keys {
+struct Keys {
     #[serde(deserialize_with = "size")]
-    pub q_lora_rank: usize,
+    q_lora_rank: usize,
     #[serde(deserialize_with = "size")]
-    pub kv_lora_rank: usize,
+    kv_lora_rank: usize,
     #[serde(deserialize_with = "size")]
-    pub qk_nope_head_dim: usize,
+    qk_nope_head_dim: usize,
     #[serde(deserialize_with = "size")]
-    pub qk_rope_head_dim: usize,
+    qk_rope_head_dim: usize,
     #[serde(deserialize_with = "size")]
-    pub v_head_dim: usize,
+    v_head_dim: usize,
     #[serde(deserialize_with = "size")]
-    pub index_n_heads: usize,
+    index_n_heads: usize,
     #[serde(deserialize_with = "size")]
-    pub index_head_dim: usize,
+    index_head_dim: usize,
     #[serde(deserialize_with = "size")]
-    pub index_topk: usize,
+    index_topk: usize,
     #[serde(deserialize_with = "size")]
-    pub intermediate_size: usize,
+    intermediate_size: usize,
     #[serde(deserialize_with = "size")]
-    pub n_group: usize,
+    n_group: usize,
     #[serde(deserialize_with = "size")]
-    pub topk_group: usize,
+    topk_group: usize,
     first_k_dense_replace: usize,
     mlp_layer_types: Option<Vec<MlpType>>,
     indexer_types: Option<Vec<IndexerType>>,
@@ -54,7 +68,7 @@ enum MlpType {
     Sparse,
 }
 
-/// A `Shared` layer has no indexer, and takes the choice of the nearest `Full` one below it.
+/// A `Shared` layer has no indexer, and takes the top-k indices of the nearest `Full` one below it.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum IndexerType {
@@ -64,16 +78,23 @@ enum IndexerType {
 
 pub struct Config {
     pub outline: Outline,
-    pub keys: Keys,
-    pub mlp: mlp::Config,
-    pub rotary: Rotary,
+    pub attention: MlaConfig,
+    pub dense_mlp: MlpConfig,
+    pub moe: MoeConfig,
+    /// The experts form `n_group` groups, and a token's are chosen from its best `topk_group`.
+    pub n_group: usize,
+    pub topk_group: usize,
     /// The layers that have an indexer, in order.
     pub indexed_layers: Vec<usize>,
+    /// The layers that have a dense MLP in place of an MoE.
+    pub dense_layers: Vec<usize>,
 }
 
-impl Config {
-    pub fn parse(file: &JsonFile, outline: Outline) -> Result<Self, LoadError> {
-        let (keys, mlp): (Keys, _) = (file.parse()?, mlp::Config::parse(file)?);
+impl Family for Config {
+    fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
+        let outline = Outline::parse(file, has_mtp)?;
+        let keys: Keys = file.parse()?;
+        let moe = MoeConfig::parse(file, MlpNames::TRANSFORMERS, Scoring::Sigmoid)?;
         let layers = outline.num_hidden_layers;
         let indexers = keys.indexer_types(layers).filter(|types| types.len() >= layers);
         let indexers = indexers.filter(|types| types[0] == IndexerType::Full).ok_or_else(|| {
@@ -87,51 +108,98 @@ impl Config {
             keys.qk_rope_head_dim.is_multiple_of(2) && keys.qk_rope_head_dim <= keys.index_head_dim,
             "qk_rope_head_dim must be even, and at most index_head_dim",
         )?;
-        let group = mlp.n_routed_experts / keys.n_group;
+        let group = moe.n_routed_experts / keys.n_group;
         file.require(
-            group * keys.n_group == mlp.n_routed_experts
+            group * keys.n_group == moe.n_routed_experts
                 && (keys.topk_group == keys.n_group
                     || keys.topk_group < keys.n_group && group >= 2)
-                && group * keys.topk_group >= mlp.num_experts_per_tok,
+                && group * keys.topk_group >= moe.num_experts_per_tok,
             "n_group must divide the experts, and topk_group of them must hold num_experts_per_tok",
         )?;
         file.only("scoring_func", "sigmoid")?;
         file.only("attention_bias", false)?;
         file.only("rope_interleave", true)?;
         file.only("indexer_rope_interleave", true)?;
+
+        // The MTP block is the layer after the last, and always has an indexer of its own.
         let has_indexer = |&layer: &usize| layer == layers || indexers[layer] == IndexerType::Full;
-        let indexed_layers = (0..outline.layers_with_mtp()).filter(has_indexer).collect();
-        Ok(Self { outline, keys, mlp, rotary: Rotary::parse_without_yarn(file)?, indexed_layers })
+        let all_layers = 0..outline.layers_with_mtp();
+        Ok(Self {
+            attention: keys.attention(&outline, RopeConfig::parse_without_yarn(file)?),
+            dense_mlp: MlpConfig { intermediate_size: keys.intermediate_size, ..moe.expert },
+            moe,
+            n_group: keys.n_group,
+            topk_group: keys.topk_group,
+            indexed_layers: all_layers.clone().filter(has_indexer).collect(),
+            dense_layers: all_layers.filter(|&layer| keys.is_dense(layer)).collect(),
+            outline,
+        })
     }
 
-    pub fn can_split(&self, ranks: usize) -> bool {
-        self.outline.num_attention_heads.is_multiple_of(ranks)
-            && ranks <= self.mlp.shared_width().min(self.keys.intermediate_size)
+    fn outline(&self) -> &Outline {
+        &self.outline
     }
 
-    pub fn is_dense(&self, layer: usize) -> bool {
-        let listed = self.keys.mlp_layer_types.as_ref().and_then(|types| types.get(layer));
-        listed.map_or(layer < self.keys.first_k_dense_replace, |&kind| kind == MlpType::Dense)
+    fn tensor_names(&self) -> TensorNames {
+        let mtp_norm = format!("model.layers.{}.shared_head.norm", self.outline.num_hidden_layers);
+        TensorNames { mtp_norm: Some(mtp_norm), ..TensorNames::TRANSFORMERS }
     }
 
-    pub fn cache(&self, options: &Options) -> CacheSpec {
-        let Keys { kv_lora_rank, qk_rope_head_dim: bf16_tail, index_head_dim, .. } = self.keys;
-        let row =
-            RowFormat { dtype: options.cache_dtype, width: kv_lora_rank + bf16_tail, bf16_tail };
-        let key = RowFormat { dtype: options.index_dtype, width: index_head_dim, bf16_tail: 0 };
-        let pool =
-            |name, layers, row| PoolSpec { name, layers, tokens_per_entry: 1, heads: 1, row };
-        let pools = vec![
-            pool("kv", self.outline.layers_with_mtp(), row),
-            pool("index_k", self.indexed_layers.len(), key),
-        ];
+    fn can_split(&self, ranks: usize) -> bool {
+        self.attention.can_split(ranks)
+            && self.dense_mlp.can_split(ranks)
+            && self.moe.can_split(ranks)
+    }
+
+    fn cache(&self, options: &Options) -> CacheSpec {
+        let layers = self.outline.layers_with_mtp();
+        let pools = self.attention.pools(layers, self.indexed_layers.len(), options);
         let state = self.outline.has_mtp.then(|| mtp::state(self.outline.hidden_size));
         CacheSpec { page_tokens: 64, pools, state: Vec::from_iter(state) }
+    }
+
+    fn shapes(&self, options: &Options) -> Shapes {
+        self.attention.shapes(options)
+    }
+
+    fn survey(
+        &self,
+        loader: &mut Loader<'_, Survey>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<(), LoadError> {
+        Glm::load(self, loader, layout, tokens).map(drop)
     }
 }
 
 impl Keys {
-    /// From whichever of its three spellings the config uses.
+    fn attention(&self, outline: &Outline, rope: RopeConfig) -> MlaConfig {
+        let indexer = IndexerConfig {
+            hidden_size: outline.hidden_size,
+            q_lora_rank: self.q_lora_rank,
+            heads: self.index_n_heads,
+            head_dim: self.index_head_dim,
+            topk: self.index_topk,
+        };
+        MlaConfig {
+            hidden_size: outline.hidden_size,
+            heads: outline.num_attention_heads,
+            q_lora_rank: self.q_lora_rank,
+            kv_lora_rank: self.kv_lora_rank,
+            qk_nope_head_dim: self.qk_nope_head_dim,
+            qk_rope_head_dim: self.qk_rope_head_dim,
+            v_head_dim: self.v_head_dim,
+            rope,
+            indexer: Some(indexer),
+        }
+    }
+
+    fn is_dense(&self, layer: usize) -> bool {
+        let listed = self.mlp_layer_types.as_ref().and_then(|types| types.get(layer));
+        listed.map_or(layer < self.first_k_dense_replace, |&kind| kind == MlpType::Dense)
+    }
+
+    /// Each layer's type of indexer, from whichever of its three spellings the config uses.
     fn indexer_types(&self, layers: usize) -> Option<Vec<IndexerType>> {
         let kind = |full| if full { IndexerType::Full } else { IndexerType::Shared };
         let every = self.index_topk_freq.unwrap_or(1).max(1);

@@ -1,126 +1,148 @@
-//! GLM-5: sparse latent attention, and experts in all but the first layers.
+//! GLM-5: sparse MLA, and an MoE in all but the first layers.
 
-mod attention;
 mod config;
 mod mtp;
 
-use attention::Attention;
-use baton_kernels::{Allocator, Backend, ExpertChoice, Scoring};
+use baton_kernels::{Allocator, Backend, ExpertChoice, IndexerOps, MlaOps, MoeOps, MtpOps};
 pub use config::Config;
+use config::{INDEX_POOL, KV_POOL};
 use mtp::Mtp;
 
-use super::{Pass, mlp, mlp::Mlp};
+use super::{
+    Outline, Pass,
+    family::{Load, Trunk},
+    layers::{
+        Sublayer,
+        decoder::{DecoderBuffers, DecoderLayer},
+        mla::{Mla, MlaBuffers},
+        mlp::{Mlp, MlpBuffers},
+        moe::{Moe, MoeBuffers},
+        norm::RmsNorm,
+    },
+};
 use crate::{Layout, LoadError, loader::Loader};
 
-const UNIT: mlp::Names = ["gate_proj", "up_proj", "down_proj"];
+/// The operations that this family needs.
+pub trait GlmOps: Backend + MlaOps + IndexerOps + MoeOps + MtpOps {}
 
-pub struct Glm<A: Allocator> {
+impl<B: Backend + MlaOps + IndexerOps + MoeOps + MtpOps> GlmOps for B {}
+
+type Layer<A> = DecoderLayer<A, Mla<A>, FeedForward<A>>;
+type Buffers<A> = DecoderBuffers<A, MlaBuffers<A>, FeedForwardBuffers<A>>;
+
+struct Glm<A: Allocator> {
     layers: Vec<Layer<A>>,
     mtp: Option<Mtp<A>>,
     buffers: Buffers<A>,
 }
 
-struct Buffers<A: Allocator> {
-    normed: A::Rows,
-    update: A::Rows,
-    attention: attention::Buffers<A>,
-    dense: mlp::Buffers<A>,
-    routed: mlp::Buffers<A>,
+enum FeedForward<A: Allocator> {
+    Dense(Mlp<A>),
+    Moe(Moe<A>),
 }
 
-struct Layer<A: Allocator> {
-    attention_norm: A::Vector,
-    attention: Attention<A>,
-    mlp_norm: A::Vector,
-    mlp: Mlp<A>,
-    eps: f32,
+struct FeedForwardBuffers<A: Allocator> {
+    dense: MlpBuffers<A>,
+    moe: MoeBuffers<A>,
 }
 
-impl Config {
-    fn layer<A: Allocator>(
-        &self,
-        loader: &mut Loader<'_, A>,
-        layout: &Layout,
-        layer: usize,
-    ) -> Result<Layer<A>, LoadError> {
-        let (at, hidden) = (format!("model.layers.{layer}"), self.outline.hidden_size);
-        let mlp = if self.is_dense(layer) {
-            self.mlp.load_dense(loader, &format!("{at}.mlp"), UNIT, self.keys.intermediate_size)?
-        } else {
-            let name = format!("{at}.mlp.gate.e_score_correction_bias");
-            let bias = loader.vector(&name, &[self.mlp.n_routed_experts])?;
-            let choice = ExpertChoice::TopK {
-                bias,
-                groups: self.keys.n_group,
-                kept_groups: self.keys.topk_group,
-            };
-            self.mlp.load_routed(loader, &format!("{at}.mlp"), UNIT, Scoring::Sigmoid, choice)?
+fn load_layer<A: Allocator>(
+    config: &Config,
+    loader: &mut Loader<'_, A>,
+    layout: &Layout,
+    layer: usize,
+) -> Result<Layer<A>, LoadError> {
+    let Outline { hidden_size, rms_norm_eps: eps, .. } = config.outline;
+    let name = |part| format!("model.layers.{layer}.{part}");
+    let mlp = if config.dense_layers.contains(&layer) {
+        FeedForward::Dense(config.dense_mlp.load(loader, &name("mlp"))?)
+    } else {
+        let experts = config.moe.n_routed_experts;
+        let choice = ExpertChoice::TopK {
+            bias: loader.vector(&name("mlp.gate.e_score_correction_bias"), &[experts])?,
+            groups: config.n_group,
+            kept_groups: config.topk_group,
         };
-        Ok(Layer {
-            attention_norm: loader.gain(&format!("{at}.input_layernorm"), hidden)?,
-            attention: Attention::load(self, loader, layout, layer)?,
-            mlp_norm: loader.gain(&format!("{at}.post_attention_layernorm"), hidden)?,
-            mlp,
-            eps: self.outline.rms_norm_eps,
-        })
-    }
+        FeedForward::Moe(config.moe.load(loader, &name("mlp"), choice)?)
+    };
+    let kv_cache = layout.paged(KV_POOL, layer);
+    let nth_indexer = config.indexed_layers.binary_search(&layer).ok();
+    let index_cache = nth_indexer.map(|nth| layout.paged(INDEX_POOL, nth));
+    Ok(Layer {
+        mlp,
+        attention_norm: RmsNorm::load(loader, &name("input_layernorm"), hidden_size, eps)?,
+        attention: config.attention.load(loader, &name("self_attn"), kv_cache, index_cache)?,
+        mlp_norm: RmsNorm::load(loader, &name("post_attention_layernorm"), hidden_size, eps)?,
+    })
 }
 
 impl<A: Allocator> Glm<A> {
-    pub fn load(
+    fn load(
         config: &Config,
         loader: &mut Loader<'_, A>,
         layout: &Layout,
         tokens: usize,
     ) -> Result<Self, LoadError> {
-        let layers =
-            (0..config.outline.num_hidden_layers).map(|at| config.layer(loader, layout, at));
-        let layers = layers.collect::<Result<_, _>>()?;
+        let layers = (0..config.outline.num_hidden_layers)
+            .map(|layer| load_layer(config, loader, layout, layer))
+            .collect::<Result<_, _>>()?;
         let mtp = config.outline.has_mtp.then(|| Mtp::load(config, loader, layout, tokens));
-        let (rank, device, hidden) = (loader.rank, &mut *loader.device, config.outline.hidden_size);
-        let buffers = Buffers {
-            normed: device.rows(tokens, hidden)?,
-            update: device.rows(tokens, hidden)?,
-            attention: attention::Buffers::new(config, device, rank, tokens)?,
-            dense: config.mlp.buffers(device, rank, tokens, config.keys.intermediate_size)?,
-            routed: config.mlp.buffers(device, rank, tokens, config.mlp.shared_width())?,
+        let mtp = mtp.transpose()?;
+        let attention = config.attention.buffers(loader.device, loader.rank, tokens)?;
+        let mlp = FeedForwardBuffers {
+            dense: config.dense_mlp.buffers(loader.device, loader.rank, tokens)?,
+            moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
         };
-        Ok(Self { layers, mtp: mtp.transpose()?, buffers })
+        let shape = [tokens, config.outline.hidden_size];
+        Ok(Self { layers, mtp, buffers: Buffers::new(loader.device, shape, attention, mlp)? })
     }
 }
 
-impl<B: Backend> Glm<B> {
-    pub fn forward(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
-        self.buffers.attention.begin(pass);
+impl<B: GlmOps> Load<B> for Config {
+    fn load(
+        &self,
+        loader: &mut Loader<'_, B>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<Box<dyn Trunk<B>>, LoadError> {
+        Ok(Box::new(Glm::load(self, loader, layout, tokens)?))
+    }
+}
+
+impl<B: GlmOps> Trunk<B> for Glm<B> {
+    fn forward(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
+        let layer_count = self.layers.len() + usize::from(self.mtp.is_some());
+        self.buffers.attention.rope.fill(pass);
         for (number, layer) in self.layers.iter().enumerate() {
-            pass.enter_layer(number, self.layers.len() + usize::from(self.mtp.is_some()));
+            pass.enter_layer(number, layer_count);
             layer.forward(pass, &mut self.buffers, residual);
         }
-        self.mtp.iter_mut().for_each(|mtp| mtp.take_output(pass, residual));
+        if let Some(mtp) = &mut self.mtp {
+            mtp.keep_trunk_output(pass, residual);
+        }
     }
 
-    pub fn guess(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
-        pass.enter_layer(self.layers.len(), self.layers.len() + 1);
-        self.mtp.iter_mut().for_each(|mtp| mtp.forward(pass, &mut self.buffers, residual));
+    fn forward_mtp(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
+        if let Some(mtp) = &mut self.mtp {
+            pass.enter_layer(self.layers.len(), self.layers.len() + 1);
+            mtp.forward(pass, &mut self.buffers, residual);
+        }
     }
 }
 
-impl<B: Backend> Layer<B> {
-    fn forward(&self, pass: &mut Pass<'_, B>, b: &mut Buffers<B>, residual: &mut B::Rows) {
-        let Buffers { normed, update, .. } = b;
-        pass.rms_norm(residual, &self.attention_norm, self.eps, normed);
-        pass.trace("attention input", normed);
-        self.attention.forward(pass, normed, &mut b.attention, update);
-        if pass.ends_with_cache() {
-            return;
-        }
-        pass.add(residual, update);
+impl<B: GlmOps> Sublayer<B> for FeedForward<B> {
+    type Buffers = FeedForwardBuffers<B>;
 
-        pass.rms_norm(residual, &self.mlp_norm, self.eps, normed);
-        pass.trace("mlp input", normed);
-        let buffers = if self.mlp.is_routed() { &mut b.routed } else { &mut b.dense };
-        self.mlp.forward(pass, normed, buffers, update);
-        pass.add(residual, update);
-        pass.trace("residual", residual);
+    fn forward(
+        &self,
+        pass: &mut Pass<'_, B>,
+        input: &B::Rows,
+        buffers: &mut FeedForwardBuffers<B>,
+        out: &mut B::Rows,
+    ) {
+        match self {
+            Self::Dense(mlp) => mlp.forward(pass, input, &mut buffers.dense, out),
+            Self::Moe(moe) => moe.forward(pass, input, &mut buffers.moe, out),
+        }
     }
 }

@@ -1,20 +1,27 @@
-//! The MTP block: its residual starts as a projection of the token beside the trunk's output.
+//! GLM's MTP block: a decoder layer whose residual starts as `eh_proj · (enorm(e) ‖ hnorm(h))`.
 
-use baton_kernels::{Allocator, Backend};
+use baton_kernels::Allocator;
 
-use super::{Buffers, Config, Layer, config::MTP_STATE};
+use super::{Buffers, Config, GlmOps, Layer, config::MTP_STATE, load_layer};
 use crate::{
     Layout, LoadError,
     loader::Loader,
-    models::{Pass, mtp::Inputs},
+    models::{
+        Outline, Pass,
+        layers::{mtp::MtpInputs, norm::RmsNorm},
+    },
 };
 
 pub struct Mtp<A: Allocator> {
-    trunk_norm: A::Vector,
+    /// The model's final norm: `h` is the trunk's output as the LM head sees it.
+    trunk_norm: RmsNorm<A>,
+    /// `[tokens, hidden_size]`.
     trunk_output: A::Rows,
-    inputs: Inputs<A>,
+    inputs: MtpInputs<A>,
+    /// `[tokens, 2 * hidden_size]`.
     joined: A::Rows,
-    projection: A::Matrix,
+    /// `[hidden_size, 2 * hidden_size]`, replicated.
+    eh_proj: A::Matrix,
     layer: Layer<A>,
 }
 
@@ -25,31 +32,37 @@ impl<A: Allocator> Mtp<A> {
         layout: &Layout,
         tokens: usize,
     ) -> Result<Self, LoadError> {
-        let (outline, hidden) = (&config.outline, config.outline.hidden_size);
-        let at = format!("model.layers.{}", outline.num_hidden_layers);
+        let Outline { hidden_size, num_hidden_layers, rms_norm_eps, .. } = config.outline;
+        let prefix = format!("model.layers.{num_hidden_layers}");
+        let state = layout.slotted(MTP_STATE, 0);
         Ok(Self {
-            trunk_norm: loader.gain("model.norm", hidden)?,
-            trunk_output: loader.device.rows(tokens, hidden)?,
-            inputs: Inputs::load(outline, loader, &at, (layout, MTP_STATE), [tokens, hidden])?,
-            joined: loader.device.rows(tokens, 2 * hidden)?,
-            projection: loader.matrix(&format!("{at}.eh_proj"), hidden, 2 * hidden)?,
-            layer: config.layer(loader, layout, outline.num_hidden_layers)?,
+            trunk_norm: RmsNorm::load(loader, "model.norm", hidden_size, rms_norm_eps)?,
+            trunk_output: loader.device.rows(tokens, hidden_size)?,
+            inputs: MtpInputs::load(
+                &config.outline,
+                loader,
+                &prefix,
+                state,
+                [tokens, hidden_size],
+            )?,
+            joined: loader.device.rows(tokens, 2 * hidden_size)?,
+            eh_proj: loader.matrix(&format!("{prefix}.eh_proj"), [hidden_size, 2 * hidden_size])?,
+            layer: load_layer(config, loader, layout, num_hidden_layers)?,
         })
     }
 }
 
-impl<B: Backend> Mtp<B> {
-    /// The block is given what the output head is: the trunk's residual after its last norm.
-    pub fn take_output(&mut self, pass: &mut Pass<'_, B>, residual: &B::Rows) {
-        pass.rms_norm(residual, &self.trunk_norm, self.layer.eps, &mut self.trunk_output);
+impl<B: GlmOps> Mtp<B> {
+    pub fn keep_trunk_output(&mut self, pass: &mut Pass<'_, B>, residual: &B::Rows) {
+        self.trunk_norm.forward(pass, residual, &mut self.trunk_output);
     }
 
-    /// `residual` goes from the embeddings to the block's result.
+    /// Turns the embeddings in `residual` into the block's output.
     pub fn forward(&mut self, pass: &mut Pass<'_, B>, b: &mut Buffers<B>, residual: &mut B::Rows) {
         self.inputs.forward(pass, residual, &self.trunk_output);
-        pass.join([&self.inputs.token, &self.inputs.before], 1, &mut self.joined);
-        pass.matmul(&self.joined, &mut [(&self.projection, residual)]);
-        b.attention.begin(pass);
+        pass.join([&self.inputs.embedding, &self.inputs.previous], 1, &mut self.joined);
+        pass.matmul(&self.joined, &mut [(&self.eh_proj, residual)]);
+        b.attention.rope.fill(pass);
         self.layer.forward(pass, b, residual);
     }
 }

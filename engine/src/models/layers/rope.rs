@@ -1,10 +1,11 @@
-//! Rotary frequencies, from either spelling of a config's RoPE keys.
+//! Rotary position embeddings (RoPE): their frequencies, from either spelling of a config's keys.
 
 use std::f32::consts::TAU;
 
+use baton_kernels::{Allocator, Backend, BackendError};
 use serde::Deserialize;
 
-use crate::{LoadError, checkpoint::JsonFile};
+use crate::{LoadError, checkpoint::JsonFile, models::Pass};
 
 #[derive(Deserialize)]
 struct Keys {
@@ -35,12 +36,20 @@ enum Scaling {
 }
 
 #[derive(Clone, Copy)]
-pub struct Rotary {
+pub struct RopeConfig {
     theta: f32,
     scaling: Scaling,
 }
 
-impl Rotary {
+/// The rotation of each token of a step, which all layers share.
+pub struct RopeTable<A: Allocator> {
+    /// `[rotary width / 2]`.
+    frequencies: A::Vector,
+    /// `[tokens, rotary width]`: the cosines, and then the sines.
+    pub angles: A::Rows,
+}
+
+impl RopeConfig {
     pub fn parse(config: &JsonFile) -> Result<Self, LoadError> {
         let keys: Keys = config.parse()?;
         let given = keys.rope_scaling.or(keys.rope_parameters).unwrap_or_default();
@@ -71,13 +80,13 @@ impl Rotary {
         Ok(Self { theta: positive(theta, "rope_theta")?, scaling })
     }
 
-    /// For families whose YaRN would also change the size of the logits, as V4's does not.
+    /// For families whose YaRN also scales the attention logits (`mscale`), which is not done here.
     pub fn parse_without_yarn(config: &JsonFile) -> Result<Self, LoadError> {
         match Self::parse(config)? {
             Self { scaling: Scaling::Yarn { .. }, .. } => {
                 Err(config.unsupported("RoPE scaling is yarn"))
             }
-            rotary => Ok(rotary),
+            rope => Ok(rope),
         }
     }
 
@@ -89,8 +98,19 @@ impl Rotary {
         Self { theta, ..self }
     }
 
+    /// A table for heads with `width` rotary channels.
+    pub fn table<A: Allocator>(
+        self,
+        device: &mut A,
+        tokens: usize,
+        width: usize,
+    ) -> Result<RopeTable<A>, BackendError> {
+        let frequencies = device.vector(&self.frequencies(width))?;
+        Ok(RopeTable { frequencies, angles: device.rows(tokens, width)? })
+    }
+
     /// One frequency for each pair of `width` channels.
-    pub fn frequencies(self, width: usize) -> Vec<f32> {
+    fn frequencies(self, width: usize) -> Vec<f32> {
         let frequency = |pair: usize| {
             let base = 1.0 / libm::powf(self.theta, (2 * pair) as f32 / width as f32);
             match self.scaling {
@@ -116,5 +136,17 @@ impl Rotary {
             }
         };
         (0..width / 2).map(frequency).collect()
+    }
+}
+
+impl<B: Backend> RopeTable<B> {
+    /// Computes the angles of this step's positions. It must come before the first layer.
+    pub fn fill(&mut self, pass: &mut Pass<'_, B>) {
+        pass.rope_angles(&self.frequencies, 1, &mut self.angles);
+    }
+
+    /// Computes into `out` the angles of each position rounded down to a multiple of `ratio`.
+    pub fn fill_grouped(&self, pass: &mut Pass<'_, B>, ratio: usize, out: &mut B::Rows) {
+        pass.rope_angles(&self.frequencies, ratio, out);
     }
 }

@@ -1,0 +1,95 @@
+//! The indexer of a CSA layer, which chooses the top-k compressed entries to attend to.
+//!
+//! Its keys (index-K) come from a compressor of its own. All its weights are replicated.
+
+use baton_kernels::{Allocator, BackendError, Carry};
+
+use super::{
+    V4Ops,
+    compressor::{Compressor, CompressorBuffers},
+    config::{CARRY_STATE, CSA, Config, INDEX_POOL, Keys},
+};
+use crate::{Layout, LoadError, loader::Loader, models::Pass};
+
+pub struct Indexer<A: Allocator> {
+    compressor: Compressor<A>,
+    /// `[index_n_heads * index_head_dim, q_lora_rank]`, high-precision.
+    wq_b: A::Matrix,
+    /// `[index_n_heads, hidden_size]`, high-precision: gives each head's weight in the score.
+    weights_proj: A::Matrix,
+}
+
+pub struct IndexerBuffers<A: Allocator> {
+    compressor: CompressorBuffers<A>,
+    /// `[tokens, index_n_heads * index_head_dim]`.
+    queries: A::Rows,
+    /// `[tokens, index_n_heads]`.
+    head_weights: A::Rows,
+    /// `[tokens, index_topk]`.
+    pub topk: A::TopkIndices,
+}
+
+impl<A: Allocator> IndexerBuffers<A> {
+    pub fn new(keys: &Keys, device: &mut A, tokens: usize) -> Result<Self, BackendError> {
+        Ok(Self {
+            compressor: CompressorBuffers::new(device, tokens, CSA, keys.index_head_dim)?,
+            queries: device.rows(tokens, keys.index_n_heads * keys.index_head_dim)?,
+            head_weights: device.rows(tokens, keys.index_n_heads)?,
+            topk: device.topk_indices(tokens, keys.index_topk)?,
+        })
+    }
+}
+
+impl<A: Allocator> Indexer<A> {
+    pub fn load(
+        config: &Config,
+        loader: &mut Loader<'_, A>,
+        layout: &Layout,
+        layer: usize,
+    ) -> Result<Self, LoadError> {
+        let Keys { head_dim, q_lora_rank, index_n_heads, index_head_dim, .. } = config.keys;
+        let prefix = format!("{}.attn.indexer", config.prefix(layer));
+        let cache = layout.paged(INDEX_POOL, config.count_below(layer, CSA));
+        let state =
+            layout.slotted(CARRY_STATE, config.carry_below(layer) + Carry::bytes(head_dim, true));
+        let wq_b_shape = [index_n_heads * index_head_dim, q_lora_rank];
+        let weights_shape = [index_n_heads, config.outline.hidden_size];
+        Ok(Self {
+            compressor: Compressor::load(config, loader, &prefix, cache, state)?,
+            wq_b: loader.high_precision(&format!("{prefix}.wq_b"), wq_b_shape)?,
+            weights_proj: loader
+                .high_precision(&format!("{prefix}.weights_proj"), weights_shape)?,
+        })
+    }
+}
+
+impl<B: V4Ops> Indexer<B> {
+    /// `group_angles` are those of the first token of each token's group.
+    pub fn store_keys(
+        &self,
+        pass: &mut Pass<'_, B>,
+        input: &B::Rows,
+        group_angles: &B::Rows,
+        buffers: &mut IndexerBuffers<B>,
+    ) {
+        self.compressor.store(pass, input, group_angles, &mut buffers.compressor);
+        pass.trace("index key", &buffers.compressor.entry);
+    }
+
+    /// Finds each token's top-k indices. `q_lora` is attention's `[tokens, q_lora_rank]`.
+    pub fn select(
+        &self,
+        pass: &mut Pass<'_, B>,
+        input: &B::Rows,
+        q_lora: &B::Rows,
+        angles: &B::Rows,
+        IndexerBuffers { queries, head_weights, topk, .. }: &mut IndexerBuffers<B>,
+    ) {
+        pass.matmul(q_lora, &mut [(&self.wq_b, queries)]);
+        pass.rope(queries, angles, self.compressor.rope);
+        // The reference scales the head weights by a constant, which changes no top-k.
+        pass.matmul(input, &mut [(&self.weights_proj, head_weights)]);
+        pass.index_topk(queries, head_weights, self.compressor.cache, topk);
+        pass.trace_topk_indices("index choice", topk);
+    }
+}

@@ -1,0 +1,167 @@
+//! DeepSeek-V4: hyper-connections, compressed attention, and an MoE in every layer.
+
+mod attention;
+mod compressor;
+mod config;
+mod indexer;
+mod mtp;
+
+use attention::{Attention, AttentionBuffers};
+use baton_kernels::{
+    Allocator, Backend, CompressorOps, ExpertChoice, HyperConnection, HyperConnectionOps,
+    IndexerOps, MlaOps, MoeOps, MtpOps,
+};
+pub use config::Config;
+use mtp::Mtp;
+
+use super::{
+    Outline, Pass,
+    family::{Load, Trunk},
+    layers::{
+        Sublayer,
+        hyper_connections::HcResidual,
+        moe::{Moe, MoeBuffers},
+        norm::RmsNorm,
+    },
+};
+use crate::{Layout, LoadError, loader::Loader};
+
+/// The operations that this family needs.
+pub trait V4Ops:
+    Backend + MlaOps + IndexerOps + CompressorOps + HyperConnectionOps + MoeOps + MtpOps
+{
+}
+
+impl<B> V4Ops for B where
+    B: Backend + MlaOps + IndexerOps + CompressorOps + HyperConnectionOps + MoeOps + MtpOps
+{
+}
+
+struct DeepseekV4<A: Allocator> {
+    layers: Vec<Layer<A>>,
+    hc_head: HyperConnection<A>,
+    mtp: Option<Mtp<A>>,
+    buffers: Buffers<A>,
+}
+
+struct Buffers<A: Allocator> {
+    residual: HcResidual<A>,
+    /// `[tokens, hidden_size]`: a sublayer's input.
+    normed: A::Rows,
+    attention: AttentionBuffers<A>,
+    moe: MoeBuffers<A>,
+}
+
+struct Layer<A: Allocator> {
+    hc_attention: HyperConnection<A>,
+    attention_norm: RmsNorm<A>,
+    attention: Attention<A>,
+    hc_moe: HyperConnection<A>,
+    moe_norm: RmsNorm<A>,
+    moe: Moe<A>,
+}
+
+impl<A: Allocator> Layer<A> {
+    fn load(
+        config: &Config,
+        loader: &mut Loader<'_, A>,
+        layout: &Layout,
+        layer: usize,
+    ) -> Result<Self, LoadError> {
+        let Outline { vocab_size, hidden_size, rms_norm_eps: eps, .. } = config.outline;
+        let name = |part| format!("{}.{part}", config.prefix(layer));
+        let experts = config.moe.n_routed_experts;
+        let choice = if layer < config.keys.num_hash_layers.min(config.outline.num_hidden_layers) {
+            let shape = [vocab_size, config.moe.num_experts_per_tok];
+            ExpertChoice::Hash(loader.expert_table(&name("ffn.gate.tid2eid"), shape, experts)?)
+        } else {
+            let bias = loader.vector(&name("ffn.gate.bias"), &[experts])?;
+            ExpertChoice::TopK { bias, groups: 1, kept_groups: 1 }
+        };
+        Ok(Self {
+            hc_attention: config.hc.load(loader, &name("hc_attn"))?,
+            attention_norm: RmsNorm::load(loader, &name("attn_norm"), hidden_size, eps)?,
+            attention: Attention::load(config, loader, layout, layer)?,
+            hc_moe: config.hc.load(loader, &name("hc_ffn"))?,
+            moe_norm: RmsNorm::load(loader, &name("ffn_norm"), hidden_size, eps)?,
+            moe: config.moe.load(loader, &name("ffn"), choice)?,
+        })
+    }
+}
+
+impl<A: Allocator> DeepseekV4<A> {
+    fn load(
+        config: &Config,
+        loader: &mut Loader<'_, A>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<Self, LoadError> {
+        let layers = (0..config.outline.num_hidden_layers)
+            .map(|layer| Layer::load(config, loader, layout, layer))
+            .collect::<Result<_, _>>()?;
+        let hc_head = config.hc.load_head(loader, "hc_head")?;
+        let mtp = config.outline.has_mtp.then(|| Mtp::load(config, loader, layout, tokens));
+        let mtp = mtp.transpose()?;
+        let buffers = Buffers {
+            residual: config.hc.residual(loader.device, tokens)?,
+            normed: loader.device.rows(tokens, config.outline.hidden_size)?,
+            attention: AttentionBuffers::new(config, loader.device, loader.rank, tokens)?,
+            moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
+        };
+        Ok(Self { layers, hc_head, mtp, buffers })
+    }
+}
+
+impl<B: V4Ops> Load<B> for Config {
+    fn load(
+        &self,
+        loader: &mut Loader<'_, B>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<Box<dyn Trunk<B>>, LoadError> {
+        Ok(Box::new(DeepseekV4::load(self, loader, layout, tokens)?))
+    }
+}
+
+impl<B: V4Ops> Trunk<B> for DeepseekV4<B> {
+    fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
+        let layer_count = self.layers.len() + usize::from(self.mtp.is_some());
+        let b = &mut self.buffers;
+        b.residual.expand(pass, hidden);
+        b.attention.fill_angles(pass);
+        for (number, layer) in self.layers.iter().enumerate() {
+            pass.enter_layer(number, layer_count);
+            layer.forward(pass, b, hidden);
+        }
+        b.residual.collapse(pass, &self.hc_head, hidden);
+    }
+
+    fn forward_mtp(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
+        if let Some(mtp) = &mut self.mtp {
+            pass.enter_layer(self.layers.len(), self.layers.len() + 1);
+            mtp.forward(pass, &mut self.buffers, hidden);
+        }
+    }
+}
+
+impl<B: V4Ops> Layer<B> {
+    /// Updates the residual. `hidden` is scratch space of `[tokens, hidden_size]`.
+    fn forward(&self, pass: &mut Pass<'_, B>, buffers: &mut Buffers<B>, hidden: &mut B::Rows) {
+        let Buffers { residual, normed, attention, moe } = buffers;
+        residual.pre(pass, &self.hc_attention, hidden);
+        self.attention_norm.forward(pass, hidden, normed);
+        pass.trace("attention input", normed);
+        self.attention.forward(pass, normed, attention, hidden);
+        if pass.ends_with_cache() {
+            return;
+        }
+        residual.post(pass, hidden);
+
+        residual.pre(pass, &self.hc_moe, hidden);
+        self.moe_norm.forward(pass, hidden, normed);
+        pass.trace("mlp input", normed);
+        self.moe.forward(pass, normed, moe, hidden);
+        residual.post(pass, hidden);
+        pass.trace("residual", &residual.streams);
+    }
+}

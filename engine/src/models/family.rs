@@ -1,0 +1,107 @@
+//! What a model family must provide.
+
+use baton_kernels::{Backend, Cpu, Cuda, Shapes};
+
+use super::{Outline, Pass};
+use crate::{
+    Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, inspect::Survey,
+    loader::Loader,
+};
+
+/// A family's parsed config.
+pub trait Family: Load<Cpu> + Load<Cuda> + Send + Sync + 'static {
+    /// Must refuse every config that the model would panic on, or compute wrongly.
+    fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError>
+    where
+        Self: Sized;
+
+    fn outline(&self) -> &Outline;
+
+    fn tensor_names(&self) -> TensorNames;
+
+    /// Whether the model can be split over this many tensor-parallel ranks.
+    fn can_split(&self, ranks: usize) -> bool;
+
+    /// The pools of the KV cache, and the state of each request.
+    fn cache(&self, options: &Options) -> CacheSpec;
+
+    /// The sizes of the attention kernels that the self-test must check.
+    fn shapes(&self, options: &Options) -> Shapes;
+
+    /// Loads the trunk as [`Load::load`] does, on a device that only counts.
+    fn survey(
+        &self,
+        loader: &mut Loader<'_, Survey>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<(), LoadError>;
+}
+
+/// Loads a family's trunk on backend `B`.
+///
+/// The bounds of an implementation name the operations that the family needs. For a backend that
+/// lacks them, a family implements this with an error.
+pub trait Load<B: Backend> {
+    /// A step has at most `tokens` tokens.
+    fn load(
+        &self,
+        loader: &mut Loader<'_, B>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<Box<dyn Trunk<B>>, LoadError>;
+}
+
+/// All that lies between the embedding and the LM head.
+///
+/// It owns the loop over its layers and their buffers, so layers may hand anything on to each other.
+pub trait Trunk<B: Backend>: Send {
+    /// Turns the embeddings in `hidden` into the input of the final norm.
+    fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows);
+
+    /// The same for the MTP block. It is never called for a family with no
+    /// [`mtp_norm`](TensorNames::mtp_norm).
+    fn forward_mtp(&mut self, _pass: &mut Pass<'_, B>, _hidden: &mut B::Rows) {}
+}
+
+/// What a checkpoint calls the tensors around the trunk, without `.weight`.
+pub struct TensorNames {
+    pub embedding: &'static str,
+    pub final_norm: &'static str,
+    pub lm_head: &'static str,
+    /// The final norm of the MTP block, if the family has one.
+    pub mtp_norm: Option<String>,
+}
+
+impl TensorNames {
+    /// The names that most models in `transformers` have.
+    pub const TRANSFORMERS: Self = Self {
+        embedding: "model.embed_tokens",
+        final_norm: "model.norm",
+        lm_head: "lm_head",
+        mtp_norm: None,
+    };
+}
+
+/// A backend that every [`Family`] can be asked to load on.
+pub trait ModelBackend: Backend {
+    fn load_trunk(
+        family: &dyn Family,
+        loader: &mut Loader<'_, Self>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<Box<dyn Trunk<Self>>, LoadError>;
+}
+
+impl<B: Backend> ModelBackend for B
+where
+    dyn Family: Load<B>,
+{
+    fn load_trunk(
+        family: &dyn Family,
+        loader: &mut Loader<'_, B>,
+        layout: &Layout,
+        tokens: usize,
+    ) -> Result<Box<dyn Trunk<B>>, LoadError> {
+        Load::<B>::load(family, loader, layout, tokens)
+    }
+}

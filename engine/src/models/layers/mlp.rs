@@ -1,0 +1,135 @@
+//! The gated MLP (SwiGLU): `down(silu(gate(x)) * up(x))`.
+
+use baton_kernels::{Allocator, Backend, BackendError};
+
+use super::{
+    Sublayer,
+    linear::{Linear, project},
+};
+use crate::{LoadError, loader::Loader, models::Pass, rank::Rank};
+
+/// What a checkpoint calls the three matrices.
+#[derive(Clone, Copy)]
+pub struct MlpNames {
+    pub gate: &'static str,
+    pub up: &'static str,
+    pub down: &'static str,
+}
+
+impl MlpNames {
+    pub const TRANSFORMERS: Self = Self { gate: "gate_proj", up: "up_proj", down: "down_proj" };
+}
+
+#[derive(Clone, Copy)]
+pub struct MlpConfig {
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub names: MlpNames,
+    pub has_bias: bool,
+    /// The gate and up activations are clamped to this. It is infinite in most models.
+    pub swiglu_limit: f32,
+}
+
+/// `[intermediate_size, hidden_size]` each, column-parallel.
+pub struct GateUp<A: Allocator> {
+    gate: Linear<A>,
+    up: Linear<A>,
+}
+
+pub struct Mlp<A: Allocator> {
+    gate_up: GateUp<A>,
+    /// `[hidden_size, intermediate_size]`, row-parallel.
+    down: Linear<A>,
+    swiglu_limit: f32,
+}
+
+/// `[tokens, this rank's share of intermediate_size]` each.
+pub struct MlpBuffers<A: Allocator> {
+    gate: A::Rows,
+    up: A::Rows,
+}
+
+impl MlpConfig {
+    pub fn can_split(&self, ranks: usize) -> bool {
+        ranks <= self.intermediate_size
+    }
+
+    pub fn load<A: Allocator>(
+        &self,
+        loader: &mut Loader<'_, A>,
+        prefix: &str,
+    ) -> Result<Mlp<A>, LoadError> {
+        let gate_up = self.load_gate_up(loader, prefix)?;
+        self.load_down(loader, prefix, gate_up)
+    }
+
+    /// The first half of [`load`](Self::load), for a family that loads other tensors in between.
+    pub fn load_gate_up<A: Allocator>(
+        &self,
+        loader: &mut Loader<'_, A>,
+        prefix: &str,
+    ) -> Result<GateUp<A>, LoadError> {
+        let shape = [self.intermediate_size, self.hidden_size];
+        let shard = loader.rank.channels(self.intermediate_size);
+        let mut load = |name| {
+            let name = format!("{prefix}.{name}");
+            Linear::column_parallel(loader, &name, shape, shard.clone(), self.has_bias)
+        };
+        Ok(GateUp { gate: load(self.names.gate)?, up: load(self.names.up)? })
+    }
+
+    /// The second half of [`load`](Self::load).
+    pub fn load_down<A: Allocator>(
+        &self,
+        loader: &mut Loader<'_, A>,
+        prefix: &str,
+        gate_up: GateUp<A>,
+    ) -> Result<Mlp<A>, LoadError> {
+        let name = format!("{prefix}.{}", self.names.down);
+        let shape = [self.hidden_size, self.intermediate_size];
+        let shard = loader.rank.channels(self.intermediate_size);
+        let down = Linear::row_parallel(loader, &name, shape, shard, self.has_bias)?;
+        Ok(Mlp { gate_up, down, swiglu_limit: self.swiglu_limit })
+    }
+
+    pub fn buffers<A: Allocator>(
+        &self,
+        device: &mut A,
+        rank: Rank,
+        tokens: usize,
+    ) -> Result<MlpBuffers<A>, BackendError> {
+        let width = rank.channels(self.intermediate_size).len();
+        Ok(MlpBuffers { gate: device.rows(tokens, width)?, up: device.rows(tokens, width)? })
+    }
+}
+
+impl<B: Backend> Mlp<B> {
+    /// Leaves this rank's partial sum in `out`, and the all-reduce to the caller.
+    pub fn partial_sum(
+        &self,
+        pass: &mut Pass<'_, B>,
+        input: &B::Rows,
+        MlpBuffers { gate, up }: &mut MlpBuffers<B>,
+        out: &mut B::Rows,
+    ) {
+        project(pass, input, [(&self.gate_up.gate, gate), (&self.gate_up.up, up)]);
+        pass.swiglu(gate, up, self.swiglu_limit);
+        project(pass, gate, [(&self.down, out)]);
+    }
+}
+
+impl<B: Backend> Sublayer<B> for Mlp<B> {
+    type Buffers = MlpBuffers<B>;
+
+    fn forward(
+        &self,
+        pass: &mut Pass<'_, B>,
+        input: &B::Rows,
+        buffers: &mut MlpBuffers<B>,
+        out: &mut B::Rows,
+    ) {
+        self.partial_sum(pass, input, buffers, out);
+        pass.all_reduce(out);
+        pass.trace("mlp", out);
+    }
+}
