@@ -1,40 +1,41 @@
-// Attention of 16 heads over the rows that one token sees: its window, then its entries.
+// Attention of 16 heads over the rows that one token sees: its sliding window, then its entries.
 // The host defines KEY_WIDTH and VALUE_WIDTH.
 //
-// Each 64 rows give a part, and the parts are merged in order. A block either walks all of a
-// token's parts, or finds one and leaves the merging to a second kernel. Both give the same bits.
+// Each 64 rows give a partial softmax (a part), and the parts are merged in order. A block either
+// walks all of a token's parts, or computes one and leaves the merging to a second kernel
+// (split-KV). Both give the same bits.
 #include "rows.cuh"
 
 constexpr u32 HEADS = 16;
 constexpr u32 ROWS = 64;
 constexpr u32 WARPS = 8;
 constexpr u32 PADDED = ceil_div(KEY_WIDTH, 16) * 16;
-// The eight extra spread a column over all banks.
+// Eight channels of padding avoid bank conflicts in shared memory.
 constexpr u32 STRIDE = PADDED + 8;
 // Each warp mixes this many tiles of 16 channels.
 constexpr u32 TILES = ceil_div(VALUE_WIDTH, 16 * WARPS);
 // One head's part is its mixed values, its largest score and its sum of weights.
 constexpr u32 PART = VALUE_WIDTH + 2;
 
-struct Source {
+struct KvSource {
   Paged keys;
-  // Without these, the values are the first channels of the keys.
+  // Null for MLA, whose values are the first channels of the keys.
   Paged values;
   TopkIndices topk;
   Slotted window;
-  // This step's rows of the window, which are not yet in it.
-  const u8* fresh;
-  // May be null.
+  // This step's rows of the window, which have not been stored in it yet.
+  const u8* new_rows;
+  // Each head's attention sink, or null.
   const float* sinks;
   u32 window_tokens;
   u32 heads;
-  // The heads that share a cached head.
+  // How many query heads share a KV head.
   u32 group;
   float scale;
 };
 
-// The rows of the token at `blockIdx.x`.
-struct Seen {
+// The rows that the token at `blockIdx.x` attends to.
+struct Visible {
   Token token;
   const u32* pages;
   const u32* chosen;
@@ -42,7 +43,7 @@ struct Seen {
   u32 count;
   bool has_nan;
 
-  DEVICE Seen(const Step& step, const Source& source)
+  DEVICE Visible(const Step& step, const KvSource& source)
       : token(step.tokens[blockIdx.x]),
         pages(step.pages + token.first_page),
         chosen(source.topk.lists && !token.is_idle() ? source.topk.of(blockIdx.x) : nullptr),
@@ -56,14 +57,14 @@ struct Seen {
     }
   }
 
-  DEVICE const u8* locate(const Source& source, const Paged& pool, u32 head, u32 at) const {
+  DEVICE const u8* locate(const KvSource& source, const Paged& pool, u32 head, u32 at) const {
     if (at >= count) return nullptr;
     if (at >= in_window) {
       return pool.locate(pages, head, chosen ? chosen[1 + at - in_window] : at - in_window);
     }
     const u32 age = in_window - 1 - at;
     if (age <= blockIdx.x - token.first_row) {
-      return source.fresh + u64(blockIdx.x - age) * pool.row.bytes;
+      return source.new_rows + u64(blockIdx.x - age) * pool.row.bytes;
     }
     const u64 place = (token.position - age) % source.window_tokens;
     return source.window.locate(token.slot) + place * pool.row.bytes;
@@ -72,41 +73,41 @@ struct Seen {
 
 // One head's running softmax.
 struct Softmax {
-  float most = LOWEST;
+  float max_score = LOWEST;
   float total = 0.0F;
-  float shrink = 0.0F;
+  float rescale = 0.0F;
   float weight = 0.0F;
 
   DEVICE void start(const float* sinks, u32 head) {
     if (sinks) *this = {sinks[head], 1.0F};
   }
 
-  DEVICE void admit(float part_most, float part_total) {
-    const float new_most = larger(most, part_most);
-    shrink = expf(most - new_most);
-    weight = expf(part_most - new_most);
-    most = new_most;
+  DEVICE void admit(float part_max, float part_total) {
+    const float new_max = larger(max_score, part_max);
+    rescale = expf(max_score - new_max);
+    weight = expf(part_max - new_max);
+    max_score = new_max;
     total = mix(total, part_total);
   }
 
-  DEVICE float mix(float so_far, float part) const { return fmaf(so_far, shrink, part * weight); }
+  DEVICE float mix(float so_far, float part) const { return fmaf(so_far, rescale, part * weight); }
 };
 
 struct Shared {
   u16 queries[HEADS][STRIDE];
   u16 rows[ROWS][STRIDE];
   u16 weights[HEADS][ROWS + 8];
-  float mosts[WARPS][HEADS];
+  float max_scores[WARPS][HEADS];
   float totals[WARPS][HEADS];
   const u8* places[ROWS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host asks for this much");
 
 // Begins and ends with a barrier. Rows that do not exist are zeros.
-DEVICE void load_rows(Shared& shared, const Seen& seen, const Source& source, const Paged& pool,
-                      u32 head, u32 part) {
+DEVICE void load_rows(Shared& shared, const Visible& visible, const KvSource& source,
+                      const Paged& pool, u32 head, u32 part) {
   if (threadIdx.x < ROWS) {
-    shared.places[threadIdx.x] = seen.locate(source, pool, head, part * ROWS + threadIdx.x);
+    shared.places[threadIdx.x] = visible.locate(source, pool, head, part * ROWS + threadIdx.x);
   }
   __syncthreads();
   EACH_ITEM(item, ROWS * PADDED / 8) {
@@ -123,8 +124,9 @@ DEVICE void load_rows(Shared& shared, const Seen& seen, const Source& source, co
   __syncthreads();
 }
 
-// Each warp weighs eight of the `count` rows. It gives the largest score of this lane's two heads.
-DEVICE void weigh(Shared& shared, u32 count, float scale, float (&mosts)[2]) {
+// Computes the softmax weights, with a warp for each eight of the `count` rows. `max_scores` gets
+// the largest score of each of this lane's two heads.
+DEVICE void weigh(Shared& shared, u32 count, float scale, float (&max_scores)[2]) {
   const u32 g = lane() / 4;
   const u32 row = 8 * warp() + 2 * (lane() % 4);
   float scores[4] = {};
@@ -138,16 +140,17 @@ DEVICE void weigh(Shared& shared, u32 count, float scale, float (&mosts)[2]) {
 #pragma unroll
   for (u32 low = 0; low < 2; ++low) {
     const float own = larger(larger(LOWEST, scores[2 * low]), scores[2 * low + 1]);
-    const float most = over_lanes<4>(own, Max{});
-    if (lane() % 4 == 0) shared.mosts[warp()][g + 8 * low] = most;
+    const float max_score = over_lanes<4>(own, Max{});
+    if (lane() % 4 == 0) shared.max_scores[warp()][g + 8 * low] = max_score;
   }
   __syncthreads();
 #pragma unroll
   for (u32 low = 0; low < 2; ++low) {
-    mosts[low] = LOWEST;
-    for (const auto& of_warp : shared.mosts) mosts[low] = larger(mosts[low], of_warp[g + 8 * low]);
-    const u32 pair =
-        bf16_pair(expf(scores[2 * low] - mosts[low]), expf(scores[2 * low + 1] - mosts[low]));
+    max_scores[low] = LOWEST;
+    for (const auto& of_warp : shared.max_scores)
+      max_scores[low] = larger(max_scores[low], of_warp[g + 8 * low]);
+    const u32 pair = bf16_pair(expf(scores[2 * low] - max_scores[low]),
+                               expf(scores[2 * low + 1] - max_scores[low]));
     *reinterpret_cast<u32*>(&shared.weights[g + 8 * low][row]) = pair;
     const float total = over_lanes<4>(low_bf16(pair) + high_bf16(pair), Sum{});
     if (lane() % 4 == 0) shared.totals[warp()][g + 8 * low] = total;
@@ -155,11 +158,11 @@ DEVICE void weigh(Shared& shared, u32 count, float scale, float (&mosts)[2]) {
 }
 
 // Tokens lie along x, and tiles of heads along y. If there are `parts`, those lie along z.
-KERNEL(attend, 256, Step step, Source source, const float* queries, float* parts, float* out) {
+KERNEL(attend, 256, Step step, KvSource source, const float* queries, float* parts, float* out) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
-  const Seen seen(step, source);
-  const u32 end = smaller(ceil_div(seen.count, ROWS), parts ? blockIdx.z + 1 : NOWHERE);
-  if (seen.token.is_idle() || (parts && blockIdx.z >= end)) return;
+  const Visible visible(step, source);
+  const u32 end = smaller(ceil_div(visible.count, ROWS), parts ? blockIdx.z + 1 : NOWHERE);
+  if (visible.token.is_idle() || (parts && blockIdx.z >= end)) return;
   const u32 cached_head = blockIdx.y / ceil_div(source.group, HEADS);
   const u32 skipped = blockIdx.y % ceil_div(source.group, HEADS) * HEADS;
   const u32 first_head = cached_head * source.group + skipped;
@@ -184,19 +187,19 @@ KERNEL(attend, 256, Step step, Source source, const float* queries, float* parts
   }
 
   for (u32 part = blockIdx.z; part < end; ++part) {
-    const u32 count = smaller(seen.count - part * ROWS, ROWS);
-    float mosts[2];
-    load_rows(shared, seen, source, source.keys, cached_head, part);
-    weigh(shared, count, source.scale, mosts);
-    if (source.values.start) load_rows(shared, seen, source, source.values, cached_head, part);
+    const u32 count = smaller(visible.count - part * ROWS, ROWS);
+    float max_scores[2];
+    load_rows(shared, visible, source, source.keys, cached_head, part);
+    weigh(shared, count, source.scale, max_scores);
+    if (source.values.start) load_rows(shared, visible, source, source.values, cached_head, part);
     __syncthreads();
 #pragma unroll
     for (u32 low = 0; low < 2; ++low) {
       float total = 0.0F;
       for (const auto& of_warp : shared.totals) total += of_warp[own_heads[low]];
-      softmax[low].admit(mosts[low], total);
+      softmax[low].admit(max_scores[low], total);
       if (parts && own_heads[low] < heads && warp() == 0 && lane() % 4 == 0) {
-        part_of(low)[VALUE_WIDTH] = mosts[low];
+        part_of(low)[VALUE_WIDTH] = max_scores[low];
         part_of(low)[VALUE_WIDTH + 1] = total;
       }
     }
@@ -232,24 +235,25 @@ KERNEL(attend, 256, Step step, Source source, const float* queries, float* parts
     const u32 channel = channel_of(item / 8, item % 8);
     if (parts || own_heads[low] >= heads || channel >= VALUE_WIDTH) continue;
     out[(first_query + own_heads[low]) * VALUE_WIDTH + channel] =
-        seen.has_nan ? not_a_number() : mixed[item / 8][item % 8] / softmax[low].total;
+        visible.has_nan ? not_a_number() : mixed[item / 8][item % 8] / softmax[low].total;
   }
 }
 
-// Tokens lie along x, and heads along y. Each head has room for `most_parts`.
-KERNEL(merge_parts, 256, Step step, Source source, const float* parts, u32 most_parts, float* out) {
-  const Seen seen(step, source);
-  if (seen.token.is_idle()) return;
+// Tokens lie along x, and heads along y. Each head has space for `max_parts`.
+KERNEL(merge_parts, 256, Step step, KvSource source, const float* parts, u32 max_parts,
+       float* out) {
+  const Visible visible(step, source);
+  if (visible.token.is_idle()) return;
   const u64 query = u64(blockIdx.x) * source.heads + blockIdx.y;
   EACH_ITEM(channel, VALUE_WIDTH) {
     Softmax softmax;
     softmax.start(source.sinks, blockIdx.y);
     float mixed = 0.0F;
-    for (u32 part = 0; part < ceil_div(seen.count, ROWS); ++part) {
-      const float* own = parts + (query * most_parts + part) * PART;
+    for (u32 part = 0; part < ceil_div(visible.count, ROWS); ++part) {
+      const float* own = parts + (query * max_parts + part) * PART;
       softmax.admit(own[VALUE_WIDTH], own[VALUE_WIDTH + 1]);
       mixed = softmax.mix(mixed, own[channel]);
     }
-    out[query * VALUE_WIDTH + channel] = seen.has_nan ? not_a_number() : mixed / softmax.total;
+    out[query * VALUE_WIDTH + channel] = visible.has_nan ? not_a_number() : mixed / softmax.total;
   }
 }

@@ -1,4 +1,4 @@
-// What writes the cache. Rows lie along x.
+// The kernels that write the KV cache and a request's state. Rows lie along x.
 #include "rows.cuh"
 
 // Heads lie along y.
@@ -33,16 +33,16 @@ KERNEL(encode_rows, 32, const float* rows, RowFormat format, u8* to) {
   encode_row(format, rows + u64(blockIdx.x) * format.width, to + u64(blockIdx.x) * format.bytes);
 }
 
-struct Pool {
-  float most = LOWEST;
+struct RunningSoftmax {
+  float max_gate = LOWEST;
   float total = 0.0F;
   float mixed = 0.0F;
 
   DEVICE void absorb(float value, float gate) {
-    const float new_most = larger(most, gate);
-    const float shrink = expf(most - new_most);
-    const float weight = expf(gate - new_most);
-    *this = {new_most, total * shrink + weight, mixed * shrink + weight * value};
+    const float new_max = larger(max_gate, gate);
+    const float rescale = expf(max_gate - new_max);
+    const float weight = expf(gate - new_max);
+    *this = {new_max, total * rescale + weight, mixed * rescale + weight * value};
   }
 
   DEVICE void load(const float* from, u32 width) {
@@ -50,15 +50,15 @@ struct Pool {
   }
 
   DEVICE void store(float* to, u32 width) const {
-    to[0] = most;
+    to[0] = max_gate;
     to[width] = total;
     to[2 * width] = mixed;
   }
 };
 
-// Pools one channel, token by token. An entry depends on two groups at most, so each group has a
-// thread that starts a group early. The thread of a sequence's first row has the two groups that
-// depend on the carry, and is also the one that leaves the new carry.
+// A thread pools one channel of one group, token by token. An entry depends on its own group and at
+// most the one before, so the thread replays that one first. The thread of a sequence's first row
+// in the step does the two groups that depend on the stored carry, and then stores the new carry.
 KERNEL(compress, 256, Step step, const float* values, const float* gates, const float* bias,
        Slotted carry, u32 group, u32 overlaps, float* to, u32 width) {
   const u32 row = blockIdx.x;
@@ -70,14 +70,14 @@ KERNEL(compress, 256, Step step, const float* values, const float* gates, const 
 
   const u32 wide = overlaps ? 2 * width : width;
   EACH_CHANNEL(channel, width) {
-    Pool next;
-    Pool present;
+    RunningSoftmax next;
+    RunningSoftmax present;
     const auto walk = [&](u32 from, u32 end, bool writes) {
       for (u64 at = from; at < end; ++at) {
         const u32 position = start + u32(at) - token.first_row;
         if (position % group == 0) {
-          present = position == 0 ? Pool{} : next;
-          next = Pool{};
+          present = position == 0 ? RunningSoftmax{} : next;
+          next = RunningSoftmax{};
         }
         const u64 item = at * wide + channel;
         const float* own_bias = bias + position % group * wide + channel;

@@ -1,4 +1,4 @@
-// CRC-32 (IEEE). A CRC is linear, so each thread takes a stretch and shifts its result into place.
+// CRC-32 (IEEE). A CRC is linear, so each thread takes a range and shifts its result into place.
 #include "common.cuh"
 
 // Polynomials are reflected: the top bit is the constant term.
@@ -15,7 +15,7 @@ struct Stretch {
   u64 end;
 };
 
-// A block to a stretch.
+// One block for each range of bytes.
 KERNEL(checksum, 256, const u8* memory, const Stretch* stretches, u32* checksums) {
   // Each byte with 0 to 3 zero bytes after it, and what 2^n zero bytes multiply by.
   __shared__ u32 tables[4][256];

@@ -87,7 +87,7 @@ struct Max {
   }
 };
 
-// Gives each of `LANES` neighbouring lanes the merger of their values.
+// Gives each of `LANES` neighbouring lanes the reduction of their values.
 template <u32 LANES = 32, class T, class Merge>
 DEVICE T over_lanes(T value, Merge merge) {
 #pragma unroll
@@ -120,7 +120,7 @@ DEVICE T sum_of_lanes_before(T value) {
   return through - value;
 }
 
-// Gives `total` plus the values of the threads before this one, and adds all values to `total`.
+// An exclusive prefix sum over the block, starting from `total`, to which it then adds all values.
 DEVICE u32 take_places(u32 value, u32& total) {
   __shared__ u32 of_warps[32];
   u32 before = total + sum_of_lanes_before(value);

@@ -1,4 +1,4 @@
-// Chooses each token's experts, and lays out their visits without the host.
+// MoE routing: chooses each token's top-k experts, and sorts the tokens by expert without the host.
 #include "topk.cuh"
 
 DEVICE u32 count_above(const u64* sort_keys, u32 count, u64 sort_key) {
@@ -7,7 +7,7 @@ DEVICE u32 count_above(const u64* sort_keys, u32 count, u64 sort_key) {
   return above;
 }
 
-// Keeps the ranks only of the `kept` groups whose best two scores sum highest.
+// Zeroes the sort keys of the experts outside the `kept` groups whose best two scores sum highest.
 template <class Score>
 DEVICE void drop_worst_groups(u64* sort_keys, u32 experts, u64* group_keys, u32 groups, u32 kept,
                               Score score) {
@@ -28,8 +28,8 @@ DEVICE void drop_worst_groups(u64* sort_keys, u32 experts, u64* group_keys, u32 
   __syncthreads();
 }
 
-// A block to a token. Without a `table`, the best by score plus `bias` are chosen.
-// Shared memory has a rank for each expert, each group and each choice.
+// One block for each token. It takes the token's row of `table` (hash routing), or else the top-k
+// by score plus `bias`. Shared memory has a sort key for each expert, each group and each choice.
 KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, TopkIndices table,
        const float* bias, u32 groups, u32 kept_groups, u32 normalised, float factor,
        TopkIndices out) {
@@ -69,16 +69,16 @@ KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, TopkIndi
   float sum = 0.0F;
   for (u32 at = 1; at <= count; ++at) sum += scores[list[at]];
   __syncthreads();
-  // A NaN that lost the choice must not go unnoticed.
+  // A NaN score outside the top-k must still show in the result.
   const float divisor = nans > 0 ? not_a_number() : normalised ? sum + 1e-20F : 1.0F;
   EACH_ITEM(expert, experts) scores[expert] = scores[expert] / divisor * factor;
 }
 
-// One block sorts the picks of the experts that are here into visits, and cuts each expert's into
-// runs. The order of one expert's visits is left to chance, as it changes no row's bits.
+// One block sorts the visits to this rank's experts by expert, and cuts each expert's into runs.
+// The order of one expert's visits depends on atomics, but changes no row's bits.
 // Shared memory has a counter for each expert.
 KERNEL(plan_visits, 256, TopkIndices topk, u32 tokens, u32 first, u32 experts, u32 run_length,
-       Run* runs, u32 most_runs, u32* token_of_visit, u32* visit_of_choice) {
+       Run* runs, u32 max_runs, u32* token_of_visit, u32* visit_of_choice) {
   u32* counters = reinterpret_cast<u32*>(dynamic_shared());
   const u32 width = u32(topk.width);
   const auto expert_of = [&](u32 choice) {
@@ -86,7 +86,7 @@ KERNEL(plan_visits, 256, TopkIndices topk, u32 tokens, u32 first, u32 experts, u
     return choice % width < list[0] ? list[1 + choice % width] - first : NOWHERE;
   };
   EACH_ITEM(expert, experts) counters[expert] = 0;
-  EACH_ITEM(run, most_runs) runs[run].visits = 0;
+  EACH_ITEM(run, max_runs) runs[run].visits = 0;
   __syncthreads();
   EACH_ITEM(choice, tokens * width) {
     if (expert_of(choice) < experts) atomicAdd(&counters[expert_of(choice)], 1U);

@@ -1,11 +1,12 @@
-// Hyper-connections in f32: one token's several residual streams, and the weights between them.
+// Hyper-connections (mHC) in f32. A token's mixes are the projections that become its weights:
+// `pre` and `post` for each residual stream, and `comb` for each pair of streams.
 // The host defines SLICE, TOKENS and MAX_HC_MULT.
 #include "common.cuh"
 
 constexpr u32 MAX_MIXES = MAX_HC_MULT * (2 + MAX_HC_MULT);
 
 // Multiplies SLICE channels of TOKENS rows by the projection, and squares them for the norm, which
-// counts as one more number. `parts` has a row of these for each token and slice.
+// counts as one more mix. `parts` has a row of these for each token and slice.
 KERNEL(project_streams, 256, const float* streams, u32 rows, u32 width, const float* projection,
        u32 mixes, float* parts) {
   const u32 first = blockIdx.y * SLICE + lane();
@@ -33,10 +34,10 @@ KERNEL(project_streams, 256, const float* streams, u32 rows, u32 width, const fl
 DEVICE void sinkhorn(float* square, u32 side, float eps, u32 rounds) {
   const u32 length = lane() < side ? side : 0;
   float* row = square + lane() * length;
-  float most = LOWEST;
+  float max_logit = LOWEST;
   float total = 0.0F;
-  for (u32 at = 0; at < length; ++at) most = larger(most, row[at]);
-  for (u32 at = 0; at < length; ++at) total += row[at] = expf(row[at] - most);
+  for (u32 at = 0; at < length; ++at) max_logit = larger(max_logit, row[at]);
+  for (u32 at = 0; at < length; ++at) total += row[at] = expf(row[at] - max_logit);
   for (u32 at = 0; at < length; ++at) row[at] = row[at] / total + eps;
   // Columns, and then rows and columns in turn.
   for (u32 pass = 0; pass < 2 * larger(rounds, 1U) - 1; ++pass) {
@@ -50,8 +51,8 @@ DEVICE void sinkhorn(float* square, u32 side, float eps, u32 rounds) {
   __syncwarp();
 }
 
-// Turns the parts into weights and reads the streams. Each of a row's blocks finds the weights for
-// reading, and the last finds the rest too.
+// Sums the parts into the weights, and mixes the streams by `pre`. Each of a row's blocks computes
+// `pre` for itself, and the last one also computes `comb` and stores all the weights.
 KERNEL(read_streams, 256, const float* streams, u32 count, u32 width, const float* parts,
        u32 slices, u32 mixes, const float* base, const float* scale, float norm_eps, float eps,
        u32 rounds, float* weights, float* to) {
@@ -86,11 +87,12 @@ KERNEL(read_streams, 256, const float* streams, u32 count, u32 width, const floa
   for (u32 at = lane(); at < mixes; at += 32) weights[row * mixes + at] = found[at];
 }
 
+// Mixes the streams by `comb`, and adds `update` by `post`.
 KERNEL(write_streams, 256, float* streams, u32 count, u32 width, const float* weights,
        const float* update) {
   const u64 row = blockIdx.x;
-  const float* writes = weights + row * count * (2 + count) + count;
-  const float* moves = writes + count;
+  const float* post = weights + row * count * (2 + count) + count;
+  const float* comb = post + count;
   streams += row * count * width;
   EACH_CHANNEL(channel, width) {
     float before[MAX_HC_MULT];
@@ -99,10 +101,10 @@ KERNEL(write_streams, 256, float* streams, u32 count, u32 width, const float* we
       before[from] = from < count ? streams[from * width + channel] : 0.0F;
     }
     for (u32 to = 0; to < count; ++to) {
-      float sum = writes[to] * update[row * width + channel];
+      float sum = post[to] * update[row * width + channel];
 #pragma unroll
       for (u32 from = 0; from < MAX_HC_MULT; ++from) {
-        if (from < count) sum = fmaf(before[from], moves[from * count + to], sum);
+        if (from < count) sum = fmaf(before[from], comb[from * count + to], sum);
       }
       streams[to * width + channel] = sum;
     }

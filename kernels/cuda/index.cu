@@ -1,4 +1,4 @@
-// The indexer: scores a sequence's entries and picks the best. The host defines KEY_WIDTH.
+// The indexer: scores a sequence's entries and keeps the top-k. The host defines KEY_WIDTH.
 //
 // Tokens lie along x from `first_token`, and each has `stride` scores of scratch.
 #include "rows.cuh"
@@ -11,7 +11,7 @@ DEVICE u32 visible_to(const Token& token, u32 tokens_per_entry) {
   return token.is_idle() ? 0 : (token.position + 1) / tokens_per_entry;
 }
 
-// Stretches of `share` entries lie along y. Shared memory has a query and a weight for each head.
+// Ranges of `share` entries lie along y. Shared memory has a query and a weight for each head.
 KERNEL(score_entries, 256, Step step, u32 first_token, const float* queries, const float* weights,
        u32 heads, Paged keys, u32 wanted, u32 share, float* scores, u32 stride) {
   const u64 row = first_token + blockIdx.x;
@@ -31,7 +31,7 @@ KERNEL(score_entries, 256, Step step, u32 first_token, const float* queries, con
   const u32 t = lane() % 4;
   const u32 end = smaller(visible, (blockIdx.y + 1) * share);
   for (u32 first = blockIdx.y * share + 16 * warp(); first < end; first += blockDim.x / 2) {
-    // A lane has the same eight channels of keys and of queries, so their order is no matter.
+    // A lane has the same eight channels of keys and of queries, so their order does not matter.
     Quad own[2][PADDED / 32];
 #pragma unroll
     for (u32 low = 0; low < 2; ++low) {
@@ -55,7 +55,7 @@ KERNEL(score_entries, 256, Step step, u32 first_token, const float* queries, con
       }
 #pragma unroll
       for (u32 at = 0; at < 4; ++at) {
-        // With the dot first, a NaN gets through.
+        // `larger` keeps a NaN only in its first argument.
         sums[at / 2] = fmaf(factors[head + 2 * t + at % 2], larger(dots[at], 0.0F), sums[at / 2]);
       }
     }
@@ -81,7 +81,7 @@ KERNEL(pick_entries, 512, Step step, u32 first_token, u32 tokens_per_entry, cons
   const auto sort_key = [&](u32 entry) { return sort_key_of(scores[entry], entry); };
   const u64 last = kth_sort_key(visible, sort_key, u32(out.width));
 
-  // Each thread takes a stretch, so that the list comes out in order.
+  // Each thread takes a contiguous range, so that the indices come out in ascending order.
   const u32 start = smaller(visible, threadIdx.x * ceil_div(visible, blockDim.x));
   const u32 end = smaller(visible, start + ceil_div(visible, blockDim.x));
   u32 chosen = 0;

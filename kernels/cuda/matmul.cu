@@ -9,8 +9,8 @@
 constexpr u32 WARPS = 8;
 constexpr u32 TOKENS = 8 * COLUMNS;
 
-// One block's work, but for its outputs, which lie along x.
-struct Job {
+// The matrix and the rows of one block. Which outputs it computes follows from `blockIdx.x`.
+struct BlockWork {
   Matrix matrix;
   const float* input;
   u32 input_width;
@@ -62,18 +62,18 @@ struct Job {
 
 #if SPLIT
 
-// Steps whose weights are asked for together, to keep memory busy.
+// Steps whose weights are loaded together, to keep memory busy.
 constexpr u32 AHEAD = ceil_div(8, QUADS* COLUMNS);
 
-DEVICE void run(const Job& job) {
+DEVICE void run(const BlockWork& work) {
   __shared__ float slices[WARPS][TILES * COLUMNS * 4][32];
   const u32 first_tile = blockIdx.x * TILES;
-  if (16 * first_tile >= job.matrix.outputs) return;
-  const u32 slice = ceil_div(job.steps(), WARPS);
-  const u32 end = smaller(job.steps(), (warp() + 1) * slice);
+  if (16 * first_tile >= work.matrix.outputs) return;
+  const u32 slice = ceil_div(work.steps(), WARPS);
+  const u32 end = smaller(work.steps(), (warp() + 1) * slice);
   const float* rows[COLUMNS];
 #pragma unroll
-  for (u32 column = 0; column < COLUMNS; ++column) rows[column] = job.row(column);
+  for (u32 column = 0; column < COLUMNS; ++column) rows[column] = work.row(column);
 
   float sums[TILES][COLUMNS][4] = {};
   for (u32 first = warp() * slice; first < end; first += AHEAD) {
@@ -81,7 +81,7 @@ DEVICE void run(const Job& job) {
 #pragma unroll
     for (u32 at = 0; at < AHEAD * TILES; ++at) {
       const u32 step = smaller(first + at / TILES, end - 1);
-      packed[at / TILES][at % TILES] = job.weights(first_tile + at % TILES, step);
+      packed[at / TILES][at % TILES] = work.weights(first_tile + at % TILES, step);
     }
 #pragma unroll
     for (u32 ahead = 0; ahead < AHEAD; ++ahead) {
@@ -91,9 +91,9 @@ DEVICE void run(const Job& job) {
       for (u32 tile = 0; tile < TILES; ++tile) weights[tile] = Fragments(packed[ahead][tile]);
 #pragma unroll
       for (u32 column = 0; column < COLUMNS; ++column) {
-        if (8 * column >= job.rows) break;
+        if (8 * column >= work.rows) break;
         const Operand operand =
-            job.operand(job.channels(rows[column], first + ahead), first + ahead);
+            work.operand(work.channels(rows[column], first + ahead), first + ahead);
 #pragma unroll
         for (u32 tile = 0; tile < TILES; ++tile)
           weights[tile].multiply(operand, sums[tile][column]);
@@ -109,7 +109,7 @@ DEVICE void run(const Job& job) {
   for (u32 at = warp(); at < TILES * COLUMNS * 4; at += WARPS) {
     float total = 0.0F;
     for (const auto& sums_of_slice : slices) total += sums_of_slice[at][lane()];
-    job.write(first_tile + at / 4 / COLUMNS, at / 4 % COLUMNS, at % 4, total);
+    work.write(first_tile + at / 4 / COLUMNS, at / 4 % COLUMNS, at % 4, total);
   }
 }
 
@@ -117,32 +117,32 @@ DEVICE void run(const Job& job) {
 
 static_assert(COLUMNS == WARPS, "each warp rounds one column for all");
 
-DEVICE void run(const Job& job) {
+DEVICE void run(const BlockWork& work) {
   __shared__ Quad staged[2][COLUMNS][2][32];
-  if (16 * blockIdx.x * WARPS * TILES >= job.matrix.outputs) return;
+  if (16 * blockIdx.x * WARPS * TILES >= work.matrix.outputs) return;
   const u32 first_tile = (blockIdx.x * WARPS + warp()) * TILES;
-  const u32 slice = ceil_div(job.steps(), WARPS);
-  const u32 rows = 16 * first_tile < job.matrix.outputs ? job.rows : 0;
-  const float* row = job.row(warp());
+  const u32 slice = ceil_div(work.steps(), WARPS);
+  const u32 rows = 16 * first_tile < work.matrix.outputs ? work.rows : 0;
+  const float* row = work.row(warp());
 
-  Channels channels = job.channels(row, 0);
+  Channels channels = work.channels(row, 0);
   Packed packed[TILES];
 #pragma unroll
-  for (u32 tile = 0; tile < TILES; ++tile) packed[tile] = job.weights(first_tile + tile, 0);
+  for (u32 tile = 0; tile < TILES; ++tile) packed[tile] = work.weights(first_tile + tile, 0);
   float totals[TILES][COLUMNS][4] = {};
-  for (u32 first = 0; first < job.steps(); first += slice) {
+  for (u32 first = 0; first < work.steps(); first += slice) {
     float sums[TILES][COLUMNS][4] = {};
-    for (u32 step = first; step < smaller(job.steps(), first + slice); ++step) {
-      const Operand own = job.operand(channels, step);
+    for (u32 step = first; step < smaller(work.steps(), first + slice); ++step) {
+      const Operand own = work.operand(channels, step);
       staged[step % 2][warp()][0][lane()] = own.halves[0];
       staged[step % 2][warp()][1][lane()] = own.halves[1];
       // The next step's loads are under way while this one multiplies.
-      channels = job.channels(row, step + 1);
+      channels = work.channels(row, step + 1);
       Fragments weights[TILES];
 #pragma unroll
       for (u32 tile = 0; tile < TILES; ++tile) {
         weights[tile] = Fragments(packed[tile]);
-        packed[tile] = job.weights(first_tile + tile, step + 1);
+        packed[tile] = work.weights(first_tile + tile, step + 1);
       }
       __syncthreads();
 #pragma unroll
@@ -163,8 +163,8 @@ DEVICE void run(const Job& job) {
   }
 #pragma unroll
   for (u32 at = 0; at < TILES * COLUMNS * 4; ++at) {
-    job.write(first_tile + at / 4 / COLUMNS, at / 4 % COLUMNS, at % 4,
-              totals[at / 4 / COLUMNS][at / 4 % COLUMNS][at % 4]);
+    work.write(first_tile + at / 4 / COLUMNS, at / 4 % COLUMNS, at % 4,
+               totals[at / 4 / COLUMNS][at / 4 % COLUMNS][at % 4]);
   }
 }
 

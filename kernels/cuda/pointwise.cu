@@ -90,6 +90,7 @@ KERNEL(narrow, 256, const float* from, u16* to, u32 width) {
   }
 }
 
+// The second half of an all-reduce: adds the ranks' gathered partial sums, in rank order.
 KERNEL(sum_ranks, 256, const u16* parts, u32 ranks, float* to, u32 width) {
   EACH_CHANNEL(channel, width) {
     float sum = 0.0F;

@@ -5,13 +5,13 @@ struct Noise {
   u32 seed;
   u32 keep;
   u32 base;
-  // Every word of the scales.
+  // The value of every word of the scales.
   u32 scales;
   // The matrix is a part of a larger one from this corner, or the transpose of such a part.
   u32 first_row;
   u32 first_column;
   u32 transposed;
-  // Of each code.
+  // The bits in each code.
   u32 bits;
 };
 

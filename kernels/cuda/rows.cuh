@@ -48,7 +48,7 @@ DEVICE float decode_channel(const RowFormat& format, const u8* row, u32 channel)
   if (format.dtype == CACHE_F32) return reinterpret_cast<const float*>(row)[channel];
   const u32 packed = format.dtype == CACHE_FP8 ? format.width - format.bf16_tail : 0;
   if (channel >= packed) return load_bf16(row + packed + 2 * (channel - packed));
-  // A spoilt group has zeros under an infinite scale, which makes NaN.
+  // A group that was not finite is stored as zeros under an infinite scale, which makes NaN.
   return e4m3(row[channel]) * e8m0(row[packed + 2 * format.bf16_tail + channel / FP8_GROUP]);
 }
 

@@ -1,11 +1,11 @@
-// Exact selection among many scores. It adds only integers, so no order of threads changes it.
+// Exact top-k by a radix search. It adds only integers, so no order of threads changes it.
 #pragma once
 
 #include "common.cuh"
 
-// Orders as `score` does, and then by the lower `index`.
+// An integer that orders as `score` does, with ties won by the lower `index`.
 DEVICE u64 sort_key_of(float score, u32 index) {
-  // Adding zero makes the two zeros one.
+  // Adding zero turns -0.0 into 0.0, so that they tie.
   const u32 bits = __float_as_uint(score + 0.0F);
   return u64(bits >> 31 == 1 ? ~bits : bits | 1U << 31) << 32 | ~index;
 }
@@ -17,7 +17,7 @@ struct Histogram {
   u32 low[256];
   u32 high[256];
   u32 members[256];
-  // The rank of the one member, where there is one.
+  // The sort key of a bin's member, if it has exactly one.
   u64 member[256];
   u32 found;
   u64 above_found;
@@ -44,9 +44,9 @@ struct Histogram {
   }
 };
 
-// Walks the items from the highest rank down, and gives the rank at which their measures first
-// exceed `target`. If they never do it gives 0, whose index is NOWHERE. It is the work of a whole
-// block, a byte of rank at a time.
+// Gives the sort key at which the items' measures, summed from the highest key down, first exceed
+// `target`. If they never do it gives 0, whose index is NOWHERE. The whole block must call it, and
+// finds one byte of the key in each round.
 template <class SortKey, class Measure>
 DEVICE u64 sort_key_at_mass(u32 count, SortKey sort_key, Measure measure, u64 target) {
   __shared__ Histogram bins;
@@ -71,7 +71,7 @@ DEVICE u64 sort_key_at_mass(u32 count, SortKey sort_key, Measure measure, u64 ta
   }
 }
 
-// The rank of the last of the best `wanted`, which must be from 1 to `count`.
+// The `wanted`th highest sort key. `wanted` must be from 1 to `count`.
 template <class SortKey>
 DEVICE u64 kth_sort_key(u32 count, SortKey sort_key, u32 wanted) {
   return sort_key_at_mass(

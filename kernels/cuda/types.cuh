@@ -73,11 +73,11 @@ struct Matrix {
   u32 inputs;
   float overall;
   Encoding encoding;
-  // 1 if each step is taken again, with what rounding left over of the activations.
+  // 1 if each step is multiplied a second time, by what rounding the activations to bf16 left over.
   u16 high_precision;
 };
 
-// For each token a length, then room for `width` ids. `lists` is null if there are none.
+// For each token a length, then space for `width` ids. `lists` is null if there are none.
 struct TopkIndices {
   u32* lists;
   u64 width;
@@ -85,14 +85,14 @@ struct TopkIndices {
   constexpr u32* of(u32 token) const { return lists + token * (width + 1); }
 };
 
-// Some of the visits of tokens to one expert, which are multiplied together.
+// One tile of an expert's visits. A visit is a token routed to an expert on this rank.
 struct Run {
   u32 expert;
   u32 first_visit;
   u32 visits;
 };
 
-// The length of a list that was chosen from scores with a NaN among them.
+// Stands in place of a list's length if a score that it was chosen from was NaN.
 constexpr u32 HAS_NAN = ~0U;
 constexpr u32 NOWHERE = ~0U;
 

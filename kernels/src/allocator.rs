@@ -6,19 +6,19 @@ use crate::{BackendError, Weights};
 pub trait Allocator: Sized + Send + 'static {
     /// A weight matrix, packed as the device likes it.
     type Matrix: Send;
-    /// Matrices of one shape, among which the device itself may choose.
+    /// Matrices of one shape that a kernel indexes on the device, such as a layer's experts.
     type Stack: Send;
     /// A small matrix whose products are f32 throughout, on any device.
     type F32Matrix: Send;
-    /// A few f32 weights.
+    /// A small f32 tensor, such as a norm's weight or a bias.
     type Vector: Send;
     /// One row of activations for each token. An operation sets how many rows its output holds.
     type Rows: Send;
-    /// One list of at most so many entries or experts for each token.
+    /// For each token, the ascending indices of at most k cache entries or experts.
     type TopkIndices: Send;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix, BackendError>;
-    /// There must be at least one.
+    /// `matrices` must not be empty.
     fn stack(&mut self, matrices: Vec<Self::Matrix>) -> Result<Self::Stack, BackendError>;
     fn f32_matrix(&mut self, weights: &Weights<'_>) -> Result<Self::F32Matrix, BackendError>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
@@ -28,6 +28,6 @@ pub trait Allocator: Sized + Send + 'static {
         capacity: usize,
         width: usize,
     ) -> Result<Self::TopkIndices, BackendError>;
-    /// Full lists of `width`, one after the other.
+    /// A constant table of indices. `ids` has its rows of `width`, one after the other.
     fn table(&mut self, ids: &[u32], width: usize) -> Result<Self::TopkIndices, BackendError>;
 }

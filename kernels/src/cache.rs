@@ -27,7 +27,7 @@ impl fmt::Display for CacheDtype {
 pub struct RowFormat {
     pub dtype: CacheDtype,
     pub width: usize,
-    /// Last channels that an fp8 row keeps in bf16, because rotary channels suffer most.
+    /// How many last channels an fp8 row keeps in bf16, because fp8 harms rotary channels most.
     pub bf16_tail: usize,
 }
 
@@ -59,7 +59,7 @@ pub struct Paged {
 }
 
 impl Paged {
-    /// Only these of the heads.
+    /// A view of only these KV heads.
     pub fn narrowed(self, heads: Range<usize>) -> Self {
         let offset = self.offset + heads.start * self.entries_per_page * self.row.bytes();
         Self { offset, heads: heads.len(), ..self }
@@ -108,7 +108,7 @@ impl Slotted {
     }
 }
 
-/// The rows of a sequence's latest `tokens`, in a ring.
+/// A sliding window: the rows of a sequence's latest `tokens`, in a ring in its state.
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
     pub place: Slotted,
@@ -123,8 +123,8 @@ impl Window {
     }
 }
 
-/// What a compressor keeps of tokens whose entry is not complete: for each channel, the largest
-/// gate, the sum of weights and the weighted sum of a running softmax.
+/// A compressor's state for a group of tokens that is not complete yet. It is a running softmax for
+/// each channel: the largest gate, the sum of the weights and the weighted sum of the values.
 #[derive(Clone, Copy, Debug)]
 pub struct Carry {
     pub place: Slotted,

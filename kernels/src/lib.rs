@@ -27,7 +27,9 @@ pub use cache::{CacheDtype, Carry, Paged, RowFormat, Slotted, Window};
 pub use cpu::Cpu;
 pub use cuda::{Bucket, Cards, Cuda, Footprint, compile_products, count_cards};
 pub use memory::{CacheMemory, HostMemory};
-pub use operands::{ExpertChoice, Experts, HyperConnection, Mla, Pairing, Rope, Routing, Scoring};
+pub use operands::{
+    ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Rope, Routing, Scoring,
+};
 pub use ops::{
     Collectives, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, Ops,
     WindowOps,

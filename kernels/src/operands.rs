@@ -2,16 +2,16 @@
 
 use crate::{Allocator, Paged, Window};
 
-/// Which channels rotate together.
+/// Which channels RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
-    /// Channel `2i` with `2i + 1`.
+    /// Channel `2i` with `2i + 1`, as in GPT-J and DeepSeek.
     Interleaved,
-    /// Channel `i` with the one half the rotary width further on.
+    /// Channel `i` with `i + rotary width / 2`, as in GPT-NeoX and Llama.
     Halves,
 }
 
-/// Where the rotary channels lie in a row of heads, and which way they turn.
+/// Where the rotary channels lie in a row of heads, and whether the rotation is undone.
 #[derive(Clone, Copy, Debug)]
 pub struct Rope {
     pub head_width: usize,
@@ -27,38 +27,40 @@ impl Rope {
     }
 }
 
-/// Turns a token's raw mixing numbers into the weights between its residual streams.
+/// The parameters of one hyper-connection (mHC), which give a token its mixing weights.
 ///
-/// For `n` streams there are `n` numbers for reading them and then, except in the model's head,
-/// `n` for writing to them and `n * n` for moving between them.
+/// For `n` residual streams, the weights are `pre` (`n`), which mixes the streams into a sublayer's
+/// input; `post` (`n`), which adds its output to each; and `comb` (`n * n`), which mixes the streams
+/// with each other. The connection before the LM head has only `pre`.
 pub struct HyperConnection<A: Allocator> {
-    /// Gives the numbers from the streams.
+    /// `[weights, n * hidden_size]`.
     pub projection: A::F32Matrix,
-    /// One for each number.
+    /// A bias for each weight.
     pub base: A::Vector,
-    /// One for each kind of number.
+    /// One factor each for `pre`, `post` and `comb`.
     pub scale: A::Vector,
     pub norm_eps: f32,
     pub eps: f32,
     pub sinkhorn_rounds: usize,
 }
 
-/// Attention in which all heads share one row for each entry, as key and as value.
+/// Multi-head latent attention (MLA): all heads share each cached row, as key and as value.
 ///
-/// Where a result is narrower than a query, it takes the first channels of each row.
-pub struct Mla<'a, A: Allocator> {
+/// Where the output's heads are narrower than the queries, the value is a row's first channels.
+pub struct MlaInputs<'a, A: Allocator> {
     pub queries: &'a A::Rows,
     pub heads: usize,
     pub scale: f32,
-    /// The latest rows, with those of this step, which are not yet in it.
+    /// A sliding window, and this step's rows, which have not been stored in it yet.
     pub window: Option<(Window, &'a A::Rows)>,
     pub entries: Option<Paged>,
-    /// Which of the entries each token sees, if not all that are complete.
+    /// The entries that each token attends to. Without this, it attends to all complete ones.
     pub topk: Option<&'a A::TopkIndices>,
-    /// For each head, a logit that takes weight and adds nothing.
+    /// Attention sinks: for each head, a logit that counts in the softmax and has no value.
     pub sinks: Option<&'a A::Vector>,
 }
 
+/// How an MoE router's logits become scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scoring {
     Sigmoid,
@@ -75,15 +77,15 @@ pub struct Routing<A: Allocator> {
 }
 
 pub enum ExpertChoice<A: Allocator> {
-    /// The best by score plus bias, from the `kept_groups` groups whose best two sum highest.
+    /// The top-k by score plus bias, within the `kept_groups` groups whose best two sum highest.
     TopK { bias: A::Vector, groups: usize, kept_groups: usize },
-    /// The row of a table that the token's id names.
+    /// Hash routing: a table has the experts of each token id.
     Hash(A::TopkIndices),
 }
 
 /// One rank's experts, each `down · swiglu(gate · x, up · x)`.
 pub struct Experts<A: Allocator> {
-    /// The id of the first. The others follow it.
+    /// The id of this rank's first expert. Its others have the ids after that.
     pub first: usize,
     pub gate: A::Stack,
     pub up: A::Stack,

@@ -24,7 +24,7 @@ pub struct Timing {
 /// The least that a kernel must read and compute. It is zero for those that only pass over rows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Work {
-    /// What tells it from other uses of the same kernel.
+    /// Tells this launch from the same kernel's launches with other sizes.
     pub shape: String,
     pub bytes: f64,
     pub flop: f64,
@@ -61,26 +61,26 @@ impl Work {
         }
     }
 
-    /// One expert's `matrices`, for the `here` of `all` experts that are on this rank. Which experts
-    /// are picked is known only on the device, so this is the mean if all are equally likely.
+    /// The work of this rank's `local` experts out of `all`, each of which has `matrices`. Only the
+    /// device knows which are chosen, so this is the mean if all are equally likely.
     pub(crate) fn experts(
         matrices: impl IntoIterator<Item = MatrixSize>,
-        [here, all]: [usize; 2],
+        [local, all]: [usize; 2],
         [rows, experts_per_token]: [usize; 2],
     ) -> Self {
         let one = Self::products(matrices, 1);
         let chance = experts_per_token as f64 / all as f64;
-        let visited = here as f64 * (1.0 - (1.0 - chance).powi(rows as i32));
-        let visits = here as f64 * chance * rows as f64;
+        let visited = local as f64 * (1.0 - (1.0 - chance).powi(rows as i32));
+        let visits = local as f64 * chance * rows as f64;
         Self { bytes: one.bytes * visited, flop: one.flop * visits, ..one }
     }
 
-    /// Each token reads at most `most` entries of `pool`, and spends `flop` on each.
-    pub(crate) fn cache(batch: &Batch, pool: Paged, most: usize, flop: usize) -> Self {
+    /// Each token reads at most `max_entries` of `pool`, and spends `flop` on each.
+    pub(crate) fn cache(batch: &Batch, pool: Paged, max_entries: usize, flop: usize) -> Self {
         let (mut pairs, mut distinct) = (0, 0);
         for span in &batch.spans {
             let visible = |row: usize| (batch.rows[row].position + 1) / pool.tokens_per_entry;
-            let read: usize = span.rows.clone().map(|row| visible(row).min(most)).sum();
+            let read: usize = span.rows.clone().map(|row| visible(row).min(max_entries)).sum();
             pairs += read;
             distinct += read.min(span.rows.clone().next_back().map_or(0, visible));
         }
@@ -94,13 +94,13 @@ impl Work {
     /// Attention over a window and entries, where either may be absent.
     pub(crate) fn mla<A: crate::Allocator>(
         batch: &Batch,
-        mla: &crate::Mla<'_, A>,
+        mla: &crate::MlaInputs<'_, A>,
         topk: Option<usize>,
         flop: usize,
     ) -> Self {
-        let most = topk.unwrap_or(usize::MAX);
+        let max_entries = topk.unwrap_or(usize::MAX);
         let mut work = match mla.entries {
-            Some(entries) => Self::cache(batch, entries, most, flop),
+            Some(entries) => Self::cache(batch, entries, max_entries, flop),
             None => Self { shape: "a window alone".into(), ..Self::default() },
         };
         if let Some((window, _)) = mla.window {
@@ -145,7 +145,7 @@ mod tests {
     }
 
     #[test]
-    fn many_tokens_visit_every_expert_and_one_token_its_picks() {
+    fn many_tokens_visit_every_expert_and_one_token_its_top_k() {
         let of = |rows| Work::experts([([4, 8], 16)], [64, 256], [rows, 8]);
         assert_eq!([of(1).bytes, of(1).flop], [2.0 * 16.0, 2.0 * 64.0]);
         assert_eq!(of(4096).bytes, 64.0 * 16.0);

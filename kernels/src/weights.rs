@@ -47,7 +47,7 @@ pub struct Scales<'a> {
 pub struct Weights<'a> {
     pub(crate) encoding: Encoding,
     bytes: &'a [u8],
-    /// If it is there, it stands for the bytes and for the scales' bytes.
+    /// Dummy weights have this in place of the bytes of their values and scales.
     pub(crate) noise: Option<Noise>,
     pub(crate) scales: Option<Scales<'a>>,
     rows: Range<usize>,
@@ -110,7 +110,8 @@ impl<'a> Weights<'a> {
         Self { columns, ..self.clone() }
     }
 
-    /// Says that its products decide a top-k, which a device that rounds activations would flip.
+    /// Marks a matrix whose outputs decide a top-k. Rounding its inputs to bf16 could flip that
+    /// choice, so a GPU also multiplies what the rounding leaves over.
     pub fn high_precision(&self) -> Self {
         Self { is_high_precision: true, ..self.clone() }
     }
@@ -131,7 +132,7 @@ impl<'a> Weights<'a> {
         if self.transposed { self.rows.len() } else { self.columns.len() }
     }
 
-    /// What the values and their scales take.
+    /// The size of the values and their scales.
     pub fn bytes(&self) -> usize {
         let values = self.outputs() * self.inputs();
         let scales = self.scales.map_or(0, |scales| {
@@ -143,7 +144,7 @@ impl<'a> Weights<'a> {
         values * self.encoding.bits() / 8 + scales
     }
 
-    /// The plain meaning of the bytes, which every kernel must agree with.
+    /// One dequantised value. This is the reference that every kernel must agree with.
     pub fn value(&self, output: usize, input: usize) -> f32 {
         let bits = self.bits(output, input);
         match self.encoding {
@@ -174,7 +175,7 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// The [`bits`](Self::bits) of an output's inputs from `first` on.
+    /// Fills `to` with the [`bits`](Self::bits) of one output's inputs, from input `first` on.
     #[inline(always)]
     pub(crate) fn bits_from(&self, output: usize, first: usize, to: &mut [u32]) {
         let (row, column) = self.stored_at(output, first);
@@ -217,12 +218,13 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Each run of this many inputs, from the first, has one scale for each output.
+    /// How many consecutive inputs of an output share a scale.
     pub(crate) fn inputs_per_scale(&self) -> usize {
         self.scale_runs().map_or(self.inputs(), |[_, inputs]| inputs)
     }
 
-    /// Each block of so many outputs and inputs, from the first, has one scale.
+    /// The `[outputs, inputs]` of a block that shares a scale. That is less than the stored block
+    /// if this view begins inside one.
     pub(crate) fn scale_runs(&self) -> Option<[usize; 2]> {
         let Scales { block_rows, block_columns, .. } = self.scales?;
         let run = |block: usize, start: usize| {
@@ -234,7 +236,7 @@ impl<'a> Weights<'a> {
         Some(if self.transposed { [columns, rows] } else { [rows, columns] })
     }
 
-    /// The bytes of one output's `inputs`, if they are all there, and stored together as whole bytes.
+    /// The bytes of one output's `inputs`, if they all exist and are contiguous whole bytes.
     #[inline(always)]
     pub(crate) fn stored(&self, output: usize, inputs: Range<usize>) -> Option<&[u8]> {
         let (row, column) = self.stored_at(output, inputs.start);

@@ -1,4 +1,4 @@
-//! The inside of every attention kernel: queries against one block of 64 cached rows at a time.
+//! The core of every attention kernel, an online softmax: queries against 64 cached rows at a time.
 //!
 //! Everything is held as lines of 64 values, so that one small product serves for scores and for
 //! mixing, whatever the head width and the cache format.
@@ -67,7 +67,7 @@ impl<'a> Attention<'a> {
         }
     }
 
-    /// Gives a query a logit that takes weight and adds nothing, before any block.
+    /// Gives a query its attention sink. It must come before the first block.
     #[inline(always)]
     pub fn set_sink(&mut self, query: usize, logit: f32) {
         (self.totals[query][0], self.totals[query][PARTIALS]) = (1.0, logit);
@@ -85,8 +85,8 @@ impl<'a> Attention<'a> {
         }
     }
 
-    /// Decodes rows into the slots from `slot` on, and gives the slot after them. It asks for as many
-    /// bytes at `ahead`, a few with each row, since a burst of such requests would stall.
+    /// Decodes rows into the slots from `slot` on, and gives the slot after them. It prefetches as
+    /// many bytes at `ahead`, a few with each row, since a burst of prefetches would stall.
     #[inline(always)]
     pub fn load_rows(
         &mut self,
@@ -95,20 +95,20 @@ impl<'a> Attention<'a> {
         rows: &[u8],
         ahead: *const u8,
     ) -> usize {
-        let ask = |bytes: Range<usize>| {
+        let prefetch_bytes = |bytes: Range<usize>| {
             bytes.step_by(64).for_each(|at| prefetch::<false>(ahead.wrapping_add(at)))
         };
         // The commonest rows are so short that finding their format would take as long as decoding them.
         if (format.dtype, format.width) == (CacheDtype::Bf16, BLOCK) {
             let rows = rows.as_chunks::<{ 2 * BLOCK }>().0;
             for (at, (row, line)) in rows.iter().zip(&mut self.block[slot..]).enumerate() {
-                ask(at * row.len()..(at + 1) * row.len());
+                prefetch_bytes(at * row.len()..(at + 1) * row.len());
                 decode_bf16(row, line);
             }
             return slot + rows.len();
         }
         for (at, row) in rows.chunks_exact(format.bytes()).enumerate() {
-            ask(at * row.len()..(at + 1) * row.len());
+            prefetch_bytes(at * row.len()..(at + 1) * row.len());
             self.load(slot, format, row);
             slot += 1;
         }
@@ -140,17 +140,17 @@ impl<'a> Attention<'a> {
         let count = self.scores.len();
         for (query, (scores, totals)) in self.scores.iter_mut().zip(&mut *self.totals).enumerate() {
             scores[visible(query).min(BLOCK)..].fill(f32::NEG_INFINITY);
-            let (before, most) = (totals[PARTIALS], larger(totals[PARTIALS], math::max(scores)));
-            if most > before {
-                let shrink = exp(before - most);
-                totals[PARTIALS] = most;
-                totals[..PARTIALS].iter_mut().for_each(|total| *total *= shrink);
+            let (before, max) = (totals[PARTIALS], larger(totals[PARTIALS], math::max(scores)));
+            if max > before {
+                let rescale = exp(before - max);
+                totals[PARTIALS] = max;
+                totals[..PARTIALS].iter_mut().for_each(|total| *total *= rescale);
                 for line in self.mixed[query..].iter_mut().step_by(count) {
-                    line.iter_mut().for_each(|value| *value *= shrink);
+                    line.iter_mut().for_each(|value| *value *= rescale);
                 }
             }
             for score in &mut *scores {
-                *score = exp(*score - most);
+                *score = exp(*score - max);
             }
             for weights in scores.as_chunks::<PARTIALS>().0 {
                 totals.iter_mut().zip(weights).for_each(|(total, weight)| *total += weight);

@@ -42,7 +42,7 @@ fn encode_fp8(group: &[f32], codes: &mut [u8]) -> u8 {
         codes.fill(0);
         return E8M0_NAN;
     }
-    let largest = group.iter().fold(LEAST_MAGNITUDE, |most, value| most.max(value.abs()));
+    let largest = group.iter().fold(LEAST_MAGNITUDE, |max, value| max.max(value.abs()));
     let exponent = (largest / E4M3_MAX).to_bits().div_ceil(1 << 23) as u8;
     for (value, code) in group.iter().zip(codes) {
         *code = F8E4M3::from_f32(value / e8m0(exponent)).to_bits();

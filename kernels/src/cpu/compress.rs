@@ -5,7 +5,7 @@ use super::{
     Cpu, Rows,
     math::{exp, larger},
     simd::vectorize,
-    threads::Scattered,
+    threads::DisjointSlice,
 };
 use crate::Carry;
 
@@ -19,7 +19,7 @@ pub fn compress(
     let Cpu { isa, threads, batch, memory, .. } = cpu;
     let (width, wide) = (out.width(), values.width());
     assert_eq!(wide, width * (1 + usize::from(carry.overlaps)));
-    let out = Scattered::new(out.resize(values.len()));
+    let out = DisjointSlice::new(out.resize(values.len()));
     threads.run(batch.spans.len(), |span, _| {
         let span = &batch.spans[span];
         let place = carry.place.locate(span.slot, 0, Carry::bytes(width, carry.overlaps));
@@ -40,8 +40,8 @@ pub fn compress(
     });
 }
 
-/// `sums` has a softmax for each part of a row. The last part's is that of the present entry, and
-/// one before it is gathering for the next.
+/// Resets the running softmaxes at a group's first token. With overlapping groups `sums` is
+/// `[next entry | this entry]`, and what the last group added to "next" becomes the start of "this".
 fn begin_group(sums: &mut [f32], width: usize, first_of_sequence: bool) {
     let clear = |softmax: &mut [f32]| {
         softmax.fill(0.0);
@@ -60,16 +60,16 @@ fn absorb(sums: &mut [f32], token: [&[f32]; 3], out: &mut [f32]) {
     let width = out.len();
     for (part, softmax) in sums.chunks_exact_mut(3 * width).enumerate() {
         let [values, gates, bias] = token.map(|row| &row[part * width..][..width]);
-        let (most, rest) = softmax.split_at_mut(width);
+        let (max, rest) = softmax.split_at_mut(width);
         let (total, mixed) = rest.split_at_mut(width);
         let mixed = &mut mixed[..width];
         for channel in 0..width {
             let gate = gates[channel] + bias[channel];
-            let new_most = larger(most[channel], gate);
-            let (shrink, weight) = (exp(most[channel] - new_most), exp(gate - new_most));
-            most[channel] = new_most;
-            total[channel] = total[channel] * shrink + weight;
-            mixed[channel] = mixed[channel] * shrink + weight * values[channel];
+            let new_max = larger(max[channel], gate);
+            let (rescale, weight) = (exp(max[channel] - new_max), exp(gate - new_max));
+            max[channel] = new_max;
+            total[channel] = total[channel] * rescale + weight;
+            mixed[channel] = mixed[channel] * rescale + weight * values[channel];
             out[channel] = mixed[channel] / total[channel];
         }
     }

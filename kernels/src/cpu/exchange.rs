@@ -1,4 +1,4 @@
-//! Sums over ranks that are threads of one process.
+//! The all-reduce between ranks that are threads of one process.
 
 use std::sync::{
     Arc,

@@ -1,4 +1,4 @@
-//! Routes tokens to experts, and runs each expert once on all of its tokens.
+//! The MoE layer: routes tokens to experts, and runs each expert once on all its tokens.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -10,7 +10,7 @@ use super::{
     matrix::Matrix,
     pointwise,
     simd::vectorize,
-    threads::Scattered,
+    threads::DisjointSlice,
     topk,
 };
 use crate::{ExpertChoice, Experts, Routing, Scoring};
@@ -20,7 +20,7 @@ const SOFTPLUS_LINEAR: f32 = 20.0;
 
 pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut TopkIndices) {
     let (tokens, experts, count) = (logits.len(), logits.width(), out.width());
-    let (rows, lists) = (&cpu.batch.rows, Scattered::new(out.lists(tokens)));
+    let (rows, lists) = (&cpu.batch.rows, DisjointSlice::new(out.lists(tokens)));
     cpu.threads.for_rows(logits.resize(tokens), experts, |token, scores, scratch| {
         scores.iter_mut().for_each(|score| *score = routing.scoring.of(*score));
         // SAFETY: each token's list is written by the one task that has its row.
@@ -41,13 +41,14 @@ pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut
         };
         let sum: f32 = chosen.iter().map(|&expert| scores[expert as usize]).sum();
         let divisor = if routing.normalised { sum + 1e-20 } else { 1.0 };
-        // A NaN that lost the choice must not go unnoticed.
+        // A NaN score outside the top-k must still show in the result.
         let factor =
             if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { routing.factor };
         scores.iter_mut().for_each(|score| *score = *score / divisor * factor);
     });
 }
 
+/// Zeroes the sort keys of the experts outside the `kept` groups whose best two scores sum highest.
 fn drop_worst_groups(
     sort_keys: &mut [u64],
     groups: &mut [u64],
@@ -79,29 +80,29 @@ impl Scoring {
     }
 }
 
-/// Every pair of a token and one of its experts that is here, in the order of the experts.
+/// Every visit, which is a token routed to an expert on this rank, sorted by expert.
 struct Visits {
-    /// The expert and the token of each.
+    /// The expert and the token of each visit.
     pairs: Vec<(u32, usize)>,
-    /// Each expert that is visited, by its place in the stacks, and its stretch of `pairs`.
+    /// Each expert that is visited, by its place in the stacks, and its range of `pairs`.
     runs: Vec<(usize, Range<usize>)>,
 }
 
 impl Visits {
-    fn new(topk: &TopkIndices, tokens: usize, here: Range<usize>) -> Self {
+    fn new(topk: &TopkIndices, tokens: usize, local: Range<usize>) -> Self {
         let of_token = |token| topk.list(token).into_iter().flatten().map(move |&e| (e, token));
         let mut pairs: Vec<_> = (0..tokens).flat_map(of_token).collect();
-        pairs.retain(|&(expert, _)| here.contains(&(expert as usize)));
+        pairs.retain(|&(expert, _)| local.contains(&(expert as usize)));
         pairs.sort_unstable();
         let mut end = 0;
         let runs = pairs.chunk_by(|a, b| a.0 == b.0).map(|run| {
             end += run.len();
-            (run[0].0 as usize - here.start, end - run.len()..end)
+            (run[0].0 as usize - local.start, end - run.len()..end)
         });
         Self { runs: runs.collect(), pairs }
     }
 
-    fn stretches(&self) -> impl Iterator<Item = Range<usize>> {
+    fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
         self.runs.iter().map(|(_, run)| run.clone())
     }
 
@@ -111,7 +112,7 @@ impl Visits {
         matrices: &'b [Matrix],
         out: &'b mut [f32],
     ) -> impl Iterator<Item = Product<'b>> {
-        let out = Scattered::new(out);
+        let out = DisjointSlice::new(out);
         self.runs.iter().map(move |(expert, run)| {
             let matrix = &matrices[*expert];
             let input = &staged[run.start * matrix.inputs..run.end * matrix.inputs];
@@ -141,14 +142,14 @@ pub fn add(
     let [staged, gates, ups, results] =
         staging.carve([width.max(inner), inner, inner, width].map(|wide| count * wide));
 
-    interleave(isa, threads, visits.stretches(), width, |at| input.row(visits.pairs[at].1), staged);
+    interleave(isa, threads, visits.ranges(), width, |at| input.row(visits.pairs[at].1), staged);
     let products = visits.products(staged, gate, gates);
     let products = products.chain(visits.products(staged, up, ups));
     multiply(isa, threads, &Vec::from_iter(products));
     threads.for_rows(gates, inner, |at, gate, _| {
         vectorize!(isa, |_| pointwise::swiglu(gate, &ups[at * inner..][..inner], limit));
     });
-    interleave(isa, threads, visits.stretches(), inner, |at| &gates[at * inner..], staged);
+    interleave(isa, threads, visits.ranges(), inner, |at| &gates[at * inner..], staged);
     multiply(isa, threads, &Vec::from_iter(visits.products(staged, down, results)));
 
     threads.for_rows(out.resize(input.len()), width, |token, out, _| {

@@ -5,8 +5,8 @@ use super::{
     ops::each_row, pointwise, simd::vectorize,
 };
 use crate::{
-    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, Mla, MlaOps,
-    MoeOps, MtpOps, Ops, Paged, Routing, Window, WindowOps, Work,
+    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, MlaInputs,
+    MlaOps, MoeOps, MtpOps, Ops, Paged, Routing, Window, WindowOps, Work,
 };
 
 impl MoeOps for Cpu {
@@ -48,7 +48,7 @@ impl MlaOps for Cpu {
         ));
     }
 
-    fn attend_mla(&mut self, attention: &Mla<'_, Self>, out: &mut Rows) {
+    fn attend_mla(&mut self, attention: &MlaInputs<'_, Self>, out: &mut Rows) {
         self.stopwatch.start_work("attend_latent", || {
             let flop = 2 * (attention.queries.width() + out.width());
             Work::mla(&self.batch, attention, attention.topk.map(TopkIndices::width), flop)
@@ -109,21 +109,21 @@ impl HyperConnectionOps for Cpu {
         &mut self,
         from: &Rows,
         connection: &HyperConnection<Self>,
-        numbers: &mut Rows,
+        weights: &mut Rows,
         out: &mut Rows,
     ) {
-        self.matmul(from, &mut [(&connection.projection, numbers)]);
+        self.matmul(from, &mut [(&connection.projection, weights)]);
         self.stopwatch.start("read_streams");
         let count = from.width() / out.width();
-        each_row!(self, numbers, from.len(), |at, row| hyper_connections::weigh(
+        each_row!(self, weights, from.len(), |at, row| hyper_connections::compute_weights(
             from.row(at),
             count,
             connection,
             row
         ));
-        each_row!(self, out, from.len(), |at, row| hyper_connections::read(
+        each_row!(self, out, from.len(), |at, row| hyper_connections::mix_input(
             from.row(at),
-            numbers.row(at),
+            weights.row(at),
             row
         ));
     }
@@ -132,7 +132,7 @@ impl HyperConnectionOps for Cpu {
         self.stopwatch.start("write_streams");
         let (isa, width) = (self.isa, to.width());
         self.threads.for_rows(to.resize(update.len()), width, |at, row, scratch| {
-            vectorize!(isa, |_| hyper_connections::write(
+            vectorize!(isa, |_| hyper_connections::add_output(
                 row,
                 weights.row(at),
                 update.row(at),

@@ -7,7 +7,7 @@ use crate::{Weights, weights::is_e4m3_nan};
 
 pub const PANEL: usize = 32;
 pub const HALF_PANEL: usize = PANEL / 2;
-/// What [`Simd::e4m3_pairs`] leaves to be made up.
+/// [`Simd::e4m3_pairs`] gives values that are too small by this factor, which the scales make up.
 const E4M3_SHORTFALL: f32 = 256.0;
 
 /// How one input's 32 weights are laid out in a panel.
@@ -79,7 +79,7 @@ impl Format for Bf16 {
     }
 }
 
-/// Makes neighbours of outputs `j` and `16 + j`.
+/// An output's place in an order in which outputs `j` and `16 + j` are neighbours.
 fn paired(output: usize) -> usize {
     output % HALF_PANEL * 2 + output / HALF_PANEL
 }
@@ -102,7 +102,7 @@ impl Format for Fp8 {
 
     fn pack_scale(weights: &Weights<'_>, output: usize, mut inputs: Range<usize>, to: &mut [u8]) {
         let scale = weights.scale(output, inputs.start) * E4M3_SHORTFALL;
-        // The kernels widen a NaN as a number, so the scale spoils its output instead.
+        // The kernels widen a NaN as a number, so the scale becomes NaN in its place.
         let has_nan = inputs.any(|input| is_e4m3_nan(weights.bits(output, input) as u8));
         to.as_chunks_mut().0[output % PANEL] = if has_nan { f32::NAN } else { scale }.to_ne_bytes();
     }
@@ -113,7 +113,7 @@ impl Format for Fp8 {
     }
 }
 
-/// Scales stay the bytes that they were.
+/// Scales are kept as the checkpoint's bytes, and widened in registers.
 pub struct Fp4<const E4M3_SCALES: bool>;
 pub type MxFp4 = Fp4<false>;
 pub type NvFp4 = Fp4<true>;

@@ -1,4 +1,4 @@
-//! Causal attention over whole sequences, in blocks at absolute positions.
+//! Grouped-query attention (GQA) over whole sequences, in blocks at absolute positions.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -8,7 +8,7 @@ use super::{
     block::{Attention, BLOCK},
     scratch::Scratch,
     simd::{Isa, Simd, vectorize},
-    threads::{Scattered, Threads},
+    threads::{DisjointSlice, Threads},
 };
 use crate::{Batch, HostMemory, Paged};
 
@@ -37,14 +37,14 @@ impl Gqa<'_> {
             (out.width(), self.values.row.width)
         );
         self.batch.runs(QUERIES_PER_TASK.div_ceil(self.group()), runs);
-        let (heads, out) = (self.keys.heads, Scattered::new(out.resize(self.queries.len())));
+        let (heads, out) = (self.keys.heads, DisjointSlice::new(out.resize(self.queries.len())));
         threads.run(runs.len() * heads, |task, scratch| {
             let (rows, head) = (runs[task / heads].clone(), task % heads);
             vectorize!(isa, |simd| self.attend(simd, rows, head, scratch, &out));
         });
     }
 
-    /// Query heads to a cached head.
+    /// How many query heads share a KV head.
     fn group(&self) -> usize {
         self.queries.width() / (self.keys.heads * self.keys.row.width)
     }
@@ -56,7 +56,7 @@ impl Gqa<'_> {
         rows: Range<usize>,
         head: usize,
         scratch: &mut Scratch,
-        out: &Scattered<'_, f32>,
+        out: &DisjointSlice<'_, f32>,
     ) {
         let (width, group, first) =
             (self.keys.row.width, self.group(), self.batch.rows[rows.start]);
@@ -89,7 +89,7 @@ impl Gqa<'_> {
         }
     }
 
-    /// Decodes the rows of a block, and meanwhile asks for those that are needed next.
+    /// Decodes the rows of a block, and meanwhile prefetches those that are needed next.
     #[inline(always)]
     fn load(
         &self,

@@ -1,4 +1,4 @@
-//! Hyper-connections: one token's several residual streams, and the weights between them.
+//! Hyper-connections (mHC) on one token's residual streams.
 
 use super::{
     Cpu,
@@ -8,23 +8,24 @@ use super::{
 };
 use crate::HyperConnection;
 
+/// Turns the projection's outputs in `mixes` into `pre`, `post` and `comb`, for `count` streams.
 #[inline(always)]
-pub fn weigh(
+pub fn compute_weights(
     streams: &[f32],
     count: usize,
     connection: &HyperConnection<Cpu>,
-    numbers: &mut [f32],
+    mixes: &mut [f32],
 ) {
-    // The norm is a single factor, so it can follow the product that gave the numbers.
+    // The RMSNorm of the streams is a single factor, so it can be applied after the projection.
     let norm = inverse_rms(streams, connection.norm_eps);
-    for (at, (number, base)) in numbers.iter_mut().zip(&connection.base).enumerate() {
-        *number = *number * norm * connection.scale[(at / count).min(2)] + base;
+    for (at, (mix, base)) in mixes.iter_mut().zip(&connection.base).enumerate() {
+        *mix = *mix * norm * connection.scale[(at / count).min(2)] + base;
     }
-    let (reads, rest) = numbers.split_at_mut(count);
-    reads.iter_mut().for_each(|weight| *weight = sigmoid(*weight) + connection.eps);
-    if let Some((writes, moves)) = rest.split_at_mut_checked(count) {
-        writes.iter_mut().for_each(|weight| *weight = 2.0 * sigmoid(*weight));
-        sinkhorn(moves, count, connection.eps, connection.sinkhorn_rounds);
+    let (pre, rest) = mixes.split_at_mut(count);
+    pre.iter_mut().for_each(|weight| *weight = sigmoid(*weight) + connection.eps);
+    if let Some((post, comb)) = rest.split_at_mut_checked(count) {
+        post.iter_mut().for_each(|weight| *weight = 2.0 * sigmoid(*weight));
+        sinkhorn(comb, count, connection.eps, connection.sinkhorn_rounds);
     }
 }
 
@@ -32,8 +33,8 @@ pub fn weigh(
 #[inline(always)]
 fn sinkhorn(square: &mut [f32], side: usize, eps: f32, rounds: usize) {
     for row in square.chunks_exact_mut(side) {
-        let most = row.iter().copied().fold(f32::MIN, larger);
-        row.iter_mut().for_each(|logit| *logit = exp(*logit - most));
+        let max = row.iter().copied().fold(f32::MIN, larger);
+        row.iter_mut().for_each(|logit| *logit = exp(*logit - max));
         let total: f32 = row.iter().sum();
         row.iter_mut().for_each(|weight| *weight = *weight / total + eps);
     }
@@ -52,7 +53,7 @@ fn sinkhorn(square: &mut [f32], side: usize, eps: f32, rounds: usize) {
 }
 
 #[inline(always)]
-pub fn read(streams: &[f32], weights: &[f32], out: &mut [f32]) {
+pub fn mix_input(streams: &[f32], weights: &[f32], out: &mut [f32]) {
     out.fill(0.0);
     for (stream, &weight) in streams.chunks_exact(out.len()).zip(weights) {
         add_scaled(out, stream, weight);
@@ -60,15 +61,15 @@ pub fn read(streams: &[f32], weights: &[f32], out: &mut [f32]) {
 }
 
 #[inline(always)]
-pub fn write(streams: &mut [f32], weights: &[f32], update: &[f32], scratch: &mut Scratch) {
+pub fn add_output(streams: &mut [f32], weights: &[f32], update: &[f32], scratch: &mut Scratch) {
     let (width, count) = (update.len(), streams.len() / update.len());
     let [before] = scratch.carve([streams.len()]);
     before.copy_from_slice(streams);
-    let (writes, moves) = weights[count..].split_at(count);
+    let (post, comb) = weights[count..].split_at(count);
     for (to, stream) in streams.chunks_exact_mut(width).enumerate() {
-        stream.iter_mut().zip(update).for_each(|(value, update)| *value = writes[to] * update);
+        stream.iter_mut().zip(update).for_each(|(value, update)| *value = post[to] * update);
         for (from, source) in before.chunks_exact(width).enumerate() {
-            add_scaled(stream, source, moves[from * count + to]);
+            add_scaled(stream, source, comb[from * count + to]);
         }
     }
 }

@@ -1,6 +1,6 @@
-//! The indexer: scores a sequence's entries a block at a time, and keeps only the best so far.
+//! The indexer: scores a sequence's entries a block at a time, and keeps only the top-k so far.
 //!
-//! Its work follows the entries that there are, and its scratch only the number to be picked.
+//! Its time grows with the context, and its scratch memory only with k.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -11,7 +11,7 @@ use super::{
     math::{index_of, keep_highest, sort_key},
     scratch::Scratch,
     simd::{Simd, vectorize},
-    threads::Scattered,
+    threads::DisjointSlice,
     topk,
 };
 use crate::{Batch, HostMemory, Paged};
@@ -28,11 +28,11 @@ struct Selection<'a> {
     count: usize,
 }
 
-/// The highest ranks seen, among others that have not been weeded out yet.
-struct Best {
+/// A superset of the top-k so far, which is pruned whenever it grows to twice k.
+struct Candidates {
     count: usize,
     sort_keys: Vec<u64>,
-    /// At least `count` ranks are this high.
+    /// At least `count` sort keys are this high, so no lower one can be in the top-k.
     floor: u64,
     has_nan: bool,
 }
@@ -48,12 +48,12 @@ pub fn index_topk(
     assert_eq!(queries.width(), weights.width() * keys.row.width);
     batch.runs(QUERIES_PER_TASK.div_ceil(weights.width()), runs);
     let selection = Selection { batch, memory, queries, weights, keys, count: out.width() };
-    let (stride, lists) = (out.width() + 1, Scattered::new(out.lists(queries.len())));
+    let (stride, lists) = (out.width() + 1, DisjointSlice::new(out.lists(queries.len())));
     threads.run(runs.len(), |run, scratch| {
         let rows = runs[run].clone();
         // SAFETY: runs do not overlap, and each is one task's.
         let lists = unsafe { lists.claim(rows.start * stride..rows.end * stride) };
-        vectorize!(*isa, |simd| selection.pick(simd, rows, scratch, lists));
+        vectorize!(*isa, |simd| selection.select(simd, rows, scratch, lists));
     });
 }
 
@@ -63,7 +63,7 @@ impl Selection<'_> {
     }
 
     #[inline(always)]
-    fn pick<S: Simd>(
+    fn select<S: Simd>(
         &self,
         simd: S,
         mut rows: Range<usize>,
@@ -76,20 +76,25 @@ impl Selection<'_> {
             rows.start += 1;
         }
         if !rows.is_empty() {
-            let best = self.score(simd, rows, scratch);
-            best.into_iter().zip(lists).for_each(|(best, list)| best.store(list));
+            let candidates = self.score(simd, rows, scratch);
+            candidates.into_iter().zip(lists).for_each(|(candidates, list)| candidates.store(list));
         }
     }
 
     #[inline(always)]
-    fn score<S: Simd>(&self, simd: S, rows: Range<usize>, scratch: &mut Scratch) -> Vec<Best> {
+    fn score<S: Simd>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        scratch: &mut Scratch,
+    ) -> Vec<Candidates> {
         let (heads, format) = (self.weights.width(), self.keys.row);
         let mut scorer = Attention::new(scratch, rows.len() * heads, format.width, 0);
         let queries = rows.clone().flat_map(|row| self.queries.row(row).chunks(format.width));
         for (query, channels) in queries.enumerate() {
             scorer.set_query(query, channels, 1.0);
         }
-        let mut best: Vec<_> = rows.clone().map(|_| Best::new(self.count)).collect();
+        let mut candidates: Vec<_> = rows.clone().map(|_| Candidates::new(self.count)).collect();
         let pages = self.batch.pages(self.batch.rows[rows.start].span);
         let end = self.visible(rows.end - 1);
         for start in (0..end).step_by(BLOCK) {
@@ -101,14 +106,14 @@ impl Selection<'_> {
                 }
             }
             scorer.score(simd, slots);
-            for ((row, dots), best) in
-                rows.clone().zip(scorer.scores().chunks(heads)).zip(&mut best)
+            for ((row, dots), candidates) in
+                rows.clone().zip(scorer.scores().chunks(heads)).zip(&mut candidates)
             {
                 let seen = self.visible(row).saturating_sub(start).min(BLOCK);
-                best.offer(start, &sum_of_heads(dots, self.weights.row(row))[..seen]);
+                candidates.offer(start, &sum_of_heads(dots, self.weights.row(row))[..seen]);
             }
         }
-        best
+        candidates
     }
 }
 
@@ -124,7 +129,7 @@ fn sum_of_heads(dots: &[Line], weights: &[f32]) -> Line {
     scores
 }
 
-impl Best {
+impl Candidates {
     fn new(count: usize) -> Self {
         Self { count, sort_keys: Vec::with_capacity(2 * count + BLOCK), floor: 0, has_nan: false }
     }
@@ -134,7 +139,7 @@ impl Best {
         let sort_keys =
             scores.iter().zip(first_entry..).map(|(&score, entry)| sort_key(score, entry));
         self.has_nan |= scores.iter().fold(false, |has_nan, score| has_nan | score.is_nan());
-        // Late in a long sequence most blocks have nothing to offer, and this test vectorises.
+        // Late in a long sequence most blocks have no candidate, and this test vectorises.
         if sort_keys.clone().fold(false, |any, sort_key| any | (sort_key > self.floor)) {
             self.sort_keys.extend(sort_keys.filter(|&sort_key| sort_key > self.floor));
         }

@@ -34,16 +34,16 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// The larger of the two, or `most` if `value` is NaN.
+/// The larger of the two, or `max` if `value` is NaN.
 #[inline(always)]
-pub fn larger(most: f32, value: f32) -> f32 {
-    if value > most { value } else { most }
+pub fn larger(max: f32, value: f32) -> f32 {
+    if value > max { value } else { max }
 }
 
-/// Orders as `score` does, and then by the lower `index`, which [`index_of`] gives back.
+/// An integer that orders as `score` does, with ties won by the lower `index`. See [`index_of`].
 #[inline(always)]
 pub fn sort_key(score: f32, index: usize) -> u64 {
-    // Adding zero makes the two zeros one.
+    // Adding zero turns -0.0 into 0.0, so that they tie.
     let bits = (score + 0.0).to_bits();
     let ordered = if bits >> 31 == 1 { !bits } else { bits | 1 << 31 };
     u64::from(ordered) << 32 | u64::from(!(index as u32))
@@ -54,7 +54,7 @@ pub fn index_of(sort_key: u64) -> u32 {
     !(sort_key as u32)
 }
 
-/// Moves the `count` highest ranks to the front, the lowest of them last.
+/// Moves the `count` highest sort keys to the front, the lowest of them last.
 pub fn keep_highest(sort_keys: &mut [u64], count: usize) -> &mut [u64] {
     sort_keys.select_nth_unstable_by(count - 1, |a, b| b.cmp(a));
     &mut sort_keys[..count]

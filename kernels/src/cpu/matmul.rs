@@ -11,18 +11,18 @@ use super::{
     matrix::Matrix,
     scratch::Scratch,
     simd::{Isa, Simd, prefetch, tiles, vectorize, with_tile_rows},
-    threads::{Scattered, Threads},
+    threads::{DisjointSlice, Threads},
 };
 
-/// How far ahead of a single pass over a panel its weights are asked for.
-const STREAM_AHEAD_BYTES: usize = 2048;
+/// How far ahead a single pass over a panel prefetches its weights.
+const PREFETCH_BYTES: usize = 2048;
 
 /// One matrix, the interleaved rows to multiply by it, and where the result goes.
 pub struct Product<'a> {
     pub input: &'a [f32],
     pub matrix: &'a Matrix,
-    /// No two products of one call may name the same values of it.
-    pub out: Scattered<'a, f32>,
+    /// The products of one call must write disjoint parts of it.
+    pub out: DisjointSlice<'a, f32>,
     /// Where in `out` the first row begins, and how far apart the rows are.
     pub start: usize,
     pub stride: usize,
@@ -39,7 +39,7 @@ pub fn matmul(
     interleave(isa, threads, [all].into_iter(), input.width(), |row| input.row(row), staged);
     let products = products.iter_mut().map(|(matrix, out)| {
         assert_eq!((matrix.inputs, matrix.outputs), (input.width(), out.width()));
-        let out = Scattered::new(out.resize(input.len()));
+        let out = DisjointSlice::new(out.resize(input.len()));
         Product { input: staged, matrix, out, start: 0, stride: matrix.outputs }
     });
     multiply(isa, threads, &products.collect::<SmallVec<[_; 8]>>());
@@ -58,7 +58,7 @@ pub fn matmul_groups(
     let [staged] = staging.carve([input.values().len()]);
     let runs = (0..groups.len()).map(|group| group * len..(group + 1) * len);
     interleave(isa, threads, runs, inputs, |at| &input.row(at % len)[at / len * inputs..], staged);
-    let out = Scattered::new(out.resize(len));
+    let out = DisjointSlice::new(out.resize(len));
     let products = groups.iter().enumerate().map(|(group, matrix)| {
         assert_eq!((matrix.inputs, matrix.outputs), (inputs, outputs));
         let input = &staged[group * len * inputs..][..len * inputs];
@@ -71,9 +71,9 @@ fn tile_rows<S: Simd>(_: S) -> usize {
     S::TILE_ROWS
 }
 
-/// Stores each tile of rows input by input, which is the order that a product reads them in.
+/// Transposes each tile of rows into `staged`, since a product reads a tile input by input.
 ///
-/// Each of `runs`, which must ascend, is the rows of one product. They keep their places.
+/// Each of `runs`, which must ascend, is the rows of one product. No tile crosses two runs.
 pub fn interleave<'a>(
     isa: Isa,
     threads: &mut Threads,
@@ -82,9 +82,9 @@ pub fn interleave<'a>(
     row: impl Fn(usize) -> &'a [f32] + Sync,
     staged: &mut [f32],
 ) {
-    let (most, staged) = (vectorize!(isa, |simd| tile_rows(simd)), Scattered::new(staged));
+    let (max_rows, staged) = (vectorize!(isa, |simd| tile_rows(simd)), DisjointSlice::new(staged));
     let of_run = |run: Range<usize>| {
-        tiles(run.len(), most).map(move |tile| run.start + tile.start..run.start + tile.end)
+        tiles(run.len(), max_rows).map(move |tile| run.start + tile.start..run.start + tile.end)
     };
     let tiles: SmallVec<[_; 64]> = runs.flat_map(of_run).collect();
     assert!(tiles.is_sorted_by(|before, after| before.end <= after.start));
@@ -92,7 +92,7 @@ pub fn interleave<'a>(
         let rows = tiles[tile].clone();
         // SAFETY: tiles do not overlap, and each is one task's.
         let to = unsafe { staged.claim(rows.start * width..rows.end * width) };
-        with_tile_rows!(rows.len(), most, |ROWS| {
+        with_tile_rows!(rows.len(), max_rows, |ROWS| {
             let rows: [_; ROWS] = std::array::from_fn(|at| &row(rows.start + at)[..width]);
             for (column, to) in (0..width).zip(to.as_chunks_mut::<ROWS>().0) {
                 *to = std::array::from_fn(|row| rows[row][column]);
@@ -101,7 +101,7 @@ pub fn interleave<'a>(
     });
 }
 
-/// Runs all of `products` in one region, a panel to a task.
+/// Runs all of `products` in one parallel region, with a task for each panel.
 pub fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
     let panels = products.iter().map(|product| product.matrix.panels()).sum();
     threads.run(panels, |mut panel, _| {
@@ -121,17 +121,25 @@ impl Product<'_> {
     fn panel<S: Simd, F: Format>(&self, simd: S, panel: usize) {
         let (weights, width) = (self.matrix.panel(panel), self.matrix.inputs);
         let (count, stretches) = (self.input.len() / width, HALF_PANEL / S::LANES);
-        // So few rows leave registers for the whole width, and need its sums to hide their latency.
+        // With very few rows, the whole panel's sums fit in registers, and hide the FMA latency.
         if stretches == 2 && (1..=S::TILE_ROWS / 3).contains(&count) {
             return with_tile_rows!(count, S::TILE_ROWS / 3, |ROWS| {
-                let (mut sums, ahead) = ([[0.0; PANEL]; ROWS], &mut Ahead::new::<F>(weights, 1));
+                let (mut sums, prefetcher) =
+                    ([[0.0; PANEL]; ROWS], &mut Prefetcher::new::<F>(weights, 1));
                 let (input, lanes) = (self.input.as_chunks().0, [0, S::LANES]);
-                tile::<S, F, ROWS, 2>(simd, input, (self.matrix, weights), lanes, ahead, &mut sums);
+                tile::<S, F, ROWS, 2>(
+                    simd,
+                    input,
+                    (self.matrix, weights),
+                    lanes,
+                    prefetcher,
+                    &mut sums,
+                );
                 self.write(0..ROWS, panel, &sums);
             });
         }
         let tiles = tiles(count, S::TILE_ROWS);
-        let ahead = &mut Ahead::new::<F>(weights, tiles.len() * stretches);
+        let prefetcher = &mut Prefetcher::new::<F>(weights, tiles.len() * stretches);
         for rows in tiles {
             let input = &self.input[rows.start * width..rows.end * width];
             with_tile_rows!(rows.len(), S::TILE_ROWS, |ROWS| {
@@ -142,7 +150,7 @@ impl Product<'_> {
                         input,
                         (self.matrix, weights),
                         [lane],
-                        ahead,
+                        prefetcher,
                         &mut sums,
                     );
                 }
@@ -166,17 +174,17 @@ impl Product<'_> {
     }
 }
 
-/// Keeps memory busy while the processor multiplies. Several passes over a panel share out the
-/// fetching of the next one between them.
-struct Ahead {
+/// Prefetches weights while the processor multiplies. If a panel takes several passes, each of them
+/// prefetches a part of the next panel.
+struct Prefetcher {
     address: *const u8,
     step: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     #[inline(always)]
     fn new<F: Format>(panel: &[u8], passes: usize) -> Self {
-        let distance = if passes == 1 { STREAM_AHEAD_BYTES } else { panel.len() };
+        let distance = if passes == 1 { PREFETCH_BYTES } else { panel.len() };
         Self {
             address: panel.as_ptr().wrapping_add(distance),
             step: F::BYTES.div_ceil(passes.max(1)),
@@ -196,14 +204,14 @@ impl Ahead {
 
 /// One pass over a panel, for the two vectors of outputs at each of `lanes`. It adds to `out`.
 ///
-/// A run's scale is applied to its sum, which is once where it would else be for every weight.
+/// A scale multiplies the sum of the inputs that share it, and not each weight.
 #[inline(always)]
 fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
     simd: S,
     input: &[[f32; ROWS]],
     (matrix, panel): (&Matrix, &[u8]),
     lanes: [usize; WIDE],
-    ahead: &mut Ahead,
+    prefetcher: &mut Prefetcher,
     out: &mut [[f32; PANEL]; ROWS],
 ) {
     assert!(lanes.iter().all(|&lane| lane <= HALF_PANEL - S::LANES));
@@ -211,9 +219,10 @@ fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
     for (scales, weights) in matrix.runs::<F>(panel) {
         let mut sums = [[[simd.splat(0.0); 2]; ROWS]; WIDE];
         let own = input.split_off(..weights.len() / F::BYTES).unwrap_or_default();
-        ahead.address = ahead.address.wrapping_add(ahead.step * F::SCALE_BYTES / F::BYTES);
+        prefetcher.address =
+            prefetcher.address.wrapping_add(prefetcher.step * F::SCALE_BYTES / F::BYTES);
         for (input, packed) in own.iter().zip(weights.chunks_exact(F::BYTES)) {
-            ahead.fetch(WIDE * S::LANES == HALF_PANEL && ROWS <= 2);
+            prefetcher.fetch(WIDE * S::LANES == HALF_PANEL && ROWS <= 2);
             for at in 0..WIDE {
                 let [low, high] = F::unpack(simd, packed, lanes[at]);
                 for row in 0..ROWS {

@@ -4,7 +4,7 @@
 //! running sum for each output and scale. No sum is ever split across lanes, tiles or threads.
 
 use super::{
-    arena::{Arena, Stretch},
+    arena::{Allocation, Arena},
     formats::{Format, HALF_PANEL, PANEL, with_format},
     simd::Simd,
     threads::Threads,
@@ -22,7 +22,7 @@ pub struct Matrix {
     pub(super) run: usize,
     pub(super) overall_scale: f32,
     panel_bytes: usize,
-    panels: Stretch,
+    panels: Allocation,
 }
 
 impl Matrix {

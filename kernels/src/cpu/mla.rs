@@ -1,4 +1,4 @@
-//! Attention of all of a token's heads over one list of rows: its window, then its entries.
+//! MLA: all of a token's heads attend to one list of rows, its sliding window and then its entries.
 //!
 //! Blocks are counted from the start of that list, which no batch or chunk can change.
 #![allow(unsafe_code)]
@@ -11,102 +11,113 @@ use super::{
     codec,
     scratch::Scratch,
     simd::{Simd, prefetch, vectorize},
-    threads::Scattered,
+    threads::DisjointSlice,
 };
-use crate::{Batch, HostMemory, Mla, RowFormat};
+use crate::{Batch, HostMemory, MlaInputs, RowFormat};
 
-/// With fewer tokens than threads their heads are shared out too. Each share decodes the rows anew.
-const FEWEST_HEADS: usize = 8;
+/// With fewer tokens than threads, a token's heads are split over tasks. Each decodes the rows again.
+const MIN_HEADS_PER_TASK: usize = 8;
 
 struct Reader<'a> {
     batch: &'a Batch,
     memory: &'a HostMemory,
-    mla: &'a Mla<'a, Cpu>,
+    mla: &'a MlaInputs<'a, Cpu>,
     /// This step's window rows, rounded as later steps will find them.
-    fresh: &'a [u8],
+    new_rows: &'a [u8],
     value_width: usize,
 }
 
 /// The rows that one token sees.
-struct Seen<'a> {
+struct Visible<'a> {
     token: usize,
     positions: Range<usize>,
     entries: usize,
-    picked: Option<&'a [u32]>,
+    topk_entries: Option<&'a [u32]>,
 }
 
-pub fn attend(cpu: &mut Cpu, mla: &Mla<'_, Cpu>, out: &mut Rows) {
+pub fn attend(cpu: &mut Cpu, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
     let Cpu { isa, threads, batch, memory, staging, .. } = cpu;
     let (tokens, heads) = (mla.queries.len(), mla.heads);
-    let [fresh] = staging.carve([mla.window.map_or(0, |(ring, _)| tokens * ring.row.bytes())]);
+    let [new_rows] = staging.carve([mla.window.map_or(0, |(ring, _)| tokens * ring.row.bytes())]);
     if let Some((ring, rows)) = mla.window {
-        threads.for_rows(fresh, ring.row.bytes(), |at, to, _| {
+        threads.for_rows(new_rows, ring.row.bytes(), |at, to, _| {
             codec::encode(ring.row, rows.row(at), to)
         });
     }
 
     let value_width = out.width() / heads;
-    let reader = Reader { batch, memory, mla, fresh, value_width };
-    let share = heads.div_ceil(threads.count().div_ceil(tokens.max(1))).max(FEWEST_HEADS);
-    let (shares, out) = (heads.div_ceil(share), Scattered::new(out.resize(tokens)));
+    let reader = Reader { batch, memory, mla, new_rows, value_width };
+    let share = heads.div_ceil(threads.count().div_ceil(tokens.max(1))).max(MIN_HEADS_PER_TASK);
+    let (shares, out) = (heads.div_ceil(share), DisjointSlice::new(out.resize(tokens)));
     threads.run(tokens * shares, |task, scratch| {
         let (token, first) = (task / shares, task % shares * share);
         let own = first..heads.min(first + share);
         let place = |head| (token * heads + head) * value_width;
         // SAFETY: these heads of this token are this task's alone.
         let out = unsafe { out.claim(place(own.start)..place(own.end)) };
-        match reader.seen_by(token) {
-            Some(seen) => vectorize!(*isa, |simd| reader.attend(simd, &seen, own, scratch, out)),
+        match reader.visible_to(token) {
+            Some(visible) => {
+                vectorize!(*isa, |simd| reader.attend(simd, &visible, own, scratch, out))
+            }
             None => out.fill(f32::NAN),
         }
     });
 }
 
 impl Reader<'_> {
-    /// `None` if the token's picks are spoilt.
-    fn seen_by(&self, token: usize) -> Option<Seen<'_>> {
-        let (Mla { window, entries, topk, .. }, end) =
+    /// `None` if the token's top-k indices are marked as NaN.
+    fn visible_to(&self, token: usize) -> Option<Visible<'_>> {
+        let (MlaInputs { window, entries, topk, .. }, end) =
             (self.mla, self.batch.rows[token].position + 1);
         let positions = end.saturating_sub(window.map_or(0, |(ring, _)| ring.tokens))..end;
-        let picked = match topk {
+        let topk_entries = match topk {
             Some(topk) => Some(topk.list(token)?),
             None => None,
         };
         let complete = entries.map_or(0, |paged| end / paged.tokens_per_entry);
-        Some(Seen { token, positions, entries: picked.map_or(complete, <[u32]>::len), picked })
+        Some(Visible {
+            token,
+            positions,
+            entries: topk_entries.map_or(complete, <[u32]>::len),
+            topk_entries,
+        })
     }
 
     #[inline(always)]
     fn attend<S: Simd>(
         &self,
         simd: S,
-        seen: &Seen<'_>,
+        visible: &Visible<'_>,
         heads: Range<usize>,
         scratch: &mut Scratch,
         out: &mut [f32],
     ) {
-        let Mla { queries, scale, sinks, .. } = self.mla;
+        let MlaInputs { queries, scale, sinks, .. } = self.mla;
         let width = queries.width() / self.mla.heads;
         let mut attention = Attention::new(scratch, heads.len(), width, self.value_width);
         for (query, head) in heads.enumerate() {
-            attention.set_query(query, &queries.row(seen.token)[head * width..][..width], *scale);
+            attention.set_query(
+                query,
+                &queries.row(visible.token)[head * width..][..width],
+                *scale,
+            );
             if let Some(sinks) = sinks {
                 attention.set_sink(query, sinks[head]);
             }
         }
 
-        let count = seen.positions.len() + seen.entries;
+        let count = visible.positions.len() + visible.entries;
         for start in (0..count).step_by(BLOCK) {
             let slots = BLOCK.min(count - start);
             for slot in 0..slots {
-                let (format, row) = self.row(seen, start + slot);
+                let (format, row) = self.row(visible, start + slot);
                 attention.load(slot, format, row);
-                // Picked rows lie anywhere, so the processor cannot guess the next.
+                // Top-k rows are scattered, so the hardware's prefetcher cannot predict them.
                 if let ahead = start + BLOCK + slot
                     && ahead < count
-                    && seen.picked.is_some()
+                    && visible.topk_entries.is_some()
                 {
-                    self.row(seen, ahead)
+                    self.row(visible, ahead)
                         .1
                         .chunks(64)
                         .for_each(|line| prefetch::<false>(line.as_ptr()));
@@ -122,20 +133,22 @@ impl Reader<'_> {
     }
 
     #[inline(always)]
-    fn row(&self, seen: &Seen<'_>, at: usize) -> (RowFormat, &[u8]) {
-        let token = self.batch.rows[seen.token];
-        match (self.mla.window, self.mla.entries, at.checked_sub(seen.positions.len())) {
+    fn row(&self, visible: &Visible<'_>, at: usize) -> (RowFormat, &[u8]) {
+        let token = self.batch.rows[visible.token];
+        match (self.mla.window, self.mla.entries, at.checked_sub(visible.positions.len())) {
             (Some((ring, _)), _, None) => {
-                let (span, position) = (&self.batch.spans[token.span], seen.positions.start + at);
-                let in_step = seen.token.checked_sub(token.position - position);
+                let (span, position) =
+                    (&self.batch.spans[token.span], visible.positions.start + at);
+                let in_step = visible.token.checked_sub(token.position - position);
                 let bytes = match in_step.filter(|&row| row >= span.rows.start) {
-                    Some(row) => &self.fresh[row * ring.row.bytes()..][..ring.row.bytes()],
+                    Some(row) => &self.new_rows[row * ring.row.bytes()..][..ring.row.bytes()],
                     None => self.memory.read(ring.locate(span.slot, position)),
                 };
                 (ring.row, bytes)
             }
             (_, Some(paged), Some(at)) => {
-                let entry = seen.picked.map_or(at, |picked| picked[at] as usize);
+                let entry =
+                    visible.topk_entries.map_or(at, |topk_entries| topk_entries[at] as usize);
                 (paged.row, self.memory.read(paged.locate(self.batch.pages(token.span), 0, entry)))
             }
             _ => unreachable!("a token sees only its window and its entries"),

@@ -48,7 +48,7 @@ pub fn swiglu(gate: &mut [f32], up: &[f32], limit: f32) {
     }
 }
 
-/// Fills `out` with the share of each head of `row` that begins `skipped` channels in.
+/// Copies a part of each head of `row` to `out`, leaving out its first `skipped` channels.
 pub fn take_part(row: &[f32], heads: usize, skipped: usize, out: &mut [f32]) {
     let width = out.len() / heads;
     for (head, out) in row.chunks(row.len() / heads).zip(out.chunks_mut(width)) {

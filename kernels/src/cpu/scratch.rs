@@ -9,7 +9,7 @@ struct CacheLine([u8; 64]);
 pub struct Scratch(Vec<CacheLine>);
 
 impl Scratch {
-    /// Separate aligned slices of the given lengths, holding whatever was left in them.
+    /// Disjoint aligned slices of the given lengths. They hold stale data.
     #[inline(always)]
     pub fn carve<T: Pod, const N: usize>(&mut self, lengths: [usize; N]) -> [&mut [T]; N] {
         let lines = |len: usize| (len * size_of::<T>()).div_ceil(size_of::<CacheLine>());

@@ -116,21 +116,21 @@ macro_rules! vectorize {
 }
 pub(super) use vectorize;
 
-/// Makes a closure `FnOnce` by birth. Any other is called through a shim that may not be inlined,
+/// Makes the compiler infer a closure as `FnOnce`. Any other is called through a shim that may not be inlined,
 /// and every vector operation in it then becomes a call.
 #[inline(always)]
 pub fn once<R, F: FnOnce() -> R>(closure: F) -> F {
     closure
 }
 
-/// Runs `$body` with the constant `$name` equal to `$rows`, at most `$most`.
+/// Runs `$body` with the constant `$name` equal to `$rows`, at most `$max_rows`.
 macro_rules! with_tile_rows {
-    ($rows:expr, $most:expr, |$name:ident| $body:expr) => {
-        with_tile_rows!(@each $rows, $most, $name, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    ($rows:expr, $max_rows:expr, |$name:ident| $body:expr) => {
+        with_tile_rows!(@each $rows, $max_rows, $name, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
     };
-    (@each $rows:expr, $most:expr, $name:ident, $body:expr, $($count:literal)*) => {
+    (@each $rows:expr, $max_rows:expr, $name:ident, $body:expr, $($count:literal)*) => {
         match $rows {
-            $($count if $count <= $most => {
+            $($count if $count <= $max_rows => {
                 const $name: usize = $count;
                 $body
             })*
@@ -142,13 +142,16 @@ pub(super) use with_tile_rows;
 
 /// Cuts `rows` into as few tiles as fit, of nearly equal height, since short tiles waste time.
 #[inline(always)]
-pub fn tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> {
-    let count = rows.div_ceil(most);
+pub fn tiles(
+    rows: usize,
+    max_rows: usize,
+) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> {
+    let count = rows.div_ceil(max_rows);
     (0..count).map(move |tile| tile * rows / count..(tile + 1) * rows / count)
 }
 
-/// Asks for the cache line at `address`, which need not be valid. If it is needed `SOON`, it
-/// goes to the first level.
+/// Prefetches the cache line at `address`, which need not be valid. If it is needed `SOON`, it
+/// goes to L1.
 #[inline(always)]
 pub fn prefetch<const SOON: bool>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]

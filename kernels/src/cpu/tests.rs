@@ -5,7 +5,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::{
-    Allocator, Backend, CacheDtype, Encoding, IndexerOps, Mla, MlaOps, Ops, Paged, RowFormat,
+    Allocator, Backend, CacheDtype, Encoding, IndexerOps, MlaInputs, MlaOps, Ops, Paged, RowFormat,
     ScaleEncoding, Scales, Slotted, Weights, Window, WindowOps,
 };
 
@@ -222,7 +222,7 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
             cpu.batch.push(&vec![0; end - start], start, 1, [2, 0, 1]);
             cpu.store(fresh, paged);
             let (entries, sinks, scale) = (Some(paged), Some(&sinks), scale as f32);
-            let latent = Mla {
+            let latent = MlaInputs {
                 queries,
                 heads,
                 scale,

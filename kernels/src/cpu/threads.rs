@@ -21,10 +21,10 @@ use crate::BackendError;
 
 const PARK_AFTER: Duration = Duration::from_micros(500);
 const LOOK_AROUND_EVERY: Duration = Duration::from_millis(1);
-/// Values that are not worth another thread's attention in a row-by-row operation.
+/// In a row-by-row operation, fewer values than this are not worth a task of their own.
 const VALUES_PER_TASK: usize = 8192;
 
-struct Job<'a> {
+struct Region<'a> {
     tasks: usize,
     run: &'a (dyn Fn(usize, &mut Scratch) + Sync),
 }
@@ -33,7 +33,7 @@ struct Job<'a> {
 struct Shared {
     /// How many threads may work now.
     threads: AtomicUsize,
-    job: AtomicPtr<Job<'static>>,
+    region: AtomicPtr<Region<'static>>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
     stop: AtomicBool,
@@ -88,9 +88,9 @@ impl Threads {
         if helpers == 0 {
             return (0..tasks).for_each(|task| run(task, &mut self.scratch));
         }
-        let job = Job { tasks, run: &run };
+        let region = Region { tasks, run: &run };
         let _guard = AbortOnPanic;
-        self.shared.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
+        self.shared.region.store((&raw const region).cast_mut().cast(), Ordering::Relaxed);
         self.shared.unfinished.store(tasks, Ordering::Relaxed);
         self.shared.unclaimed.store(tasks, Ordering::Release);
         self.helpers[..helpers].iter().for_each(|helper| helper.thread().unpark());
@@ -126,7 +126,7 @@ impl Threads {
         run: impl Fn(usize, &mut [T], &mut Scratch) + Sync,
     ) {
         let rows = values.len() / width;
-        let values = Scattered::new(values);
+        let values = DisjointSlice::new(values);
         self.run(rows.div_ceil(rows_per_task), |task, scratch| {
             for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
                 // SAFETY: each row belongs to one task, and each task runs once.
@@ -161,7 +161,7 @@ impl Shared {
         }
     }
 
-    /// Claims long runs of tasks first, which stream well, and single ones last, which end level.
+    /// Claims long runs of tasks first, for locality, and single ones last, to balance the load.
     fn work(&self, scratch: &mut Scratch) {
         let threads = self.threads.load(Ordering::Relaxed);
         let share = |left: usize| left.div_ceil(2 * threads);
@@ -169,10 +169,10 @@ impl Shared {
         let mut finished = 0;
         while let Ok(left) = self.unclaimed.fetch_update(Ordering::AcqRel, Ordering::Relaxed, claim)
         {
-            // SAFETY: the claim is of the job published last, and `run` keeps that job alive until
+            // SAFETY: the claim is of the region published last, and `run` keeps that region alive until
             // these tasks are counted as finished below.
-            let job = unsafe { &*self.job.load(Ordering::Relaxed) };
-            (job.tasks - left..).take(share(left)).for_each(|task| (job.run)(task, scratch));
+            let region = unsafe { &*self.region.load(Ordering::Relaxed) };
+            (region.tasks - left..).take(share(left)).for_each(|task| (region.run)(task, scratch));
             finished += share(left);
         }
         self.unfinished.fetch_sub(finished, Ordering::Release);
@@ -196,7 +196,7 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
     }
 }
 
-/// Unwinding would free a job under the threads that still run it, or leave them waiting for ever.
+/// Unwinding would free a region under the threads that still run it, or leave them waiting for ever.
 struct AbortOnPanic;
 
 impl Drop for AbortOnPanic {
@@ -209,16 +209,16 @@ impl Drop for AbortOnPanic {
 
 /// A slice that several tasks write, each in places of its own.
 #[derive(Clone, Copy)]
-pub struct Scattered<'a, T> {
+pub struct DisjointSlice<'a, T> {
     start: *mut T,
     len: usize,
     _borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: sharing it only hands out disjoint `&mut [T]`, which is sending `T`.
-unsafe impl<T: Send> Sync for Scattered<'_, T> {}
+unsafe impl<T: Send> Sync for DisjointSlice<'_, T> {}
 
-impl<'a, T> Scattered<'a, T> {
+impl<'a, T> DisjointSlice<'a, T> {
     pub fn new(values: &'a mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), _borrow: PhantomData }
     }

@@ -1,11 +1,13 @@
+//! Top-k indices in host memory.
+
 use memmap2::MmapMut;
 
 use crate::{BackendError, memory::anonymous};
 
-/// The length of a list that was chosen from scores with a NaN among them.
+/// Stands in place of a list's length if a score that it was chosen from was NaN.
 const HAS_NAN: u32 = u32::MAX;
 
-/// A list of ids for each token. Each is stored as its length, and then room for `width` ids.
+/// A list of ids for each token. Each is stored as its length, and then space for `width` ids.
 pub struct TopkIndices {
     memory: MmapMut,
     width: usize,
@@ -31,20 +33,20 @@ impl TopkIndices {
         self.width
     }
 
-    /// `None` if the list is spoilt.
+    /// `None` if the list is marked as NaN.
     #[inline(always)]
     pub(super) fn list(&self, token: usize) -> Option<&[u32]> {
         let list: &[u32] = &bytemuck::cast_slice(&self.memory)[token * (self.width + 1)..];
         (list[0] != HAS_NAN).then(|| &list[1..][..list[0] as usize])
     }
 
-    /// The first `count` lists as they are stored, each to be given to [`fill`] or [`spoil`].
+    /// The first `count` lists as they are stored, each to be given to [`fill`] or [`mark_nan`].
     pub(super) fn lists(&mut self, count: usize) -> &mut [u32] {
         &mut bytemuck::cast_slice_mut(&mut self.memory)[..count * (self.width + 1)]
     }
 }
 
-/// Stores `ids` in ascending order, which no way of finding them can change.
+/// Stores `ids` in ascending order, so that the order in which they were found changes no bit.
 pub fn fill(list: &mut [u32], ids: impl ExactSizeIterator<Item = u32>) -> &[u32] {
     list[0] = ids.len() as u32;
     let list = &mut list[1..][..ids.len()];

@@ -81,12 +81,12 @@ structs! {
     TopkIndices { lists: Address, width: u64 }
     Noise { seed: u32, keep: u32, base: u32, scales: u32, first_row: u32, first_column: u32, transposed: u32, bits: u32 }
     Run { expert: u32, first_visit: u32, visits: u32 }
-    Source {
+    KvSource {
         keys: Paged,
         values: Paged,
         topk: TopkIndices,
         window: Slotted,
-        fresh: Address,
+        new_rows: Address,
         sinks: Address,
         window_tokens: u32,
         heads: u32,

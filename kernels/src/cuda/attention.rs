@@ -2,42 +2,50 @@
 
 use super::{
     Cuda,
-    arguments::{self, Address, Slotted, Source},
+    arguments::{self, Address, KvSource, Slotted},
     kernel::Grid,
     module::*,
     step::{Rows, TopkIndices},
 };
-use crate::{Batch, Mla, Paged, Work};
+use crate::{Batch, MlaInputs, Paged, Work};
 
-/// The scratch that attention's parts, or the indexer's scores, may take.
+/// The most scratch memory for split-KV attention's partial results, or for the indexer's scores.
 const SCRATCH_BYTES: usize = 128 << 20;
-/// With this many blocks a card is busy without splitting them.
+/// This many blocks fill a card, so attention need not be split along the context.
 const FULL_CARD_BLOCKS: usize = 384;
 /// The most blocks that a grid may have along y or z.
-const MOST_BLOCKS: usize = 65_535;
+const MAX_BLOCKS: usize = 65_535;
 
 impl Cuda {
-    pub(super) fn launch_mla(&mut self, mla: &Mla<'_, Self>, out: &mut Rows) {
-        let Mla { queries, heads, scale, window, entries, topk, sinks } = *mla;
+    pub(super) fn launch_mla(&mut self, mla: &MlaInputs<'_, Self>, out: &mut Rows) {
+        let MlaInputs { queries, heads, scale, window, entries, topk, sinks } = *mla;
         let mut source =
-            Source { heads: heads as u32, group: heads as u32, scale, ..Source::default() };
+            KvSource { heads: heads as u32, group: heads as u32, scale, ..KvSource::default() };
         source.sinks = sinks.map(|sinks| sinks.start).unwrap_or_default();
-        let mut seen = 0;
+        let mut max_visible = 0;
         if let Some(entries) = entries {
             source.keys = self.paged(entries);
             source.topk = topk.map(TopkIndices::place).unwrap_or_default();
-            seen = (self.step.context / entries.tokens_per_entry)
+            max_visible = (self.step.context / entries.tokens_per_entry)
                 .min(topk.map_or(usize::MAX, |p| p.width));
         }
         if let Some((ring, _)) = window {
             assert!(entries.is_none_or(|entries| entries.row == ring.row));
             source.window = Slotted::new(self.cache_start(), ring.place);
-            (source.keys.row, source.window_tokens) = (ring.row.into(), ring.tokens as u32);
-            seen += ring.tokens.min(self.step.context);
+            source.keys.row = ring.row.into();
+            source.window_tokens = ring.tokens as u32;
+            max_visible += ring.tokens.min(self.step.context);
         }
         let flop = 2 * (queries.width + out.width);
         let work = |batch: &_| Work::mla(batch, mla, topk.map(|topk| topk.width), flop);
-        self.launch_attention(source, seen, queries, window.map(|(_, fresh)| fresh), work, out);
+        self.launch_attention(
+            source,
+            max_visible,
+            queries,
+            window.map(|(_, new_rows)| new_rows),
+            work,
+            out,
+        );
     }
 
     pub(super) fn launch_gqa(
@@ -48,53 +56,53 @@ impl Cuda {
         out: &mut Rows,
     ) {
         let heads = queries.width / keys.row.width;
-        let source = Source {
+        let source = KvSource {
             keys: self.paged(keys),
             values: self.paged(values),
             heads: heads as u32,
             group: (heads / keys.heads) as u32,
             scale: 1.0 / (keys.row.width as f32).sqrt(),
-            ..Source::default()
+            ..KvSource::default()
         };
         let work = |batch: &_| Work::gqa(batch, keys, queries.width);
         self.launch_attention(source, self.step.context, queries, None, work, out);
     }
 
-    /// No token sees more than `seen` rows.
+    /// No token attends to more than `max_visible` rows.
     fn launch_attention(
         &mut self,
-        mut source: Source,
-        seen: usize,
+        mut source: KvSource,
+        max_visible: usize,
         queries: &Rows,
-        fresh: Option<&Rows>,
+        new_rows: Option<&Rows>,
         work: impl FnOnce(&Batch) -> Work,
         out: &mut Rows,
     ) {
         let (rows, heads, group) = (queries.len, source.heads as usize, source.group as usize);
         let (key_width, value_width) = (queries.width / heads, out.width / heads);
-        let (tiles, most_parts) =
-            (heads / group * group.div_ceil(ATTENTION_HEADS), seen.div_ceil(ATTENTION_ROWS));
-        let part_bytes = 4 * rows * heads * most_parts * (value_width + 2);
+        let (tiles, max_parts) =
+            (heads / group * group.div_ceil(ATTENTION_HEADS), max_visible.div_ceil(ATTENTION_ROWS));
+        let part_bytes = 4 * rows * heads * max_parts * (value_width + 2);
         let splits = self.step.bucket.is_some()
             && rows * tiles < FULL_CARD_BLOCKS
-            && (2..=MOST_BLOCKS).contains(&most_parts)
+            && (2..=MAX_BLOCKS).contains(&max_parts)
             && part_bytes <= SCRATCH_BYTES;
-        let fresh_bytes = fresh.map_or(0, |_| rows * source.keys.row.bytes as usize);
+        let new_row_bytes = new_rows.map_or(0, |_| rows * source.keys.row.bytes as usize);
         let [encoded, parts] =
-            self.queue.scratch([fresh_bytes, if splits { part_bytes } else { 0 }]);
-        if let Some(fresh) = fresh {
-            source.fresh = encoded;
+            self.queue.scratch([new_row_bytes, if splits { part_bytes } else { 0 }]);
+        if let Some(new_rows) = new_rows {
+            source.new_rows = encoded;
             self.queue.launch(
                 Module::Cache,
                 "encode_rows",
                 Grid::new([rows, 1, 1], 32),
-                &[fresh, &source.keys.row, &encoded],
+                &[new_rows, &source.keys.row, &encoded],
             );
         }
 
         let (module, step, out) =
             (Module::Attention { key_width, value_width }, self.step.place, out.resize(rows));
-        let (depth, parts) = if splits { (most_parts, parts) } else { (1, Address::default()) };
+        let (depth, parts) = if splits { (max_parts, parts) } else { (1, Address::default()) };
         let grid = Grid {
             blocks: [rows, tiles, depth],
             threads: 256,
@@ -108,7 +116,7 @@ impl Cuda {
                 module,
                 "merge_parts",
                 grid,
-                &[&step, &source, &parts, &most_parts, &out],
+                &[&step, &source, &parts, &max_parts, &out],
             );
         }
     }
@@ -128,8 +136,8 @@ impl Cuda {
         // This bound never falls as a step grows, so the largest step sizes the scratch for all.
         let bytes = (4 * queries.len * entries).min(SCRATCH_BYTES.max(4 * entries));
         let [scores] = self.queue.scratch([bytes]);
-        // A block rounds its queries anew, so it takes more entries when there are blocks enough.
-        let share = if at_once < 8 { 256 } else { 2048 }.max(entries.div_ceil(MOST_BLOCKS));
+        // Each block converts its queries to bf16 again, so with many tokens it takes more entries.
+        let share = if at_once < 8 { 256 } else { 2048 }.max(entries.div_ceil(MAX_BLOCKS));
         if entries > out.width {
             let batch = &self.profiled_batch;
             self.queue.describe_next(|| Work::cache(batch, keys, usize::MAX, 2 * queries.width));

@@ -9,8 +9,8 @@ use super::{
     stream::Buffer,
 };
 use crate::{
-    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, Mla, MlaOps,
-    MoeOps, MtpOps, Paged, Routing, Window, WindowOps,
+    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, MlaInputs,
+    MlaOps, MoeOps, MtpOps, Paged, Routing, Window, WindowOps,
 };
 
 impl MoeOps for Cuda {
@@ -41,7 +41,7 @@ impl MlaOps for Cuda {
         self.normalize(rows.start(), Address::default(), eps, rows.start(), heads);
     }
 
-    fn attend_mla(&mut self, attention: &Mla<'_, Self>, out: &mut Rows) {
+    fn attend_mla(&mut self, attention: &MlaInputs<'_, Self>, out: &mut Rows) {
         self.launch_mla(attention, out);
     }
 }

@@ -16,18 +16,18 @@ impl Cuda {
         weights: &mut Rows,
         out: &mut Rows,
     ) {
-        let (rows, width, numbers) = (streams.len, out.width, weights.width);
+        let (rows, width, mixes) = (streams.len, out.width, weights.width);
         let (count, slices) = (streams.width / width, streams.width.div_ceil(HC_SLICE));
         if count > MAX_HC_MULT {
             let refusal = format!("the CUDA kernels take at most {MAX_HC_MULT} residual streams");
             self.queue.note::<()>(Err(BackendError::Cuda(refusal)));
         }
-        let [parts] = self.queue.scratch([4 * rows * slices * (numbers + 1)]);
+        let [parts] = self.queue.scratch([4 * rows * slices * (mixes + 1)]);
         self.queue.launch(
             Module::HyperConnections,
             "project_streams",
-            Grid::new([rows.div_ceil(HC_TOKENS), slices, 1], 32 * (numbers + 1)),
-            &[streams, &rows, &streams.width, &connection.projection, &numbers, &parts],
+            Grid::new([rows.div_ceil(HC_TOKENS), slices, 1], 32 * (mixes + 1)),
+            &[streams, &rows, &streams.width, &connection.projection, &mixes, &parts],
         );
         let HyperConnection { base, scale, norm_eps, eps, sinkhorn_rounds: rounds, .. } =
             connection;
@@ -37,7 +37,7 @@ impl Cuda {
             "read_streams",
             Grid::channels(rows, width),
             &[
-                streams, &count, &width, &parts, &slices, &numbers, base, scale, norm_eps, eps,
+                streams, &count, &width, &parts, &slices, &mixes, base, scale, norm_eps, eps,
                 rounds, &weights, &out,
             ],
         );

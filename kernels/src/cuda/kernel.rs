@@ -33,7 +33,7 @@ pub struct Grid {
 pub struct Kernel {
     pub name: &'static str,
     function: sys::CUfunction,
-    /// As the compiled kernel has them.
+    /// The size of each parameter, as the compiled kernel declares it.
     pub argument_bytes: Vec<usize>,
 }
 

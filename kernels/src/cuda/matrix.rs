@@ -25,9 +25,9 @@ pub struct Matrix {
 }
 
 pub struct Stack {
-    /// Where each matrix is.
+    /// Each matrix's address and shape, on the card.
     pub(super) table: Buffer,
-    /// Those that occur, each once.
+    /// The distinct formats of the matrices, each of which needs a launch.
     pub(super) formats: Vec<Format>,
     pub(super) matrices: Vec<Matrix>,
 }
@@ -149,7 +149,7 @@ fn randomize(
     queue.issue(None)
 }
 
-/// All the codes, and then all the scales.
+/// The bytes of a packed matrix: all its codes, and then all its scales.
 fn pack(weights: &Weights<'_>, format: Format, threads: usize) -> Vec<u8> {
     let steps_per_tile = weights.inputs().div_ceil(STEP);
     let steps = weights.outputs().div_ceil(TILE) * steps_per_tile;
@@ -187,7 +187,7 @@ fn pack_codes(
     [first_output, first_input]: [usize; 2],
     to: &mut [u8],
 ) {
-    // A run of eight has as many bytes as each of them has bits.
+    // A run of eight codes of `bits` bits takes `bits` bytes.
     let (bits, words) = (format.bits(), to.as_chunks_mut::<4>().0);
     for (lane, run) in (0..32).flat_map(|lane| (0..4).map(move |run| (lane, run))) {
         let output = first_output + lane / 4 + RUN * (run % 2);
@@ -223,7 +223,7 @@ fn pack_scales(
     to: &mut [u8],
 ) {
     if format == Format::Fp8 {
-        // The kernels widen a NaN as a number, so the scale spoils its outputs instead.
+        // The kernels widen a NaN as a number, so the scale becomes NaN in its place.
         let has_nan = codes.iter().fold(false, |has_nan, &code| has_nan | is_e4m3_nan(code));
         return to.copy_from_slice(
             &if has_nan { f32::NAN } else { weights.scale(output, input) }.to_le_bytes(),

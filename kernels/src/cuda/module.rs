@@ -28,11 +28,11 @@ pub const FILES: [(&str, &str); 19] = sources!(
     "weights.cuh"
 );
 
-/// What sm_86, sm_89 and sm_120 let one block have. The others allow more.
+/// The shared memory that sm_86, sm_89 and sm_120 allow one block. Other cards allow more.
 pub const MOST_SHARED_BYTES: usize = 99 << 10;
 pub const MOST_LOGPROBS: usize = 128;
 pub const MAX_HC_MULT: usize = 8;
-/// The channels and the tokens that one block of a projection of the streams takes.
+/// The channels and the tokens that one block of a hyper-connection's projection takes.
 pub const HC_SLICE: usize = 512;
 pub const HC_TOKENS: usize = 8;
 /// The heads that a block of attention takes, and the rows of each of its parts.
@@ -135,12 +135,12 @@ impl Module {
     }
 }
 
-/// Queries and rows, then the weights, the warps' sums and the rows' addresses.
+/// The size of `Shared` in `attention.cu`.
 pub fn attention_shared_bytes(key_width: usize) -> usize {
     2 * (ATTENTION_HEADS + ATTENTION_ROWS) * (key_width.next_multiple_of(16) + 8) + 3840
 }
 
-/// A query and a weight for each head.
+/// The indexer's shared memory has a bf16 query and an f32 weight for each head.
 pub fn index_shared_bytes(heads: usize, key_width: usize) -> usize {
     heads.next_multiple_of(8) * (2 * (key_width.next_multiple_of(32) + 32) + 4)
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{Collectives, Ops, Paged, Pairing, Rope};
 
 impl Cuda {
-    /// Copies `width` channels of each head. Each place has the width of its rows.
+    /// Copies `width` channels of each head. `from` and `to` are each an address and a row width.
     pub(super) fn copy_heads(
         &mut self,
         from: (Address, usize),
@@ -85,8 +85,8 @@ impl Ops for Cuda {
 
     fn rms_norm(&mut self, input: &Rows, gain: &Buffer, eps: f32, out: &mut Rows) {
         let width = gain.bytes / 4;
-        let stretches = [input.len * (input.width / width), width];
-        self.normalize(input.start(), gain.start, eps, out.resize(input.len), stretches);
+        let slices = [input.len * (input.width / width), width];
+        self.normalize(input.start(), gain.start, eps, out.resize(input.len), slices);
     }
 
     fn swiglu(&mut self, gate: &mut Rows, up: &Rows, limit: f32) {

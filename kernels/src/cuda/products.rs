@@ -1,4 +1,6 @@
-//! Launches the products of activations and weights.
+//! Launches the matmuls, and the MoE layer.
+//!
+//! A *visit* is a token routed to an expert on this rank. A *run* is one tile of an expert's visits.
 
 use smallvec::SmallVec;
 
@@ -112,14 +114,14 @@ impl Cuda {
         limit: f32,
         out: &Rows,
     ) {
-        let (here, [inner, width]) = (up.matrices.len(), up.shape());
+        let (local, [inner, width]) = (up.matrices.len(), up.shape());
         assert_eq!([gate.shape(), down.shape()], [[inner, input.width], [out.width, inner]]);
-        let (choices, visits) = (input.len * topk.width, input.len * topk.width.min(here));
-        // Some experts get many more than the mean, and each of their runs reads all their weights.
+        let (choices, visits) = (input.len * topk.width, input.len * topk.width.min(local));
+        // The tile suits twice the mean load: a busy expert reads its weights again for each run.
         let tile = Tile::for_rows(input.len.min(2 * choices.div_ceil(weights.width)));
-        let most_runs = visits.min(here + visits / tile.tokens());
+        let max_runs = visits.min(local + visits / tile.tokens());
         let [runs, tokens, places, gates, ups, results] = self.queue.scratch([
-            size_of::<Run>() * most_runs,
+            size_of::<Run>() * max_runs,
             4 * visits,
             4 * choices,
             4 * visits * inner,
@@ -129,15 +131,15 @@ impl Cuda {
         self.queue.launch(
             Module::Experts,
             "plan_visits",
-            Grid { shared_bytes: 4 * here, ..Grid::new([1; 3], choices.max(here)) },
+            Grid { shared_bytes: 4 * local, ..Grid::new([1; 3], choices.max(local)) },
             &[
                 &topk.place(),
                 &input.len,
                 first,
-                &here,
+                &local,
                 &tile.tokens(),
                 &runs,
-                &most_runs,
+                &max_runs,
                 &tokens,
                 &places,
             ],
@@ -153,11 +155,11 @@ impl Cuda {
             formats.dedup();
             let [(first, first_out), (last, last_out)] = [stacks[0], stacks[stacks.len() - 1]];
             let sizes = stacks.iter().map(|(stack, _)| stack.matrices[0].size());
-            let picked = [cuda.step.tokens, topk.width];
-            cuda.queue.describe_next(|| Work::experts(sizes, [here, weights.width], picked));
+            let routed = [cuda.step.tokens, topk.width];
+            cuda.queue.describe_next(|| Work::experts(sizes, [local, weights.width], routed));
             for format in formats {
                 let blocks =
-                    [first.shape()[0].div_ceil(tile.outputs(format)), most_runs, stacks.len()];
+                    [first.shape()[0].div_ceil(tile.outputs(format)), max_runs, stacks.len()];
                 cuda.queue.launch(
                     matmul_module(format, cuda.block_scaled, tile),
                     "multiply_experts",

@@ -2,14 +2,14 @@
 //!
 //! None is part of [`Backend`](crate::Backend): a family names those that it needs as bounds.
 
-use crate::{Allocator, Carry, Experts, HyperConnection, Mla, Paged, Routing, Window};
+use crate::{Allocator, Carry, Experts, HyperConnection, MlaInputs, Paged, Routing, Window};
 
 /// Mixture-of-experts (MoE) layers.
 pub trait MoeOps: Allocator {
     /// Gives each token of the step a row of zeros, for a layer with no shared expert to add to.
     fn zero(&mut self, out: &mut Self::Rows);
 
-    /// Picks each token's experts, and replaces their logits by their weights.
+    /// Chooses each token's top-k experts, and replaces the router's logits by the experts' weights.
     fn route(
         &mut self,
         logits: &mut Self::Rows,
@@ -17,7 +17,8 @@ pub trait MoeOps: Allocator {
         out: &mut Self::TopkIndices,
     );
 
-    /// Adds those of a token's experts that are here, by the weights and in the order of `route`.
+    /// Adds to `out` the weighted outputs of each token's experts on this rank, in the order of
+    /// their ids. `routes` is what [`route`](Self::route) gave, and `limit` is SwiGLU's.
     fn add_experts(
         &mut self,
         input: &Self::Rows,
@@ -33,16 +34,18 @@ pub trait MlaOps: Allocator {
     /// Divides each head by its root mean square.
     fn normalize_heads(&mut self, rows: &mut Self::Rows, head_width: usize, eps: f32);
 
-    fn attend_mla(&mut self, attention: &Mla<'_, Self>, out: &mut Self::Rows);
+    /// `out` is `[tokens, heads * value width]`.
+    fn attend_mla(&mut self, attention: &MlaInputs<'_, Self>, out: &mut Self::Rows);
 }
 
 /// The indexer of sparse attention, which chooses the top-k cache entries for each token.
 pub trait IndexerOps: Allocator {
-    /// Takes each row's mean from it.
+    /// With an RMSNorm after it, this makes a LayerNorm.
     fn subtract_mean(&mut self, rows: &mut Self::Rows);
 
-    /// Picks the entries with the highest sums over heads of `weight * max(0, query · key)`, or
-    /// all if they fit. Of equal scores the earlier wins. A NaN among them spoils the token.
+    /// Finds each token's top-k entries by `Σ_heads weight * max(0, query · key)`, or all of them
+    /// if there are at most k. Ties go to the earlier entry. If any score is NaN, the list is
+    /// marked, and attention gives that token NaN.
     fn index_topk(
         &mut self,
         queries: &Self::Rows,
@@ -54,8 +57,8 @@ pub trait IndexerOps: Allocator {
 
 /// DeepSeek-V4's KV compressor, which pools several tokens into one cache entry.
 pub trait CompressorOps: Allocator {
-    /// Gives each token the pooled values of its group so far, each channel weighted by a softmax
-    /// of its gates plus `bias`, which has a row for each place in a group.
+    /// Gives each token the weighted mean of `values` over its group so far. Each channel's weights
+    /// are the softmax of `gates + bias`, where `bias` has a row for each position in a group.
     fn compress(
         &mut self,
         values: &Self::Rows,
@@ -68,16 +71,17 @@ pub trait CompressorOps: Allocator {
 
 /// Sliding windows, kept as rings in a request's state.
 pub trait WindowOps: Allocator {
-    /// Rounds rows and writes them to their windows, once attention has read what they replace.
+    /// Writes rows to their requests' rings. It must follow attention, which reads the rows that
+    /// these overwrite.
     fn store_window(&mut self, rows: &Self::Rows, to: Window);
 }
 
-/// Hyper-connections (mHC), which widen the residual to several copies of the hidden state.
+/// Hyper-connections (mHC), which widen the residual to several streams of the hidden size.
 pub trait HyperConnectionOps: Allocator {
-    /// Fills each row with copies of the input's.
+    /// Starts each residual stream as a copy of the input.
     fn hc_expand(&mut self, input: &Self::Rows, out: &mut Self::Rows);
 
-    /// Finds each token's weights between its streams, and reads the streams by them.
+    /// Computes each token's `pre`, `post` and `comb` into `weights`, and mixes the streams by `pre`.
     fn hc_pre(
         &mut self,
         streams: &Self::Rows,
@@ -86,13 +90,13 @@ pub trait HyperConnectionOps: Allocator {
         out: &mut Self::Rows,
     );
 
-    /// Mixes the streams and adds `update`, by the weights that `hc_pre` left.
+    /// Mixes the streams by `comb` and adds `update` by `post`, with the weights of `hc_pre`.
     fn hc_post(&mut self, streams: &mut Self::Rows, weights: &Self::Rows, update: &Self::Rows);
 }
 
 /// Multi-token prediction (MTP).
 pub trait MtpOps: WindowOps {
-    /// Gives each token the row of the one before it: of `rows`, or else of `last`, a window of one
-    /// f32 row. Zeros come before a sequence's first.
+    /// Shifts rows by one position: each token gets the row of the token before it. A sequence's
+    /// first token in the step gets the f32 row kept in `last`, or zeros at position 0.
     fn preceding(&mut self, rows: &Self::Rows, last: Window, out: &mut Self::Rows);
 }

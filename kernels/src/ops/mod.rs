@@ -1,6 +1,6 @@
 //! The operations that models are written against.
 //!
-//! They read positions and page tables from the batch given to [`begin`](crate::Backend::begin).
+//! They read positions and block tables from the batch given to [`begin`](crate::Backend::begin).
 //! They return nothing, so a device may run them asynchronously, and reports a failure when it is
 //! next waited for. Shapes are the model's responsibility, and a mismatch panics.
 
@@ -20,10 +20,10 @@ pub trait Ops: Allocator {
     /// Multiplies one input by each of several matrices.
     fn matmul(&mut self, input: &Self::Rows, products: &mut [(&Self::Matrix, &mut Self::Rows)]);
 
-    /// Multiplies each equal share of the input by a matrix of its own, and joins the results.
+    /// A block-diagonal matmul: each equal slice of the input has its own matrix, as a head has.
     fn matmul_groups(&mut self, input: &Self::Rows, groups: &Self::Stack, out: &mut Self::Rows);
 
-    /// Cuts each of `heads` into a first and a second part, as wide as those of the outputs.
+    /// Splits each head's channels in two: `[heads * (a + b)]` into `[heads * a]` and `[heads * b]`.
     fn split(&mut self, input: &Self::Rows, heads: usize, parts: [&mut Self::Rows; 2]);
 
     /// The reverse of [`split`](Self::split).
@@ -35,14 +35,14 @@ pub trait Ops: Allocator {
     /// Adds `bias` to every row.
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
 
-    /// Each stretch that is as wide as `gain` has a norm of its own.
+    /// RMSNorm. In a row that is wider than `gain`, each slice of that width is normalised by itself.
     fn rms_norm(&mut self, input: &Self::Rows, gain: &Self::Vector, eps: f32, out: &mut Self::Rows);
 
     /// `gate = silu(min(gate, limit)) * clamp(up, -limit, limit)`.
     fn swiglu(&mut self, gate: &mut Self::Rows, up: &Self::Rows, limit: f32);
 
-    /// Writes a cosine and a sine for each frequency, at the first position of each token's group
-    /// of `group_tokens`.
+    /// Writes each token's RoPE cosines and then sines, one for each frequency. They are those of
+    /// its position rounded down to a multiple of `group_tokens`.
     fn rope_angles(
         &mut self,
         frequencies: &Self::Vector,
@@ -50,13 +50,14 @@ pub trait Ops: Allocator {
         out: &mut Self::Rows,
     );
 
-    /// Turns every head of `rows` by [`rope_angles`](Self::rope_angles).
+    /// Rotates every head of `rows` by [`rope_angles`](Self::rope_angles).
     fn rope(&mut self, rows: &mut Self::Rows, angles: &Self::Rows, rope: Rope);
 
-    /// Rounds the rows that complete an entry to the cache's format, and writes them.
+    /// Writes rows to the KV cache, in its format. If an entry stands for several tokens, only the
+    /// row of the last one is written.
     fn store(&mut self, rows: &Self::Rows, to: Paged);
 
-    /// Causal attention over the whole of each sequence, with grouped query heads.
+    /// Causal grouped-query attention (GQA) over each sequence's whole KV cache.
     fn attend_gqa(
         &mut self,
         queries: &Self::Rows,
@@ -71,6 +72,7 @@ pub trait Ops: Allocator {
 
 /// Communication between the ranks of a worker. All ranks must make the same calls in one order.
 pub trait Collectives: Allocator {
-    /// Replaces each rank's rows by the sum of them all, taken in the order of the ranks.
+    /// Replaces each rank's rows by the sum of all ranks' rows. They are added in the order of the
+    /// ranks, so every rank gets the same bits.
     fn all_reduce(&mut self, rows: &mut Self::Rows);
 }

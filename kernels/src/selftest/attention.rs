@@ -1,4 +1,4 @@
-//! Cases for what reads and writes the cache, which starts as NaN in every format.
+//! Cases for the operations on the KV cache, which starts as NaN in every format.
 
 use std::{ops::Range, sync::Arc};
 
@@ -6,8 +6,8 @@ use rand::RngCore;
 
 use super::{FullBackend, Outcome, Shapes, rig::Rig};
 use crate::{
-    BackendError, CacheMemory, Carry, CompressorOps, Encoding, Mla, Paged, RowFormat, Slotted,
-    Window,
+    BackendError, CacheMemory, Carry, CompressorOps, Encoding, MlaInputs, Paged, RowFormat,
+    Slotted, Window,
 };
 
 const ENTRIES_PER_PAGE: usize = 32;
@@ -97,9 +97,9 @@ impl Scene {
         Ok(())
     }
 
-    /// How many rows its tokens see in all, if each sees at most `most`.
-    fn seen(&self, most: usize) -> usize {
-        self.spans.iter().flat_map(Range::clone).map(|position| most.min(position + 1)).sum()
+    /// How many rows its tokens see in all, if each sees at most `limit`.
+    fn seen(&self, limit: usize) -> usize {
+        self.spans.iter().flat_map(Range::clone).map(|position| limit.min(position + 1)).sum()
     }
 
     /// Queries and weights for the indexer, as whole numbers.
@@ -232,12 +232,12 @@ pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: For
         (scene.index_inputs(rig, 2, keys)?, rig.topk_indices(scene.tokens, count)?);
     rig.index_topk(&index_queries, &weights, keys, &mut topk);
     let queries = rig.operands(Encoding::Bf16, [scene.tokens, heads, row.width])?;
-    let (fresh, sinks) = (rig.noisy_rows(scene.tokens, row.width)?, rig.noisy_vector(heads)?);
-    let mla = Mla {
+    let (new_rows, sinks) = (rig.noisy_rows(scene.tokens, row.width)?, rig.noisy_vector(heads)?);
+    let mla = MlaInputs {
         queries: &queries,
         heads,
         scale: 2.0 / (row.width as f32).sqrt(),
-        window: Some((window, &fresh)),
+        window: Some((window, &new_rows)),
         entries: Some(entries),
         topk: Some(&topk),
         sinks: Some(&sinks),

@@ -43,7 +43,7 @@ pub struct Shapes {
 #[derive(Clone, Copy, Debug)]
 pub struct Peak {
     pub bytes_per_second: f64,
-    /// With bf16 on tensor cores.
+    /// Of bf16 MMAs on the tensor cores.
     pub flop_per_second: f64,
 }
 
@@ -94,7 +94,7 @@ enum Case {
     Checksum,
     Mla(Shapes, attention::Form),
     Gqa(RowFormat, attention::Form),
-    Select(RowFormat, attention::Form),
+    IndexTopk(RowFormat, attention::Form),
     Sample,
 }
 
@@ -127,12 +127,12 @@ impl SelfTest {
         Self { shapes, effort: Effort::Short, filter: String::new() }
     }
 
-    /// Only the sum over ranks.
+    /// Only the all-reduce.
     pub fn of_exchange() -> Self {
-        Self { filter: rows::SUM_KERNELS.into(), ..Self::short(Vec::new()) }
+        Self { filter: rows::ALL_REDUCE_KERNELS.into(), ..Self::short(Vec::new()) }
     }
 
-    /// Checks the cards' sum over ranks, and then compares each with the CPU. It replaces their caches.
+    /// Checks the all-reduce, and then compares each card with the CPU. It replaces their caches.
     pub fn on_cards(
         &self,
         ranks: &mut [Cuda],
@@ -140,8 +140,8 @@ impl SelfTest {
     ) -> Result<(), BackendError> {
         let count = ranks.len();
         Cuda::on_each(ranks, |rank, cuda| {
-            if count > 1 && rows::SUM_KERNELS.contains(&self.filter) {
-                report(rank, rows::check_sum(cuda, rank, count)?);
+            if count > 1 && rows::ALL_REDUCE_KERNELS.contains(&self.filter) {
+                report(rank, rows::check_all_reduce(cuda, rank, count)?);
             }
             let rounding =
                 if cuda.is_block_scaled() { Rounding::BlockScaled } else { Rounding::Bf16 };
@@ -211,7 +211,9 @@ impl SelfTest {
             cases.extend([shapes.keys].into_iter().chain(shapes.index_keys).map(Case::Store));
             for form in [Form::Prefill, Form::Decode] {
                 match shapes.index_keys {
-                    Some(keys) => cases.extend([Case::Select(keys, form), Case::Mla(shapes, form)]),
+                    Some(keys) => {
+                        cases.extend([Case::IndexTopk(keys, form), Case::Mla(shapes, form)])
+                    }
                     // Only MLA has values that are narrower than its keys.
                     None if shapes.value_width < shapes.keys.width => {
                         cases.push(Case::Mla(shapes, form))
@@ -261,7 +263,7 @@ impl Case {
             Self::Gqa(row, form) => {
                 (format!("{} (dense, {}, {form:?})", form.kernels(), of(row)), ROUNDED)
             }
-            Self::Select(row, form) => {
+            Self::IndexTopk(row, form) => {
                 (format!("score_entries, pick_entries ({}, {form:?})", of(row)), EXACT)
             }
             Self::Sample => ("sample".into(), SUMMED),
@@ -281,13 +283,13 @@ impl Case {
             Self::Route { by_token } => products::route(rig, by_token),
             Self::Pointwise(operation) => rows::pointwise(rig, operation),
             Self::Preceding => rows::preceding(rig),
-            Self::HyperConnections => rows::streams(rig),
+            Self::HyperConnections => rows::hyper_connections(rig),
             Self::Compress { overlaps } => attention::compress(rig, overlaps),
             Self::Store(row) => attention::store(rig, row),
             Self::Checksum => attention::checksum(rig),
             Self::Mla(shapes, form) => attention::mla(rig, shapes, form),
             Self::Gqa(row, form) => attention::gqa(rig, row, form),
-            Self::Select(row, form) => attention::index_topk(rig, row, form),
+            Self::IndexTopk(row, form) => attention::index_topk(rig, row, form),
             Self::Sample => sampling::sample(rig),
         }
     }
@@ -321,7 +323,7 @@ fn error_between(found: &[f32], expected: &[f32]) -> f64 {
     largest / (squares / numbers().count() as f64).sqrt()
 }
 
-/// The seconds that `work` takes once it is warm. It is told how often to repeat itself.
+/// The seconds that one run of `work` takes once it is warm. Its argument is how many runs to do.
 fn seconds_of(
     mut work: impl FnMut(usize) -> Result<(), BackendError>,
 ) -> Result<f64, BackendError> {

@@ -1,4 +1,4 @@
-//! Cases for what reads weights.
+//! Cases for the operations that read weight matrices.
 
 use rand::Rng;
 
@@ -55,7 +55,7 @@ pub(super) fn products(
     )
 }
 
-/// The reference is given activations as they are, which a product that is taken once would miss.
+/// The reference's inputs are not rounded, so a matmul that only rounds them to bf16 would fail.
 pub(super) fn high_precision<B: FullBackend>(
     rig: &mut Rig<'_, B>,
     encoding: Encoding,
@@ -146,8 +146,8 @@ pub(super) fn route<B: FullBackend>(rig: &mut Rig<'_, B>, by_token: bool) -> Out
     )
 }
 
-/// The first expert is another rank's. The last matrices are bf16, so that the reference need not
-/// round what it finds on the way.
+/// Expert 0 belongs to another rank. The down matrices are bf16, so that the reference need not
+/// round the intermediate activations.
 pub(super) fn experts(
     rig: &mut Rig<'_, impl FullBackend>,
     encoding: Encoding,

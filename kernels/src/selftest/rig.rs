@@ -13,7 +13,8 @@ pub struct Rig<'a, B> {
     device: &'a mut B,
     pub random: ChaCha8Rng,
     effort: Effort,
-    /// The reference rounds what the tested device will round itself, and is not timed.
+    /// Set on the reference device, which is not timed: its inputs are rounded as the tested device
+    /// will round its own.
     reference: Option<Rounding>,
     pub speed: Option<[f64; 2]>,
     /// If a case sets it, each row of so many results is compared by itself.
@@ -74,8 +75,8 @@ impl<'a, B: Backend> Rig<'a, B> {
         self.rows_of(&values, groups * inputs)
     }
 
-    /// Begins a step with these positions of as many sequences. Sequence `n` has slot `n`, and of
-    /// `pages` pages for each it has every `n`th, from the last.
+    /// Begins a step with these positions of as many sequences. Sequence `n` has slot `n`. Each
+    /// has `pages` pages, interleaved with the others' and in descending order.
     pub fn begin_spans(&mut self, spans: &[Range<usize>], pages: usize) {
         let mut batch = Batch::default();
         for (slot, span) in spans.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Cases for what works on each token's row alone.
+//! Cases for the operations that work on each token's row alone.
 
 use half::bf16;
 
@@ -49,7 +49,7 @@ pub(super) fn pointwise<B: FullBackend>(rig: &mut Rig<'_, B>, operation: Operati
         [rig.noisy_rows(tokens, width)?, rig.rows(tokens, 20)?, rig.rows(tokens, width - 20)?];
     let (half, head_gain) = (rig.noisy_rows(tokens, head_width)?, rig.noisy_vector(head_width)?);
     let rope = |pairing, inverse| Rope { head_width, first_channel: 6, pairing, inverse };
-    // Each with how many times it reads or writes a whole row.
+    // `passes` is how many times an operation reads or writes a whole row.
     type Run<'a, B> = &'a dyn Fn(&mut B, &mut [<B as crate::Allocator>::Rows; 3]);
     let (passes, run): (usize, Run<'_, B>) = match operation {
         O::Copy => (5, &|b, [out, narrow, wide]| {
@@ -82,7 +82,7 @@ pub(super) fn pointwise<B: FullBackend>(rig: &mut Rig<'_, B>, operation: Operati
     rig.measure([4 * passes * tokens * width, 0], &mut buffers, run, |b, [out, ..]| b.read(out))
 }
 
-/// The second step begins a sequence and goes on with two that the first has left their rows for.
+/// The second step has one new sequence, and two whose last rows the first step has stored.
 pub(super) fn preceding(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let [tokens, width] = rig.size([4, 300], [512, 16384]);
     let row = RowFormat { dtype: CacheDtype::F32, width, bf16_tail: 0 };
@@ -97,21 +97,20 @@ pub(super) fn preceding(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     rig.measure(work, &mut out, |b, out| b.preceding(&rows, last, out), |b, out| b.read(out))
 }
 
-pub(super) fn streams(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
-    let ([tokens, width], count, numbers) = (rig.size([10, 300], [1024, 4096]), 4, 24);
+pub(super) fn hyper_connections(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
+    let ([tokens, width], count, mixes) = (rig.size([10, 300], [1024, 4096]), 4, 24);
     rig.begin_tokens(tokens);
-    let projection = Vec::from_iter(
-        rig.noise(numbers * count * width).iter().map(|x| x / (width as f32).sqrt()),
-    );
+    let projection =
+        Vec::from_iter(rig.noise(mixes * count * width).iter().map(|x| x / (width as f32).sqrt()));
     let projection = Weights::new(
-        [numbers, count * width],
+        [mixes, count * width],
         Encoding::F32,
         bytemuck::cast_slice(&projection),
         None,
     );
     let connection = HyperConnection {
         projection: rig.f32_matrix(&projection)?,
-        base: rig.noisy_vector(numbers)?,
+        base: rig.noisy_vector(mixes)?,
         scale: rig.vector(&[0.3, 0.5, 0.7])?,
         norm_eps: 1e-6,
         eps: 1e-3,
@@ -119,11 +118,11 @@ pub(super) fn streams(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     };
     let mut buffers = [
         rig.noisy_rows(tokens, count * width)?,
-        rig.rows(tokens, numbers)?,
+        rig.rows(tokens, mixes)?,
         rig.rows(tokens, width)?,
     ];
     rig.measure(
-        [4 * tokens * width * (4 * count + 2), 2 * tokens * count * width * numbers],
+        [4 * tokens * width * (4 * count + 2), 2 * tokens * count * width * mixes],
         &mut buffers,
         |b, [streams, weights, read]| {
             b.hc_pre(streams, &connection, weights, read);
@@ -133,10 +132,10 @@ pub(super) fn streams(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     )
 }
 
-pub const SUM_KERNELS: &str = "narrow, sum_ranks";
+pub const ALL_REDUCE_KERNELS: &str = "narrow, sum_ranks";
 
-/// All the ranks must run this at once. Parts are bf16, and of sizes that make their order matter.
-pub(super) fn check_sum(
+/// All the ranks must run this at once. The terms are bf16, of sizes that make their order matter.
+pub(super) fn check_all_reduce(
     device: &mut impl FullBackend,
     rank: usize,
     ranks: usize,
@@ -153,7 +152,7 @@ pub(super) fn check_sum(
         Vec::from_iter((0..3 * width).map(|at| parts.iter().map(|part| part[at]).sum::<f32>()));
     let error = error_between(&rig.read(&rows)?, &expected);
     Ok(Finding {
-        name: format!("{SUM_KERNELS} ({ranks} ranks)"),
+        name: format!("{ALL_REDUCE_KERNELS} ({ranks} ranks)"),
         error,
         tolerance: EXACT,
         speed: None,

@@ -9,7 +9,7 @@
 //! All heads share one row of `head_dim` for each token or entry, as both key and value. Heads are
 //! split over the ranks.
 
-use baton_kernels::{Allocator, BackendError, Mla, Rope, Window};
+use baton_kernels::{Allocator, BackendError, MlaInputs, Rope, Window};
 
 use super::{
     V4Ops,
@@ -238,7 +238,7 @@ impl<B: V4Ops> Attention<B> {
             indexer.select(pass, input, &b.q_lora, angles, &mut b.indexer);
         }
 
-        let attention = Mla {
+        let attention = MlaInputs {
             queries: &b.queries,
             heads: self.local_heads,
             scale: 1.0 / (self.rope.head_width as f32).sqrt(),

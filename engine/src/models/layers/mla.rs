@@ -12,8 +12,8 @@
 //! half is applied to the queries and its value half to the result. Heads are split over the ranks.
 
 use baton_kernels::{
-    self as kernels, Allocator, Backend, BackendError, CacheDtype, IndexerOps, MlaOps, Paged,
-    Pairing, Rope, RowFormat, Shapes, Weights,
+    Allocator, Backend, BackendError, CacheDtype, IndexerOps, MlaInputs, MlaOps, Paged, Pairing,
+    Rope, RowFormat, Shapes, Weights,
 };
 
 use super::{
@@ -272,7 +272,7 @@ impl<B: Backend + MlaOps + IndexerOps> Mla<B> {
             indexer.select(pass, &b.q_lora, &b.rope.angles, buffers);
         }
 
-        let attention = kernels::Mla {
+        let attention = MlaInputs {
             queries: &b.absorbed_q,
             heads,
             scale: self.softmax_scale,
