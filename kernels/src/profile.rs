@@ -47,7 +47,9 @@ pub(crate) type MatrixSize = ([usize; 2], usize);
 
 impl Work {
     pub(crate) fn products(matrices: impl IntoIterator<Item = MatrixSize>, rows: usize) -> Self {
-        let (mut weights, mut inputs, mut bytes) = (0, None, 0);
+        let mut weights = 0;
+        let mut inputs = None;
+        let mut bytes = 0;
         for (shape, own_bytes) in matrices {
             weights += shape[0] * shape[1];
             inputs.get_or_insert(shape[1]);
@@ -77,7 +79,8 @@ impl Work {
 
     /// Each token reads at most `max_entries` of `pool`, and spends `flop` on each.
     pub(crate) fn cache(batch: &Batch, pool: Paged, max_entries: usize, flop: usize) -> Self {
-        let (mut pairs, mut distinct) = (0, 0);
+        let mut pairs = 0;
+        let mut distinct = 0;
         for span in &batch.spans {
             let visible = |row: usize| (batch.rows[row].position + 1) / pool.tokens_per_entry;
             let read: usize = span.rows.clone().map(|row| visible(row).min(max_entries)).sum();

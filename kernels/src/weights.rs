@@ -66,7 +66,8 @@ impl<'a> Weights<'a> {
         scales: Option<Scales<'a>>,
     ) -> Self {
         assert_eq!(scales.is_some(), encoding >= Encoding::Fp8);
-        let (rows, stored_columns) = (0..rows, columns);
+        let rows = 0..rows;
+        let stored_columns = columns;
         Self {
             encoding,
             bytes,
@@ -231,8 +232,8 @@ impl<'a> Weights<'a> {
             let divides = |run: &usize| block.is_multiple_of(*run) && start.is_multiple_of(*run);
             (1..=block).rev().find(divides).unwrap_or(1)
         };
-        let (rows, columns) =
-            (run(block_rows, self.rows.start), run(block_columns, self.columns.start));
+        let rows = run(block_rows, self.rows.start);
+        let columns = run(block_columns, self.columns.start);
         Some(if self.transposed { [columns, rows] } else { [rows, columns] })
     }
 
@@ -240,9 +241,11 @@ impl<'a> Weights<'a> {
     #[inline(always)]
     pub(crate) fn stored(&self, output: usize, inputs: Range<usize>) -> Option<&[u8]> {
         let (row, column) = self.stored_at(output, inputs.start);
-        let (first, bits) = (row * self.stored_columns + column, self.encoding.bits());
-        let together =
-            self.has_stored_rows() && inputs.end <= self.inputs() && first * bits % 8 == 0;
+        let first = row * self.stored_columns + column;
+        let bits = self.encoding.bits();
+        let together = self.has_stored_rows()
+            && inputs.end <= self.inputs()
+            && (first * bits).is_multiple_of(8);
         together.then(|| &self.bytes[first * bits / 8..][..inputs.len() * bits / 8])
     }
 

@@ -41,7 +41,8 @@ impl<'a> Attention<'a> {
         key_width: usize,
         value_width: usize,
     ) -> Self {
-        let (key_lines, value_lines) = (key_width.div_ceil(BLOCK), value_width.div_ceil(BLOCK));
+        let key_lines = key_width.div_ceil(BLOCK);
+        let value_lines = value_width.div_ceil(BLOCK);
         let block = BLOCK * key_lines.max(value_lines);
         let [queries, mixed, block, transposed, scores, totals] = scratch.carve::<Line, 6>([
             count * key_lines,
@@ -140,7 +141,8 @@ impl<'a> Attention<'a> {
         let count = self.scores.len();
         for (query, (scores, totals)) in self.scores.iter_mut().zip(&mut *self.totals).enumerate() {
             scores[visible(query).min(BLOCK)..].fill(f32::NEG_INFINITY);
-            let (before, max) = (totals[PARTIALS], larger(totals[PARTIALS], math::max(scores)));
+            let before = totals[PARTIALS];
+            let max = larger(totals[PARTIALS], math::max(scores));
             if max > before {
                 let rescale = exp(before - max);
                 totals[PARTIALS] = max;
@@ -217,7 +219,8 @@ fn tile<S: Simd, const ROWS: usize>(simd: S, a: &[Line], b: &[Line], at: usize, 
         sums[row] = [simd.load(&out[row][at..]), simd.load(&out[row][at + S::LANES..])];
     }
     for (k, b) in b.iter().enumerate() {
-        let (low, high) = (simd.load(&b[at..]), simd.load(&b[at + S::LANES..]));
+        let low = simd.load(&b[at..]);
+        let high = simd.load(&b[at + S::LANES..]);
         for row in 0..ROWS {
             let x = simd.splat(a[row][k]);
             sums[row] = [simd.mul_add(x, low, sums[row][0]), simd.mul_add(x, high, sums[row][1])];

@@ -85,7 +85,8 @@ pub fn decode_bf16(bytes: &[u8], to: &mut [f32]) {
 /// Branch-free, unlike `float8`'s, and leaves NaN to the scale.
 #[inline(always)]
 fn finite_e4m3(code: u8) -> f32 {
-    let (sign, magnitude) = (u32::from(code & 0x80) << 24, u32::from(code & 0x7F));
+    let sign = u32::from(code & 0x80) << 24;
+    let magnitude = u32::from(code & 0x7F);
     let normal = f32::from_bits((magnitude << 20) + (120 << 23));
     let value = if magnitude < 8 { magnitude as i32 as f32 / 512.0 } else { normal };
     f32::from_bits(value.to_bits() | sign)
@@ -96,7 +97,8 @@ mod tests {
     use super::*;
 
     fn round_trip(format: RowFormat, row: &[f32]) -> Vec<f32> {
-        let (mut bytes, mut back) = (vec![0xFF; format.bytes()], vec![0.0; row.len()]);
+        let mut bytes = vec![0xFF; format.bytes()];
+        let mut back = vec![0.0; row.len()];
         encode(format, row, &mut bytes);
         for (group, to) in back.chunks_mut(GROUP).enumerate() {
             decode(format, &bytes, group * GROUP, to);

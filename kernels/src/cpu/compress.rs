@@ -17,7 +17,8 @@ pub fn compress(
     out: &mut Rows,
 ) {
     let Cpu { isa, threads, batch, memory, .. } = cpu;
-    let (width, wide) = (out.width(), values.width());
+    let width = out.width();
+    let wide = values.width();
     assert_eq!(wide, width * (1 + usize::from(carry.overlaps)));
     let out = DisjointSlice::new(out.resize(values.len()));
     threads.run(batch.spans.len(), |span, _| {
@@ -66,7 +67,8 @@ fn absorb(sums: &mut [f32], token: [&[f32]; 3], out: &mut [f32]) {
         for channel in 0..width {
             let gate = gates[channel] + bias[channel];
             let new_max = larger(max[channel], gate);
-            let (rescale, weight) = (exp(max[channel] - new_max), exp(gate - new_max));
+            let rescale = exp(max[channel] - new_max);
+            let weight = exp(gate - new_max);
             max[channel] = new_max;
             total[channel] = total[channel] * rescale + weight;
             mixed[channel] = mixed[channel] * rescale + weight * values[channel];

@@ -19,8 +19,11 @@ use crate::{ExpertChoice, Experts, Routing, Scoring};
 const SOFTPLUS_LINEAR: f32 = 20.0;
 
 pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut TopkIndices) {
-    let (tokens, experts, count) = (logits.len(), logits.width(), out.width());
-    let (rows, lists) = (&cpu.batch.rows, DisjointSlice::new(out.lists(tokens)));
+    let tokens = logits.len();
+    let experts = logits.width();
+    let count = out.width();
+    let rows = &cpu.batch.rows;
+    let lists = DisjointSlice::new(out.lists(tokens));
     cpu.threads.for_rows(logits.resize(tokens), experts, |token, scores, scratch| {
         scores.iter_mut().for_each(|score| *score = routing.scoring.of(*score));
         // SAFETY: each token's list is written by the one task that has its row.
@@ -135,9 +138,12 @@ pub fn add(
     limit: f32,
     out: &mut Rows,
 ) {
-    let (Cpu { isa, threads, staging, .. }, visits) =
-        (cpu, Visits::new(topk, input.len(), *first..first + up.len()));
-    let (isa, count, width, inner) = (*isa, visits.pairs.len(), input.width(), up[0].outputs);
+    let Cpu { isa, threads, staging, .. } = cpu;
+    let visits = Visits::new(topk, input.len(), *first..first + up.len());
+    let isa = *isa;
+    let count = visits.pairs.len();
+    let width = input.width();
+    let inner = up[0].outputs;
     assert_eq!([gate[0].outputs, down[0].outputs], [inner, width]);
     let [staged, gates, ups, results] =
         staging.carve([width.max(inner), inner, inner, width].map(|wide| count * wide));
@@ -155,8 +161,8 @@ pub fn add(
     threads.for_rows(out.resize(input.len()), width, |token, out, _| {
         for &expert in topk.list(token).unwrap_or_default() {
             let Ok(at) = visits.pairs.binary_search(&(expert, token)) else { continue };
-            let (result, weight) =
-                (&results[at * width..][..width], weights.row(token)[expert as usize]);
+            let result = &results[at * width..][..width];
+            let weight = weights.row(token)[expert as usize];
             vectorize!(isa, |_| pointwise::add_scaled(out, result, weight));
         }
     });

@@ -130,7 +130,8 @@ impl HyperConnectionOps for Cpu {
 
     fn hc_post(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
         self.stopwatch.start("write_streams");
-        let (isa, width) = (self.isa, to.width());
+        let isa = self.isa;
+        let width = to.width();
         self.threads.for_rows(to.resize(update.len()), width, |at, row, scratch| {
             vectorize!(isa, |_| hyper_connections::add_output(
                 row,
@@ -145,7 +146,8 @@ impl HyperConnectionOps for Cpu {
 impl MtpOps for Cpu {
     fn preceding(&mut self, rows: &Rows, last: Window, out: &mut Rows) {
         self.stopwatch.start("preceding");
-        let (batch, memory) = (&self.batch, &self.memory);
+        let batch = &self.batch;
+        let memory = &self.memory;
         each_row!(self, out, batch.rows.len(), |at, row| {
             let span = &batch.spans[batch.rows[at].span];
             match (batch.rows[at].position, at == span.rows.start) {

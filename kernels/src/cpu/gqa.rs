@@ -37,9 +37,11 @@ impl Gqa<'_> {
             (out.width(), self.values.row.width)
         );
         self.batch.runs(QUERIES_PER_TASK.div_ceil(self.group()), runs);
-        let (heads, out) = (self.keys.heads, DisjointSlice::new(out.resize(self.queries.len())));
+        let heads = self.keys.heads;
+        let out = DisjointSlice::new(out.resize(self.queries.len()));
         threads.run(runs.len() * heads, |task, scratch| {
-            let (rows, head) = (runs[task / heads].clone(), task % heads);
+            let rows = runs[task / heads].clone();
+            let head = task % heads;
             vectorize!(isa, |simd| self.attend(simd, rows, head, scratch, &out));
         });
     }
@@ -58,23 +60,26 @@ impl Gqa<'_> {
         scratch: &mut Scratch,
         out: &DisjointSlice<'_, f32>,
     ) {
-        let (width, group, first) =
-            (self.keys.row.width, self.group(), self.batch.rows[rows.start]);
+        let width = self.keys.row.width;
+        let group = self.group();
+        let first = self.batch.rows[rows.start];
         let place = |query: usize| {
             let row = (rows.start + query / group) * self.queries.width();
             let start = row + (head * group + query % group) * width;
             start..start + width
         };
-        let (count, scale) = (rows.len() * group, 1.0 / (width as f32).sqrt());
+        let count = rows.len() * group;
+        let scale = 1.0 / (width as f32).sqrt();
         let mut attention = Attention::new(scratch, count, width, width);
         for query in 0..count {
             attention.set_query(query, &self.queries.values()[place(query)], scale);
         }
 
-        let (pages, end) = (self.batch.pages(first.span), first.position + rows.len());
+        let pages = self.batch.pages(first.span);
+        let end = first.position + rows.len();
         for start in (0..end).step_by(BLOCK) {
-            let (block, next) =
-                (start..end.min(start + BLOCK), start + BLOCK..end.min(start + 2 * BLOCK));
+            let block = start..end.min(start + BLOCK);
+            let next = start + BLOCK..end.min(start + 2 * BLOCK);
             let [keys, values] = [(&self.keys, &block), (&self.values, &block)];
             self.load(&mut attention, pages, head, keys, values);
             attention.score(simd, block.len());
@@ -99,7 +104,8 @@ impl Gqa<'_> {
         (from, block): (&Paged, &Range<usize>),
         (next_from, next): (&Paged, &Range<usize>),
     ) {
-        let (mut slot, mut next) = (0, next_from.runs(pages, head, next.clone()));
+        let mut slot = 0;
+        let mut next = next_from.runs(pages, head, next.clone());
         for run in from.runs(pages, head, block.clone()) {
             let ahead = self.memory.read(next.next().unwrap_or(run.clone())).as_ptr();
             slot = attention.load_rows(slot, from.row, self.memory.read(run), ahead);

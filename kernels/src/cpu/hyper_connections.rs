@@ -62,7 +62,8 @@ pub fn mix_input(streams: &[f32], weights: &[f32], out: &mut [f32]) {
 
 #[inline(always)]
 pub fn add_output(streams: &mut [f32], weights: &[f32], update: &[f32], scratch: &mut Scratch) {
-    let (width, count) = (update.len(), streams.len() / update.len());
+    let width = update.len();
+    let count = streams.len() / update.len();
     let [before] = scratch.carve([streams.len()]);
     before.copy_from_slice(streams);
     let (post, comb) = weights[count..].split_at(count);

@@ -48,7 +48,8 @@ pub fn index_topk(
     assert_eq!(queries.width(), weights.width() * keys.row.width);
     batch.runs(QUERIES_PER_TASK.div_ceil(weights.width()), runs);
     let selection = Selection { batch, memory, queries, weights, keys, count: out.width() };
-    let (stride, lists) = (out.width() + 1, DisjointSlice::new(out.lists(queries.len())));
+    let stride = out.width() + 1;
+    let lists = DisjointSlice::new(out.lists(queries.len()));
     threads.run(runs.len(), |run, scratch| {
         let rows = runs[run].clone();
         // SAFETY: runs do not overlap, and each is one task's.
@@ -88,7 +89,8 @@ impl Selection<'_> {
         rows: Range<usize>,
         scratch: &mut Scratch,
     ) -> Vec<Candidates> {
-        let (heads, format) = (self.weights.width(), self.keys.row);
+        let heads = self.weights.width();
+        let format = self.keys.row;
         let mut scorer = Attention::new(scratch, rows.len() * heads, format.width, 0);
         let queries = rows.clone().flat_map(|row| self.queries.row(row).chunks(format.width));
         for (query, channels) in queries.enumerate() {

@@ -35,7 +35,8 @@ pub fn matmul(
     input: &Rows,
     products: &mut [(&Matrix, &mut Rows)],
 ) {
-    let ([staged], all) = (staging.carve([input.values().len()]), 0..input.len());
+    let [staged] = staging.carve([input.values().len()]);
+    let all = 0..input.len();
     interleave(isa, threads, [all].into_iter(), input.width(), |row| input.row(row), staged);
     let products = products.iter_mut().map(|(matrix, out)| {
         assert_eq!((matrix.inputs, matrix.outputs), (input.width(), out.width()));
@@ -53,8 +54,10 @@ pub fn matmul_groups(
     groups: &[Matrix],
     out: &mut Rows,
 ) {
-    let (len, stride) = (input.len(), out.width());
-    let (inputs, outputs) = (input.width() / groups.len(), stride / groups.len());
+    let len = input.len();
+    let stride = out.width();
+    let inputs = input.width() / groups.len();
+    let outputs = stride / groups.len();
     let [staged] = staging.carve([input.values().len()]);
     let runs = (0..groups.len()).map(|group| group * len..(group + 1) * len);
     interleave(isa, threads, runs, inputs, |at| &input.row(at % len)[at / len * inputs..], staged);
@@ -82,7 +85,8 @@ pub fn interleave<'a>(
     row: impl Fn(usize) -> &'a [f32] + Sync,
     staged: &mut [f32],
 ) {
-    let (max_rows, staged) = (vectorize!(isa, |simd| tile_rows(simd)), DisjointSlice::new(staged));
+    let max_rows = vectorize!(isa, |simd| tile_rows(simd));
+    let staged = DisjointSlice::new(staged);
     let of_run = |run: Range<usize>| {
         tiles(run.len(), max_rows).map(move |tile| run.start + tile.start..run.start + tile.end)
     };
@@ -119,14 +123,17 @@ pub fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
 impl Product<'_> {
     #[inline(always)]
     fn panel<S: Simd, F: Format>(&self, simd: S, panel: usize) {
-        let (weights, width) = (self.matrix.panel(panel), self.matrix.inputs);
-        let (count, stretches) = (self.input.len() / width, HALF_PANEL / S::LANES);
+        let weights = self.matrix.panel(panel);
+        let width = self.matrix.inputs;
+        let count = self.input.len() / width;
+        let stretches = HALF_PANEL / S::LANES;
         // With very few rows, the whole panel's sums fit in registers, and hide the FMA latency.
         if stretches == 2 && (1..=S::TILE_ROWS / 3).contains(&count) {
             return with_tile_rows!(count, S::TILE_ROWS / 3, |ROWS| {
-                let (mut sums, prefetcher) =
-                    ([[0.0; PANEL]; ROWS], &mut Prefetcher::new::<F>(weights, 1));
-                let (input, lanes) = (self.input.as_chunks().0, [0, S::LANES]);
+                let mut sums = [[0.0; PANEL]; ROWS];
+                let prefetcher = &mut Prefetcher::new::<F>(weights, 1);
+                let input = self.input.as_chunks().0;
+                let lanes = [0, S::LANES];
                 tile::<S, F, ROWS, 2>(
                     simd,
                     input,
@@ -143,7 +150,8 @@ impl Product<'_> {
         for rows in tiles {
             let input = &self.input[rows.start * width..rows.end * width];
             with_tile_rows!(rows.len(), S::TILE_ROWS, |ROWS| {
-                let (mut sums, input) = ([[0.0; PANEL]; ROWS], input.as_chunks().0);
+                let mut sums = [[0.0; PANEL]; ROWS];
+                let input = input.as_chunks().0;
                 for lane in (0..HALF_PANEL).step_by(S::LANES) {
                     tile::<S, F, ROWS, 1>(
                         simd,
@@ -161,7 +169,8 @@ impl Product<'_> {
 
     #[inline(always)]
     fn write(&self, rows: Range<usize>, panel: usize, sums: &[[f32; PANEL]]) {
-        let (width, column) = (self.matrix.outputs, panel * PANEL);
+        let width = self.matrix.outputs;
+        let column = panel * PANEL;
         for (row, sums) in rows.zip(sums) {
             let start = self.start + row * self.stride + column;
             // SAFETY: these values are this product's and this panel's alone, and a panel is one task's.
@@ -226,7 +235,8 @@ fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
             for at in 0..WIDE {
                 let [low, high] = F::unpack(simd, packed, lanes[at]);
                 for row in 0..ROWS {
-                    let (x, [a, b]) = (simd.splat(input[row]), sums[at][row]);
+                    let x = simd.splat(input[row]);
+                    let [a, b] = sums[at][row];
                     sums[at][row] = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
                 }
             }

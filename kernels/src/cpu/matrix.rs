@@ -31,7 +31,9 @@ impl Matrix {
         arena: &mut Arena,
         threads: &mut Threads,
     ) -> Result<Self, BackendError> {
-        let (outputs, inputs, encoding) = (weights.outputs(), weights.inputs(), weights.encoding);
+        let outputs = weights.outputs();
+        let inputs = weights.inputs();
+        let encoding = weights.encoding;
         let run = weights.inputs_per_scale();
         let panel_bytes =
             with_format!(encoding, |F| inputs * F::BYTES + inputs.div_ceil(run) * F::SCALE_BYTES);
@@ -69,8 +71,10 @@ impl Matrix {
     /// Unpacks one output's weights, so that a tied embedding needs no copy of its own.
     #[inline(always)]
     pub(super) fn read_output<S: Simd>(&self, simd: S, output: usize, to: &mut [f32]) {
-        let (half, lane) = (output % PANEL / HALF_PANEL, output % HALF_PANEL);
-        let (first, mut lanes) = (lane - lane % S::LANES, [0.0; HALF_PANEL]);
+        let half = output % PANEL / HALF_PANEL;
+        let lane = output % HALF_PANEL;
+        let first = lane - lane % S::LANES;
+        let mut lanes = [0.0; HALF_PANEL];
         with_format!(self.encoding, |F| {
             let runs = self.runs::<F>(self.panel(output / PANEL));
             for ((scales, weights), to) in runs.zip(to.chunks_mut(self.run)) {
@@ -96,7 +100,8 @@ fn pack_panel<F: Format>(weights: &Weights<'_>, first_output: usize, run: usize,
         for (first, to) in
             inputs.step_by(PACKED_AT_ONCE).zip(to.chunks_mut(PACKED_AT_ONCE * F::BYTES))
         {
-            let (mut bits, count) = ([[0; PANEL]; PACKED_AT_ONCE], to.len() / F::BYTES);
+            let mut bits = [[0; PANEL]; PACKED_AT_ONCE];
+            let count = to.len() / F::BYTES;
             for (column, output) in outputs.clone().enumerate() {
                 let mut own = [0; PACKED_AT_ONCE];
                 weights.bits_from(output, first, &mut own[..count]);

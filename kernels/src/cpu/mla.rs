@@ -37,7 +37,8 @@ struct Visible<'a> {
 
 pub fn attend(cpu: &mut Cpu, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
     let Cpu { isa, threads, batch, memory, staging, .. } = cpu;
-    let (tokens, heads) = (mla.queries.len(), mla.heads);
+    let tokens = mla.queries.len();
+    let heads = mla.heads;
     let [new_rows] = staging.carve([mla.window.map_or(0, |(ring, _)| tokens * ring.row.bytes())]);
     if let Some((ring, rows)) = mla.window {
         threads.for_rows(new_rows, ring.row.bytes(), |at, to, _| {
@@ -48,9 +49,11 @@ pub fn attend(cpu: &mut Cpu, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
     let value_width = out.width() / heads;
     let reader = Reader { batch, memory, mla, new_rows, value_width };
     let share = heads.div_ceil(threads.count().div_ceil(tokens.max(1))).max(MIN_HEADS_PER_TASK);
-    let (shares, out) = (heads.div_ceil(share), DisjointSlice::new(out.resize(tokens)));
+    let shares = heads.div_ceil(share);
+    let out = DisjointSlice::new(out.resize(tokens));
     threads.run(tokens * shares, |task, scratch| {
-        let (token, first) = (task / shares, task % shares * share);
+        let token = task / shares;
+        let first = task % shares * share;
         let own = first..heads.min(first + share);
         let place = |head| (token * heads + head) * value_width;
         // SAFETY: these heads of this token are this task's alone.
@@ -67,8 +70,8 @@ pub fn attend(cpu: &mut Cpu, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
 impl Reader<'_> {
     /// `None` if the token's top-k indices are marked as NaN.
     fn visible_to(&self, token: usize) -> Option<Visible<'_>> {
-        let (MlaInputs { window, entries, topk, .. }, end) =
-            (self.mla, self.batch.rows[token].position + 1);
+        let MlaInputs { window, entries, topk, .. } = self.mla;
+        let end = self.batch.rows[token].position + 1;
         let positions = end.saturating_sub(window.map_or(0, |(ring, _)| ring.tokens))..end;
         let topk_entries = match topk {
             Some(topk) => Some(topk.list(token)?),
@@ -137,8 +140,8 @@ impl Reader<'_> {
         let token = self.batch.rows[visible.token];
         match (self.mla.window, self.mla.entries, at.checked_sub(visible.positions.len())) {
             (Some((ring, _)), _, None) => {
-                let (span, position) =
-                    (&self.batch.spans[token.span], visible.positions.start + at);
+                let span = &self.batch.spans[token.span];
+                let position = visible.positions.start + at;
                 let in_step = visible.token.checked_sub(token.position - position);
                 let bytes = match in_step.filter(|&row| row >= span.rows.start) {
                     Some(row) => &self.new_rows[row * ring.row.bytes()..][..ring.row.bytes()],

@@ -6,7 +6,9 @@ use crate::{Collectives, Ops, Paged, Rope, Work};
 /// Gives `$out` `$len` rows, and runs `$body` on each with the processor's vectors.
 macro_rules! each_row {
     ($cpu:expr, $out:expr, $len:expr, |$number:pat_param, $row:ident| $body:expr) => {{
-        let (isa, len, width) = ($cpu.isa, $len, $out.width());
+        let isa = $cpu.isa;
+        let len = $len;
+        let width = $out.width();
         $cpu.threads
             .for_rows($out.resize(len), width, |$number, $row, _| vectorize!(isa, |_| $body));
     }};
@@ -16,7 +18,8 @@ pub(super) use each_row;
 impl Ops for Cpu {
     fn embed(&mut self, table: &Matrix, out: &mut Rows) {
         self.stopwatch.start("embed");
-        let (isa, rows) = (self.isa, &self.batch.rows);
+        let isa = self.isa;
+        let rows = &self.batch.rows;
         self.threads.for_rows(out.resize(rows.len()), table.inputs, |row, out, _| {
             vectorize!(isa, |simd| table.read_output(simd, rows[row].token as usize, out));
         });
@@ -97,7 +100,8 @@ impl Ops for Cpu {
         assert_eq!(rows.width(), to.heads * to.row.width);
         let completes = |position: usize| (position + 1).is_multiple_of(to.tokens_per_entry);
         for (at, row) in self.batch.rows.iter().enumerate().filter(|(_, r)| completes(r.position)) {
-            let (pages, entry) = (self.batch.pages(row.span), row.position / to.tokens_per_entry);
+            let pages = self.batch.pages(row.span);
+            let entry = row.position / to.tokens_per_entry;
             for (head, values) in rows.row(at).chunks(to.row.width).enumerate() {
                 let place = to.locate(pages, head, entry);
                 self.memory.write(place, |bytes| codec::encode(to.row, values, bytes));

@@ -202,8 +202,8 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn e4m3_pairs(self, bytes: &[u8]) -> [[f32; 8]; 2] {
-        let (pairs, as_f16) =
-            (first::<[[i8; 2]; 8]>(bytes), |code| i16::from(code) << 7 & E4M3_IN_F16);
+        let pairs = first::<[[i8; 2]; 8]>(bytes);
+        let as_f16 = |code| i16::from(code) << 7 & E4M3_IN_F16;
         [0, 1].map(|half| self.f16s(bytes_of(&pairs.map(|pair| as_f16(pair[half])))))
     }
 

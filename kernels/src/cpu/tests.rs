@@ -45,13 +45,15 @@ fn dot(a: impl IntoIterator<Item = f32>, b: &[f32]) -> f64 {
 }
 
 fn check_matmul(weights: &Weights<'_>) {
-    let (outputs, inputs) = (weights.outputs(), weights.inputs());
+    let outputs = weights.outputs();
+    let inputs = weights.inputs();
     let input = noise(2, 29 * inputs);
     let product = |row, output| dot((0..inputs).map(|input| weights.value(output, input)), row);
     let expected: Vec<_> =
         input.chunks(inputs).flat_map(|row| (0..outputs).map(move |o| product(row, o))).collect();
     check(&expected, &[1, 2, 7, 12, 13, 29], |cpu, chunk| {
-        let (matrix, mut out) = (cpu.matrix(weights).unwrap(), cpu.rows(chunk, outputs).unwrap());
+        let matrix = cpu.matrix(weights).unwrap();
+        let mut out = cpu.rows(chunk, outputs).unwrap();
         let multiply = |rows| {
             cpu.matmul(&rows_of(rows, inputs), &mut [(&matrix, &mut out)]);
             out.values().to_vec()
@@ -60,7 +62,8 @@ fn check_matmul(weights: &Weights<'_>) {
     });
 
     for mut cpu in backends() {
-        let (matrix, mut out) = (cpu.matrix(weights).unwrap(), cpu.rows(outputs, inputs).unwrap());
+        let matrix = cpu.matrix(weights).unwrap();
+        let mut out = cpu.rows(outputs, inputs).unwrap();
         cpu.batch.push(&Vec::from_iter(0..outputs as u32), 0, 0, []);
         cpu.embed(&matrix, &mut out);
         let plain = (0..outputs * inputs).map(|at| weights.value(at / inputs, at % inputs));
@@ -90,8 +93,9 @@ fn matmul_and_embed_read_every_packed_encoding_in_part_or_transposed() {
         .collect();
     let mut bytes =
         |range: Range<u8>| Vec::from_iter((0..2000).map(|_| random.random_range(range.clone())));
-    let (powers, e4m3s, floats) =
-        (bytes(116..122), bytes(0..0x40), noise(4, 4).iter().map(|x| x / 64.).collect::<Vec<_>>());
+    let powers = bytes(116..122);
+    let e4m3s = bytes(0..0x40);
+    let floats = noise(4, 4).iter().map(|x| x / 64.).collect::<Vec<_>>();
     for (encoding, scale_encoding, bytes, block_rows, block_columns, overall) in [
         (Encoding::Fp8, ScaleEncoding::E8M0, &powers[..], 128, 128, 1.0),
         (Encoding::Fp8, ScaleEncoding::F32, bytemuck::cast_slice(&floats), 128, 128, 1.0),
@@ -107,12 +111,14 @@ fn matmul_and_embed_read_every_packed_encoding_in_part_or_transposed() {
 
 #[test]
 fn every_fp8_code_is_its_value_and_a_nan_spoils_only_its_own_output() {
-    let (codes, encoding) = (Vec::from_iter(0..=255), ScaleEncoding::E8M0);
+    let codes = Vec::from_iter(0..=255);
+    let encoding = ScaleEncoding::E8M0;
     let scales =
         Scales { encoding, bytes: &[127; 2], block_rows: 128, block_columns: 128, overall: 1.0 };
     let weights = Weights::new([256, 1], Encoding::Fp8, &codes, Some(scales));
     for mut cpu in backends() {
-        let (matrix, mut out) = (cpu.matrix(&weights).unwrap(), cpu.rows(1, 256).unwrap());
+        let matrix = cpu.matrix(&weights).unwrap();
+        let mut out = cpu.rows(1, 256).unwrap();
         cpu.matmul(&rows_of(&[1.0], 1), &mut [(&matrix, &mut out)]);
         for (code, value) in out.values().iter().enumerate() {
             assert!(*value == weights.value(code, 0) || value.is_nan() && code & 0x7F == 0x7F);
@@ -136,16 +142,20 @@ fn entries(row: RowFormat, tokens_per_entry: usize) -> Paged {
 #[test]
 fn the_indexer_picks_the_best_entries_and_of_equals_the_earliest() {
     const TOKENS: usize = 700;
-    let (heads, width, count) = (3, 8, 9);
+    let heads = 3;
+    let width = 8;
+    let count = 9;
     // Small whole numbers make exact ties common.
     let whole = |seed, n| Vec::from_iter(noise(seed, TOKENS * n).iter().map(|x| x.round()));
-    let (queries, keys, weights) = (whole(1, heads * width), whole(2, width), whole(3, heads));
+    let queries = whole(1, heads * width);
+    let keys = whole(2, width);
+    let weights = whole(3, heads);
     let paged = entries(RowFormat { dtype: CacheDtype::Bf16, width, bf16_tail: 0 }, 2);
     let mut expected = Vec::new();
     for token in 0..TOKENS {
         let score = |&entry: &u32| {
-            let (key, query) =
-                (&keys[(2 * entry as usize + 1) * width..], &queries[token * heads * width..]);
+            let key = &keys[(2 * entry as usize + 1) * width..];
+            let query = &queries[token * heads * width..];
             let dots =
                 query.chunks(width).take(heads).map(|q| dot(q.iter().copied(), key).max(0.) as f32);
             -dot(dots, &weights[token * heads..]) as i64
@@ -188,11 +198,16 @@ fn the_indexer_picks_the_best_entries_and_of_equals_the_earliest() {
 #[test]
 fn latent_attention_sees_its_window_its_entries_and_its_sink() {
     const TOKENS: usize = 150;
-    let (heads, width, window_tokens, scale) = (17, 70, 66, 0.125);
-    let (queries, rows, sinks) =
-        (noise(1, TOKENS * heads * width), noise(2, TOKENS * width), noise(3, heads));
+    let heads = 17;
+    let width = 70;
+    let window_tokens = 66;
+    let scale = 0.125;
+    let queries = noise(1, TOKENS * heads * width);
+    let rows = noise(2, TOKENS * width);
+    let sinks = noise(3, heads);
     let row = RowFormat { dtype: CacheDtype::Fp8, width, bf16_tail: 6 };
-    let (cached, paged) = (rounded(&rows, row), entries(row, 4));
+    let cached = rounded(&rows, row);
+    let paged = entries(row, 4);
     let mut expected = Vec::new();
     for (at, query) in queries.chunks(width).enumerate() {
         let end = at / heads + 1;
@@ -209,19 +224,23 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
     }
 
     let place = Slotted { offset: 3 * paged.page_bytes, slot_bytes: window_tokens * row.bytes() };
-    let (window, bytes) =
-        (Window { place, tokens: window_tokens, row }, place.offset + 2 * place.slot_bytes);
+    let window = Window { place, tokens: window_tokens, row };
+    let bytes = place.offset + 2 * place.slot_bytes;
     check(&expected, &[1, 67, TOKENS], |cpu, chunk| {
         cpu.adopt(HostMemory::private(bytes).unwrap()).fill(0..bytes, 0xFF);
-        let (mut out, sinks) = (cpu.rows(chunk, heads * width).unwrap(), sinks[..].into());
+        let mut out = cpu.rows(chunk, heads * width).unwrap();
+        let sinks = sinks[..].into();
         let step = |start: usize| {
             let end = TOKENS.min(start + chunk);
             let part = |values: &[f32], n| rows_of(&values[start * n..end * n], n);
-            let (queries, fresh) = (&part(&queries, heads * width), &part(&rows, width));
+            let queries = &part(&queries, heads * width);
+            let fresh = &part(&rows, width);
             cpu.batch.clear();
             cpu.batch.push(&vec![0; end - start], start, 1, [2, 0, 1]);
             cpu.store(fresh, paged);
-            let (entries, sinks, scale) = (Some(paged), Some(&sinks), scale as f32);
+            let entries = Some(paged);
+            let sinks = Some(&sinks);
+            let scale = scale as f32;
             let latent = MlaInputs {
                 queries,
                 heads,
@@ -241,7 +260,8 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
 
 /// Rows as the cache will hold them.
 fn rounded(values: &[f32], format: RowFormat) -> Vec<f32> {
-    let (mut bytes, mut values) = (vec![0; format.bytes()], values.to_vec());
+    let mut bytes = vec![0; format.bytes()];
+    let mut values = values.to_vec();
     for row in values.chunks_mut(format.width) {
         codec::encode(format, row, &mut bytes);
         for (line, to) in row.chunks_mut(64).enumerate() {
@@ -254,17 +274,22 @@ fn rounded(values: &[f32], format: RowFormat) -> Vec<f32> {
 #[test]
 fn attention_is_causal_and_never_reads_an_unused_slot() {
     const TOKENS: usize = 139;
-    let (heads, group, width) = (2, 3, 72);
-    let (cached, wide) = (heads * width, heads * group * width);
+    let heads = 2;
+    let group = 3;
+    let width = 72;
+    let cached = heads * width;
+    let wide = heads * group * width;
     let [queries, keys, values] = [wide, cached, cached + 1].map(|n| noise(n as u64, TOKENS * n));
     let pages = [7, 2, 8, 0, 3, 1, 5, 4, 6];
 
     for dtype in [CacheDtype::F32, CacheDtype::Bf16, CacheDtype::Fp8] {
         let row = RowFormat { dtype, width, bf16_tail: 0 };
-        let (key_rows, value_rows) = (rounded(&keys, row), rounded(&values[..keys.len()], row));
+        let key_rows = rounded(&keys, row);
+        let value_rows = rounded(&values[..keys.len()], row);
         let mut expected = Vec::new();
         for (at, query) in queries.chunks(width).enumerate() {
-            let (token, head) = (at / (heads * group), at / group % heads);
+            let token = at / (heads * group);
+            let head = at / group % heads;
             let start = |token: usize| token * cached + head * width;
             let score =
                 |t| dot(query.iter().copied(), &key_rows[start(t)..]) / (width as f64).sqrt();
@@ -305,7 +330,9 @@ fn attention_is_causal_and_never_reads_an_unused_slot() {
 
 #[test]
 fn norm_and_activation_agree_on_every_processor() {
-    let (width, input, gain) = (75, noise(1, 4 * 75), noise(2, 75));
+    let width = 75;
+    let input = noise(1, 4 * 75);
+    let gain = noise(2, 75);
     let mut expected = Vec::new();
     for row in input.chunks(width) {
         let rms = (dot(row.iter().copied(), row) / 75.0 + 1e-5).sqrt();
@@ -315,7 +342,8 @@ fn norm_and_activation_agree_on_every_processor() {
         }));
     }
     check(&expected, &[1], |cpu, _| {
-        let (input, mut out) = (rows_of(&input, width), cpu.rows(4, width).unwrap());
+        let input = rows_of(&input, width);
+        let mut out = cpu.rows(4, width).unwrap();
         cpu.rms_norm(&input, &gain[..].into(), 1e-5, &mut out);
         cpu.swiglu(&mut out, &input, f32::INFINITY);
         out.values().to_vec()

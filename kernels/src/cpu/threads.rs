@@ -240,7 +240,8 @@ mod tests {
 
     #[test]
     fn half_of_the_threads_rest_while_their_cores_are_wanted() {
-        let (mut threads, wanted) = (Threads::new(4).unwrap(), Arc::new(AtomicBool::default()));
+        let mut threads = Threads::new(4).unwrap();
+        let wanted = Arc::new(AtomicBool::default());
         let seen = wanted.clone();
         threads.share_cores(Box::new(move || seen.load(Ordering::Relaxed)));
         let helpers = [true, false].map(|is_wanted| {

@@ -33,7 +33,8 @@ const HIGH_HALF: i32 = !0xFFFF;
 
 /// One byte of each E2M1 code's f32.
 const fn e2m1_bytes(byte: usize) -> [u8; 16] {
-    let (mut bytes, mut code) = ([0; 16], 0);
+    let mut bytes = [0; 16];
+    let mut code = 0;
     while code < 16 {
         bytes[code] = E2M1[code].to_le_bytes()[byte];
         code += 1;
@@ -43,7 +44,8 @@ const fn e2m1_bytes(byte: usize) -> [u8; 16] {
 
 /// The word that holds each of a panel's first 16 codes, and the bit of it.
 const fn e2m1_places() -> [[u32; 16]; 2] {
-    let (mut places, mut code) = ([[0; 16]; 2], 0);
+    let mut places = [[0; 16]; 2];
+    let mut code = 0;
     while code < 16 {
         (places[0][code], places[1][code]) =
             (nibble_of(code) as u32 / 8, nibble_of(code) as u32 % 8 * 4);
@@ -94,22 +96,26 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn e4m3_pairs(self, bytes: &[u8]) -> [__m256; 2] {
         // A product with 128 picks one code of each pair, extends its sign and shifts it.
-        let (sse, pairs) = (self.sse2, first(bytes));
+        let sse = self.sse2;
+        let pairs = first(bytes);
         let low = self.ssse3._mm_maddubs_epi16(sse._mm_set1_epi16(128), pairs);
-        let (high, mask) = (sse._mm_srai_epi16::<1>(pairs), sse._mm_set1_epi16(E4M3_IN_F16));
+        let high = sse._mm_srai_epi16::<1>(pairs);
+        let mask = sse._mm_set1_epi16(E4M3_IN_F16);
         let [low, high] = [sse._mm_and_si128(low, mask), sse._mm_and_si128(high, mask)];
         [self.f16s(bytes_of(&low)), self.f16s(bytes_of(&high))]
     }
 
     #[inline(always)]
     fn e2m1_pairs(self, bytes: &[u8], lane: usize) -> [__m256; 2] {
-        let (avx2, twice) = (self.avx2, cast([first::<u128>(bytes); 2]));
+        let avx2 = self.avx2;
+        let twice = cast([first::<u128>(bytes); 2]);
         let codes = avx2._mm256_srlv_epi32(twice, cast([[0; 4], [4; 4]]));
         let codes = avx2._mm256_and_si256(codes, self.avx._mm256_set1_epi8(15));
         // The two bytes of each code's bf16 are looked up apart.
-        let (low, high) = (cast(const { [e2m1_bytes(2); 2] }), cast(const { [e2m1_bytes(3); 2] }));
-        let (low, high) =
-            (avx2._mm256_shuffle_epi8(low, codes), avx2._mm256_shuffle_epi8(high, codes));
+        let low = cast(const { [e2m1_bytes(2); 2] });
+        let high = cast(const { [e2m1_bytes(3); 2] });
+        let low = avx2._mm256_shuffle_epi8(low, codes);
+        let high = avx2._mm256_shuffle_epi8(high, codes);
         self.bf16_pairs(bytes_of(&match lane {
             0 => avx2._mm256_unpacklo_epi8(low, high),
             _ => avx2._mm256_unpackhi_epi8(low, high),
@@ -139,7 +145,8 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn bf16_pairs(self, bytes: &[u8]) -> [__m512; 2] {
-        let (avx, words) = (self.avx512f, first(bytes));
+        let avx = self.avx512f;
+        let words = first(bytes);
         let high = avx._mm512_and_si512(words, avx._mm512_set1_epi32(HIGH_HALF));
         [cast(avx._mm512_slli_epi32::<16>(words)), cast(high)]
     }
@@ -161,17 +168,19 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn e4m3_pairs(self, bytes: &[u8]) -> [__m512; 2] {
-        let (avx2, pairs) = (self.avx2, first(bytes));
+        let avx2 = self.avx2;
+        let pairs = first(bytes);
         let low = avx2._mm256_maddubs_epi16(self.avx._mm256_set1_epi16(128), pairs);
-        let (high, mask) =
-            (avx2._mm256_srai_epi16::<1>(pairs), self.avx._mm256_set1_epi16(E4M3_IN_F16));
+        let high = avx2._mm256_srai_epi16::<1>(pairs);
+        let mask = self.avx._mm256_set1_epi16(E4M3_IN_F16);
         let [low, high] = [avx2._mm256_and_si256(low, mask), avx2._mm256_and_si256(high, mask)];
         [self.f16s(bytes_of(&low)), self.f16s(bytes_of(&high))]
     }
 
     #[inline(always)]
     fn e2m1_pairs(self, bytes: &[u8], _: usize) -> [__m512; 2] {
-        let (avx, values) = (self.avx512f, cast(E2M1));
+        let avx = self.avx512f;
+        let values = cast(E2M1);
         let [places, shifts] = const { e2m1_places() };
         let words = cast([first::<u128>(bytes); 4]);
         let words = avx._mm512_permutexvar_epi32(cast(places), words);
@@ -191,7 +200,9 @@ impl Simd for Avx512 {
 #[inline(always)]
 fn transpose(avx: pulp::core_arch::x86::Avx, square: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
     let rows: [__m256; 8] = cast(square);
-    let (mut pairs, mut quads, mut columns) = (rows, rows, rows);
+    let mut pairs = rows;
+    let mut quads = rows;
+    let mut columns = rows;
     for at in [0, 2, 4, 6] {
         pairs[at] = avx._mm256_unpacklo_ps(rows[at], rows[at + 1]);
         pairs[at + 1] = avx._mm256_unpackhi_ps(rows[at], rows[at + 1]);

@@ -78,10 +78,13 @@ impl Cuda {
         work: impl FnOnce(&Batch) -> Work,
         out: &mut Rows,
     ) {
-        let (rows, heads, group) = (queries.len, source.heads as usize, source.group as usize);
-        let (key_width, value_width) = (queries.width / heads, out.width / heads);
-        let (tiles, max_parts) =
-            (heads / group * group.div_ceil(ATTENTION_HEADS), max_visible.div_ceil(ATTENTION_ROWS));
+        let rows = queries.len;
+        let heads = source.heads as usize;
+        let group = source.group as usize;
+        let key_width = queries.width / heads;
+        let value_width = out.width / heads;
+        let tiles = heads / group * group.div_ceil(ATTENTION_HEADS);
+        let max_parts = max_visible.div_ceil(ATTENTION_ROWS);
         let part_bytes = 4 * rows * heads * max_parts * (value_width + 2);
         let splits = self.step.bucket.is_some()
             && rows * tiles < FULL_CARD_BLOCKS
@@ -100,8 +103,9 @@ impl Cuda {
             );
         }
 
-        let (module, step, out) =
-            (Module::Attention { key_width, value_width }, self.step.place, out.resize(rows));
+        let module = Module::Attention { key_width, value_width };
+        let step = self.step.place;
+        let out = out.resize(rows);
         let (depth, parts) = if splits { (max_parts, parts) } else { (1, Address::default()) };
         let grid = Grid {
             blocks: [rows, tiles, depth],
@@ -128,10 +132,12 @@ impl Cuda {
         keys: Paged,
         out: &TopkIndices,
     ) {
-        let (heads, key_width, step) = (weights.width, keys.row.width, self.step.place);
+        let heads = weights.width;
+        let key_width = keys.row.width;
+        let step = self.step.place;
         assert_eq!(queries.width, heads * key_width);
-        let (module, entries) =
-            (Module::Index { key_width }, self.step.context / keys.tokens_per_entry);
+        let module = Module::Index { key_width };
+        let entries = self.step.context / keys.tokens_per_entry;
         let at_once = (SCRATCH_BYTES / (4 * entries).max(1)).min(queries.len).max(1);
         // This bound never falls as a step grows, so the largest step sizes the scratch for all.
         let bytes = (4 * queries.len * entries).min(SCRATCH_BYTES.max(4 * entries));

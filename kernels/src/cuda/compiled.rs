@@ -45,15 +45,17 @@ fn figures(log: &str, words: &str) -> Vec<usize> {
 }
 
 fn check(architecture: u32) {
-    let (folder, mut files) = (tempfile::tempdir().unwrap(), BTreeSet::new());
-    let (compiler, path) =
-        (Compiler::new(architecture, folder.path().into()).unwrap(), folder.path().join("cubin"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut files = BTreeSet::new();
+    let compiler = Compiler::new(architecture, folder.path().into()).unwrap();
+    let path = folder.path().join("cubin");
     for (module, opcodes, dynamic) in modules() {
         if matches!(module, Module::Matmul { block_scaled: true, .. }) && architecture != 120 {
             continue;
         }
         let (cubin, log) = compiler.compile(module).unwrap();
-        let (spills, registers) = (figures(&log, "bytes spill"), figures(&log, "registers"));
+        let spills = figures(&log, "bytes spill");
+        let registers = figures(&log, "registers");
         let shared = dynamic + figures(&log, "bytes smem").into_iter().max().unwrap_or(0);
         println!("sm_{architecture} {module:?}: registers {registers:?}, {shared} bytes shared");
         assert!(!spills.is_empty() && spills.iter().all(|&bytes| bytes == 0), "{module:?}: {log}");

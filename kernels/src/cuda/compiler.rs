@@ -39,7 +39,8 @@ impl Compiler {
                 "the CUDA kernels need NVRTC 12.8 or later (libnvrtc.so)".into(),
             ));
         }
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: the pointers outlive the call.
         unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
         Ok(Self { architecture, version: format!("{major}.{minor}"), major, cache })
@@ -47,7 +48,8 @@ impl Compiler {
 
     /// A driver loads no code from a later major version of CUDA than its own.
     pub fn check_driver(&self, driver_version: i32) -> Result<()> {
-        let (own, drivers) = (self.major, driver_version / 1000);
+        let own = self.major;
+        let drivers = driver_version / 1000;
         if own <= drivers {
             return Ok(());
         }
@@ -95,12 +97,16 @@ impl Compiler {
         let (names, files): (Vec<_>, Vec<_>) =
             FILES.iter().map(|(name, file)| (text(name), text(file))).unzip();
         let pointers = |texts: &[CString]| Vec::from_iter(texts.iter().map(|text| text.as_ptr()));
-        let (source, name) = (text(&format!("#include \"{}\"\n", module.file())), c"module.cu");
-        let (mut program, mut bytes) = (null_mut(), 0);
+        let source = text(&format!("#include \"{}\"\n", module.file()));
+        let name = c"module.cu";
+        let mut program = null_mut();
+        let mut bytes = 0;
         // SAFETY: every text outlives its call, the cubin's buffer has the size that NVRTC gave,
         // and the program is destroyed once, after its last use.
         unsafe {
-            let (count, files, names) = (files.len() as i32, pointers(&files), pointers(&names));
+            let count = files.len() as i32;
+            let files = pointers(&files);
+            let names = pointers(&names);
             sys::nvrtcCreateProgram(
                 &mut program,
                 source.as_ptr(),

@@ -66,8 +66,9 @@ impl CompressorOps for Cuda {
         carry: Carry,
         out: &mut Rows,
     ) {
-        let (sums, width, to) =
-            (Slotted::new(self.cache_start(), carry.place), out.width, out.resize(values.len));
+        let sums = Slotted::new(self.cache_start(), carry.place);
+        let width = out.width;
+        let to = out.resize(values.len);
         self.queue.launch(
             Module::Cache,
             "compress",
@@ -89,8 +90,8 @@ impl CompressorOps for Cuda {
 
 impl WindowOps for Cuda {
     fn store_window(&mut self, rows: &Rows, to: Window) {
-        let (format, place) =
-            (arguments::RowFormat::from(to.row), Slotted::new(self.cache_start(), to.place));
+        let format = arguments::RowFormat::from(to.row);
+        let place = Slotted::new(self.cache_start(), to.place);
         let grid = Grid::new([rows.len, 1, 1], 32);
         self.queue.launch(
             Module::Cache,
@@ -103,7 +104,8 @@ impl WindowOps for Cuda {
 
 impl HyperConnectionOps for Cuda {
     fn hc_expand(&mut self, input: &Rows, out: &mut Rows) {
-        let (from, to) = ((input.start(), input.width), (out.resize(input.len), out.width));
+        let from = (input.start(), input.width);
+        let to = (out.resize(input.len), out.width);
         self.copy_heads(from, 0, to, [input.len, out.width / input.width, input.width]);
     }
 
@@ -124,8 +126,10 @@ impl HyperConnectionOps for Cuda {
 
 impl MtpOps for Cuda {
     fn preceding(&mut self, rows: &Rows, last: Window, out: &mut Rows) {
-        let (last, to) = (Slotted::new(self.cache_start(), last.place), out.resize(self.step.rows));
-        let (grid, step) = (Grid::channels(out.len, out.width), self.step.place);
+        let last = Slotted::new(self.cache_start(), last.place);
+        let to = out.resize(self.step.rows);
+        let grid = Grid::channels(out.len, out.width);
+        let step = self.step.place;
         self.queue.launch(Module::Cache, "preceding", grid, &[&step, rows, &last, &to, &out.width]);
     }
 }

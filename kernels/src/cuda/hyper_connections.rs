@@ -16,8 +16,11 @@ impl Cuda {
         weights: &mut Rows,
         out: &mut Rows,
     ) {
-        let (rows, width, mixes) = (streams.len, out.width, weights.width);
-        let (count, slices) = (streams.width / width, streams.width.div_ceil(HC_SLICE));
+        let rows = streams.len;
+        let width = out.width;
+        let mixes = weights.width;
+        let count = streams.width / width;
+        let slices = streams.width.div_ceil(HC_SLICE);
         if count > MAX_HC_MULT {
             let refusal = format!("the CUDA kernels take at most {MAX_HC_MULT} residual streams");
             self.queue.note::<()>(Err(BackendError::Cuda(refusal)));
@@ -31,7 +34,8 @@ impl Cuda {
         );
         let HyperConnection { base, scale, norm_eps, eps, sinkhorn_rounds: rounds, .. } =
             connection;
-        let (weights, out) = (weights.resize(rows), out.resize(rows));
+        let weights = weights.resize(rows);
+        let out = out.resize(rows);
         self.queue.launch(
             Module::HyperConnections,
             "read_streams",
@@ -44,8 +48,8 @@ impl Cuda {
     }
 
     pub(super) fn launch_hc_post(&mut self, streams: &Rows, weights: &Rows, update: &Rows) {
-        let (count, grid) =
-            (streams.width / update.width, Grid::channels(update.len, update.width));
+        let count = streams.width / update.width;
+        let grid = Grid::channels(update.len, update.width);
         self.queue.launch(
             Module::HyperConnections,
             "write_streams",

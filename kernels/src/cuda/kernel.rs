@@ -105,7 +105,8 @@ impl Kernels {
             result::module::get_function(loaded, CString::new(name).unwrap_or_default())
         }?;
         let bytes_of = |index| {
-            let (mut offset, mut bytes) = (0, 0);
+            let mut offset = 0;
+            let mut bytes = 0;
             // SAFETY: the function is live, and the pointers outlive the call.
             let known =
                 unsafe { sys::cuFuncGetParamInfo(function, index, &mut offset, &mut bytes) };

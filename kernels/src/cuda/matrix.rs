@@ -153,7 +153,8 @@ fn randomize(
 fn pack(weights: &Weights<'_>, format: Format, threads: usize) -> Vec<u8> {
     let steps_per_tile = weights.inputs().div_ceil(STEP);
     let steps = weights.outputs().div_ceil(TILE) * steps_per_tile;
-    let (code_bytes, scale_bytes) = (format.code_bytes_per_step(), format.scale_bytes_per_step());
+    let code_bytes = format.code_bytes_per_step();
+    let scale_bytes = format.scale_bytes_per_step();
     let pack_steps = |first: usize, codes: &mut [u8], scales: &mut [u8]| {
         for (nth, codes) in codes.chunks_mut(code_bytes).enumerate() {
             let step = first + nth;
@@ -188,7 +189,8 @@ fn pack_codes(
     to: &mut [u8],
 ) {
     // A run of eight codes of `bits` bits takes `bits` bytes.
-    let (bits, words) = (format.bits(), to.as_chunks_mut::<4>().0);
+    let bits = format.bits();
+    let words = to.as_chunks_mut::<4>().0;
     for (lane, run) in (0..32).flat_map(|lane| (0..4).map(move |run| (lane, run))) {
         let output = first_output + lane / 4 + RUN * (run % 2);
         let input = first_input + STEP / 2 * (run / 2) + RUN * (lane % 4);
@@ -231,7 +233,8 @@ fn pack_scales(
     }
     let blocks = to.len() / TILE;
     for (at, to) in to.iter_mut().enumerate() {
-        let (output, input) = (output + at / blocks, input + at % blocks * STEP / blocks);
+        let output = output + at / blocks;
+        let input = input + at % blocks * STEP / blocks;
         if output < weights.outputs() && input < weights.inputs() {
             *to = weights.scale_bits(output, input) as u8;
         }

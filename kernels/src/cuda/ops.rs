@@ -42,8 +42,8 @@ impl Cuda {
 
 impl Ops for Cuda {
     fn embed(&mut self, table: &Matrix, out: &mut Rows) {
-        let (module, grid) =
-            (Module::Embed(table.format), Grid::channels(self.step.rows, out.width.div_ceil(16)));
+        let module = Module::Embed(table.format);
+        let grid = Grid::channels(self.step.rows, out.width.div_ceil(16));
         self.queue.launch(
             module,
             "embed",
@@ -62,15 +62,16 @@ impl Ops for Cuda {
 
     fn split(&mut self, input: &Rows, heads: usize, parts: [&mut Rows; 2]) {
         for (skipped, out) in [0, parts[0].width / heads].into_iter().zip(parts) {
-            let (from, to) =
-                ((input.start() + 4 * skipped, input.width), (out.resize(input.len), out.width));
+            let from = (input.start() + 4 * skipped, input.width);
+            let to = (out.resize(input.len), out.width);
             self.copy_heads(from, input.width / heads, to, [input.len, heads, out.width / heads]);
         }
     }
 
     fn join(&mut self, parts: [&Rows; 2], heads: usize, out: &mut Rows) {
         for (skipped, part) in [0, parts[0].width / heads].into_iter().zip(parts) {
-            let (width, to) = (part.width / heads, (out.resize(part.len) + 4 * skipped, out.width));
+            let width = part.width / heads;
+            let to = (out.resize(part.len) + 4 * skipped, out.width);
             self.copy_heads((part.start(), part.width), width, to, [part.len, heads, width]);
         }
     }
@@ -94,7 +95,9 @@ impl Ops for Cuda {
     }
 
     fn rope_angles(&mut self, frequencies: &Buffer, group_tokens: usize, out: &mut Rows) {
-        let (step, rows, pairs) = (self.step.place, self.step.rows, out.width / 2);
+        let step = self.step.place;
+        let rows = self.step.rows;
+        let pairs = out.width / 2;
         self.pointwise(
             "angles",
             [rows, pairs],
@@ -104,7 +107,8 @@ impl Ops for Cuda {
 
     fn rope(&mut self, rows: &mut Rows, angles: &Rows, rope: Rope) {
         let Rope { head_width, first_channel, pairing, inverse } = rope;
-        let (pairs, adjacent) = (angles.width / 2, pairing == Pairing::Interleaved);
+        let pairs = angles.width / 2;
+        let adjacent = pairing == Pairing::Interleaved;
         let direction: f32 = if inverse { -1.0 } else { 1.0 };
         self.pointwise(
             "rope",
@@ -133,7 +137,8 @@ impl Ops for Cuda {
     }
 
     fn select_outputs(&mut self, input: &Rows, out: &mut Rows) {
-        let ((numbers, count), width) = (self.step.outputs, input.width);
+        let (numbers, count) = self.step.outputs;
+        let width = input.width;
         self.pointwise(
             "gather_rows",
             [count, width],
@@ -148,7 +153,8 @@ impl Collectives for Cuda {
         if ranks == 1 {
             return;
         }
-        let (shape, bytes) = ([rows.len, rows.width], 2 * rows.len * rows.width);
+        let shape = [rows.len, rows.width];
+        let bytes = 2 * rows.len * rows.width;
         let [own, all] = self.queue.scratch([bytes, ranks * bytes]);
         self.pointwise("narrow", shape, &[rows, &own, &rows.width]);
         self.queue.gather(own, all, bytes);

@@ -22,12 +22,14 @@ fn matmul_module(format: Format, block_scaled: bool, tile: Tile) -> Module {
 
 impl Cuda {
     pub(super) fn multiply(&mut self, input: &Rows, products: &mut [(&Matrix, &mut Rows)]) {
-        let (tile, rounds) = (Tile::for_rows(input.len), self.block_scaled);
+        let tile = Tile::for_rows(input.len);
+        let rounds = self.block_scaled;
         let module_of =
             |of: &Matrix| matmul_module(of.format, rounds && of.place.high_precision == 0, tile);
         for alike in products.chunk_by_mut(|a, b| module_of(a.0) == module_of(b.0)) {
             for three in alike.chunks_mut(3) {
-                let (format, mut places) = (three[0].0.format, [Product::default(); 3]);
+                let format = three[0].0.format;
+                let mut places = [Product::default(); 3];
                 for ((matrix, out), place) in three.iter_mut().zip(&mut places) {
                     assert_eq!(matrix.shape(), [out.width, input.width]);
                     *place = Product { matrix: matrix.place, out: out.resize(input.len) };
@@ -38,7 +40,8 @@ impl Cuda {
                     input.len.div_ceil(tile.tokens()),
                     three.len(),
                 ];
-                let ([first, second, third], module) = (&places, module_of(three[0].0));
+                let [first, second, third] = &places;
+                let module = module_of(three[0].0);
                 let sizes = three.iter().map(|(matrix, _)| matrix.size());
                 self.queue.describe_next(|| Work::products(sizes, self.step.tokens.min(input.len)));
                 self.queue.launch(
@@ -52,8 +55,9 @@ impl Cuda {
     }
 
     pub(super) fn multiply_groups(&mut self, input: &Rows, groups: &Stack, out: &mut Rows) {
-        let (tile, count, [outputs, inputs]) =
-            (Tile::for_rows(input.len), groups.matrices.len(), groups.shape());
+        let tile = Tile::for_rows(input.len);
+        let count = groups.matrices.len();
+        let [outputs, inputs] = groups.shape();
         assert_eq!([count * outputs, count * inputs], [out.width, input.width]);
         let out = out.resize(input.len);
         let sizes = groups.matrices.iter().map(Matrix::size);
@@ -61,8 +65,8 @@ impl Cuda {
         for &format in &groups.formats {
             let blocks =
                 [outputs.div_ceil(tile.outputs(format)), input.len.div_ceil(tile.tokens()), count];
-            let (module, grid) =
-                (matmul_module(format, self.block_scaled, tile), Grid::new(blocks, THREADS));
+            let module = matmul_module(format, self.block_scaled, tile);
+            let grid = Grid::new(blocks, THREADS);
             self.queue.launch(
                 module,
                 "multiply_groups",
@@ -84,7 +88,8 @@ impl Cuda {
                 (Default::default(), bias.start, *groups, *kept_groups)
             }
         };
-        let (experts, softplus) = (logits.width, routing.scoring == Scoring::SqrtSoftplus);
+        let experts = logits.width;
+        let softplus = routing.scoring == Scoring::SqrtSoftplus;
         let shared_bytes = 8 * (experts + groups + out.width);
         self.queue.launch(
             Module::Experts,
@@ -114,9 +119,11 @@ impl Cuda {
         limit: f32,
         out: &Rows,
     ) {
-        let (local, [inner, width]) = (up.matrices.len(), up.shape());
+        let local = up.matrices.len();
+        let [inner, width] = up.shape();
         assert_eq!([gate.shape(), down.shape()], [[inner, input.width], [out.width, inner]]);
-        let (choices, visits) = (input.len * topk.width, input.len * topk.width.min(local));
+        let choices = input.len * topk.width;
+        let visits = input.len * topk.width.min(local);
         // The tile suits twice the mean load: a busy expert reads its weights again for each run.
         let tile = Tile::for_rows(input.len.min(2 * choices.div_ceil(weights.width)));
         let max_runs = visits.min(local + visits / tile.tokens());

@@ -49,7 +49,8 @@ impl Scene {
     /// Pools side by side in each page, and the bytes that they take in all.
     fn pools<const N: usize>(&self, heads: usize, rows: [RowFormat; N]) -> ([Paged; N], usize) {
         let bytes = |row: RowFormat| heads * ENTRIES_PER_PAGE * row.bytes();
-        let (page_bytes, mut end) = (rows.map(bytes).iter().sum(), 0);
+        let page_bytes = rows.map(bytes).iter().sum();
+        let mut end = 0;
         let pools = rows.map(|row| {
             end += bytes(row);
             Paged {
@@ -74,8 +75,8 @@ impl Scene {
         for (&pool, nth) in pools.iter().zip(0..) {
             let all = Vec::from_iter(self.spans.iter().map(|span| 0..span.end));
             rig.begin_spans(&all, self.pages);
-            let (tokens, width) =
-                (all.iter().map(Range::len).sum::<usize>(), pool.heads * pool.row.width);
+            let tokens = all.iter().map(Range::len).sum::<usize>();
+            let width = pool.heads * pool.row.width;
             // Index keys are whole numbers, whose scores are exact in any order and often tie.
             let is_index = window.is_some() && nth == 1 || pools.len() == 1;
             let values =
@@ -136,16 +137,20 @@ pub fn group_tokens(overlaps: bool) -> usize {
 
 /// Three steps, so that the carry is both written and read.
 pub(super) fn compress(rig: &mut Rig<'_, impl FullBackend>, overlaps: bool) -> Outcome {
-    let ([width, long], group_tokens) = (rig.size([20, 400], [512, 4096]), group_tokens(overlaps));
-    let (wide, slot_bytes) = (width * (1 + usize::from(overlaps)), Carry::bytes(width, overlaps));
+    let [width, long] = rig.size([20, 400], [512, 4096]);
+    let group_tokens = group_tokens(overlaps);
+    let wide = width * (1 + usize::from(overlaps));
+    let slot_bytes = Carry::bytes(width, overlaps);
     poisoned_cache(rig, 2 * slot_bytes)?;
     let carry = Carry { place: Slotted { offset: 0, slot_bytes }, group_tokens, overlaps };
-    let (bias, mut results) = (rig.noisy_vector(group_tokens * wide)?, Vec::new());
+    let bias = rig.noisy_vector(group_tokens * wide)?;
+    let mut results = Vec::new();
     for spans in [[0..long + 1, 0..2], [long + 1..long + 2, 2..3], [long + 2..long + 9, 3..long]] {
         let tokens = spans[0].len() + spans[1].len();
         rig.begin_spans(&spans, 0);
         let [values, gates] = [rig.noisy_rows(tokens, wide)?, rig.noisy_rows(tokens, wide)?];
-        let (mut out, work) = (rig.rows(tokens, width)?, [4 * tokens * (2 * wide + width), 0]);
+        let mut out = rig.rows(tokens, width)?;
+        let work = [4 * tokens * (2 * wide + width), 0];
         let run =
             |b: &mut _, out: &mut _| CompressorOps::compress(b, &values, &gates, &bias, carry, out);
         if spans[1].end == long {
@@ -182,7 +187,8 @@ pub(super) fn store(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat) -> Outc
 
 pub(super) fn checksum(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let [page, pages] = rig.size([9_001, 2], [1 << 20, 256]);
-    let (cache, mut bytes) = (poisoned_cache(rig, page * pages)?, vec![0; page * pages]);
+    let cache = poisoned_cache(rig, page * pages)?;
+    let mut bytes = vec![0; page * pages];
     rig.random.fill_bytes(&mut bytes);
     cache.copy_in(&[(0, &bytes)]);
     let whole = (0..pages).map(|at| at * page..(at + 1) * page);
@@ -203,12 +209,13 @@ pub(super) fn index_topk(
     row: RowFormat,
     form: Form,
 ) -> Outcome {
-    let ([heads, count], scene) = (rig.size([9, 40], [64, 512]), form.scene(rig));
+    let [heads, count] = rig.size([9, 40], [64, 512]);
+    let scene = form.scene(rig);
     let ([keys], bytes) = scene.pools(1, [row]);
     poisoned_cache(rig, bytes)?;
     scene.prepare(rig, &[keys], None)?;
-    let ([queries, weights], mut topk) =
-        (scene.index_inputs(rig, heads, keys)?, rig.topk_indices(scene.tokens, count)?);
+    let [queries, weights] = scene.index_inputs(rig, heads, keys)?;
+    let mut topk = rig.topk_indices(scene.tokens, count)?;
     let held: usize = scene.spans.iter().map(|span| span.end).sum();
     rig.measure(
         [held * row.bytes(), 2 * scene.seen(usize::MAX) * heads * row.width],
@@ -219,20 +226,22 @@ pub(super) fn index_topk(
 }
 
 pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: Form) -> Outcome {
-    let ([heads, count, window_tokens], scene) =
-        (rig.size([17, 60, 20], [64, 512, 128]), form.scene(rig));
-    let (row, value_width) = (shapes.keys, shapes.value_width);
+    let [heads, count, window_tokens] = rig.size([17, 60, 20], [64, 512, 128]);
+    let scene = form.scene(rig);
+    let row = shapes.keys;
+    let value_width = shapes.value_width;
     let ([entries, keys], offset) = scene.pools(1, [row, shapes.index_keys.unwrap_or(row)]);
     let place = Slotted { offset, slot_bytes: window_tokens * row.bytes() };
     let window = Window { place, tokens: window_tokens, row };
     poisoned_cache(rig, offset + scene.spans.len() * place.slot_bytes)?;
     scene.prepare(rig, &[entries, keys], Some(window))?;
 
-    let ([index_queries, weights], mut topk) =
-        (scene.index_inputs(rig, 2, keys)?, rig.topk_indices(scene.tokens, count)?);
+    let [index_queries, weights] = scene.index_inputs(rig, 2, keys)?;
+    let mut topk = rig.topk_indices(scene.tokens, count)?;
     rig.index_topk(&index_queries, &weights, keys, &mut topk);
     let queries = rig.operands(Encoding::Bf16, [scene.tokens, heads, row.width])?;
-    let (new_rows, sinks) = (rig.noisy_rows(scene.tokens, row.width)?, rig.noisy_vector(heads)?);
+    let new_rows = rig.noisy_rows(scene.tokens, row.width)?;
+    let sinks = rig.noisy_vector(heads)?;
     let mla = MlaInputs {
         queries: &queries,
         heads,
@@ -242,23 +251,22 @@ pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: For
         topk: Some(&topk),
         sinks: Some(&sinks),
     };
-    let (seen, mut out) = (
-        scene.seen(count) + scene.seen(window_tokens),
-        rig.rows(scene.tokens, heads * value_width)?,
-    );
+    let seen = scene.seen(count) + scene.seen(window_tokens);
+    let mut out = rig.rows(scene.tokens, heads * value_width)?;
     rig.row_width = Some(heads * value_width);
     let work = [seen * row.bytes(), 2 * seen * heads * (row.width + value_width)];
     rig.measure(work, &mut out, |b, out| b.attend_mla(&mla, out), |b, out| b.read(out))
 }
 
 pub(super) fn gqa(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat, form: Form) -> Outcome {
-    let ([cached, group], scene) = (rig.size([2, 3], [8, 4]), form.scene(rig));
+    let [cached, group] = rig.size([2, 3], [8, 4]);
+    let scene = form.scene(rig);
     let ([keys, values], bytes) = scene.pools(cached, [row, row]);
     poisoned_cache(rig, bytes)?;
     scene.prepare(rig, &[keys, values], None)?;
     let queries = rig.operands(Encoding::Bf16, [scene.tokens, cached * group, row.width])?;
-    let (seen, mut out) =
-        (scene.seen(usize::MAX) * cached, rig.rows(scene.tokens, cached * group * row.width)?);
+    let seen = scene.seen(usize::MAX) * cached;
+    let mut out = rig.rows(scene.tokens, cached * group * row.width)?;
     rig.row_width = Some(cached * group * row.width);
     let work = [2 * seen * row.bytes(), 4 * seen * group * row.width];
     rig.measure(

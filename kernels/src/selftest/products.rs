@@ -25,7 +25,8 @@ fn stack<B: FullBackend>(
 pub(super) fn embed(rig: &mut Rig<'_, impl FullBackend>, encoding: Encoding) -> Outcome {
     let [tokens, width] = rig.size([19, 96], [1024, 4096]);
     rig.begin_tokens(tokens);
-    let (table, mut out) = (rig.noisy_matrix(encoding, [70, width])?, rig.rows(tokens, width)?);
+    let table = rig.noisy_matrix(encoding, [70, width])?;
+    let mut out = rig.rows(tokens, width)?;
     rig.measure(
         [4 * tokens * width, 0],
         &mut out,
@@ -44,8 +45,8 @@ pub(super) fn products(
     let [outputs, inputs] = rig.size([if tokens == 1 { 150 } else { 41 }, 608], [streamed, 8192]);
     rig.begin_tokens(tokens);
     let input = rig.operands(encoding, [tokens, 1, inputs])?;
-    let (large, small) =
-        (rig.noisy_matrix(encoding, [outputs, inputs])?, rig.noisy_matrix(encoding, [5, inputs])?);
+    let large = rig.noisy_matrix(encoding, [outputs, inputs])?;
+    let small = rig.noisy_matrix(encoding, [5, inputs])?;
     let mut outs = [rig.rows(tokens, outputs)?, rig.rows(tokens, 5)?];
     rig.measure(
         work(encoding, outputs * inputs, tokens),
@@ -89,7 +90,8 @@ pub(super) fn random(rig: &mut Rig<'_, impl FullBackend>, encoding: Encoding) ->
     let mut results = Vec::new();
     for part in [all.rows(128..198).columns(64..160), all.rows(64..192).columns(0..64).transposed()]
     {
-        let (table, mut out) = (rig.matrix(&part)?, rig.rows(tokens, part.inputs())?);
+        let table = rig.matrix(&part)?;
+        let mut out = rig.rows(tokens, part.inputs())?;
         rig.embed(&table, &mut out);
         results.extend(rig.read(&out)?);
     }
@@ -103,12 +105,10 @@ pub(super) fn groups(
 ) -> Outcome {
     let [count, outputs, inputs] = rig.size([2, 21, 96], [8, 1024, 4096]);
     rig.begin_tokens(tokens);
-    let (input, groups) = (
-        rig.operands(encoding, [tokens, count, inputs])?,
-        stack(rig, encoding, count, [outputs, inputs])?,
-    );
-    let (mut out, work) =
-        (rig.rows(tokens, count * outputs)?, work(encoding, count * outputs * inputs, tokens));
+    let input = rig.operands(encoding, [tokens, count, inputs])?;
+    let groups = stack(rig, encoding, count, [outputs, inputs])?;
+    let mut out = rig.rows(tokens, count * outputs)?;
+    let work = work(encoding, count * outputs * inputs, tokens);
     rig.measure(
         work,
         &mut out,
@@ -158,7 +158,8 @@ pub(super) fn experts(
     let choice =
         ExpertChoice::TopK { bias: rig.vector(&vec![0.0; all])?, groups: 1, kept_groups: 1 };
     let routing = Routing { scoring: Scoring::Sigmoid, choice, normalised: true, factor: 1.0 };
-    let (mut weights, mut topk) = (rig.noisy_rows(tokens, all)?, rig.topk_indices(tokens, count)?);
+    let mut weights = rig.noisy_rows(tokens, all)?;
+    let mut topk = rig.topk_indices(tokens, count)?;
     rig.route(&mut weights, &routing, &mut topk);
     let experts = Experts {
         first: 1,

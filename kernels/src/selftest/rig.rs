@@ -110,7 +110,8 @@ impl<'a, B: Backend> Rig<'a, B> {
         pack: impl FnOnce(&mut B, &Weights<'_>) -> Result<B::Matrix, BackendError>,
     ) -> Result<B::Matrix, BackendError> {
         let [outputs, inputs] = shape;
-        let (gain, count) = (1.0 / (inputs as f32).sqrt(), outputs * inputs);
+        let gain = 1.0 / (inputs as f32).sqrt();
+        let count = outputs * inputs;
         let mut codes = vec![0; count * encoding.bits() / 8];
         self.random.fill_bytes(&mut codes);
         let floats = |codes: &[u8]| {

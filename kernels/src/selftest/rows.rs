@@ -43,11 +43,13 @@ pub(super) fn pointwise<B: FullBackend>(rig: &mut Rig<'_, B>, operation: Operati
     let [tokens, head_width] = rig.size([7, 150], [2048, 2048]);
     let width = 2 * head_width;
     rig.begin_spans(&[70_000..70_002, 0..tokens - 2], 0);
-    let (input, gain, frequencies) =
-        (rig.noisy_rows(tokens, width)?, rig.noisy_vector(width)?, rig.noisy_vector(10)?);
+    let input = rig.noisy_rows(tokens, width)?;
+    let gain = rig.noisy_vector(width)?;
+    let frequencies = rig.noisy_vector(10)?;
     let mut buffers =
         [rig.noisy_rows(tokens, width)?, rig.rows(tokens, 20)?, rig.rows(tokens, width - 20)?];
-    let (half, head_gain) = (rig.noisy_rows(tokens, head_width)?, rig.noisy_vector(head_width)?);
+    let half = rig.noisy_rows(tokens, head_width)?;
+    let head_gain = rig.noisy_vector(head_width)?;
     let rope = |pairing, inverse| Rope { head_width, first_channel: 6, pairing, inverse };
     // `passes` is how many times an operation reads or writes a whole row.
     type Run<'a, B> = &'a dyn Fn(&mut B, &mut [<B as crate::Allocator>::Rows; 3]);
@@ -92,13 +94,16 @@ pub(super) fn preceding(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let earlier = rig.noisy_rows(5, width)?;
     rig.store_window(&earlier, last);
     rig.begin_spans(&[2..3, 10..10 + tokens, 0..2], 0);
-    let (rows, mut out) = (rig.noisy_rows(tokens + 3, width)?, rig.rows(tokens + 3, width)?);
+    let rows = rig.noisy_rows(tokens + 3, width)?;
+    let mut out = rig.rows(tokens + 3, width)?;
     let work = [8 * tokens * width, 0];
     rig.measure(work, &mut out, |b, out| b.preceding(&rows, last, out), |b, out| b.read(out))
 }
 
 pub(super) fn hyper_connections(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
-    let ([tokens, width], count, mixes) = (rig.size([10, 300], [1024, 4096]), 4, 24);
+    let [tokens, width] = rig.size([10, 300], [1024, 4096]);
+    let count = 4;
+    let mixes = 24;
     rig.begin_tokens(tokens);
     let projection =
         Vec::from_iter(rig.noise(mixes * count * width).iter().map(|x| x / (width as f32).sqrt()));
@@ -140,7 +145,8 @@ pub(super) fn check_all_reduce(
     rank: usize,
     ranks: usize,
 ) -> Result<Finding, BackendError> {
-    let (mut rig, width) = (Rig::tested(device, Effort::Short), 300);
+    let mut rig = Rig::tested(device, Effort::Short);
+    let width = 300;
     rig.begin_tokens(3);
     let spread = |value: f32| bf16::from_f32(value.powi(15)).to_f32();
     let parts = Vec::from_iter(
