@@ -30,8 +30,8 @@ impl Rope {
 /// The parameters of one hyper-connection (mHC), which give a token its mixing weights.
 ///
 /// For `n` residual streams, the weights are `pre` (`n`), which mixes the streams into a sublayer's
-/// input; `post` (`n`), which adds its output to each; and `comb` (`n * n`), which mixes the streams
-/// with each other. The connection before the LM head has only `pre`.
+/// input; `post` (`n`), which adds its output to each; and `comb` (`n * n`), which mixes the
+/// streams with each other. The connection before the LM head has only `pre`.
 pub struct HyperConnection<A: Allocator> {
     /// `[weights, n * hidden_size]`.
     pub projection: A::F32Matrix,

@@ -264,7 +264,8 @@ impl<'a> Weights<'a> {
         self.scales.is_some_and(|scales| scales.encoding == ScaleEncoding::E4M3 && has(scales))
     }
 
-    /// The multiplier of the whole matrix. It is NaN if the kernels would miss one among the scales.
+    /// The multiplier of the whole matrix. It is NaN if the kernels would miss one among the
+    /// scales.
     pub(crate) fn overall_scale(&self) -> f32 {
         if self.has_hidden_nan() { f32::NAN } else { self.scales.map_or(1.0, |s| s.overall) }
     }

@@ -53,7 +53,7 @@ pub trait Load<B: Backend> {
 
 /// All that lies between the embedding and the LM head.
 ///
-/// It owns the loop over its layers and their buffers, so layers may hand anything on to each other.
+/// It owns the loop over its layers and their buffers, so layers may share anything.
 pub trait Trunk<B: Backend>: Send {
     /// Turns the embeddings in `hidden` into the input of the final norm.
     fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows);

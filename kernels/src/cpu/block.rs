@@ -99,7 +99,8 @@ impl<'a> Attention<'a> {
         let prefetch_bytes = |bytes: Range<usize>| {
             bytes.step_by(64).for_each(|at| prefetch::<false>(ahead.wrapping_add(at)))
         };
-        // The commonest rows are so short that finding their format would take as long as decoding them.
+        // The commonest rows are so short that finding their format would take as long as decoding
+        // them.
         if (format.dtype, format.width) == (CacheDtype::Bf16, BLOCK) {
             let rows = rows.as_chunks::<{ 2 * BLOCK }>().0;
             for (at, (row, line)) in rows.iter().zip(&mut self.block[slot..]).enumerate() {

@@ -42,7 +42,8 @@ pub fn compress(
 }
 
 /// Resets the running softmaxes at a group's first token. With overlapping groups `sums` is
-/// `[next entry | this entry]`, and what the last group added to "next" becomes the start of "this".
+/// `[next entry | this entry]`, and what the last group added to "next" becomes the start of
+/// "this".
 fn begin_group(sums: &mut [f32], width: usize, first_of_sequence: bool) {
     let clear = |softmax: &mut [f32]| {
         softmax.fill(0.0);

@@ -126,9 +126,9 @@ impl Product<'_> {
         let weights = self.matrix.panel(panel);
         let width = self.matrix.inputs;
         let count = self.input.len() / width;
-        let stretches = HALF_PANEL / S::LANES;
+        let passes = HALF_PANEL / S::LANES;
         // With very few rows, the whole panel's sums fit in registers, and hide the FMA latency.
-        if stretches == 2 && (1..=S::TILE_ROWS / 3).contains(&count) {
+        if passes == 2 && (1..=S::TILE_ROWS / 3).contains(&count) {
             return with_tile_rows!(count, S::TILE_ROWS / 3, |ROWS| {
                 let mut sums = [[0.0; PANEL]; ROWS];
                 let prefetcher = &mut Prefetcher::new::<F>(weights, 1);
@@ -146,7 +146,7 @@ impl Product<'_> {
             });
         }
         let tiles = tiles(count, S::TILE_ROWS);
-        let prefetcher = &mut Prefetcher::new::<F>(weights, tiles.len() * stretches);
+        let prefetcher = &mut Prefetcher::new::<F>(weights, tiles.len() * passes);
         for rows in tiles {
             let input = &self.input[rows.start * width..rows.end * width];
             with_tile_rows!(rows.len(), S::TILE_ROWS, |ROWS| {
@@ -173,7 +173,8 @@ impl Product<'_> {
         let column = panel * PANEL;
         for (row, sums) in rows.zip(sums) {
             let start = self.start + row * self.stride + column;
-            // SAFETY: these values are this product's and this panel's alone, and a panel is one task's.
+            // SAFETY: these values are this product's and this panel's alone, and a panel is one
+            // task's.
             let to = unsafe { self.out.claim(start..start + PANEL.min(width - column)) };
             match to.first_chunk_mut() {
                 Some(whole) => *whole = *sums,

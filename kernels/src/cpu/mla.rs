@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{Batch, HostMemory, MlaInputs, RowFormat};
 
-/// With fewer tokens than threads, a token's heads are split over tasks. Each decodes the rows again.
+/// With fewer tokens than threads, a token's heads are split over tasks. Each decodes the rows
+/// again.
 const MIN_HEADS_PER_TASK: usize = 8;
 
 struct Reader<'a> {

@@ -27,12 +27,13 @@ pub trait Simd: Copy {
     /// Widens the low and the high bf16 of each of the first `LANES` words.
     fn bf16_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     fn f16s(self, bytes: &[u8]) -> Self::F32s;
-    /// Widens the low and the high code of each of `LANES` pairs of finite E4M3 codes, to 1/256 of their
-    /// values: they are read as f16.
+    /// Widens the low and the high code of each of `LANES` pairs of finite E4M3 codes, to 1/256 of
+    /// their values: they are read as f16.
     fn e4m3_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     /// Widens `LANES` E8M0 codes. The code for NaN gives infinity.
     fn e8m0s(self, bytes: &[u8]) -> Self::F32s;
-    /// Widens those from `lane` on and from `16 + lane` on, of 32 E2M1 codes in [`nibble_of`]'s order.
+    /// Widens those from `lane` on and from `16 + lane` on, of 32 E2M1 codes in [`nibble_of`]'s
+    /// order.
     fn e2m1_pairs(self, bytes: &[u8], lane: usize) -> [Self::F32s; 2];
     fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8];
 
@@ -116,8 +117,8 @@ macro_rules! vectorize {
 }
 pub(super) use vectorize;
 
-/// Makes the compiler infer a closure as `FnOnce`. Any other is called through a shim that may not be inlined,
-/// and every vector operation in it then becomes a call.
+/// Makes the compiler infer a closure as `FnOnce`. Any other is called through a shim that may not
+/// be inlined, and every vector operation in it then becomes a call.
 #[inline(always)]
 pub fn once<R, F: FnOnce() -> R>(closure: F) -> F {
     closure

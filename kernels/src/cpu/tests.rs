@@ -110,7 +110,7 @@ fn matmul_and_embed_read_every_packed_encoding_in_part_or_transposed() {
 }
 
 #[test]
-fn every_fp8_code_is_its_value_and_a_nan_spoils_only_its_own_output() {
+fn every_fp8_code_is_its_value_and_a_nan_reaches_only_its_own_output() {
     let codes = Vec::from_iter(0..=255);
     let encoding = ScaleEncoding::E8M0;
     let scales =

@@ -169,8 +169,8 @@ impl Shared {
         let mut finished = 0;
         while let Ok(left) = self.unclaimed.fetch_update(Ordering::AcqRel, Ordering::Relaxed, claim)
         {
-            // SAFETY: the claim is of the region published last, and `run` keeps that region alive until
-            // these tasks are counted as finished below.
+            // SAFETY: the claim is of the region published last, and `run` keeps that region alive
+            // until these tasks are counted as finished below.
             let region = unsafe { &*self.region.load(Ordering::Relaxed) };
             (region.tasks - left..).take(share(left)).for_each(|task| (region.run)(task, scratch));
             finished += share(left);
@@ -196,7 +196,8 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
     }
 }
 
-/// Unwinding would free a region under the threads that still run it, or leave them waiting for ever.
+/// Unwinding would free a region under the threads that still run it, or leave them waiting for
+/// ever.
 struct AbortOnPanic;
 
 impl Drop for AbortOnPanic {

@@ -59,7 +59,8 @@ impl Compiler {
         )))
     }
 
-    /// A cached file is the hash of its cubin and then the cubin. One that is damaged is made again.
+    /// A cached file is the hash of its cubin and then the cubin. One that is damaged is made
+    /// again.
     pub fn cubin(&self, module: Module) -> Result<Vec<u8>> {
         let key = format!("{:?}", (&self.version, module.file(), self.options(module), FILES));
         let path =
@@ -85,7 +86,8 @@ impl Compiler {
     fn options(&self, module: Module) -> Vec<String> {
         // Only the `a` target has the block-scaled MMA.
         let suffix = if self.architecture / 10 == 12 { "a" } else { "" };
-        // Left to fuse sums and products as it likes, the compiler could give two kernels other bits.
+        // Left to fuse sums and products as it likes, the compiler could give two kernels other
+        // bits.
         let fixed = ["--std=c++20", "--fmad=false", "-default-device", "--ptxas-options=-v"];
         let architecture = format!("-arch=sm_{}{suffix}", self.architecture);
         fixed.map(String::from).into_iter().chain([architecture]).chain(module.defines()).collect()

@@ -1,6 +1,7 @@
 //! Launches the matmuls, and the MoE layer.
 //!
-//! A *visit* is a token routed to an expert on this rank. A *run* is one tile of an expert's visits.
+//! A *visit* is a token routed to an expert on this rank. A *run* is one tile of an expert's
+//! visits.
 
 use smallvec::SmallVec;
 

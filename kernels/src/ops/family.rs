@@ -9,7 +9,7 @@ pub trait MoeOps: Allocator {
     /// Gives each token of the step a row of zeros, for a layer with no shared expert to add to.
     fn zero(&mut self, out: &mut Self::Rows);
 
-    /// Chooses each token's top-k experts, and replaces the router's logits by the experts' weights.
+    /// Chooses each token's top-k experts, and replaces the router's logits by their weights.
     fn route(
         &mut self,
         logits: &mut Self::Rows,
@@ -81,7 +81,7 @@ pub trait HyperConnectionOps: Allocator {
     /// Starts each residual stream as a copy of the input.
     fn hc_expand(&mut self, input: &Self::Rows, out: &mut Self::Rows);
 
-    /// Computes each token's `pre`, `post` and `comb` into `weights`, and mixes the streams by `pre`.
+    /// Computes each token's `pre`, `post` and `comb` as `weights`, and mixes its streams by `pre`.
     fn hc_pre(
         &mut self,
         streams: &Self::Rows,

@@ -23,7 +23,7 @@ pub trait Ops: Allocator {
     /// A block-diagonal matmul: each equal slice of the input has its own matrix, as a head has.
     fn matmul_groups(&mut self, input: &Self::Rows, groups: &Self::Stack, out: &mut Self::Rows);
 
-    /// Splits each head's channels in two: `[heads * (a + b)]` into `[heads * a]` and `[heads * b]`.
+    /// Splits each head in two: `[heads * (a + b)]` into `[heads * a]` and `[heads * b]`.
     fn split(&mut self, input: &Self::Rows, heads: usize, parts: [&mut Self::Rows; 2]);
 
     /// The reverse of [`split`](Self::split).
@@ -35,7 +35,8 @@ pub trait Ops: Allocator {
     /// Adds `bias` to every row.
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
 
-    /// RMSNorm. In a row that is wider than `gain`, each slice of that width is normalised by itself.
+    /// RMSNorm. In a row that is wider than `gain`, each slice of that width is normalised by
+    /// itself.
     fn rms_norm(&mut self, input: &Self::Rows, gain: &Self::Vector, eps: f32, out: &mut Self::Rows);
 
     /// `gate = silu(min(gate, limit)) * clamp(up, -limit, limit)`.

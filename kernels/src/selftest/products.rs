@@ -169,9 +169,9 @@ pub(super) fn experts(
     };
     let input = rig.operands(encoding, [tokens, 1, width])?;
     let mut out = rig.rows_of(&vec![0.01; tokens * width], width)?;
-    let picked = rig.read_topk_indices(&topk)?.concat();
-    let visits = picked.iter().filter(|&&expert| expert > 0).count();
-    let visited = (1..all as u32).filter(|expert| picked.contains(expert)).count();
+    let chosen = rig.read_topk_indices(&topk)?.concat();
+    let visits = chosen.iter().filter(|&&expert| expert > 0).count();
+    let visited = (1..all as u32).filter(|expert| chosen.contains(expert)).count();
     rig.measure(
         [visited * inner * width * (2 * encoding.bits() + 16) / 8, 6 * visits * inner * width],
         &mut out,
