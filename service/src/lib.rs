@@ -1,6 +1,7 @@
 //! What every Baton process needs: settings, the model's files, logs, metrics and a life cycle.
 
 mod choices;
+mod failpoints;
 mod hub;
 mod log;
 mod metrics;

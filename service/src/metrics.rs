@@ -58,7 +58,9 @@ impl Metrics {
         let builder = PrometheusBuilder::new().set_buckets(SECONDS).map_err(io::Error::other)?;
         let builder =
             labels.iter().fold(builder, |b, &(key, value)| b.add_global_label(key, value));
-        let handle = builder.install_recorder().map_err(io::Error::other)?;
+        let recorder = builder.build_recorder();
+        let handle = recorder.handle();
+        crate::failpoints::install(recorder)?;
         for &(name, help) in METRICS {
             match format!("baton_{name}") {
                 name if name.ends_with("_total") => metrics::describe_counter!(name, help),

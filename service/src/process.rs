@@ -73,6 +73,7 @@ pub fn run<E: Display>(
 /// Returns false if the process's supervisor has already gone.
 fn prepare(settings: &Settings) -> bool {
     crate::log::start(settings);
+    crate::failpoints::enable(&settings.process);
 
     // Each client takes a descriptor, and the usual soft limit is 1,024.
     let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);

@@ -79,25 +79,51 @@ impl Client {
         self.workers().into_iter().find(|worker| worker["id"] == id).unwrap()
     }
 
-    /// The sum of the series of `name` whose labels contain `labels`.
+    /// The sum of the series of `name` whose labels contain `labels`. There must be one, so that a
+    /// test of a metric that has been renamed cannot pass.
+    #[track_caller]
     pub fn metric(&self, name: &str, labels: &str) -> f64 {
-        let text = self.send("/metrics", None).into_string().unwrap();
-        let series = text.lines().filter(|line| line.starts_with(&format!("{name}{{")));
-        let values =
-            series.filter(|line| line.contains(labels)).map(|line| line.rsplit(' ').next());
-        values.map(|value| value.unwrap().parse::<f64>().unwrap()).sum()
+        let Some(sum) = self.try_metric(name, labels) else {
+            panic!("no series of {name} has {labels:?} in its labels")
+        };
+        sum
     }
 
-    /// Waits until every worker is ready and holds no page.
+    /// For a counter that has no series until its first event.
+    pub fn try_metric(&self, name: &str, labels: &str) -> Option<f64> {
+        let text = self.send("/metrics", None).into_string().unwrap();
+        let series = text.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{'));
+        let values =
+            series.filter(|line| line.contains(labels)).map(|line| line.rsplit(' ').next());
+        values.map(|value| value.unwrap().parse::<f64>().unwrap()).reduce(|sum, value| sum + value)
+    }
+
+    /// Whether every worker is ready and holds no page.
+    pub fn is_settled(&self) -> bool {
+        self.workers().iter().all(|worker| {
+            let pages = &worker["pages"];
+            worker["state"] == "ready" && pages["in_use"] == 0 && pages["quarantined"] == 0
+        })
+    }
+
     #[track_caller]
     pub fn settle(&self) {
-        crate::eventually("all pages came back", || {
-            let at_rest = |worker: &Value| {
-                let pages = &worker["pages"];
-                worker["state"] == "ready" && pages["in_use"] == 0 && pages["quarantined"] == 0
-            };
-            self.workers().iter().all(at_rest)
+        crate::eventually("all pages came back", || self.is_settled());
+    }
+
+    /// Waits for a decode worker that is ready and running a reply, and gives its id.
+    pub fn busy_decode_worker(&self) -> String {
+        let is_busy = |worker: &Value| {
+            worker["role"] == "decode"
+                && worker["state"] == "ready"
+                && worker["pages"]["in_use"] != 0
+        };
+        let mut found = None;
+        crate::eventually("a decode worker was busy", || {
+            found = self.workers().into_iter().find(is_busy);
+            found.is_some()
         });
+        found.unwrap()["id"].as_str().unwrap().into()
     }
 }
 

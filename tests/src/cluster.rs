@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::{Client, eventually, program};
+use crate::{Client, Failpoint, eventually, program};
 
 /// A program that is stopped when this is dropped. A test that fails shows its log.
 pub struct Process {
@@ -107,6 +107,11 @@ impl Cluster {
 
     pub fn pid_of(&self, worker: &str) -> u32 {
         self.worker(worker)["pid"].as_u64().unwrap() as u32
+    }
+
+    /// Lets `worker` compute so many more tokens, and then pauses it.
+    pub fn pause_after(&self, worker: &str, tokens: usize) -> Failpoint {
+        Failpoint::arm(self, self.state(), worker, tokens)
     }
 
     pub fn audit(&self) -> Value {

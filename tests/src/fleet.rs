@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, net::TcpListener, ops::Deref, path::Path};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{Client, Process, eventually, program, signal};
+use crate::{Client, Failpoint, Process, eventually, program, signal};
 
 /// Daemons that the test starts and stops one by one. Nothing restarts them.
 ///
@@ -68,6 +68,11 @@ impl Fleet {
 
     pub fn signal(&self, name: &str, with: Signal) {
         signal(self.running[name].pid(), with);
+    }
+
+    /// Lets `worker` compute so many more tokens, and then pauses it.
+    pub fn pause_after(&self, worker: &str, tokens: usize) -> Failpoint {
+        Failpoint::arm(self, &self.states().join(worker), worker, tokens)
     }
 
     pub fn kill(&mut self, name: &str) {

@@ -6,6 +6,8 @@
 mod checkpoint;
 mod client;
 mod cluster;
+mod endless;
+mod failpoint;
 mod fleet;
 mod golden;
 mod ledger;
@@ -20,6 +22,8 @@ use std::{
 pub use checkpoint::Checkpoint;
 pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
+pub use endless::EndlessReply;
+pub use failpoint::{FAILPOINTS, Failpoint};
 pub use fleet::Fleet;
 pub use golden::{Case, check_near_goldens, golden_cases};
 pub use ledger::{Entry, Ledger, late_setup};

@@ -2,7 +2,7 @@
 
 use std::{env, net::IpAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 
-use clap::Args;
+use clap::{ArgAction, Args};
 
 use crate::choices::LogFormat;
 
@@ -44,6 +44,10 @@ pub struct ProcessSettings {
     /// How each line of the log is written
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text)]
     pub log_format: LogFormat,
+
+    /// Lets a test pause the worker through named pipes under STATE_DIR/failpoints
+    #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
+    pub failpoints: bool,
 
     /// The process that started this one, and without which it stops
     #[arg(long, hide = true, value_name = "PID")]

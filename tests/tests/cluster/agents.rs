@@ -291,8 +291,9 @@ fn an_error_names_the_field_as_the_request_spelt_it() {
 
 #[test]
 fn keep_alives_flow_while_a_stream_has_no_token() {
-    let cluster = Cluster::up(&fixture(AGENT), "--max-running 1");
-    let _ahead = cluster.stream("/v1/completions", &Output::request(&prompt(0, 9), 60_000, None));
+    let cluster =
+        Cluster::up(&fixture(AGENT), &format!("--prefill 0 --chunk-tokens 1 {FAILPOINTS}"));
+    let _paused = cluster.pause_after("decode-0", 0);
     let waiting = request("plain-answer-chat", json!({"stream": true})).to_string();
     let mut first = [0];
     cluster.send(CHAT, Some(waiting.as_bytes())).into_reader().read_exact(&mut first).unwrap();

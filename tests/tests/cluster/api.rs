@@ -70,26 +70,36 @@ fn text_comes_out_the_same_whole_or_streamed_and_stays_text_going_in() {
     assert_eq!(reply["choices"], cluster.post("/v1/completions", &batch)["choices"]);
 }
 
+/// A step is allowed for each look at the workers, so the model's speed does not matter.
 #[test]
 fn a_client_that_hangs_up_frees_its_work() {
-    let cluster = Cluster::up(SMOLLM2, "--chunk-tokens 16");
+    const CHUNK: usize = 16;
+    let cluster = Cluster::up(&fixture(TINY_V4), &format!("--chunk-tokens {CHUNK} {FAILPOINTS}"));
     let computed = |role| cluster.metric("baton_computed_tokens_total", role);
-    let mut events = cluster.stream("/v1/completions", &Output::request(&prompt(1, 5), 8000, None));
-    events.next().unwrap();
+    let step_until_settled = |mut paused: Failpoint, tokens_per_step| {
+        eventually("all pages came back", || {
+            paused.allow(tokens_per_step);
+            cluster.is_settled()
+        });
+    };
+
+    let paused = cluster.pause_after("decode-0", 5);
+    let events = cluster.stream("/v1/completions", &Output::request(&prompt(1, 5), 8000, None));
+    paused.wait_until_paused();
     drop(events);
-    cluster.settle();
+    step_until_settled(paused, 1);
     assert!(computed("decode") < 100., "{}", computed("decode"));
 
-    let (before, body) =
-        (computed("prefill"), Output::request(&prompt(2, 8000), 1, None).to_string());
+    let paused = cluster.pause_after("prefill-0", CHUNK);
+    let body = Output::request(&prompt(2, 8000), 1, None).to_string();
     let mut socket = TcpStream::connect(cluster.url.trim_start_matches("http://")).unwrap();
     let head =
         format!("POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
     write!(socket, "{head}\r\n\r\n{body}").unwrap();
-    eventually("the prompt was begun", || computed("prefill") > before);
-    drop(socket);
+    paused.wait_until_paused();
     let at_hang_up = computed("prefill");
-    cluster.settle();
+    drop(socket);
+    step_until_settled(paused, CHUNK);
     assert!(computed("prefill") - at_hang_up <= 160., "{}", computed("prefill") - at_hang_up);
     assert_eq!(cluster.audit()["aborted"], 1);
 }

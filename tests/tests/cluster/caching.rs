@@ -209,16 +209,19 @@ fn salts_keep_caches_apart_and_an_administrator_can_empty_them() {
 fn a_session_that_grows_to_80_000_tokens_computes_and_ships_only_what_is_new() {
     let cluster = Cluster::up(&fixture(AGENT), "--max-context 90000 --local-prefill-below 300");
     let computed = |role: &str| cluster.metric("baton_computed_tokens_total", role) as usize;
+    let mut before = [0; 2];
     let (mut history, reply_tokens) = (Vec::new(), 150);
     let (mut last_room_end, mut decode_end) = (0, 0);
     for turn in 0.. {
         let new = [2000, 90, 6001, 4321][turn % 4];
         history.extend(prompt(turn, new));
-        let (before, rooms) = ([computed("prefill"), computed("decode")], cluster.records().len());
+        let rooms = cluster.records().len();
         let request = Output::request(&history, reply_tokens, Some(turn));
         let (reply, cached) = cluster.complete_counted(&request);
-        let [prefill, decode] =
-            [computed("prefill") - before[0], computed("decode") - before[1] - (reply_tokens - 1)];
+        let after = [computed("prefill"), computed("decode")];
+        let prefill = after[0] - before[0];
+        let decode = after[1] - before[1] - (reply_tokens - 1);
+        before = after;
         assert_eq!(prefill + decode, history.len() - cached);
         if new == 90 {
             assert!(prefill == 0 && decode <= new + 128, "turn {turn}: {prefill} and {decode}");

@@ -2,7 +2,6 @@
 
 use baton_tests::*;
 use rustix::process::Signal;
-use serde_json::Value;
 
 const COMPLETIONS: &str = "/v1/completions";
 
@@ -16,39 +15,19 @@ fn fleet_of(workers: &[&str]) -> Fleet {
 #[test]
 fn a_stream_goes_on_with_the_same_bits_when_its_worker_dies_or_freezes() {
     let mut fleet = fleet_of(&["prefill", "decode-a", "decode-b", "decode-c"]);
-    let request = Output::request(&prompt(0, 50), 4000, Some(7));
-    let wanted = fleet.complete(&request);
-    let mut found = Output::default();
-    for (count, event) in fleet.stream(COMPLETIONS, &request).enumerate() {
-        found = found.with(&event);
-        let busy = |worker: &&Value| {
-            worker["role"] == "decode"
-                && worker["state"] == "ready"
-                && worker["pages"]["in_use"] != 0
-        };
-        let moves = || fleet.metric("baton_failovers_total", "");
-        if count == 3 {
-            for (stop, times) in [(Signal::KILL, 1.), (Signal::STOP, 2.)] {
-                let mut id = None;
-                eventually("a worker had the reply", || {
-                    id = fleet
-                        .workers()
-                        .iter()
-                        .find(busy)
-                        .map(|worker| worker["id"].as_str().unwrap().to_owned());
-                    id.is_some()
-                });
-                fleet.signal(&id.unwrap(), stop);
-                eventually("the reply moved", || moves() == times);
-            }
-        }
+    let short = Output::request(&prompt(0, 50), 9, Some(7));
+    let wanted = fleet.complete(&short);
+    fleet.settle();
+
+    let mut reply = EndlessReply::start(&fleet, &prompt(1, 50));
+    for (stop, times) in [(Signal::KILL, 1.), (Signal::STOP, 2.)] {
+        fleet.signal(&fleet.busy_decode_worker(), stop);
+        reply.read_until("the reply moved", || fleet.metric("baton_failovers_total", "") == times);
+        reply.read(100);
     }
-    assert_eq!(found, wanted);
+    reply.check_against(&Cluster::up(&fixture(TINY_V4), "--prefill 0"));
     fleet.kill("prefill");
-    assert_eq!(
-        fleet.complete(&Output::request(&prompt(0, 50), 9, Some(7))).tokens,
-        wanted.tokens[..9]
-    );
+    assert_eq!(fleet.complete(&short), wanted);
 }
 
 #[test]
@@ -63,7 +42,7 @@ fn workers_start_leave_and_return_in_any_order_and_an_outage_is_told() {
     fleet.start("prefill", "", &[]);
     eventually("the cluster was healthy", || fleet.is_healthy());
 
-    let mut events = fleet.stream(COMPLETIONS, &Output::request(&prompt(1, 50), 60_000, None));
+    let mut events = fleet.stream(COMPLETIONS, &EndlessReply::request(&prompt(1, 50)));
     events.next().unwrap();
     fleet.kill("decode");
     assert_eq!(events.last().unwrap()["error"]["code"], "unavailable");
@@ -111,9 +90,10 @@ fn workers_that_differ_refuse_to_pair_and_say_why() {
 
 #[test]
 fn a_worker_whose_step_does_not_end_is_unhealthy_although_it_answers() {
-    let cluster =
-        Cluster::up(SMOLLM2, "--prefill 0 --threads 1 --chunk-tokens 8000 --stall-seconds 2");
-    let _events = cluster.stream(COMPLETIONS, &Output::request(&prompt(0, 8000), 1, None));
+    let flags = format!("--prefill 0 --stall-seconds 2 {FAILPOINTS}");
+    let cluster = Cluster::up(&fixture(TINY_V4), &flags);
+    let _paused = cluster.pause_after("decode-0", 0);
+    let _events = cluster.stream(COMPLETIONS, &Output::request(&prompt(0, 9), 1, None));
     eventually("the stall was told", || cluster.get("/health").to_string().contains("stalled"));
     assert_eq!(cluster.worker("decode-0")["state"], "down");
 }

@@ -131,15 +131,18 @@ fn a_schema_that_makes_the_compiler_recurse_is_served_or_refused_and_kills_no_wo
 
 #[test]
 fn a_grammar_survives_failover() {
-    let cluster = Cluster::up(&fixture(TINY_V4), "");
+    let cluster = Cluster::up(&fixture(TINY_V4), FAILPOINTS);
     let schema =
         json!({"type": "array", "items": {"type": "boolean"}, "minItems": 400, "maxItems": 400});
     let mut request = Output::request(&prompt(0, 20), 5000, Some(1));
     request["response_format"] = json!({"type": "json_schema", "json_schema": {"schema": schema}});
     let (wanted, decode) = (cluster.complete(&request), cluster.pid_of("decode-0"));
+    let paused = cluster.pause_after("decode-0", 50);
     let mut events = cluster.stream("/v1/completions", &request);
     let begun = events.by_ref().take(10).fold(Output::default(), |sum, event| sum.with(&event));
+    paused.wait_until_paused();
     signal(decode, Signal::KILL);
+    drop(paused);
     assert_eq!(events.fold(begun, |sum, event| sum.with(&event)), wanted);
     assert!(cluster.metric("baton_failovers_total", "") > 0.);
     let text = cluster.post("/v1/completions", &request)["choices"][0]["text"].take();

@@ -10,20 +10,34 @@ fn requests(lengths: impl IntoIterator<Item = usize>, tokens: usize) -> Vec<Valu
     lengths.into_iter().enumerate().map(request).collect()
 }
 
+/// Decode is paused until every request has been placed, so that none ends before the last comes.
+fn complete_together(cluster: &Cluster, requests: &[Value]) -> Vec<Output> {
+    let placed = || cluster.try_metric("baton_placements_total", "decode-0").unwrap_or(0.);
+    let all = placed() + requests.len() as f64;
+    std::thread::scope(|scope| {
+        let paused = cluster.pause_after("decode-0", 0);
+        let replies = scope.spawn(|| at_once(requests, |request| cluster.complete(request)));
+        eventually("every request was placed", || placed() >= all);
+        drop(paused);
+        replies.join().unwrap()
+    })
+}
+
 #[test]
 fn smollm2_gives_the_same_bits_in_any_company_chunking_or_topology() {
     // No two of the first six can finish together in a pool of 112 tokens.
     let requests = requests([15, 16, 17, 18, 66, 33].into_iter().chain(1..=26), 36);
-    let (watched, crowd) = (&requests[..6], &requests[..]);
-    let cluster = Cluster::up(SMOLLM2, "--threads 2");
+    let watched = &requests[..6];
+    let cluster = Cluster::up(SMOLLM2, &format!("--threads 2 {FAILPOINTS}"));
     let alone: Vec<_> = watched.iter().map(|request| cluster.complete(request)).collect();
-    assert_eq!(at_once(crowd, |request| cluster.complete(&Output::cold(request)))[..6], alone);
+    let crowd = Vec::from_iter(requests.iter().map(Output::cold));
+    assert_eq!(complete_together(&cluster, &crowd)[..6], alone);
 
     for flags in
         ["--threads 1 --chunk-tokens 7", "--prefill 0 --chunk-tokens 33 --cache-tokens 112"]
     {
-        let cluster = Cluster::up(SMOLLM2, flags);
-        assert_eq!(at_once(watched, |request| cluster.complete(request)), alone, "{flags}");
+        let cluster = Cluster::up(SMOLLM2, &format!("{flags} {FAILPOINTS}"));
+        assert_eq!(complete_together(&cluster, watched), alone, "{flags}");
         let preempted = cluster.metric("baton_preemptions_total", "") > 0.;
         assert_eq!(preempted, flags.contains("--cache-tokens"), "{flags}");
         cluster.settle();
@@ -56,11 +70,10 @@ fn each_model_and_cache_format_gives_the_same_bits_on_each_side_of_every_boundar
 fn a_reply_that_is_preempted_and_computed_again_keeps_its_bits() {
     let requests = requests(100..108, 200);
     for model in [TINY_V4, "glm5-tiny-bf16"] {
-        let [roomy, tight] =
-            ["", "--cache-tokens 640"].map(|flags| Cluster::up(&fixture(model), flags));
-        let [wanted, found] =
-            [&roomy, &tight].map(|cluster| at_once(&requests, |r| cluster.complete(r)));
-        assert_eq!(found, wanted);
+        let roomy = Cluster::up(&fixture(model), "");
+        let tight = Cluster::up(&fixture(model), &format!("--cache-tokens 640 {FAILPOINTS}"));
+        let wanted = at_once(&requests, |request| roomy.complete(request));
+        assert_eq!(complete_together(&tight, &requests), wanted);
         assert!(tight.metric("baton_preemptions_total", "") > 0.);
         tight.settle();
     }

@@ -12,18 +12,7 @@ fn printed(ran: &Ran) -> String {
     String::from_utf8_lossy(&ran.stdout).into()
 }
 
-/// The worker that is running a reply.
-fn busy(fleet: &Fleet) -> String {
-    let is_busy = |worker: &Value| worker["state"] == "ready" && worker["pages"]["in_use"] != 0;
-    let mut found = None;
-    eventually("a worker was busy", || {
-        found = fleet.workers().into_iter().find(is_busy);
-        found.is_some()
-    });
-    found.unwrap()["id"].as_str().unwrap().into()
-}
-
-/// Each action must move the reply, which is far too long to end meanwhile.
+/// Each action must move the reply.
 #[test]
 fn a_reply_keeps_its_bits_as_its_workers_are_drained_added_removed_and_stopped() {
     let (model, flags) = (fixture(TINY_V4), "--prefill 0 --threads 1");
@@ -32,51 +21,46 @@ fn a_reply_keeps_its_bits_as_its_workers_are_drained_added_removed_and_stopped()
         .iter()
         .for_each(|worker| fleet.start(worker, "--drain-seconds 170", &[]));
     eventually("all were ready", || fleet.is_healthy());
-    let mut events =
-        fleet.stream("/v1/completions", &Output::request(&prompt(0, 9), 60_000, Some(1)));
-    let mut reply = Output::default();
-    let mut read_until_moved = |fleet: &Fleet, times: usize| {
-        while fleet.metric("baton_handovers_total", "") < times as f64 {
-            reply = events
-                .by_ref()
-                .take(50)
-                .fold(std::mem::take(&mut reply), |sum, event| sum.with(&event));
-        }
+    let mut reply = EndlessReply::start(&fleet, &prompt(0, 9));
+    let mut read_until_moved = |fleet: &Fleet, times: f64| {
+        reply.read_until("the reply moved", || fleet.metric("baton_handovers_total", "") >= times);
     };
 
-    let first = busy(&fleet);
+    let first = fleet.busy_decode_worker();
     assert_eq!(fleet.post(&format!("/workers/{first}/drain"), &json!({}))["state"], "draining");
-    read_until_moved(&fleet, 1);
-    let second = busy(&fleet);
+    read_until_moved(&fleet, 1.);
+    let second = fleet.busy_decode_worker();
 
     let address = fleet.plan_another("decode-c");
     assert_eq!(fleet.try_post("/workers", &json!({"role": "decode", "address": address})).0, 201);
     assert!(fleet.is_healthy());
     fleet.start("decode-c", "--drain-seconds 170", &[]);
     ureq::delete(&format!("{}/workers/{second}", fleet.url)).call().unwrap();
-    read_until_moved(&fleet, 2);
-    assert_eq!((busy(&fleet), fleet.workers().len()), ("decode-c".into(), 2));
+    read_until_moved(&fleet, 2.);
+    assert_eq!((fleet.busy_decode_worker(), fleet.workers().len()), ("decode-c".into(), 2));
 
     assert_eq!(fleet.post(&format!("/workers/{first}/resume"), &json!({}))["state"], "ready");
     fleet.signal("decode-c", Signal::TERM);
-    read_until_moved(&fleet, 3);
+    read_until_moved(&fleet, 3.);
     assert!(fleet.terminate("decode-c").success());
     assert_eq!(fleet.metric("baton_failovers_total", ""), 0.);
 
-    let reply = events.take(400).fold(reply, |sum, event| sum.with(&event));
-    let undisturbed = Output::request(&prompt(0, 9), reply.tokens.len(), Some(1));
-    assert!(Cluster::up(&model, flags).complete(&undisturbed) == reply);
+    reply.read(400);
+    reply.check_against(&Cluster::up(&model, flags));
 }
 
 #[test]
 fn the_only_worker_finishes_its_replies_before_it_stops() {
     let mut fleet = Fleet::plan(&fixture(AGENT), &["decode"], "--prefill 0");
-    fleet.start("decode", "--drain-seconds 170", &[]);
+    fleet.start("decode", &format!("--drain-seconds 170 {FAILPOINTS}"), &[]);
     eventually("it was ready", || fleet.is_healthy());
-    let mut events = fleet.stream("/v1/completions", &Output::request(&prompt(0, 9), 1500, None));
-    events.next().unwrap();
+    let paused = fleet.pause_after("decode", 20);
+    let events = fleet.stream("/v1/completions", &Output::request(&prompt(0, 9), 300, None));
+    paused.wait_until_paused();
     fleet.signal("decode", Signal::TERM);
-    assert_eq!(events.count(), 1499);
+    fleet.wait_until("decode", "draining");
+    drop(paused);
+    assert_eq!(events.count(), 300);
     assert!(fleet.terminate("decode").success());
 }
 

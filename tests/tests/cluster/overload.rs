@@ -9,7 +9,7 @@ const COMPLETIONS: &str = "/v1/completions";
 #[test]
 fn past_the_queues_bound_the_answer_is_429_with_retry_after() {
     let cluster = Cluster::up(&fixture(TINY_V4), "--max-running 1 --max-queued 2");
-    let endless = Output::request(&prompt(0, 9), 60_000, None);
+    let endless = EndlessReply::request(&prompt(0, 9));
     let held = at_once(0..3, |_| cluster.stream(COMPLETIONS, &endless));
     let short = Output::request(&prompt(0, 9), 1, None);
     let refused = cluster.send(COMPLETIONS, Some(short.to_string().as_bytes()));
@@ -36,8 +36,8 @@ fn rooms_and_replies_that_want_many_times_the_pool_all_finish() {
 #[test]
 fn a_client_that_does_not_read_holds_up_only_its_own_reply() {
     let cluster = Cluster::up(&fixture(AGENT), "");
-    let mut request = Output::request(&prompt(0, 9), 60_000, None);
-    (request["stream"], request["logprobs"]) = (true.into(), 20.into());
+    let mut request = EndlessReply::request(&prompt(0, 9));
+    request["stream"] = true.into();
     let (body, mut socket) =
         (request.to_string(), TcpStream::connect(&cluster.url["http://".len()..]).unwrap());
     write!(
@@ -47,13 +47,13 @@ fn a_client_that_does_not_read_holds_up_only_its_own_reply() {
     )
     .unwrap();
 
-    let steps = || cluster.metric("baton_steps_total", "decode");
+    let steps = || cluster.try_metric("baton_steps_total", "decode");
     eventually("the reply was paused", || {
         let before = steps();
         std::thread::sleep(std::time::Duration::from_millis(500));
-        before > 0. && steps() == before
+        before.is_some() && steps() == before
     });
-    assert!(steps() < 60_000.);
+    assert!(steps().unwrap() < request["max_tokens"].as_f64().unwrap());
     assert_eq!(cluster.complete(&Output::request(&prompt(1, 9), 600, None)).tokens.len(), 600);
     drop(socket);
     cluster.settle();

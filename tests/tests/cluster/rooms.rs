@@ -15,7 +15,10 @@ const TCP: Link = Link(&[("UCX_TLS", "tcp")], "ucx/tcp");
 /// The guest of `make test-rdma` selects it for all its processes.
 const VERBS: Link = Link(&[], "ucx/rc_verbs");
 
-/// A cluster, a prompt that takes many steps, and the reply to it when no room is involved.
+/// Enough tokens for prefill to have sealed the first page, and too few for a second.
+const INTO_THE_ROOM: usize = 160;
+
+/// A cluster, a prompt of several pages, and the reply to it when no room is involved.
 struct Scene {
     cluster: Cluster,
     request: Value,
@@ -25,31 +28,28 @@ struct Scene {
 impl Scene {
     fn on(Link(variables, name): Link) -> Self {
         // The guest's processor is emulated, and some hundred times slower.
-        let tokens = if name == VERBS.1 { 300 } else { 6000 };
-        let (model, request) = (fixture(AGENT), Output::request(&prompt(0, tokens), 4, None));
-        let flags = "--cache-tokens 131072 --max-running 8 --threads 1";
+        let tokens = if name == VERBS.1 { 300 } else { 1000 };
+        let model = fixture(AGENT);
+        let request = Output::request(&prompt(0, tokens), 4, None);
+        let flags = format!("--cache-tokens 131072 --max-running 8 --threads 1 {FAILPOINTS}");
         let wanted = Cluster::up(&model, &format!("{flags} --prefill 0")).complete(&request);
-        let cluster = Cluster::up_with(&model, &format!("{flags} --chunk-tokens 1"), variables);
+        let cluster = Cluster::up_with(&model, &format!("{flags} --chunk-tokens 8"), variables);
         cluster.complete(&Output::request(&prompt(1, 2), 1, None));
-        assert!(
-            cluster.workers().iter().all(|worker| worker["transport"] == name),
-            "{:?}",
-            cluster.workers()
-        );
+        let workers = cluster.workers();
+        assert!(workers.iter().all(|worker| worker["transport"] == name), "{workers:?}");
         Self { cluster, request, wanted }
     }
 
-    /// Runs `meddle` with the pid of prefill, which it has frozen in the middle of the room. The
-    /// reply must be right all the same.
+    /// Runs `meddle` with the pid of prefill, which is paused in the middle of the room. The reply
+    /// must be right all the same.
     fn disturb(&self, meddle: impl FnOnce(u32)) -> u32 {
-        let computed = || self.cluster.metric("baton_computed_tokens_total", "prefill");
-        let (prefill, before) = (self.cluster.pid_of("prefill-0"), computed());
+        let prefill = self.cluster.pid_of("prefill-0");
         thread::scope(|scope| {
+            let paused = self.cluster.pause_after("prefill-0", INTO_THE_ROOM);
             let reply = scope.spawn(|| self.cluster.complete(&Output::cold(&self.request)));
-            // By then the first page has been sealed.
-            eventually("the room was under way", || computed() > before + 160.);
-            signal(prefill, Signal::STOP);
+            paused.wait_until_paused();
             meddle(prefill);
+            drop(paused);
             assert_eq!(reply.join().unwrap(), self.wanted);
         });
         prefill
@@ -73,7 +73,7 @@ fn survives_its_senders_death_and_freezing(link: Link) {
     scene.disturb(|prefill| signal(prefill, Signal::KILL));
     scene.recovers();
 
-    let frozen = scene.disturb(|_| ());
+    let frozen = scene.disturb(|prefill| signal(prefill, Signal::STOP));
     if link.1 == SHARED_MEMORY.1 {
         // Longer than it takes to fence a remote sender. This one could still write.
         thread::sleep(std::time::Duration::from_secs(3));
@@ -82,11 +82,13 @@ fn survives_its_senders_death_and_freezing(link: Link) {
         eventually("the sender was fenced", || scene.quarantined() == 0);
     }
     // It wakes, and goes on writing, while another reply has the pages or their neighbours.
-    let long = Output::request(&prompt(2, 130), 100, None);
-    let mut events = scene.cluster.stream("/v1/completions", &long);
-    let first = Output::default().with(&events.next().unwrap());
+    let mut reply = EndlessReply::start(&scene.cluster, &prompt(2, 130));
     signal(frozen, Signal::CONT);
-    assert_eq!(events.fold(first, |sum, event| sum.with(&event)), scene.cluster.complete(&long));
+    reply.read_until("prefill had given the room up", || {
+        let prefill = scene.cluster.worker("prefill-0");
+        prefill["state"] == "ready" && prefill["pages"]["in_use"] == 0
+    });
+    reply.check_against(&scene.cluster);
     scene.recovers();
     assert_eq!(scene.cluster.metric("baton_local_prefills_total", "room_failed"), 2.);
 }
@@ -111,7 +113,7 @@ fn over_verbs_a_silent_writer_is_fenced() {
 fn a_damaged_index_key_page_is_located_and_sent_again() {
     let scene = Scene::on(SHARED_MEMORY);
     let decode = scene.cluster.pid_of("decode-0");
-    scene.disturb(|prefill| {
+    scene.disturb(|_| {
         // The pool is decode's largest shared segment. The index keys follow the 1,024 pages of
         // `csa_kv`, each 32 rows of 96 bf16 values.
         let maps = fs::read_to_string(format!("/proc/{decode}/maps")).unwrap();
@@ -121,9 +123,15 @@ fn a_damaged_index_key_page_is_located_and_sent_again() {
         });
         let at =
             segments.max_by_key(|(start, end)| end - start).unwrap().0 + 1024 * 32 * 96 * 2 + 1000;
-        let memory = fs::File::options().write(true).open(format!("/proc/{decode}/mem")).unwrap();
+        let memory =
+            fs::File::options().read(true).write(true).open(format!("/proc/{decode}/mem")).unwrap();
+        // A page that has never been used holds zeros, and one that awaits its keys NaNs.
+        eventually("the first page had landed", || {
+            let mut keys = [0; 6];
+            memory.read_exact_at(&mut keys, at).unwrap();
+            keys != [0; 6] && keys != [0xFF; 6]
+        });
         memory.write_all_at(b"damage", at).unwrap();
-        signal(prefill, Signal::CONT);
     });
     assert_eq!(scene.cluster.audit()["repaired"], 1);
     let record = scene.cluster.records().into_iter().find(|record| record["outcome"] == "repaired");
