@@ -1,5 +1,6 @@
 use std::io::{BufRead, BufReader};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::PATIENCE;
@@ -11,7 +12,7 @@ pub struct Client {
 }
 
 /// A reply's tokens and all their logprobs, for comparing bit by bit.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Output {
     pub tokens: Vec<u32>,
     pub logprobs: Vec<Vec<(u32, f64)>>,

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::{Client, Failpoint, eventually, program};
+use crate::{Client, Failpoint, eventually, program_in, programs};
 
 /// A program that is stopped when this is dropped. A test that fails shows its log.
 pub struct Process {
@@ -92,8 +92,13 @@ impl Cluster {
     }
 
     pub fn up_with(model: &str, flags: &str, variables: &[(&str, &str)]) -> Self {
+        Self::up_from(&programs(), model, flags, variables)
+    }
+
+    /// With the binaries in `folder`, which may be of another version.
+    pub fn up_from(folder: &Path, model: &str, flags: &str, variables: &[(&str, &str)]) -> Self {
         let state = tempfile::tempdir().unwrap();
-        let mut command = program("baton");
+        let mut command = program_in(folder, "baton");
         command.args(["up", "--port=0", "--poison-pages=true", "--model", model]);
         command.arg("--state-dir").arg(state.path()).args(flags.split_whitespace());
         let mut supervisor = Process::start(command.envs(variables.iter().copied()));

@@ -11,6 +11,7 @@ mod failpoint;
 mod fleet;
 mod golden;
 mod ledger;
+pub mod release;
 mod sessions;
 
 use std::{
@@ -55,7 +56,11 @@ pub fn programs() -> PathBuf {
 
 /// One of Baton's programs, untouched by the settings of whoever runs the tests.
 pub fn program(name: &str) -> Command {
-    let path = programs().join(name);
+    program_in(&programs(), name)
+}
+
+fn program_in(folder: &Path, name: &str) -> Command {
+    let path = folder.join(name);
     assert!(path.exists(), "{} is not built; run the tests with `make test`", path.display());
     let mut command = Command::new(path);
     for (name, _) in std::env::vars_os() {

@@ -24,6 +24,7 @@ mod operating;
 mod overload;
 mod placement;
 mod prompts;
+mod release;
 mod rooms;
 mod soak;
 mod speculation;
