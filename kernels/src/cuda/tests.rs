@@ -40,7 +40,9 @@ fn every_kernel_agrees_with_the_cpu_at_real_and_odd_sizes() {
         Shapes { keys, value_width: 71, index_keys: Some(index) }
     };
     let odd = [CacheDtype::F32, CacheDtype::Bf16, CacheDtype::Fp8].map(odd);
-    check(Shapes::of_real_models().into_iter().chain(odd).collect(), ranks(1, false));
+    let mla_without_indexer = Shapes { index_keys: None, ..odd[1] };
+    let shapes = Shapes::of_real_models().into_iter().chain(odd).chain([mla_without_indexer]);
+    check(shapes.collect(), ranks(1, false));
 }
 
 #[test]
