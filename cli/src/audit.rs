@@ -55,7 +55,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             let story = rooms.story(&id);
             let told = || match story.is_empty() {
                 true => format!("no room or request has the id {id:?}"),
-                false => story.iter().map(|record| tell(record)).collect::<Vec<_>>().join("\n"),
+                false => story.iter().map(|record| describe(record)).collect::<Vec<_>>().join("\n"),
             };
             (logs.either(&story, told)?, !story.is_empty())
         }
@@ -106,7 +106,7 @@ fn verdict(summary: &Summary) -> String {
     lines.join("\n")
 }
 
-fn tell(record: &Record) -> String {
+fn describe(record: &Record) -> String {
     let Record { time, room, request_id, .. } = record;
     let (side, outcome, ms) =
         (record.side.name(), record.outcome.name(), record.elapsed_us as f64 / 1e3);

@@ -40,7 +40,7 @@ fn broken<E: Display>(remedy: &'static str) -> impl Fn(E) -> Verdict {
 
 pub fn run(settings: Sourced) -> Result<(), Failed> {
     let mut failures = 0;
-    let mut tell = |subject: &str, verdict: Result<Verdict, Verdict>| {
+    let mut report_check = |subject: &str, verdict: Result<Verdict, Verdict>| {
         let (mark, finding, remedy) = match verdict.unwrap_or_else(|verdict| verdict) {
             Fine(finding) => ("ok", finding, None),
             Doubtful(finding, remedy) => ("warn", finding, Some(remedy)),
@@ -55,10 +55,10 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     let reach = if settings.process.host.is_loopback() { Reach::ThisHost } else { Reach::Network };
     let ucx = Ucx::start(reach);
 
-    tell("config", config(&settings));
-    tell("state", Ok(state(&settings.process.state_dir())));
-    tell("ports", ports(&settings));
-    tell(
+    report_check("config", config(&settings));
+    report_check("state", Ok(state(&settings.process.state_dir())));
+    report_check("ports", ports(&settings));
+    report_check(
         "ucx",
         Ok(match &ucx {
             Ok(ucx) => Fine(ucx.resources().join(", ")),
@@ -70,11 +70,11 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
             }
         }),
     );
-    tell("memlock", Ok(memlock(ucx.as_ref().is_ok_and(Ucx::has_rdma))));
+    report_check("memlock", Ok(memlock(ucx.as_ref().is_ok_and(Ucx::has_rdma))));
     let ucx = ucx.ok().filter(|_| settings.cluster.prefill > 0);
     match driver(&settings, ucx.as_ref()) {
         Ok((finding, options)) => {
-            tell("driver", Ok(Fine(finding)));
+            report_check("driver", Ok(Fine(finding)));
             match model(&settings, options.clone()) {
                 Ok(provision) => {
                     let tokens = provision.cache_tokens();
@@ -82,13 +82,13 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
                         "{} has every tensor; the pool holds {tokens} tokens",
                         settings.model.id_or_folder
                     );
-                    tell("model", Ok(Fine(finding)));
-                    tell("memory", Ok(memory(&settings, &options, &provision)));
+                    report_check("model", Ok(Fine(finding)));
+                    report_check("memory", Ok(memory(&settings, &options, &provision)));
                 }
-                Err((subject, verdict)) => tell(subject, Err(verdict)),
+                Err((subject, verdict)) => report_check(subject, Err(verdict)),
             }
         }
-        Err(verdict) => tell("driver", Err(verdict)),
+        Err(verdict) => report_check("driver", Err(verdict)),
     }
     if failures == 0 { Ok(()) } else { Err(Failed(failures)) }
 }

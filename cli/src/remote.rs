@@ -47,11 +47,11 @@ impl Remote {
         Ok(self.request("GET", path).call().map_err(refusal)?.into_json()?)
     }
 
-    /// Sends a chat that asks for a stream, and gives each of its events to `hear`.
+    /// Sends a chat that asks for a stream, and gives each of its events to `on_event`.
     pub fn chat(
         &self,
         body: &Value,
-        mut hear: impl FnMut(&Value) -> io::Result<()>,
+        mut on_event: impl FnMut(&Value) -> io::Result<()>,
     ) -> Result<(), Error> {
         const LARGEST_REPLY_BYTES: u64 = 1 << 30;
         let reply =
@@ -65,7 +65,7 @@ impl Remote {
                 Some(data) => serde_json::from_str(data).map_err(io::Error::from)?,
             };
             match &event["error"] {
-                Value::Null => hear(&event)?,
+                Value::Null => on_event(&event)?,
                 error => {
                     return Err(Error::Refused(
                         error["message"].as_str().map_or_else(|| error.to_string(), String::from),

@@ -20,7 +20,7 @@ pub enum Latency {
     TokenGap,
 }
 
-pub struct History {
+pub struct LatencyHistory {
     began: Instant,
     slots: Mutex<VecDeque<(u64, [[u32; BUCKETS]; 2])>>,
 }
@@ -34,13 +34,13 @@ pub struct Point {
     pub p99_ms: f64,
 }
 
-impl Default for History {
+impl Default for LatencyHistory {
     fn default() -> Self {
         Self { began: Instant::now(), slots: Mutex::default() }
     }
 }
 
-impl History {
+impl LatencyHistory {
     fn slot(&self) -> u64 {
         self.began.elapsed().as_secs() / SLOT_SECONDS
     }
@@ -91,7 +91,7 @@ mod tests {
 
     #[test]
     fn quantiles_are_within_a_tenth() {
-        let history = History::default();
+        let history = LatencyHistory::default();
         (1..=100).for_each(|ms| history.record(Latency::TokenGap, Duration::from_millis(ms)));
         let [Point { count: 100, p50_ms, p99_ms, .. }] = history.points(Latency::TokenGap)[..]
         else {

@@ -7,8 +7,8 @@ mod error;
 mod http;
 mod latency;
 mod model;
+mod output;
 mod parse;
-mod reading;
 mod reply;
 mod text;
 
@@ -29,9 +29,9 @@ pub struct Router {
     model: Model,
     cluster: Cluster,
     metrics: Metrics,
-    latencies: latency::History,
+    latencies: latency::LatencyHistory,
     /// It is held once more for each reply that runs or waits.
-    places: Arc<()>,
+    permits: Arc<()>,
     /// One for each byte of the bodies that may be held.
     body_budget: Arc<Semaphore>,
     /// One for each thread that may be parsing or tokenizing a small body, and a large one. Threads
@@ -71,12 +71,20 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
         let (stop, drain_time) = (baton_service::termination()?, settings.process.drain_time());
         let cluster = Cluster::watch(&settings, folder.digest()?).await?;
         tokio::spawn(announce(cluster.clone(), settings.process.supervisor.is_some()));
-        let (places, latencies) = Default::default();
+        let (permits, latencies) = Default::default();
         let preparers = [(); 2].map(|()| Arc::new(Semaphore::new(threads.max(2))));
         tokio::spawn(metrics.clone().keep_up());
         let body_budget = Arc::new(Semaphore::new(api::BODY_BUDGET));
-        let router =
-            Router { settings, model, cluster, metrics, latencies, places, body_budget, preparers };
+        let router = Router {
+            settings,
+            model,
+            cluster,
+            metrics,
+            latencies,
+            permits,
+            body_budget,
+            preparers,
+        };
         let listener = tokio::net::TcpListener::from_std(listener).map_err(ServiceError::from)?;
         http::serve(listener, tls, api::routes(Arc::new(router)), stop, drain_time).await;
         Ok(())

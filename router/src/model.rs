@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    chat::{Format, GLM_TEMPLATE},
+    chat::{ChatFormat, GLM_TEMPLATE},
     error::{ApiError, StartError},
     text::{Template, Vocabulary},
 };
@@ -15,7 +15,7 @@ pub struct Model {
     pub vocabulary: Vocabulary,
     /// Dummy weights may have none. Prompts must then be token ids, and replies spell them out.
     has_tokenizer: bool,
-    pub format: Format,
+    pub format: ChatFormat,
     pub end_tokens: Vec<u32>,
     pub defaults: SamplingDefaults,
     /// When the router started, in Unix seconds.
@@ -88,7 +88,7 @@ fn format(
     settings: &Settings,
     config: &Value,
     tokenizer: &Value,
-) -> Result<Format, StartError> {
+) -> Result<ChatFormat, StartError> {
     if config["model_type"] == "deepseek_v4" {
         settings.router.chat_template.is_none().then_some(()).ok_or(StartError::TemplateForV4)?;
         // The later release is known by the keys of its drafter.
@@ -100,7 +100,7 @@ fn format(
         };
         let revision = settings.router.v4_revision.unwrap_or(own);
         tracing::info!(?revision, "prompts are in DeepSeek-V4's own format");
-        return Ok(Format::V4(revision));
+        return Ok(ChatFormat::V4(revision));
     }
     let source = match &settings.router.chat_template {
         Some(path) => {
@@ -117,5 +117,5 @@ fn format(
         tracing::warn!("the checkpoint has no chat template, so Baton's own for GLM is used");
         template = find(Some(GLM_TEMPLATE.into()))?;
     }
-    Ok(template.map_or(Format::None, Format::of_template))
+    Ok(template.map_or(ChatFormat::None, ChatFormat::of_template))
 }

@@ -10,19 +10,19 @@ use futures::{
 
 use crate::{
     Router,
-    cluster::Generation,
+    cluster::TokenStream,
     error::ApiError,
     latency::Latency,
-    parse::Event,
-    reading::{Reader, Rules},
+    output::{OutputProcessor, OutputRules},
+    parse::ParseEvent,
     text::Utf8Decoder,
 };
 
 /// One of the replies that may run or wait.
-pub type Place = Arc<()>;
+pub type AdmissionPermit = Arc<()>;
 
 /// Checked work: every id is in the vocabulary, and every prompt leaves room for a token.
-pub struct Job {
+pub struct ValidRequest {
     pub prompts: Vec<Vec<u32>>,
     pub choices_per_prompt: usize,
     pub max_tokens: usize,
@@ -31,7 +31,7 @@ pub struct Job {
     pub stop_tokens: Vec<u32>,
     /// With the field that it comes from.
     pub grammar: Option<(Grammar, &'static str)>,
-    pub rules: Rules,
+    pub rules: OutputRules,
     pub skips_special_tokens: bool,
     /// The reply is a text of its own, rather than the rest of its prompt.
     pub starts_text: bool,
@@ -50,14 +50,14 @@ pub struct Delta {
     pub choice: usize,
     pub token: GenerateReply,
     /// What the token has settled, which may be nothing.
-    pub events: Vec<Event>,
+    pub events: Vec<ParseEvent>,
     pub is_reasoning: bool,
-    pub ending: Option<Ending>,
+    pub finish_reason: Option<FinishReason>,
     pub worker: Arc<WorkerStatus>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub enum Ending {
+pub enum FinishReason {
     Stop,
     StopString(String),
     Length,
@@ -77,34 +77,34 @@ struct Choice {
     index: usize,
     /// Usage counts each prompt once.
     is_first_of_prompt: bool,
-    generation: Generation,
+    tokens: TokenStream,
     utf8: Utf8Decoder,
-    reader: Reader,
+    processor: OutputProcessor,
     grammar_field: &'static str,
     skips_special_tokens: bool,
     at_start_of_text: bool,
     began: Instant,
     last_token: Option<Instant>,
-    _place: Place,
+    _permit: AdmissionPermit,
 }
 
-impl Job {
+impl ValidRequest {
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.choices_per_prompt
     }
 
-    /// `place` is the one that the request was let in with. Further choices need their own.
+    /// `permit` is the one that the request was let in with. Further choices need their own.
     pub async fn start(
         &self,
         router: &Arc<Router>,
         request_id: &str,
         Affinity { cache_salt, session }: Affinity,
-        place: Place,
+        permit: AdmissionPermit,
     ) -> Result<Reply, ApiError> {
-        let more = (1..self.choices()).map(|_| router.take_place());
-        let places = [Ok(place)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
+        let more = (1..self.choices()).map(|_| router.admit());
+        let permits = [Ok(permit)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
         let mut choices = Vec::new();
-        for (index, place) in places.into_iter().enumerate() {
+        for (index, permit) in permits.into_iter().enumerate() {
             let request = GenerateRequest {
                 cache_salt: cache_salt.clone(),
                 ..self.request(index, request_id)
@@ -114,19 +114,19 @@ impl Job {
                 router: router.clone(),
                 index,
                 began: Instant::now(),
-                generation: Generation::place(&router.cluster, request, session).await?,
+                tokens: TokenStream::place(&router.cluster, request, session).await?,
                 utf8: Utf8Decoder::default(),
-                reader: Reader::new(self.rules.clone()),
+                processor: OutputProcessor::new(self.rules.clone()),
                 grammar_field: self.grammar.as_ref().map_or("", |(_, field)| field),
                 skips_special_tokens: self.skips_special_tokens,
                 at_start_of_text: self.starts_text,
                 last_token: None,
-                _place: place,
+                _permit: permit,
             });
         }
         let tokens = self.prompts.iter().map(Vec::len).sum::<usize>() as u64;
         metrics::counter!("baton_prompt_tokens_total").increment(tokens);
-        let worker = choices.first().map(|choice| choice.generation.worker());
+        let worker = choices.first().map(|choice| choice.tokens.worker());
         let decode = worker.as_ref().map(|worker| &worker.id);
         tracing::info!(
             request_id,
@@ -157,13 +157,13 @@ impl Job {
 }
 
 impl Router {
-    pub fn take_place(&self) -> Result<Place, ApiError> {
+    pub fn admit(&self) -> Result<AdmissionPermit, ApiError> {
         let each = usize::from(self.settings.scheduler.max_running)
             + usize::from(self.settings.scheduler.max_queued);
-        let (most, place) = (each * self.cluster.decode_workers().max(1), self.places.clone());
-        let is_free = Arc::strong_count(&place) - 1 <= most;
+        let (most, permit) = (each * self.cluster.decode_workers().max(1), self.permits.clone());
+        let is_free = Arc::strong_count(&permit) - 1 <= most;
         is_free
-            .then_some(place)
+            .then_some(permit)
             .ok_or_else(|| ApiError::Overloaded("too many requests are waiting".into()))
     }
 }
@@ -171,14 +171,14 @@ impl Router {
 fn deltas(choice: Choice) -> BoxStream<'static, Result<Delta, ApiError>> {
     let step = |choice: Option<Choice>| async move {
         let mut choice = choice?;
-        let delta = choice.generation.next().await.map(|token| choice.read(token));
+        let delta = choice.tokens.next().await.map(|token| choice.read(token));
         let delta = delta.map_err(|error| match error {
             ApiError::Grammar(why) => {
                 ApiError::field(choice.grammar_field, format!("cannot be enforced: {why}"))
             }
             other => other,
         });
-        let goes_on = delta.as_ref().is_ok_and(|delta| delta.ending.is_none());
+        let goes_on = delta.as_ref().is_ok_and(|delta| delta.finish_reason.is_none());
         Some((delta, goes_on.then_some(choice)))
     };
     stream::unfold(Some(choice), step).boxed()
@@ -201,12 +201,12 @@ impl Choice {
             decoded += &self.utf8.finish();
         }
 
-        let is_reasoning = self.reader.is_reasoning();
-        let (events, ending) = self.reader.read(
+        let is_reasoning = self.processor.is_reasoning();
+        let (events, finish_reason) = self.processor.read(
             &decoded,
             match finish {
-                Finish::Stop => Some(Ending::Stop),
-                Finish::Length => Some(Ending::Length),
+                Finish::Stop => Some(FinishReason::Stop),
+                Finish::Length => Some(FinishReason::Length),
                 Finish::Unspecified => None,
             },
         );
@@ -215,8 +215,8 @@ impl Choice {
             token,
             events,
             is_reasoning,
-            ending,
-            worker: self.generation.worker(),
+            finish_reason,
+            worker: self.tokens.worker(),
         }
     }
 

@@ -133,7 +133,7 @@ impl Arguments {
                 for _ in (0..self.turns).take_while(|_| !is_over()) {
                     let (request, fact) = session.next_request();
                     let reply = Reply::ask(&self.remote, &request);
-                    session.hear(reply.as_ref().ok());
+                    session.add_reply(reply.as_ref().ok());
                     let (failed, (done, faults)) =
                         (reply.is_err(), tally.lock().note(request, fact, reply));
                     bar.set_position(if self.seconds > 0 {

@@ -26,7 +26,7 @@ const MARKUP: [&str; 10] = [
 
 /// What must be the same when a request is sent again.
 #[derive(Clone, Default, PartialEq, Serialize)]
-pub struct Said {
+pub struct Output {
     pub reasoning: String,
     pub content: String,
     pub calls: BTreeMap<u64, Call>,
@@ -43,7 +43,7 @@ pub struct Call {
 #[derive(Default)]
 pub struct Reply {
     pub id: String,
-    pub said: Said,
+    pub output: Output,
     pub usage: Value,
     /// Before each event that said something.
     pub waits: Vec<Duration>,
@@ -58,35 +58,35 @@ impl Reply {
             }
             Ok(())
         })?;
-        if reply.said.finish_reason.is_some() { Ok(reply) } else { Err(Error::CutOff) }
+        if reply.output.finish_reason.is_some() { Ok(reply) } else { Err(Error::CutOff) }
     }
 
     /// Whether the event said something.
     fn add(&mut self, event: &Value) -> bool {
-        let (said, choice, mut grew) = (&mut self.said, &event["choices"][0], false);
+        let (output, choice, mut grew) = (&mut self.output, &event["choices"][0], false);
         let mut append = |to: &mut String, text: &Value| {
             let text = text.as_str().unwrap_or_default();
             grew |= !text.is_empty();
             to.push_str(text);
         };
         let delta = &choice["delta"];
-        append(&mut said.content, &delta["content"]);
+        append(&mut output.content, &delta["content"]);
         append(
-            &mut said.reasoning,
+            &mut output.reasoning,
             delta
                 .get("reasoning_content")
                 .filter(|own| !own.is_null())
                 .unwrap_or(&delta["reasoning"]),
         );
         for part in delta["tool_calls"].as_array().into_iter().flatten() {
-            let call = said.calls.entry(part["index"].as_u64().unwrap_or(0)).or_default();
+            let call = output.calls.entry(part["index"].as_u64().unwrap_or(0)).or_default();
             append(&mut call.name, &part["function"]["name"]);
             append(&mut call.arguments, &part["function"]["arguments"]);
         }
         let tokens = choice["logprobs"]["content"].as_array().into_iter().flatten();
-        said.logprobs.extend(tokens.filter_map(|token| token["logprob"].as_f64()));
-        said.finish_reason =
-            choice["finish_reason"].as_str().map(String::from).or(said.finish_reason.take());
+        output.logprobs.extend(tokens.filter_map(|token| token["logprob"].as_f64()));
+        output.finish_reason =
+            choice["finish_reason"].as_str().map(String::from).or(output.finish_reason.take());
         if event["usage"].is_object() {
             self.usage = event["usage"].clone();
         }
@@ -95,6 +95,6 @@ impl Reply {
     }
 
     pub fn leaked_markup(&self) -> Option<&'static str> {
-        MARKUP.into_iter().find(|markup| self.said.content.contains(markup))
+        MARKUP.into_iter().find(|markup| self.output.content.contains(markup))
     }
 }

@@ -14,7 +14,7 @@ const FAULTS: [&str; 3] = ["errors", "leaked_markup", "differing_replays"];
 pub struct Tally {
     counts: BTreeMap<&'static str, u64>,
     examples: BTreeMap<&'static str, Vec<Value>>,
-    first_tokens: Latencies,
+    ttft: Latencies,
     gaps: Latencies,
     /// Every turn is as likely to be in it as any other.
     sample: Vec<(Value, Reply)>,
@@ -49,11 +49,11 @@ impl Latencies {
 
 impl Tally {
     pub fn new(sample_size: usize, seed: u32) -> Self {
-        let (counts, examples, first_tokens, gaps, sample) = Default::default();
+        let (counts, examples, ttft, gaps, sample) = Default::default();
         Self {
             counts,
             examples,
-            first_tokens,
+            ttft,
             gaps,
             sample,
             sample_size,
@@ -91,15 +91,15 @@ impl Tally {
         if let Some(markup) = reply.leaked_markup() {
             self.fault(
                 "leaked_markup",
-                json!({"id": reply.id, "markup": markup, "content": reply.said.content}),
+                json!({"id": reply.id, "markup": markup, "content": reply.output.content}),
             );
         }
         self.count("facts_asked", fact.is_some().into());
         self.count(
             "facts_recalled",
-            fact.is_some_and(|fact| reply.said.content.contains(&fact)).into(),
+            fact.is_some_and(|fact| reply.output.content.contains(&fact)).into(),
         );
-        self.count("tool_calls", reply.said.calls.len() as u64);
+        self.count("tool_calls", reply.output.calls.len() as u64);
         for (name, place) in [
             ("prompt_tokens", "/prompt_tokens"),
             ("completion_tokens", "/completion_tokens"),
@@ -108,7 +108,7 @@ impl Tally {
             self.count(name, reply.usage.pointer(place).and_then(Value::as_u64).unwrap_or(0));
         }
         for (nth, &wait) in reply.waits.iter().enumerate() {
-            if nth == 0 { self.first_tokens.add(wait) } else { self.gaps.add(wait) }
+            if nth == 0 { self.ttft.add(wait) } else { self.gaps.add(wait) }
         }
         let replies = self.count("replies", 1) as usize;
         if self.sample.len() < self.sample_size {
@@ -125,10 +125,10 @@ impl Tally {
     pub fn note_replay(&mut self, first: &Reply, again: Result<Reply, Error>) {
         self.count("replays", 1);
         match again {
-            Ok(again) if again.said == first.said => {}
+            Ok(again) if again.output == first.output => {}
             Ok(again) => self.fault(
                 "differing_replays",
-                json!({"id": first.id, "under_load": first.said, "alone": again.said}),
+                json!({"id": first.id, "under_load": first.output, "alone": again.output}),
             ),
             Err(error) => self.fault("errors", error.to_string().into()),
         }
@@ -149,8 +149,7 @@ impl Tally {
             "completion_tokens",
         ];
         FAULTS.into_iter().chain(others).for_each(|name| run[name] = self.count(name, 0).into());
-        (run["first_token_ms"], run["token_gap_ms"]) =
-            (self.first_tokens.summary(), self.gaps.summary());
+        (run["first_token_ms"], run["token_gap_ms"]) = (self.ttft.summary(), self.gaps.summary());
         run["examples"] = json!(self.examples);
         run
     }

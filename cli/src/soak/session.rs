@@ -70,21 +70,21 @@ impl<'a> Session<'a> {
     }
 
     /// Without a reply, the conversation goes on as if the model had said little.
-    pub fn hear(&mut self, reply: Option<&Reply>) {
-        let Some(said) = reply.map(|reply| &reply.said) else {
+    pub fn add_reply(&mut self, reply: Option<&Reply>) {
+        let Some(output) = reply.map(|reply| &reply.output) else {
             return self.messages.push(json!({"role": "assistant", "content": "OK."}));
         };
         // A call that was cut short cannot be sent back.
-        let whole = said.calls.values().filter(|call| {
+        let whole = output.calls.values().filter(|call| {
             serde_json::from_str::<Value>(&call.arguments).is_ok_and(|own| own.is_object())
         });
         let call = |(call, nth): (&super::reply::Call, usize)| json!({"id": format!("call_{}_{nth}", self.turn), "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
         let (calls, mut message) = (
             Vec::from_iter(whole.zip(0..).map(call)),
-            json!({"role": "assistant", "content": said.content}),
+            json!({"role": "assistant", "content": output.content}),
         );
-        if !said.reasoning.is_empty() {
-            message["reasoning_content"] = said.reasoning.clone().into();
+        if !output.reasoning.is_empty() {
+            message["reasoning_content"] = output.reasoning.clone().into();
         }
         if !calls.is_empty() {
             message["tool_calls"] = calls.clone().into();

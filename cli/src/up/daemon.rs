@@ -59,8 +59,8 @@ impl Daemon {
     }
 
     /// Resolves if it exits.
-    pub async fn stillbirth(&mut self) -> Error {
-        Error::Stillborn { reason: self.process.exit().await, name: self.launch.name.clone() }
+    pub async fn early_exit(&mut self) -> Error {
+        Error::DidNotStart { reason: self.process.exit().await, name: self.launch.name.clone() }
     }
 
     pub async fn keep_alive(&mut self) {
@@ -136,7 +136,7 @@ impl Launch {
             Err(_) => None,
         };
         let reason = reason.unwrap_or_else(|| "it did not say where it listens".into());
-        Err(Error::Stillborn { name: self.name.clone(), reason })
+        Err(Error::DidNotStart { name: self.name.clone(), reason })
     }
 }
 

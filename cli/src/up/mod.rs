@@ -1,7 +1,7 @@
 //! `baton up`: a router and its workers as processes on this machine.
 
-mod cards;
 mod daemon;
+mod gpus;
 
 use std::{
     ffi::OsString,
@@ -31,11 +31,11 @@ pub enum Error {
     #[error(
         "the workers need {needed} CUDA cards, and there are {found}; see --prefill, --decode, --tp and --cards"
     )]
-    TooFewCards { needed: usize, found: usize },
+    TooFewGpus { needed: usize, found: usize },
     #[error("cannot run {program}, which must be beside `baton`: {source}")]
     Spawn { program: PathBuf, source: io::Error },
     #[error("{name} did not start: {reason}")]
-    Stillborn { name: String, reason: String },
+    DidNotStart { name: String, reason: String },
     #[error("it starts its own workers; give --{0}-workers to baton-router instead")]
     OtherWorkers(&'static str),
 }
@@ -49,7 +49,7 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
     }
     // Found out now, rather than after a download.
     drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.security.api_key))?);
-    let devices = cards::share_out(&settings)?;
+    let devices = gpus::assign(&settings)?;
     settings.model.find(Files::All)?;
 
     // Children are told to die with the thread that started them, so that must be this one.
@@ -120,7 +120,7 @@ async fn supervise(
     let url = format!("{scheme}://{}", reachable(router.address));
     daemons.push(router);
 
-    let exits = select_all(daemons.iter_mut().map(|daemon| Box::pin(daemon.stillbirth())));
+    let exits = select_all(daemons.iter_mut().map(|daemon| Box::pin(daemon.early_exit())));
     tokio::select! {
         (error, ..) = exits => return Err(error),
         () = serving.notified() => welcome(&url, settings),

@@ -22,14 +22,14 @@ use super::{
 };
 use crate::{
     Router,
-    cluster::Member,
+    cluster::RemoteWorker,
     error::{ApiError, clipped},
 };
 
 const LARGEST_BODY: usize = 4096;
 const BODY_SECONDS: u64 = 10;
 
-type Answer = Result<Json<Value>, ApiError>;
+type JsonResult = Result<Json<Value>, ApiError>;
 type Id = Result<Path<String>, PathRejection>;
 
 pub async fn authorize(State(router): Shared, request: Request, next: Next) -> Response {
@@ -49,35 +49,35 @@ pub async fn authorize(State(router): Shared, request: Request, next: Next) -> R
     refusal.into_response()
 }
 
-pub async fn flush_cache(State(router): Shared) -> Answer {
-    let members = router.cluster.members();
-    outcome("flushed", &members, join_all(members.iter().map(|member| member.flush_cache())).await)
+pub async fn flush_cache(State(router): Shared) -> JsonResult {
+    let workers = router.cluster.workers();
+    outcome("flushed", &workers, join_all(workers.iter().map(|worker| worker.flush_cache())).await)
 }
 
 /// For one worker, or else for the router and all its workers.
-pub async fn set_log_level(State(router): Shared, body: Body) -> Answer {
+pub async fn set_log_level(State(router): Shared, body: Body) -> JsonResult {
     #[derive(Deserialize)]
     struct Fields {
         level: String,
         worker: Option<String>,
     }
 
-    let Fields { level, worker } = fields(&small_body(body).await?)?;
+    let Fields { level, worker: id } = fields(&small_body(body).await?)?;
     let parsed = level
         .parse()
         .map_err(|_| ApiError::field("level", "must be error, warn, info, debug or trace"))?;
-    let members = match worker {
+    let workers = match id {
         Some(id) => [find(&router, &id)?].into(),
         None => {
             baton_service::set_log_level(parsed);
-            router.cluster.members()
+            router.cluster.workers()
         }
     };
     let request = AdjustRequest { log_level: Some(level), draining: None };
     outcome(
         "changed",
-        &members,
-        join_all(members.iter().map(|member| member.adjust(request.clone()))).await,
+        &workers,
+        join_all(workers.iter().map(|worker| worker.adjust(request.clone()))).await,
     )
 }
 
@@ -92,54 +92,58 @@ pub async fn add(State(router): Shared, body: Body) -> Result<(StatusCode, Json<
     let Fields { role, address } = fields(&small_body(body).await?)?;
     let role = [Role::Prefill, Role::Decode].into_iter().find(|known| known.name() == role);
     let role = role.ok_or_else(|| ApiError::field("role", "must be prefill or decode"))?;
-    let member = router.cluster.roster().add(role, &address);
-    let member =
-        member.map_err(|why| ApiError::field("address", format!("cannot be added: {why}")))?;
-    Ok((StatusCode::CREATED, Json(status::worker(&member))))
+    let worker = router.cluster.worker_set().add(role, &address);
+    let worker =
+        worker.map_err(|why| ApiError::field("address", format!("cannot be added: {why}")))?;
+    Ok((StatusCode::CREATED, Json(status::worker_json(&worker))))
 }
 
 /// The worker goes on running, and other routers go on using it.
-pub async fn remove(State(router): Shared, id: Id) -> Answer {
-    let member = find(&router, &id.or(Err(ApiError::NoRoute))?)?;
-    router.cluster.roster().remove(&member.address);
-    Ok(Json(json!({"removed": member.id()})))
+pub async fn remove(State(router): Shared, id: Id) -> JsonResult {
+    let worker = find(&router, &id.or(Err(ApiError::NoRoute))?)?;
+    router.cluster.worker_set().remove(&worker.address);
+    Ok(Json(json!({"removed": worker.id()})))
 }
 
-pub async fn drain(State(router): Shared, id: Id) -> Answer {
+pub async fn drain(State(router): Shared, id: Id) -> JsonResult {
     set_draining(&router, id, true).await
 }
 
-pub async fn resume(State(router): Shared, id: Id) -> Answer {
+pub async fn resume(State(router): Shared, id: Id) -> JsonResult {
     set_draining(&router, id, false).await
 }
 
-async fn set_draining(router: &Router, id: Id, on: bool) -> Answer {
-    let member = find(router, &id.or(Err(ApiError::NoRoute))?)?;
-    member
+async fn set_draining(router: &Router, id: Id, on: bool) -> JsonResult {
+    let worker = find(router, &id.or(Err(ApiError::NoRoute))?)?;
+    worker
         .adjust(AdjustRequest { draining: Some(on), log_level: None })
         .await
         .map_err(ApiError::Unavailable)?;
-    Ok(Json(status::worker(&member)))
+    Ok(Json(status::worker_json(&worker)))
 }
 
-fn find(router: &Router, id: &str) -> Result<Arc<Member>, ApiError> {
+fn find(router: &Router, id: &str) -> Result<Arc<RemoteWorker>, ApiError> {
     let found = router
         .cluster
-        .members()
+        .workers()
         .iter()
-        .find(|member| member.id() == id || member.address == id)
+        .find(|worker| worker.id() == id || worker.address == id)
         .cloned();
     found.ok_or_else(|| ApiError::UnknownWorker(clipped(id)))
 }
 
 /// Names the workers for which it was `done`, or else those for which it was not.
-fn outcome(done: &str, members: &[Arc<Member>], results: Vec<Result<(), String>>) -> Answer {
-    let failure = |(member, result): (&Arc<Member>, Result<(), String>)| {
-        Some(format!("{} was not {done}: {}", member.id(), result.err()?))
+fn outcome(
+    done: &str,
+    workers: &[Arc<RemoteWorker>],
+    results: Vec<Result<(), String>>,
+) -> JsonResult {
+    let failure = |(worker, result): (&Arc<RemoteWorker>, Result<(), String>)| {
+        Some(format!("{} was not {done}: {}", worker.id(), result.err()?))
     };
-    match Vec::from_iter(members.iter().zip(results).filter_map(failure)).join("; ") {
+    match Vec::from_iter(workers.iter().zip(results).filter_map(failure)).join("; ") {
         failures if failures.is_empty() => {
-            Ok(Json(json!({done: Vec::from_iter(members.iter().map(|member| member.id()))})))
+            Ok(Json(json!({done: Vec::from_iter(workers.iter().map(|worker| worker.id()))})))
         }
         failures => Err(ApiError::Unavailable(failures)),
     }

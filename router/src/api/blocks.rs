@@ -1,21 +1,21 @@
 //! A reply as a run of blocks, which is how the responses and messages APIs see it.
 
 use crate::{
-    parse::Event,
-    reply::{Delta, Ending},
+    parse::ParseEvent,
+    reply::{Delta, FinishReason},
 };
 
 #[derive(Clone, PartialEq)]
-pub enum Kind {
+pub enum BlockKind {
     Reasoning,
     Text,
     /// Of the tool with this name.
     Call(String),
 }
 
-pub struct Block {
+pub struct ContentBlock {
     pub id: String,
-    pub kind: Kind,
+    pub kind: BlockKind,
     /// For a call, its arguments.
     pub text: String,
     /// False for a call whose arguments are not whole.
@@ -23,38 +23,38 @@ pub struct Block {
 }
 
 /// What happened to the block at an index.
-pub enum Change {
+pub enum BlockChange {
     Opened,
     Grew(String),
     Closed,
 }
 
 #[derive(Default)]
-pub struct Blocks {
-    pub all: Vec<Block>,
-    pub ending: Option<Ending>,
+pub struct ContentBlocks {
+    pub all: Vec<ContentBlock>,
+    pub finish_reason: Option<FinishReason>,
     is_open: bool,
 }
 
-impl Blocks {
-    pub fn hear(&mut self, delta: Delta) -> Vec<(usize, Change)> {
-        self.ending = delta.ending;
+impl ContentBlocks {
+    pub fn push(&mut self, delta: Delta) -> Vec<(usize, BlockChange)> {
+        self.finish_reason = delta.finish_reason;
         delta.events.into_iter().flat_map(|event| self.add(event)).collect()
     }
 
-    fn add(&mut self, event: Event) -> Vec<(usize, Change)> {
+    fn add(&mut self, event: ParseEvent) -> Vec<(usize, BlockChange)> {
         let (kind, text) = match event {
-            Event::Reasoning(text) => (Kind::Reasoning, text),
-            Event::Content(text) => (Kind::Text, text),
-            Event::Call(name) => return self.open(Kind::Call(name)),
-            Event::Arguments(text) => return self.grow(text).into_iter().collect(),
-            Event::CallEnd => {
+            ParseEvent::Reasoning(text) => (BlockKind::Reasoning, text),
+            ParseEvent::Content(text) => (BlockKind::Text, text),
+            ParseEvent::Call(name) => return self.open(BlockKind::Call(name)),
+            ParseEvent::Arguments(text) => return self.grow(text).into_iter().collect(),
+            ParseEvent::CallEnd => {
                 if let Some(call) = self.all.last_mut() {
                     call.complete = true;
                 }
                 return self.close().into_iter().collect();
             }
-            Event::Recovery(_) | Event::Leak => return Vec::new(),
+            ParseEvent::Recovery(_) | ParseEvent::Leak => return Vec::new(),
         };
         let goes_on = self.is_open && self.all.last().is_some_and(|last| last.kind == kind);
         let mut changes = if goes_on { Vec::new() } else { self.open(kind) };
@@ -62,20 +62,20 @@ impl Blocks {
         changes
     }
 
-    pub fn close(&mut self) -> Option<(usize, Change)> {
-        std::mem::take(&mut self.is_open).then(|| (self.all.len() - 1, Change::Closed))
+    pub fn close(&mut self) -> Option<(usize, BlockChange)> {
+        std::mem::take(&mut self.is_open).then(|| (self.all.len() - 1, BlockChange::Closed))
     }
 
-    fn open(&mut self, kind: Kind) -> Vec<(usize, Change)> {
+    fn open(&mut self, kind: BlockKind) -> Vec<(usize, BlockChange)> {
         let closed = self.close();
-        let (id, complete) = (super::respond::fresh_id(""), !matches!(kind, Kind::Call(_)));
-        self.all.push(Block { id, kind, text: String::new(), complete });
+        let (id, complete) = (super::respond::fresh_id(""), !matches!(kind, BlockKind::Call(_)));
+        self.all.push(ContentBlock { id, kind, text: String::new(), complete });
         self.is_open = true;
-        closed.into_iter().chain([(self.all.len() - 1, Change::Opened)]).collect()
+        closed.into_iter().chain([(self.all.len() - 1, BlockChange::Opened)]).collect()
     }
 
-    fn grow(&mut self, text: String) -> Option<(usize, Change)> {
+    fn grow(&mut self, text: String) -> Option<(usize, BlockChange)> {
         self.all.last_mut()?.text += &text;
-        Some((self.all.len() - 1, Change::Grew(text)))
+        Some((self.all.len() - 1, BlockChange::Grew(text)))
     }
 }

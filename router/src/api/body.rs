@@ -16,7 +16,7 @@ use super::RequestId;
 use crate::{
     Router,
     error::{ApiError, clipped},
-    reply::{Affinity, Place},
+    reply::{AdmissionPermit, Affinity},
 };
 
 /// A million tokens of text take about 5 MB, and six times that if JSON escapes every character.
@@ -33,7 +33,7 @@ const LONGEST_SALT_BYTES: usize = 1024;
 pub struct Admitted {
     pub router: Arc<Router>,
     pub id: String,
-    pub place: Place,
+    pub permit: AdmissionPermit,
     /// It is whole once the body has been prepared.
     pub affinity: Affinity,
     body: Body,
@@ -52,13 +52,13 @@ impl FromRequest<Arc<Router>> for Admitted {
     async fn from_request(request: Request, router: &Arc<Router>) -> Result<Self, ApiError> {
         let id = request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
         let session = request.headers().get("x-session-affinity").map(|name| hash(name.as_bytes()));
-        let (place, affinity) = (router.take_place(), Affinity { session, ..Affinity::default() });
+        let (permit, affinity) = (router.admit(), Affinity { session, ..Affinity::default() });
         // A refused body is read too, or a client that is still sending would see only a reset.
-        let reading = read(request, router, place.is_ok());
+        let reading = read(request, router, permit.is_ok());
         let body = tokio::time::timeout(Duration::from_secs(BODY_SECONDS), reading).await;
-        let place = place?;
+        let permit = permit?;
         let body = body.or(Err(ApiError::BodyTooSlow(BODY_SECONDS)))??;
-        Ok(Self { router: router.clone(), id, place, affinity, body })
+        Ok(Self { router: router.clone(), id, permit, affinity, body })
     }
 }
 

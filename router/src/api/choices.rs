@@ -8,20 +8,20 @@ use serde_json::{Value, json};
 
 use super::{
     body::Admitted,
-    envelope::{Choice, Envelope, Said},
+    envelope::{Choice, ChoiceBody, Envelope},
     error_body,
-    respond::{Heading, Speaker, fresh_id},
+    respond::{ReplyEncoder, ReplyMetadata, fresh_id},
 };
 use crate::{
     Router,
     error::ApiError,
-    parse,
-    reply::{Delta, Ending, Job},
+    parse::ParseEvent,
+    reply::{Delta, FinishReason, ValidRequest},
 };
 
 /// How the client wants its reply.
 #[derive(Clone, Copy)]
-pub struct Wishes {
+pub struct OutputOptions {
     pub stream: bool,
     pub streamed_usage: bool,
     pub token_ids: bool,
@@ -30,21 +30,21 @@ pub struct Wishes {
 
 /// A stretch of one choice: all of it, or one event's worth.
 #[derive(Default)]
-pub struct Passage {
+pub struct ChoiceOutput {
     choice: usize,
     pub reasoning: String,
     pub text: String,
-    pub calls: Vec<CallPart>,
+    pub calls: Vec<ToolCallDelta>,
     pub tokens: Vec<GenerateReply>,
-    ending: Option<Ending>,
+    finish_reason: Option<FinishReason>,
     /// Whether nothing of the choice has been sent before.
-    pub opens: bool,
+    pub is_first: bool,
     /// The characters in the names of the choice's earlier tokens.
     pub offset: usize,
     calls_begun: usize,
 }
 
-pub struct CallPart {
+pub struct ToolCallDelta {
     pub index: usize,
     /// Its id and its tool's name, if it begins in this passage.
     pub opening: Option<(String, String)>,
@@ -56,99 +56,107 @@ pub struct Dialect {
     pub id_prefix: &'static str,
     pub whole_object: &'static str,
     pub event_object: &'static str,
-    pub said: for<'a> fn(&Writer, &'a Passage) -> Said<'a>,
-    pub logprobs: fn(&Writer, &Passage) -> Value,
+    pub body: for<'a> fn(&ChoicesEncoder, &'a ChoiceOutput) -> ChoiceBody<'a>,
+    pub logprobs: fn(&ChoicesEncoder, &ChoiceOutput) -> Value,
     /// Whether the prompt's ids go beside the choices, or else in each.
     pub shares_prompt: bool,
 }
 
-pub struct Writer {
+pub struct ChoicesEncoder {
     router: Arc<Router>,
     dialect: &'static Dialect,
-    pub job: Arc<Job>,
-    pub wishes: Wishes,
+    pub valid: Arc<ValidRequest>,
+    pub options: OutputOptions,
     id: String,
-    heading: Heading,
-    passages: Vec<Passage>,
+    metadata: ReplyMetadata,
+    outputs: Vec<ChoiceOutput>,
 }
 
 pub async fn respond(
     request: Admitted,
-    (job, wishes): (Job, Wishes),
+    (valid, options): (ValidRequest, OutputOptions),
     dialect: &'static Dialect,
 ) -> Result<Response, ApiError> {
-    let (heading, job) = (Heading::new(&request, &job), Arc::new(job));
-    let passages =
-        (0..job.choices()).map(|choice| Passage { choice, opens: true, ..Passage::default() });
-    let (router, passages) = (request.router.clone(), passages.collect());
-    let id = format!("{}-{}", dialect.id_prefix, heading.id);
-    let writer = Writer { router, dialect, job: job.clone(), wishes, id, heading, passages };
-    super::respond::respond(request, &job, wishes.stream, writer).await
+    let (metadata, valid) = (ReplyMetadata::new(&request, &valid), Arc::new(valid));
+    let outputs = (0..valid.choices()).map(|choice| ChoiceOutput {
+        choice,
+        is_first: true,
+        ..ChoiceOutput::default()
+    });
+    let (router, outputs) = (request.router.clone(), outputs.collect());
+    let id = format!("{}-{}", dialect.id_prefix, metadata.id);
+    let encoder =
+        ChoicesEncoder { router, dialect, valid: valid.clone(), options, id, metadata, outputs };
+    super::respond::respond(request, &valid, options.stream, encoder).await
 }
 
-impl Passage {
-    fn add(&mut self, event: parse::Event) {
+impl ChoiceOutput {
+    fn add(&mut self, event: ParseEvent) {
         match event {
-            parse::Event::Reasoning(text) => self.reasoning += &text,
-            parse::Event::Content(text) => self.text += &text,
-            parse::Event::Call(name) => {
+            ParseEvent::Reasoning(text) => self.reasoning += &text,
+            ParseEvent::Content(text) => self.text += &text,
+            ParseEvent::Call(name) => {
                 let (index, opening) = (self.calls_begun, Some((fresh_id("call"), name)));
-                self.calls.push(CallPart { index, opening, arguments: String::new() });
+                self.calls.push(ToolCallDelta { index, opening, arguments: String::new() });
                 self.calls_begun += 1;
             }
-            parse::Event::Arguments(arguments) => match self.calls.last_mut() {
+            ParseEvent::Arguments(arguments) => match self.calls.last_mut() {
                 Some(call) => call.arguments += &arguments,
                 None => {
                     let index = self.calls_begun.saturating_sub(1);
-                    self.calls.push(CallPart { index, opening: None, arguments });
+                    self.calls.push(ToolCallDelta { index, opening: None, arguments });
                 }
             },
-            parse::Event::CallEnd | parse::Event::Recovery(_) | parse::Event::Leak => {}
+            ParseEvent::CallEnd | ParseEvent::Recovery(_) | ParseEvent::Leak => {}
         }
     }
 
-    fn has_news(&self) -> bool {
+    fn has_anything_to_send(&self) -> bool {
         let is_empty = self.text.is_empty() && self.reasoning.is_empty() && self.calls.is_empty();
-        !is_empty || self.opens || self.ending.is_some()
+        !is_empty || self.is_first || self.finish_reason.is_some()
     }
 }
 
-impl Speaker for Writer {
-    fn open(&mut self) -> Vec<Event> {
+impl ReplyEncoder for ChoicesEncoder {
+    fn start(&mut self) -> Vec<Event> {
         Vec::new()
     }
 
-    fn hear(&mut self, delta: Delta) -> Vec<Event> {
-        self.heading.count(&delta);
-        let name = self.job.sampling.logprobs.map(|_| self.token_name(delta.token.token));
+    fn push(&mut self, delta: Delta) -> Vec<Event> {
+        self.metadata.count(&delta);
+        let name = self.valid.sampling.logprobs.map(|_| self.token_name(delta.token.token));
         let name_length = name.map_or(0, |name| name.chars().count());
-        let passage = &mut self.passages[delta.choice];
-        delta.events.into_iter().for_each(|event| passage.add(event));
-        passage.tokens.push(delta.token);
-        passage.ending = delta.ending;
+        let output = &mut self.outputs[delta.choice];
+        delta.events.into_iter().for_each(|event| output.add(event));
+        output.tokens.push(delta.token);
+        output.finish_reason = delta.finish_reason;
 
-        let wants_tokens = self.wishes.token_ids || self.job.sampling.logprobs.is_some();
-        if !self.wishes.stream || !(wants_tokens || passage.has_news()) {
+        let wants_tokens = self.options.token_ids || self.valid.sampling.logprobs.is_some();
+        if !self.options.stream || !(wants_tokens || output.has_anything_to_send()) {
             return Vec::new();
         }
-        let Passage { choice, offset, calls_begun, .. } = *passage;
-        let rest =
-            Passage { choice, offset: offset + name_length, calls_begun, ..Passage::default() };
-        let passage = std::mem::replace(passage, rest);
-        let data = serde_json::to_string(&self.envelope(&[passage]));
+        let ChoiceOutput { choice, offset, calls_begun, .. } = *output;
+        let rest = ChoiceOutput {
+            choice,
+            offset: offset + name_length,
+            calls_begun,
+            ..ChoiceOutput::default()
+        };
+        let output = std::mem::replace(output, rest);
+        let data = serde_json::to_string(&self.envelope(&[output]));
         vec![Event::default().data(data.unwrap_or_default())]
     }
 
-    fn close(&mut self) -> Vec<Event> {
-        last_events(self.wishes.streamed_usage.then(|| self.with_usage(&[])))
+    fn finish(&mut self) -> Vec<Event> {
+        last_events(self.options.streamed_usage.then(|| self.with_usage(&[])))
     }
 
     fn fail(&mut self, error: &ApiError) -> Vec<Event> {
         last_events(Some(error_body(error)))
     }
 
-    fn whole(&self) -> Value {
-        self.with_usage(&self.passages)
+    fn to_json(&self) -> Value {
+        self.with_usage(&self.outputs)
     }
 }
 
@@ -157,10 +165,10 @@ fn last_events(data: Option<Value>) -> Vec<Event> {
     all.map(|data| Event::default().data(data)).collect()
 }
 
-impl Writer {
+impl ChoicesEncoder {
     /// A token's name in logprobs.
     pub fn token_name(&self, id: u32) -> String {
-        match self.wishes.tokens_as_ids {
+        match self.options.tokens_as_ids {
             true => format!("token_id:{id}"),
             false => String::from_utf8_lossy(self.token_bytes(id)).into(),
         }
@@ -170,42 +178,43 @@ impl Writer {
         self.router.model.vocabulary.bytes(id)
     }
 
-    fn envelope<'a>(&'a self, passages: &'a [Passage]) -> Envelope<'a> {
+    fn envelope<'a>(&'a self, outputs: &'a [ChoiceOutput]) -> Envelope<'a> {
         let Dialect { whole_object, event_object, shares_prompt, .. } = *self.dialect;
-        let tells_prompt =
-            shares_prompt && self.wishes.token_ids && passages.iter().any(|p| p.opens);
+        let shows_prompt =
+            shares_prompt && self.options.token_ids && outputs.iter().any(|p| p.is_first);
         Envelope {
             id: &self.id,
-            object: if self.wishes.stream { event_object } else { whole_object },
-            created: self.heading.created,
-            model: &self.heading.model,
-            choices: passages.iter().map(|passage| self.choice(passage)).collect(),
-            prompt_token_ids: self.job.prompts.first().filter(|_| tells_prompt),
+            object: if self.options.stream { event_object } else { whole_object },
+            created: self.metadata.created,
+            model: &self.metadata.model,
+            choices: outputs.iter().map(|output| self.choice(output)).collect(),
+            prompt_token_ids: self.valid.prompts.first().filter(|_| shows_prompt),
         }
     }
 
-    fn choice<'a>(&'a self, passage: &'a Passage) -> Choice<'a> {
-        let (ids, job) = (self.wishes.token_ids, &self.job);
-        let tells_prompt = ids && passage.opens && !self.dialect.shares_prompt;
+    fn choice<'a>(&'a self, output: &'a ChoiceOutput) -> Choice<'a> {
+        let (ids, valid) = (self.options.token_ids, &self.valid);
+        let shows_prompt = ids && output.is_first && !self.dialect.shares_prompt;
         Choice {
-            said: (self.dialect.said)(self, passage),
-            logprobs: job.sampling.logprobs.map(|_| (self.dialect.logprobs)(self, passage)),
-            index: passage.choice,
-            finish_reason: passage.ending.as_ref().map(|ending| match ending {
-                Ending::Stop | Ending::StopString(_) => "stop",
-                Ending::Length => "length",
-                Ending::Calls => "tool_calls",
+            body: (self.dialect.body)(self, output),
+            logprobs: valid.sampling.logprobs.map(|_| (self.dialect.logprobs)(self, output)),
+            index: output.choice,
+            finish_reason: output.finish_reason.as_ref().map(|finish_reason| match finish_reason {
+                FinishReason::Stop | FinishReason::StopString(_) => "stop",
+                FinishReason::Length => "length",
+                FinishReason::Calls => "tool_calls",
             }),
-            token_ids: ids.then(|| passage.tokens.iter().map(|token| token.token).collect()),
-            prompt_token_ids: tells_prompt
-                .then(|| &job.prompts[passage.choice / job.choices_per_prompt]),
+            token_ids: ids.then(|| output.tokens.iter().map(|token| token.token).collect()),
+            prompt_token_ids: shows_prompt
+                .then(|| &valid.prompts[output.choice / valid.choices_per_prompt]),
         }
     }
 
-    fn with_usage(&self, passages: &[Passage]) -> Value {
-        let Heading { prompt_tokens, completion_tokens, reasoning_tokens, cached_tokens, .. } =
-            self.heading;
-        let mut envelope = json!(self.envelope(passages));
+    fn with_usage(&self, outputs: &[ChoiceOutput]) -> Value {
+        let ReplyMetadata {
+            prompt_tokens, completion_tokens, reasoning_tokens, cached_tokens, ..
+        } = self.metadata;
+        let mut envelope = json!(self.envelope(outputs));
         envelope["usage"] = json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use super::{
     body::{Admitted, fields},
-    choices::{Dialect, Passage, Wishes, Writer, respond},
-    envelope::Said,
-    options::{Asked, MOST_CHOICES, MOST_LOGPROBS, Options, at_most, token_ids, within},
+    choices::{ChoiceOutput, ChoicesEncoder, Dialect, OutputOptions, respond},
+    envelope::ChoiceBody,
+    options::{ApiInputs, MOST_CHOICES, MOST_LOGPROBS, RequestOptions, at_most, token_ids, within},
 };
 use crate::{
-    Router, chat::AnswerFormat, cluster::Limits, error::ApiError, parse::Expectations, reply::Job,
+    Router, chat::AnswerFormat, cluster::Limits, error::ApiError, parse::ParserConfig,
+    reply::ValidRequest,
 };
 
 /// OpenAI's default for this route.
@@ -22,7 +23,7 @@ const DIALECT: Dialect = Dialect {
     id_prefix: "cmpl",
     whole_object: "text_completion",
     event_object: "text_completion",
-    said: |_, passage| Said::Text(&passage.text),
+    body: |_, output| ChoiceBody::Text(&output.text),
     logprobs,
     shares_prompt: false,
 };
@@ -40,8 +41,8 @@ pub async fn complete(mut request: Admitted) -> Result<Response, ApiError> {
     respond(request, prepared, &DIALECT).await
 }
 
-fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
-    let options = Options::read_openai(body)?;
+fn prepare(router: &Router, body: &Value) -> Result<(ValidRequest, OutputOptions), ApiError> {
+    let options = RequestOptions::read_openai(body)?;
     let limits = router.cluster.limits()?;
     let Request { logprobs, add_special_tokens, best_of, n } = fields(body)?;
     if best_of.is_some_and(|best_of| best_of > n.unwrap_or(1)) {
@@ -60,9 +61,9 @@ fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
     if let Some((_, field)) = grammar {
         router.model.require_tokenizer(field)?;
     }
-    let asked = Asked {
+    let inputs = ApiInputs {
         grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after: None }, field)),
-        expected: Expectations::default(),
+        parser: ParserConfig::default(),
         most_calls: 0,
         prompts: prompts.iter().map(encode).collect::<Result<_, _>>()?,
         prompt_field: "prompt",
@@ -70,7 +71,7 @@ fn prepare(router: &Router, body: &Value) -> Result<(Job, Wishes), ApiError> {
         logprobs: logprobs.map(|count| count as u32),
         starts_text: false,
     };
-    Ok((options.job(router, limits, asked)?, options.wishes()))
+    Ok((options.validate(router, limits, inputs)?, options.output_options()))
 }
 
 fn encode(
@@ -88,8 +89,8 @@ fn encode(
     token_ids("prompt", &ids, limits.vocabulary)
 }
 
-fn logprobs(writer: &Writer, Passage { tokens, offset, .. }: &Passage) -> Value {
-    let names: Vec<_> = tokens.iter().map(|token| writer.token_name(token.token)).collect();
+fn logprobs(encoder: &ChoicesEncoder, ChoiceOutput { tokens, offset, .. }: &ChoiceOutput) -> Value {
+    let names: Vec<_> = tokens.iter().map(|token| encoder.token_name(token.token)).collect();
     let offsets = names
         .iter()
         .scan(*offset, |next, name| Some(std::mem::replace(next, *next + name.chars().count())));
@@ -98,7 +99,7 @@ fn logprobs(writer: &Writer, Passage { tokens, offset, .. }: &Passage) -> Value 
         let mut named = serde_json::Map::new();
         // Tokens that are not whole characters can share a name; the likeliest keeps it.
         for (id, logprob) in top.chain([(token.token, token.logprob())]) {
-            named.entry(writer.token_name(id)).or_insert(logprob.into());
+            named.entry(encoder.token_name(id)).or_insert(logprob.into());
         }
         Value::Object(named)
     });

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::{body::fields, options::at_most};
 use crate::{
-    chat::{AnswerFormat, Call, Message, PromptEnding, Tool, ToolChoice},
+    chat::{AnswerFormat, Message, PromptEnding, Tool, ToolCall, ToolChoice},
     error::ApiError,
     parse::is_tool_name,
 };
@@ -73,7 +73,7 @@ pub fn text_of_part<'a>(part: &'a Value, field: &str) -> Result<&'a str, ApiErro
 
 /// A call from an earlier turn. Arguments that are not a JSON object become one parameter, as
 /// DeepSeek's encoder has it.
-pub fn call(id: Option<&str>, name: String, arguments: Value) -> Call {
+pub fn call(id: Option<&str>, name: String, arguments: Value) -> ToolCall {
     let arguments = match arguments {
         Value::Object(arguments) => arguments,
         Value::Null => Map::new(),
@@ -83,7 +83,7 @@ pub fn call(id: Option<&str>, name: String, arguments: Value) -> Call {
             parsed.unwrap_or_else(|| Map::from_iter([("arguments".into(), other)]))
         }
     };
-    Call { id: id.unwrap_or_default().into(), name, arguments }
+    ToolCall { id: id.unwrap_or_default().into(), name, arguments }
 }
 
 /// `function` is the object that the model is shown, with `name` and `parameters`.

@@ -17,7 +17,7 @@ pub struct Envelope<'a> {
 #[derive(Serialize)]
 pub struct Choice<'a> {
     #[serde(flatten)]
-    pub said: Said<'a>,
+    pub body: ChoiceBody<'a>,
     pub logprobs: Option<Value>,
     pub index: usize,
     pub finish_reason: Option<&'a str>,
@@ -29,7 +29,7 @@ pub struct Choice<'a> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Said<'a> {
+pub enum ChoiceBody<'a> {
     Text(&'a str),
     Message(Message<'a>),
     Delta(Message<'a>),

@@ -8,11 +8,11 @@ use serde_json::Value;
 
 use super::{
     body::{fields, first_given},
-    choices::Wishes,
+    choices::OutputOptions,
 };
 use crate::{
-    Router, cluster::Limits, error::ApiError, parse::Expectations, reading::Rules, reply::Job,
-    text::Stops,
+    Router, cluster::Limits, error::ApiError, output::OutputRules, parse::ParserConfig,
+    reply::ValidRequest, text::Stops,
 };
 
 pub const MOST_CHOICES: usize = 128;
@@ -39,7 +39,7 @@ const UNSUPPORTED: [&str; 14] = [
     "use_beam_search",
 ];
 
-pub struct Options {
+pub struct RequestOptions {
     max_tokens: Option<usize>,
     stop_strings: Vec<String>,
     common: CommonFields,
@@ -81,18 +81,18 @@ struct StreamOptions {
 }
 
 /// What an API has made of its own fields.
-pub struct Asked {
+pub struct ApiInputs {
     pub prompts: Vec<Vec<u32>>,
     pub prompt_field: &'static str,
     pub default_max_tokens: usize,
     pub logprobs: Option<u32>,
     pub starts_text: bool,
     pub grammar: Option<(Grammar, &'static str)>,
-    pub expected: Expectations,
+    pub parser: ParserConfig,
     pub most_calls: usize,
 }
 
-impl Options {
+impl RequestOptions {
     /// The options of chat completions and plain completions.
     pub fn read_openai(body: &Value) -> Result<Self, ApiError> {
         if let Some(field) = UNSUPPORTED.into_iter().find(|field| is_set(&body[field])) {
@@ -117,9 +117,9 @@ impl Options {
         })
     }
 
-    pub fn wishes(&self) -> Wishes {
+    pub fn output_options(&self) -> OutputOptions {
         let usage = self.openai.stream_options.as_ref().and_then(|options| options.include_usage);
-        Wishes {
+        OutputOptions {
             stream: self.common.stream == Some(true),
             streamed_usage: usage == Some(true),
             token_ids: self.openai.return_token_ids == Some(true),
@@ -127,10 +127,21 @@ impl Options {
         }
     }
 
-    pub fn job(&self, router: &Router, limits: Limits, asked: Asked) -> Result<Job, ApiError> {
-        let Asked {
-            prompts, prompt_field, default_max_tokens, logprobs, starts_text, grammar, ..
-        } = asked;
+    pub fn validate(
+        &self,
+        router: &Router,
+        limits: Limits,
+        inputs: ApiInputs,
+    ) -> Result<ValidRequest, ApiError> {
+        let ApiInputs {
+            prompts,
+            prompt_field,
+            default_max_tokens,
+            logprobs,
+            starts_text,
+            grammar,
+            ..
+        } = inputs;
         prompts.iter().try_for_each(|prompt| limits.check_prompt(prompt_field, prompt.len()))?;
         let most_choices = (MOST_CHOICES / prompts.len().max(1)) as i64;
         let listed = self.openai.stop_token_ids.as_deref().unwrap_or_default();
@@ -144,7 +155,7 @@ impl Options {
             self.stop_strings.clone(),
             self.openai.include_stop_str_in_output == Some(true),
         );
-        Ok(Job {
+        Ok(ValidRequest {
             prompts,
             choices_per_prompt: within("n", self.openai.n.unwrap_or(1), 1..=most_choices)? as usize,
             max_tokens: self.max_tokens.unwrap_or(default_max_tokens),
@@ -152,7 +163,7 @@ impl Options {
             sampling: Sampling { logprobs, ..self.sampling(router, limits)? },
             stop_tokens,
             grammar,
-            rules: Rules { expected: asked.expected, stops, most_calls: asked.most_calls },
+            rules: OutputRules { parser: inputs.parser, stops, most_calls: inputs.most_calls },
             skips_special_tokens: self.openai.skip_special_tokens != Some(false),
             starts_text,
         })

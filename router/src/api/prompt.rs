@@ -2,22 +2,22 @@
 
 use baton_proto::Grammar;
 
-use super::options::{Asked, Options};
+use super::options::{ApiInputs, RequestOptions};
 use crate::{
     Router,
     chat::{Conversation, ToolChoice},
     error::ApiError,
-    parse::{Expectations, THINK_CLOSE, THINK_OPEN},
-    reply::Job,
+    parse::{ParserConfig, THINK_CLOSE, THINK_OPEN},
+    reply::ValidRequest,
 };
 
-pub fn job(
+pub fn validate(
     router: &Router,
     chat: Conversation,
-    options: &Options,
+    options: &RequestOptions,
     cache_salt: &str,
     logprobs: Option<u32>,
-) -> Result<Job, ApiError> {
+) -> Result<ValidRequest, ApiError> {
     let limits = router.cluster.limits()?;
     let format = &router.model.format;
     let vocabulary = &router.model.vocabulary;
@@ -28,7 +28,7 @@ pub fn job(
     let starts_in_reasoning = text.trim_end().ends_with(THINK_OPEN);
     let starts_after = starts_in_reasoning.then(|| THINK_CLOSE.into());
     let grammar = chat.grammar(format.syntax())?;
-    let asked = Asked {
+    let inputs = ApiInputs {
         prompts: vec![prompt],
         prompt_field: chat.messages_field,
         grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after }, field)),
@@ -37,7 +37,7 @@ pub fn job(
             _ if chat.one_call => 1,
             _ => usize::MAX,
         },
-        expected: Expectations {
+        parser: ParserConfig {
             syntax: format.syntax(),
             tools: chat.tools.into(),
             thinks: format.thinks(),
@@ -47,5 +47,5 @@ pub fn job(
         logprobs,
         starts_text: true,
     };
-    options.job(router, limits, asked)
+    options.validate(router, limits, inputs)
 }

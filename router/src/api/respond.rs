@@ -18,7 +18,7 @@ use serde_json::Value;
 use super::{body::Admitted, set_header};
 use crate::{
     error::ApiError,
-    reply::{Delta, Job, Reply},
+    reply::{Delta, Reply, ValidRequest},
 };
 
 /// A stream's headers wait this long for its first token, so that an early failure has a status.
@@ -26,18 +26,18 @@ const FIRST_TOKEN_PATIENCE: Duration = Duration::from_secs(2);
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 /// Writes one reply in one API. Its methods give the events that a stream would carry.
-pub trait Speaker: Send + 'static {
-    fn open(&mut self) -> Vec<Event>;
-    fn hear(&mut self, delta: Delta) -> Vec<Event>;
-    fn close(&mut self) -> Vec<Event>;
+pub trait ReplyEncoder: Send + 'static {
+    fn start(&mut self) -> Vec<Event>;
+    fn push(&mut self, delta: Delta) -> Vec<Event>;
+    fn finish(&mut self) -> Vec<Event>;
     fn fail(&mut self, error: &ApiError) -> Vec<Event>;
     /// The reply as one object, once it has been closed.
-    fn whole(&self) -> Value;
+    fn to_json(&self) -> Value;
 }
 
 /// What every API says of a reply besides its choices.
 #[derive(Clone)]
-pub struct Heading {
+pub struct ReplyMetadata {
     pub id: String,
     pub model: String,
     pub created: i64,
@@ -47,13 +47,13 @@ pub struct Heading {
     pub cached_tokens: usize,
 }
 
-impl Heading {
-    pub fn new(request: &Admitted, job: &Job) -> Self {
+impl ReplyMetadata {
+    pub fn new(request: &Admitted, valid: &ValidRequest) -> Self {
         Self {
             id: request.id.clone(),
             model: request.router.model.name.clone(),
             created: jiff::Timestamp::now().as_second(),
-            prompt_tokens: job.prompts.iter().map(Vec::len).sum(),
+            prompt_tokens: valid.prompts.iter().map(Vec::len).sum(),
             completion_tokens: 0,
             reasoning_tokens: 0,
             cached_tokens: 0,
@@ -68,27 +68,27 @@ impl Heading {
 }
 
 pub async fn respond(
-    Admitted { router, id, affinity, place, .. }: Admitted,
-    job: &Job,
+    Admitted { router, id, affinity, permit, .. }: Admitted,
+    valid: &ValidRequest,
     streams: bool,
-    mut speaker: impl Speaker,
+    mut encoder: impl ReplyEncoder,
 ) -> Result<Response, ApiError> {
-    let Reply { mut worker, mut deltas } = job.start(&router, &id, affinity, place).await?;
+    let Reply { mut worker, mut deltas } = valid.start(&router, &id, affinity, permit).await?;
     let mut response = if streams {
         let first = tokio::time::timeout(FIRST_TOKEN_PATIENCE, deltas.next()).await;
         let first = first.ok().flatten().transpose()?;
         worker = first.as_ref().map(|delta| delta.worker.clone()).or(worker);
-        let events = events(speaker, stream::iter(first.map(Ok)).chain(deltas).boxed());
+        let events = events(encoder, stream::iter(first.map(Ok)).chain(deltas).boxed());
         let events = Sse::new(events.map(Ok::<_, Infallible>));
         ([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
             .into_response()
     } else {
         while let Some(delta) = deltas.next().await.transpose()? {
             worker = Some(delta.worker.clone());
-            speaker.hear(delta);
+            encoder.push(delta);
         }
-        speaker.close();
-        Json(speaker.whole()).into_response()
+        encoder.finish();
+        Json(encoder.to_json()).into_response()
     };
     if let Some(worker) = worker {
         set_header(&mut response, "x-baton-decode", &worker.id);
@@ -98,21 +98,21 @@ pub async fn respond(
 
 type Deltas = BoxStream<'static, Result<Delta, ApiError>>;
 
-fn events<S: Speaker>(mut speaker: S, deltas: Deltas) -> impl Stream<Item = Event> {
-    let opening = speaker.open();
+fn events<S: ReplyEncoder>(mut encoder: S, deltas: Deltas) -> impl Stream<Item = Event> {
+    let opening = encoder.start();
     let step = |state: Option<(S, Deltas)>| async move {
-        let (mut speaker, mut deltas) = state?;
+        let (mut encoder, mut deltas) = state?;
         Some(match deltas.next().await {
-            Some(Ok(delta)) => (speaker.hear(delta), Some((speaker, deltas))),
+            Some(Ok(delta)) => (encoder.push(delta), Some((encoder, deltas))),
             Some(Err(error)) => {
                 metrics::counter!("baton_stream_errors_total").increment(1);
-                (speaker.fail(&error), None)
+                (encoder.fail(&error), None)
             }
-            None => (speaker.close(), None),
+            None => (encoder.finish(), None),
         })
     };
     stream::iter(opening)
-        .chain(stream::unfold(Some((speaker, deltas)), step).flat_map(stream::iter))
+        .chain(stream::unfold(Some((encoder, deltas)), step).flat_map(stream::iter))
 }
 
 /// An event that is named after the `type` in its data.

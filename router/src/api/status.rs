@@ -11,7 +11,7 @@ use baton_service::METRICS;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::{Router, cluster::Member, error::ApiError, latency::Latency};
+use crate::{Router, cluster::RemoteWorker, error::ApiError, latency::Latency};
 
 pub type Shared = State<Arc<Router>>;
 
@@ -45,20 +45,20 @@ fn model_card(router: &Router) -> Value {
 }
 
 pub async fn workers(State(router): Shared) -> Json<Value> {
-    let members = router.cluster.members();
-    join_all(members.iter().map(|member| member.refresh())).await;
-    Json(json!({"workers": members.iter().map(|member| worker(member)).collect::<Value>()}))
+    let workers = router.cluster.workers();
+    join_all(workers.iter().map(|worker| worker.refresh())).await;
+    Json(json!({"workers": workers.iter().map(|worker| worker_json(worker)).collect::<Value>()}))
 }
 
 /// A worker that is down is shown as it last was.
-pub fn worker(member: &Member) -> Value {
-    let health = member.health();
+pub fn worker_json(worker: &RemoteWorker) -> Value {
+    let health = worker.health();
     let status = health.status.as_deref();
     let pages = status.and_then(|status| status.pages).unwrap_or_default();
     json!({
-        "id": member.id(),
-        "role": member.role.name(),
-        "address": member.address,
+        "id": worker.id(),
+        "role": worker.role.name(),
+        "address": worker.address,
         "pid": status.map(|status| status.pid),
         "incarnation": status.map(|status| format!("{:016x}", status.incarnation)),
         "state": health.state.name(),
@@ -78,30 +78,30 @@ pub fn worker(member: &Member) -> Value {
 }
 
 pub async fn metrics(State(router): Shared) -> impl IntoResponse {
-    let members = router.cluster.members();
-    let mut texts = join_all(members.iter().map(|member| member.metrics())).await;
+    let workers = router.cluster.workers();
+    let mut texts = join_all(workers.iter().map(|worker| worker.metrics())).await;
     texts.push(Some(router.metrics.render()));
     // Written afresh each time, so that a worker that has been removed leaves no series behind.
-    let up = |member: &Arc<Member>| {
-        let (role, up) = (member.role.name(), u8::from(member.health().state.answers()));
+    let up = |worker: &Arc<RemoteWorker>| {
+        let (role, up) = (worker.role.name(), u8::from(worker.health().state.answers()));
         format!(
             "baton_worker_up{{role=\"router\",address={:?},worker_role=\"{role}\"}} {up}\n",
-            member.address
+            worker.address
         )
     };
     let help = METRICS.iter().find(|(name, _)| *name == "worker_up").map_or("", |(_, help)| help);
     let heading = format!("# HELP baton_worker_up {help}\n# TYPE baton_worker_up gauge\n");
-    texts.push(Some(heading + &String::from_iter(members.iter().map(up))));
+    texts.push(Some(heading + &String::from_iter(workers.iter().map(up))));
     let merged = super::exposition::merge(texts.iter().flatten().map(String::as_str));
     ([("content-type", "text/plain; version=0.0.4; charset=utf-8")], merged)
 }
 
 /// What the status page and `baton status` show.
 pub async fn overview(State(router): Shared) -> Json<Value> {
-    let members = router.cluster.members();
-    let describe = async |member: &Arc<Member>| {
-        let ((), text) = tokio::join!(member.refresh(), member.metrics());
-        let (mut shown, sum) = (worker(member), |name: &str, label: &str| {
+    let workers = router.cluster.workers();
+    let describe = async |worker: &Arc<RemoteWorker>| {
+        let ((), text) = tokio::join!(worker.refresh(), worker.metrics());
+        let (mut shown, sum) = (worker_json(worker), |name: &str, label: &str| {
             super::exposition::sum(text.as_deref().unwrap_or_default(), name, label)
         });
         let rooms = ["sent", "verified", "repaired", "aborted"]
@@ -111,27 +111,27 @@ pub async fn overview(State(router): Shared) -> Json<Value> {
         shown["cache_damage"] = sum("baton_cache_damage_total", "").into();
         shown
     };
-    let (workers, own) = (join_all(members.iter().map(describe)).await, router.metrics.render());
+    let (shown, own) = (join_all(workers.iter().map(describe)).await, router.metrics.render());
     let totals =
         ["prompt_tokens", "cached_prompt_tokens", "generated_tokens", "failovers", "markup_leaks"];
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "model": router.model.name,
         "trouble": router.cluster.trouble(),
-        "replies": Arc::strong_count(&router.places) - 1,
+        "replies": Arc::strong_count(&router.permits) - 1,
         "totals": Value::from_iter(totals.map(|name| (name, super::exposition::sum(&own, &format!("baton_{name}_total"), "")))),
-        "workers": workers,
+        "workers": shown,
         "first_token": router.latencies.points(Latency::FirstToken),
         "token_gap": router.latencies.points(Latency::TokenGap),
     }))
 }
 
 pub async fn server_info(State(router): Shared) -> Json<Value> {
-    let members = router.cluster.members();
-    join_all(members.iter().map(|member| member.refresh())).await;
-    let workers = members.iter().map(|member| {
-        let mut shown = worker(member);
-        if let Some(status) = member.health().status {
+    let workers = router.cluster.workers();
+    join_all(workers.iter().map(|worker| worker.refresh())).await;
+    let shown = workers.iter().map(|worker| {
+        let mut shown = worker_json(worker);
+        if let Some(status) = worker.health().status {
             let settings = status.settings.iter();
             shown["settings"] = settings.map(|s| setting(&s.name, &s.value, &s.source)).collect();
             shown["fingerprint"] = json!(status.fingerprint);
@@ -141,15 +141,15 @@ pub async fn server_info(State(router): Shared) -> Json<Value> {
     });
     let settings =
         router.settings.effective().into_iter().map(|s| setting(&s.name, &s.value, s.source));
-    let has_dummy_weights = |member: &Arc<Member>| {
-        let status = member.health().status;
+    let has_dummy_weights = |worker: &Arc<RemoteWorker>| {
+        let status = worker.health().status;
         status.is_some_and(|own| own.fingerprint.get("load-format").is_some_and(|v| v == "dummy"))
     };
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "dummy_weights": members.iter().any(has_dummy_weights),
+        "dummy_weights": workers.iter().any(has_dummy_weights),
         "router": {"pid": std::process::id(), "settings": settings.collect::<Value>()},
-        "workers": workers.collect::<Value>(),
+        "workers": shown.collect::<Value>(),
     }))
 }
 

@@ -5,7 +5,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    AnswerFormat, Conversation, Kinds, Tool, ToolChoice,
+    AnswerFormat, Conversation, JsonTypes, Tool, ToolChoice,
     schema::{check_enforceable, listed_values},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
 /// Each parameter repeats its tool's definitions, so a grammar can be far larger than its request.
 const LARGEST_GRAMMAR_BYTES: usize = 2 << 20;
 
-struct Rules<'a> {
+struct GrammarBuilder<'a> {
     syntax: &'a Syntax,
     lines: Vec<String>,
     bytes: usize,
@@ -55,32 +55,32 @@ impl Conversation {
         let unknown = || {
             ApiError::field("tools", "cannot be enforced: Baton does not know this model's calls")
         };
-        let mut rules = Rules {
+        let mut builder = GrammarBuilder {
             syntax: syntax.ok_or_else(unknown)?,
             lines: vec![r"TEXT: /(.|\n)*/".into()],
             bytes: 0,
         };
         let one = self.one_call || matches!(self.tool_choice, ToolChoice::Named(_));
-        let (opening, calls) = rules.calls(&tools, one);
-        if rules.bytes > LARGEST_GRAMMAR_BYTES {
+        let (opening, calls) = builder.calls(&tools, one);
+        if builder.bytes > LARGEST_GRAMMAR_BYTES {
             let problem =
                 format!("cannot be enforced: the grammar is over {LARGEST_GRAMMAR_BYTES} bytes");
             return Err(ApiError::field("tools", problem));
         }
-        let at_once = format!("{} {calls}", literal(&format!("{}{opening}", rules.syntax.gap)));
+        let at_once = format!("{} {calls}", literal(&format!("{}{opening}", builder.syntax.gap)));
         let start = match answer {
             _ if must_call => at_once,
-            Some(answer) => format!("{at_once} | {}", rules.add("", answer.rule()?)),
+            Some(answer) => format!("{at_once} | {}", builder.add("", answer.rule()?)),
             None => format!(
                 "TEXT | {} {calls}",
-                rules.add("[lazy]", format!("TEXT {}", literal(opening)))
+                builder.add("[lazy]", format!("TEXT {}", literal(opening)))
             ),
         };
-        Ok(Some((format!("start: {start}\n{}", rules.lines.join("\n")), "tools")))
+        Ok(Some((format!("start: {start}\n{}", builder.lines.join("\n")), "tools")))
     }
 }
 
-impl Rules<'_> {
+impl GrammarBuilder<'_> {
     /// Gives the new rule's name.
     fn add(&mut self, attributes: &str, body: String) -> String {
         let name = format!("rule{}", self.lines.len());
@@ -151,11 +151,11 @@ impl Rules<'_> {
         };
         let ([as_text, as_json], close) = (open.map(|open| literal(&open)), literal(value_close));
         let strings =
-            tool.alternatives(key).into_iter().filter(|schema| Kinds::of(schema).has_string());
+            tool.alternatives(key).into_iter().filter(|schema| JsonTypes::of(schema).has_string());
         let mut ways: Vec<_> = strings
             .map(|schema| format!("{as_text} {} {after}", self.text(schema, &close)))
             .collect();
-        if !tool.kinds(key).is_only_string() {
+        if !tool.types(key).is_only_string() {
             // A string is written raw, and its quotes would become part of it.
             let others = ["number", "boolean", "null", "array", "object"];
             let mut schema =

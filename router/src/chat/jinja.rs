@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Call, Conversation, Message, PromptEnding};
+use super::{Conversation, Message, PromptEnding, ToolCall};
 use crate::{
     error::ApiError,
     text::{Template, Vocabulary},
@@ -26,7 +26,7 @@ pub fn prompt(
         ("enable_thinking".into(), chat.effort.is_some().into()),
         ("thinking".into(), chat.effort.is_some().into()),
     ]);
-    variables.values_mut().for_each(|value| *value = vocabulary.quote_json(value.take()));
+    variables.values_mut().for_each(|value| *value = vocabulary.escape_json(value.take()));
 
     let mut text = template
         .render(&variables)
@@ -49,7 +49,7 @@ pub fn prompt(
     if let (PromptEnding::InLastMessage, Some(Message::Assistant { content, .. })) =
         (chat.ending, chat.messages.last())
     {
-        let content = vocabulary.quote(content);
+        let content = vocabulary.escape(content);
         let shown = [content.as_str(), content.trim()].into_iter();
         let end = shown.filter_map(|shown| Some(text.rfind(shown)? + shown.len())).next();
         let problem = "cannot be continued: the chat template changes the last message";
@@ -88,7 +88,7 @@ fn message(message: &Message) -> Value {
                 message["reasoning_content"] = reasoning.as_str().into();
             }
             if !calls.is_empty() {
-                let call = |Call { id, name, arguments }: &Call| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+                let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
                 message["tool_calls"] = calls.iter().map(call).collect();
             }
             message

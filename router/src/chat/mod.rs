@@ -6,7 +6,7 @@ mod schema;
 mod v4;
 
 use baton_service::{Effort, Revision};
-pub use schema::Kinds;
+pub use schema::JsonTypes;
 use serde_json::{Map, Value};
 
 use crate::{
@@ -35,11 +35,11 @@ pub struct Conversation {
 pub enum Message {
     System(String),
     User(String),
-    Assistant { reasoning: String, content: String, calls: Vec<Call> },
+    Assistant { reasoning: String, content: String, calls: Vec<ToolCall> },
     Tool { call_id: String, content: String },
 }
 
-pub struct Call {
+pub struct ToolCall {
     pub id: String,
     pub name: String,
     pub arguments: Map<String, Value>,
@@ -80,7 +80,7 @@ pub enum PromptEnding {
     InLastMessage,
 }
 
-pub enum Format {
+pub enum ChatFormat {
     V4(Revision),
     Jinja {
         template: Box<Template>,
@@ -91,7 +91,7 @@ pub enum Format {
     None,
 }
 
-impl Format {
+impl ChatFormat {
     pub fn of_template(template: Template) -> Self {
         let (syntax, thinks) =
             (template.mentions(GLM.key_open).then_some(&GLM), template.mentions("think>"));

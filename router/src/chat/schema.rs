@@ -15,7 +15,7 @@ const LONGEST_PATTERN: usize = 1000;
 
 /// The JSON types that a value may have. With none listed, it may have any.
 #[derive(Clone, Debug, Default)]
-pub struct Kinds(Vec<&'static str>);
+pub struct JsonTypes(Vec<&'static str>);
 
 impl Tool {
     pub fn parameters(&self) -> &Value {
@@ -39,14 +39,14 @@ impl Tool {
         found
     }
 
-    pub fn kinds(&self, key: &str) -> Kinds {
-        let each: Vec<_> = self.alternatives(key).into_iter().map(Kinds::of).collect();
-        let open = each.iter().any(|kinds| kinds.0.is_empty());
-        Kinds(each.into_iter().flat_map(|kinds| kinds.0).filter(|_| !open).collect())
+    pub fn types(&self, key: &str) -> JsonTypes {
+        let each: Vec<_> = self.alternatives(key).into_iter().map(JsonTypes::of).collect();
+        let open = each.iter().any(|types| types.0.is_empty());
+        JsonTypes(each.into_iter().flat_map(|types| types.0).filter(|_| !open).collect())
     }
 }
 
-impl Kinds {
+impl JsonTypes {
     pub fn of(schema: &Value) -> Self {
         const NAMES: [&str; 7] =
             ["string", "number", "integer", "boolean", "null", "array", "object"];
@@ -55,7 +55,7 @@ impl Kinds {
         let declared: Vec<_> =
             NAMES.into_iter().filter(|name| declared.iter().any(|kind| kind == name)).collect();
         Self(if declared.is_empty() {
-            listed_values(schema).map(kind_of).collect()
+            listed_values(schema).map(type_of).collect()
         } else {
             declared
         })
@@ -71,7 +71,7 @@ impl Kinds {
 
     /// Whether text that spells `value` in JSON means that value, and not the text itself.
     pub fn reads_as_json(&self, value: &Value) -> bool {
-        let is = |kind: &&str| *kind == kind_of(value) || *kind == "integer" && value.is_number();
+        let is = |kind: &&str| *kind == type_of(value) || *kind == "integer" && value.is_number();
         !self.has_string() || !value.is_string() && (self.0.is_empty() || self.0.iter().any(is))
     }
 }
@@ -105,7 +105,7 @@ pub fn listed_values(schema: &Value) -> impl Iterator<Item = &Value> {
     schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"))
 }
 
-fn kind_of(value: &Value) -> &'static str {
+fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",

@@ -6,7 +6,7 @@ use baton_service::{Effort, Revision};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{AnswerFormat, Call, Conversation, Message, PromptEnding};
+use super::{AnswerFormat, Conversation, Message, PromptEnding, ToolCall};
 use crate::text::{Style, Vocabulary};
 
 const BEGIN: &str = "<｜begin▁of▁sentence｜>";
@@ -26,7 +26,7 @@ static STRINGS: LazyLock<Strings> =
     LazyLock::new(|| serde_json::from_str(include_str!("v4.json")).unwrap_or_default());
 
 pub fn prompt(chat: &Conversation, revision: Revision, vocabulary: &Vocabulary) -> String {
-    let quote = |text: &str| vocabulary.quote(text);
+    let escape = |text: &str| vocabulary.escape(text);
     let is_assistant = |message: &Message| matches!(message, Message::Assistant { .. });
     let leading = chat.messages.iter().take_while(|message| matches!(message, Message::System(_)));
     let (system, rest) = chat.messages.split_at(leading.count());
@@ -39,14 +39,14 @@ pub fn prompt(chat: &Conversation, revision: Revision, vocabulary: &Vocabulary) 
     let mut text = format!(
         "{BEGIN}{}{}",
         effort_prefix(revision, chat.effort),
-        quote(&user_side(system, &[]))
+        escape(&user_side(system, &[]))
     );
-    text += &instructions(chat, quote);
+    text += &instructions(chat, escape);
     let mut latest_calls = &[][..];
     for (number, turn) in turns.iter().enumerate() {
         let is_last = number + 1 == turns.len();
         let [Message::Assistant { reasoning, content, calls }] = turn else {
-            text += &format!("<｜User｜>{}", quote(&user_side(turn, latest_calls)));
+            text += &format!("<｜User｜>{}", escape(&user_side(turn, latest_calls)));
             if !is_last || chat.ending == PromptEnding::NewTurn {
                 text += "<｜Assistant｜>";
                 text += if keeps_reasoning(number) { "<think>" } else { "</think>" };
@@ -54,11 +54,11 @@ pub fn prompt(chat: &Conversation, revision: Revision, vocabulary: &Vocabulary) 
             continue;
         };
         if keeps_reasoning(number) {
-            text += &format!("{}</think>", quote(reasoning));
+            text += &format!("{}</think>", escape(reasoning));
         }
-        text += &quote(content);
+        text += &escape(content);
         if !calls.is_empty() {
-            let invocations: String = calls.iter().map(|call| invocation(call, quote)).collect();
+            let invocations: String = calls.iter().map(|call| invocation(call, escape)).collect();
             text += &format!("\n\n<｜DSML｜tool_calls>\n{invocations}</｜DSML｜tool_calls>");
             latest_calls = calls;
         }
@@ -80,23 +80,25 @@ fn effort_prefix(revision: Revision, effort: Option<Effort>) -> &'static str {
 }
 
 /// What follows the system message's own text.
-fn instructions(chat: &Conversation, quote: impl Fn(&str) -> String) -> String {
+fn instructions(chat: &Conversation, escape: impl Fn(&str) -> String) -> String {
     let (Strings { before_tools, after_tools, before_schema, .. }, mut text) =
         (&*STRINGS, String::new());
     if !chat.offered_tools().is_empty() {
         let tools = chat.offered_tools().iter().map(|tool| Style::default().dumps(&tool.function));
-        text +=
-            &format!("\n\n{before_tools}{}{after_tools}", quote(&Vec::from_iter(tools).join("\n")));
+        text += &format!(
+            "\n\n{before_tools}{}{after_tools}",
+            escape(&Vec::from_iter(tools).join("\n"))
+        );
     }
     if let Some(AnswerFormat { schema: Some(schema), .. }) = &chat.answer {
-        text += &format!("\n\n{before_schema}{}", quote(&Style::default().dumps(schema)));
+        text += &format!("\n\n{before_schema}{}", escape(&Style::default().dumps(schema)));
     }
     text
 }
 
 /// The format has no system role after its start, so such a message is user-side text. Results
 /// take each other's places to be in the order of their calls.
-fn user_side(messages: &[Message], calls: &[Call]) -> String {
+fn user_side(messages: &[Message], calls: &[ToolCall]) -> String {
     let ranks: HashMap<&str, usize> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
     let mut results: Vec<_> = messages
         .iter()
@@ -115,17 +117,17 @@ fn user_side(messages: &[Message], calls: &[Call]) -> String {
     Vec::from_iter(parts).join("\n\n")
 }
 
-fn invocation(call: &Call, quote: impl Fn(&str) -> String) -> String {
+fn invocation(call: &ToolCall, escape: impl Fn(&str) -> String) -> String {
     let parameters = call.arguments.iter().map(|(key, value)| {
-        let (key, is_string) = (quote(key), value.is_string());
+        let (key, is_string) = (escape(key), value.is_string());
         let value = match value {
-            Value::String(text) => quote(text),
-            other => quote(&Style::default().dumps(other)),
+            Value::String(text) => escape(text),
+            other => escape(&Style::default().dumps(other)),
         };
         format!(
             "<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{value}</｜DSML｜parameter>"
         )
     });
-    let (name, parameters) = (quote(&call.name), Vec::from_iter(parameters).join("\n"));
+    let (name, parameters) = (escape(&call.name), Vec::from_iter(parameters).join("\n"));
     format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}\n</｜DSML｜invoke>\n")
 }

@@ -1,10 +1,10 @@
 //! The workers, their health and their load.
 
-mod generation;
-mod holdings;
-mod member;
+mod cache_index;
 mod placement;
-mod roster;
+mod token_stream;
+mod worker;
+mod worker_set;
 
 use std::{
     collections::BTreeMap,
@@ -18,14 +18,14 @@ use std::{
 use baton_prefix::Key;
 use baton_proto::{GenerateRequest, Role, WorkerStatus};
 use baton_service::Settings;
-pub use generation::Generation;
-pub use member::Member;
-use member::State;
-use member::{JOB_TOKENS, Lease};
 use parking_lot::Mutex;
-use placement::{Offer, Placer};
-use roster::Roster;
+use placement::{Candidate, Placer};
+pub use token_stream::TokenStream;
 use tokio::time::Instant;
+pub use worker::RemoteWorker;
+use worker::WorkerState;
+use worker::{Assignment, JOB_TOKENS};
+use worker_set::WorkerSet;
 
 use crate::error::{ApiError, StartError};
 
@@ -41,7 +41,7 @@ type Fingerprint = BTreeMap<String, String>;
 pub struct Cluster(Arc<Shared>);
 
 struct Shared {
-    roster: Arc<Roster>,
+    worker_set: Arc<WorkerSet>,
     /// Once it has been healthy, a worker that is still starting does not make it unhealthy.
     has_started: AtomicBool,
     /// For prefill and for decode. One is held while a worker is picked, so that a burst sees its
@@ -62,7 +62,7 @@ struct Prompt {
 
 /// A worker that has been given a request.
 struct Pick {
-    lease: Lease,
+    assignment: Assignment,
     missing_tokens: usize,
     /// Those of all that could have had it, best first.
     addresses: Vec<String>,
@@ -96,33 +96,33 @@ pub struct Limits {
 impl Cluster {
     /// Starts probing every worker that the settings name.
     pub async fn watch(settings: &Settings, model_digest: String) -> Result<Self, StartError> {
-        let roster = Roster::new(settings.security.credentials()?, model_digest);
-        let mut probed = roster.probed.subscribe();
+        let worker_set = WorkerSet::new(settings.security.credentials()?, model_digest);
+        let mut probed = worker_set.probed.subscribe();
         for (role, named) in [
             (Role::Prefill, &settings.cluster.prefill_workers),
             (Role::Decode, &settings.cluster.decode_workers),
         ] {
             for address in named {
-                roster.follow(role, address).await.map_err(StartError::Address)?;
+                worker_set.follow(role, address).await.map_err(StartError::Address)?;
             }
         }
-        let is_known = |member: &Arc<Member>| {
-            member.health().status.is_some() || member.health().problem.is_some()
+        let is_known = |worker: &Arc<RemoteWorker>| {
+            worker.health().status.is_some() || worker.health().problem.is_some()
         };
-        let all_known = probed.wait_for(|()| roster.members().iter().all(is_known));
+        let all_known = probed.wait_for(|()| worker_set.workers().iter().all(is_known));
         let _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
         let placers = [(); 2].map(|()| Mutex::new(Placer::new(settings.router.placement)));
         let (has_started, local_prefill_below) =
             (false.into(), settings.scheduler.local_prefill_below);
-        Ok(Self(Arc::new(Shared { roster, has_started, placers, local_prefill_below })))
+        Ok(Self(Arc::new(Shared { worker_set, has_started, placers, local_prefill_below })))
     }
 
-    pub fn roster(&self) -> &Roster {
-        &self.0.roster
+    pub fn worker_set(&self) -> &WorkerSet {
+        &self.0.worker_set
     }
 
-    pub fn members(&self) -> Arc<[Arc<Member>]> {
-        self.roster().members()
+    pub fn workers(&self) -> Arc<[Arc<RemoteWorker>]> {
+        self.worker_set().workers()
     }
 
     pub fn decode_workers(&self) -> usize {
@@ -131,28 +131,29 @@ impl Cluster {
 
     /// Why the cluster is not healthy, if it is not.
     pub fn trouble(&self) -> Option<String> {
-        let members = self.members();
-        let starting = members
-            .iter()
-            .find(|m| !self.0.has_started.load(Relaxed) && m.health().state == State::Starting);
-        let no_decode = || self.of(Role::Decode).all(|m| m.health().state != State::Ready);
+        let workers = self.workers();
+        let starting = workers.iter().find(|m| {
+            !self.0.has_started.load(Relaxed) && m.health().state == WorkerState::Starting
+        });
+        let no_decode = || self.of(Role::Decode).all(|m| m.health().state != WorkerState::Ready);
         let trouble =
-            starting.map(|member| member.describe()).or_else(|| no_decode().then(|| self.outage()));
+            starting.map(|worker| worker.describe()).or_else(|| no_decode().then(|| self.outage()));
         self.0.has_started.fetch_or(trouble.is_none(), Relaxed);
         trouble
     }
 
     pub async fn healthy(&self) {
-        let _ = self.roster().probed.subscribe().wait_for(|()| self.trouble().is_none()).await;
+        let _ = self.worker_set().probed.subscribe().wait_for(|()| self.trouble().is_none()).await;
     }
 
-    /// Returns once the worker of `lease` is leaving, and another could go on with its reply.
-    async fn relief(&self, lease: &Lease) {
-        let is_alike = |other: Lease| other.status.fingerprint == lease.status.fingerprint;
+    /// Returns once the worker of `assignment` is leaving, and another could go on with its reply.
+    async fn wait_for_replacement(&self, assignment: &Assignment) {
+        let is_alike =
+            |other: Assignment| other.status.fingerprint == assignment.status.fingerprint;
         loop {
-            lease.leaving().await;
-            let mut probed = self.roster().probed.subscribe();
-            if self.of(Role::Decode).filter_map(|member| member.lease()).any(is_alike) {
+            assignment.leaving().await;
+            let mut probed = self.worker_set().probed.subscribe();
+            if self.of(Role::Decode).filter_map(|worker| worker.assign()).any(is_alike) {
                 return;
             }
             let _ = probed.changed().await;
@@ -160,7 +161,7 @@ impl Cluster {
     }
 
     pub fn limits(&self) -> Result<Limits, ApiError> {
-        let known = self.of(Role::Decode).filter_map(|member| member.health().status);
+        let known = self.of(Role::Decode).filter_map(|worker| worker.health().status);
         let smallest = known.min_by_key(|status| status.max_context);
         let smallest = smallest.ok_or_else(|| ApiError::Unavailable(self.outage()))?;
         Ok(Limits { context: smallest.max_context as usize, vocabulary: smallest.vocabulary })
@@ -173,7 +174,7 @@ impl Cluster {
         fingerprint: Option<&Fingerprint>,
     ) -> Result<Pick, ApiError> {
         let (mut probed, deadline) =
-            (self.roster().probed.subscribe(), Instant::now() + OUTAGE_PATIENCE);
+            (self.worker_set().probed.subscribe(), Instant::now() + OUTAGE_PATIENCE);
         loop {
             if let Some(pick) = self.pick(Role::Decode, prompt, fingerprint) {
                 return Ok(pick);
@@ -186,15 +187,15 @@ impl Cluster {
 
     /// The best prefill worker for the request that `decode` has. One that will likely not be
     /// asked is only named.
-    fn prefill(&self, prompt: &mut Prompt, decode: &Pick) -> (Option<Lease>, Vec<String>) {
+    fn prefill(&self, prompt: &mut Prompt, decode: &Pick) -> (Option<Assignment>, Vec<String>) {
         if decode.missing_tokens < self.0.local_prefill_below {
-            let ready = self.of(Role::Prefill).filter_map(|member| member.lease());
-            return (None, ready.map(|lease| lease.member.address.clone()).collect());
+            let ready = self.of(Role::Prefill).filter_map(|worker| worker.assign());
+            return (None, ready.map(|assignment| assignment.worker.address.clone()).collect());
         }
-        let pick = self.pick(Role::Prefill, prompt, Some(&decode.lease.status.fingerprint));
+        let pick = self.pick(Role::Prefill, prompt, Some(&decode.assignment.status.fingerprint));
         // Workers that differ refuse each other and say how, which is more use than silence.
         let pick = pick.or_else(|| self.pick(Role::Prefill, prompt, None));
-        pick.map_or((None, Vec::new()), |pick| (Some(pick.lease), pick.addresses))
+        pick.map_or((None, Vec::new()), |pick| (Some(pick.assignment), pick.addresses))
     }
 
     fn pick(
@@ -203,36 +204,37 @@ impl Cluster {
         prompt: &mut Prompt,
         fingerprint: Option<&Fingerprint>,
     ) -> Option<Pick> {
-        let mut fitting: Vec<_> = self.of(role).filter_map(|member| member.lease()).collect();
-        fitting
-            .retain(|lease| fingerprint.is_none_or(|wanted| *wanted == lease.status.fingerprint));
-        let keys = Vec::from_iter(fitting.iter().map(|lease| prompt.keys(&lease.status)));
+        let mut fitting: Vec<_> = self.of(role).filter_map(|worker| worker.assign()).collect();
+        fitting.retain(|assignment| {
+            fingerprint.is_none_or(|wanted| *wanted == assignment.status.fingerprint)
+        });
+        let keys = Vec::from_iter(fitting.iter().map(|assignment| prompt.keys(&assignment.status)));
         let mut placer = self.0.placers[usize::from(role == Role::Decode)].lock();
-        let offer = |(Lease { member, status, .. }, keys): (&Lease, Arc<[Key]>)| {
-            Offer::new(status, &member.holdings.lock(), &keys, member.load())
+        let candidate = |(Assignment { worker, status, .. }, keys): (&Assignment, Arc<[Key]>)| {
+            Candidate::new(status, &worker.cache_index.lock(), &keys, worker.load())
         };
-        let (offers, tokens) =
-            (Vec::from_iter(fitting.iter().zip(keys).map(offer)), prompt.history.len());
-        let order = placer.place(&offers, tokens, prompt.session, std::time::Instant::now());
-        let addresses = order.iter().map(|&at| fitting[at].member.address.clone()).collect();
-        let (mut lease, missing_tokens) =
-            (fitting.swap_remove(*order.first()?), tokens - offers[order[0]].resumable_tokens);
-        lease.set_load(JOB_TOKENS + missing_tokens);
+        let (candidates, tokens) =
+            (Vec::from_iter(fitting.iter().zip(keys).map(candidate)), prompt.history.len());
+        let order = placer.place(&candidates, tokens, prompt.session, std::time::Instant::now());
+        let addresses = order.iter().map(|&at| fitting[at].worker.address.clone()).collect();
+        let (mut assignment, missing_tokens) =
+            (fitting.swap_remove(*order.first()?), tokens - candidates[order[0]].resumable_tokens);
+        assignment.set_load(JOB_TOKENS + missing_tokens);
         let labels =
-            [("worker_role", role.name().to_owned()), ("placed_on", lease.status.id.clone())];
+            [("worker_role", role.name().to_owned()), ("placed_on", assignment.status.id.clone())];
         metrics::counter!("baton_placements_total", &labels).increment(1);
-        Some(Pick { lease, missing_tokens, addresses })
+        Some(Pick { assignment, missing_tokens, addresses })
     }
 
-    fn of(&self, role: Role) -> impl Iterator<Item = Arc<Member>> {
-        let members = self.members();
-        (0..members.len())
-            .map(move |at| members[at].clone())
-            .filter(move |member| member.role == role)
+    fn of(&self, role: Role) -> impl Iterator<Item = Arc<RemoteWorker>> {
+        let workers = self.workers();
+        (0..workers.len())
+            .map(move |at| workers[at].clone())
+            .filter(move |worker| worker.role == role)
     }
 
     fn outage(&self) -> String {
-        let each = Vec::from_iter(self.of(Role::Decode).map(|member| member.describe()));
+        let each = Vec::from_iter(self.of(Role::Decode).map(|worker| worker.describe()));
         if each.is_empty() { "there is no decode worker".into() } else { each.join("; ") }
     }
 }

@@ -9,7 +9,7 @@ use baton_prefix::Key;
 use baton_proto::WorkerStatus;
 use baton_service::Placement;
 
-use super::holdings::Holdings;
+use super::cache_index::CacheIndex;
 
 const WASTE_FACTOR: f64 = 8.0;
 /// What a request that a worker was lately given counts as, and how fast that fades.
@@ -21,7 +21,7 @@ const MOST_REMEMBERED: usize = 1 << 15;
 
 /// One worker that could take the request.
 #[derive(Clone, Copy)]
-pub struct Offer {
+pub struct Candidate {
     /// Names the worker's incarnation.
     pub id: u64,
     /// Where it could resume, and the key of that prefix.
@@ -31,33 +31,33 @@ pub struct Offer {
     pub is_whole: bool,
     pub queued_tokens: usize,
     /// What its pool could take without preempting anything.
-    pub room_tokens: usize,
+    pub available_tokens: usize,
 }
 
 pub struct Placer {
     policy: Placement,
     picks: u64,
-    workers: Memory<Given>,
+    workers: RecentMap<RecentPicks>,
     /// How many requests have branched off at each prefix.
-    branches: Memory<u32>,
+    branches: RecentMap<u32>,
     /// The worker that each session last went to.
-    sessions: Memory<u64>,
+    sessions: RecentMap<u64>,
 }
 
 #[derive(Clone, Copy)]
-struct Given {
+struct RecentPicks {
     last_pick: u64,
     requests: f64,
     time: Instant,
 }
 
 /// A map that keeps what was lately put into it.
-struct Memory<T> {
+struct RecentMap<T> {
     new: HashMap<u64, T>,
     old: HashMap<u64, T>,
 }
 
-impl<T: Copy> Memory<T> {
+impl<T: Copy> RecentMap<T> {
     fn new() -> Self {
         Self { new: HashMap::new(), old: HashMap::new() }
     }
@@ -74,28 +74,29 @@ impl<T: Copy> Memory<T> {
     }
 }
 
-impl Offer {
+impl Candidate {
     pub fn new(
         status: &WorkerStatus,
-        holdings: &Holdings,
+        cache_index: &CacheIndex,
         keys: &[Key],
         queued_tokens: usize,
     ) -> Self {
         let (pages, page_tokens) =
-            (holdings.resumable(keys, status.needs_snapshots), status.page_tokens as usize);
-        let room = status.pages.map_or(0, |pages| pages.free.saturating_add(pages.cached)) as usize;
+            (cache_index.resumable(keys, status.needs_snapshots), status.page_tokens as usize);
+        let available_pages =
+            status.pages.map_or(0, |pages| pages.free.saturating_add(pages.cached)) as usize;
         Self {
             id: status.incarnation,
             resumable_tokens: pages * page_tokens,
             resumed: keys[..pages].last().copied(),
             is_whole: pages == keys.len(),
             queued_tokens,
-            room_tokens: room.saturating_mul(page_tokens),
+            available_tokens: available_pages.saturating_mul(page_tokens),
         }
     }
 }
 
-impl Given {
+impl RecentPicks {
     fn requests_at(self, now: Instant) -> f64 {
         self.requests
             * (-now.duration_since(self.time).as_secs_f64() / RECENT_HALF_LIFE_SECONDS).exp2()
@@ -107,55 +108,56 @@ impl Placer {
         Self {
             policy,
             picks: 0,
-            workers: Memory::new(),
-            branches: Memory::new(),
-            sessions: Memory::new(),
+            workers: RecentMap::new(),
+            branches: RecentMap::new(),
+            sessions: RecentMap::new(),
         }
     }
 
     /// Orders the offers' numbers, best first, and counts the request as given to the first.
     pub fn place(
         &mut self,
-        offers: &[Offer],
+        candidates: &[Candidate],
         tokens: usize,
         session: Option<u64>,
         now: Instant,
     ) -> Vec<usize> {
-        let Some(warmest) = offers.iter().max_by_key(|offer| offer.resumable_tokens) else {
+        let Some(warmest) = candidates.iter().max_by_key(|candidate| candidate.resumable_tokens)
+        else {
             return Vec::new();
         };
         // A prefix that many requests branch from, as a system prompt is, repays a second copy.
         let fork = warmest.resumed.filter(|_| !warmest.is_whole).map(Key::page_tag);
         let sharers = fork.and_then(|tag| self.branches.get(tag)).unwrap_or(0).saturating_add(1);
         let hinted = session.and_then(|session| self.sessions.get(session));
-        let standing = |offer: &Offer| {
-            let given = self.workers.get(offer.id);
+        let rank = |candidate: &Candidate| {
+            let given = self.workers.get(candidate.id);
             let recent = given.map_or(0.0, |given| given.requests_at(now));
             let repeated =
-                (warmest.resumable_tokens - offer.resumable_tokens) as f64 / f64::from(sharers);
+                (warmest.resumable_tokens - candidate.resumable_tokens) as f64 / f64::from(sharers);
             let evicted = tokens
-                .saturating_sub(offer.resumable_tokens)
-                .saturating_sub(offer.room_tokens) as f64;
+                .saturating_sub(candidate.resumable_tokens)
+                .saturating_sub(candidate.available_tokens) as f64;
             let cost = match self.policy {
                 Placement::RoundRobin => 0.0,
-                Placement::LeastLoaded => offer.queued_tokens as f64,
+                Placement::LeastLoaded => candidate.queued_tokens as f64,
                 Placement::CacheAware => {
-                    let hint = if hinted == Some(offer.id) { HINT_TOKENS } else { 0.0 };
+                    let hint = if hinted == Some(candidate.id) { HINT_TOKENS } else { 0.0 };
                     WASTE_FACTOR * (repeated + evicted)
-                        + offer.queued_tokens as f64
+                        + candidate.queued_tokens as f64
                         + RECENT_TOKENS * recent
                         - hint
                 }
             };
             (cost as i64, given.map_or(0, |given| given.last_pick))
         };
-        let mut order = Vec::from_iter(0..offers.len());
-        order.sort_by_cached_key(|&at| standing(&offers[at]));
+        let mut order = Vec::from_iter(0..candidates.len());
+        order.sort_by_cached_key(|&at| rank(&candidates[at]));
 
-        let chosen = offers[order[0]].id;
+        let chosen = candidates[order[0]].id;
         let requests = self.workers.get(chosen).map_or(0.0, |given| given.requests_at(now)) + 1.0;
         self.picks += 1;
-        self.workers.put(chosen, Given { last_pick: self.picks, requests, time: now });
+        self.workers.put(chosen, RecentPicks { last_pick: self.picks, requests, time: now });
         fork.into_iter().for_each(|tag| self.branches.put(tag, sharers));
         session.into_iter().for_each(|session| self.sessions.put(session, chosen));
         order
@@ -168,44 +170,46 @@ mod tests {
 
     use super::*;
 
-    fn offer(id: u64, resumable_tokens: usize, queued_tokens: usize) -> Offer {
+    fn candidate(id: u64, resumable_tokens: usize, queued_tokens: usize) -> Candidate {
         let resumed = Some(Key([1; 32]).then(&[resumable_tokens as u32]));
-        Offer {
+        Candidate {
             id,
             resumable_tokens,
             resumed,
             is_whole: false,
             queued_tokens,
-            room_tokens: 1 << 20,
+            available_tokens: 1 << 20,
         }
     }
 
-    fn first(policy: Placement, offers: [Offer; 2]) -> usize {
-        Placer::new(policy).place(&offers, 5000, None, Instant::now())[0]
+    fn first(policy: Placement, candidates: [Candidate; 2]) -> usize {
+        Placer::new(policy).place(&candidates, 5000, None, Instant::now())[0]
     }
 
     #[test]
     fn a_prefix_outweighs_a_queue_of_its_size_but_not_a_far_longer_one_or_a_full_pool() {
-        assert_eq!(first(Placement::CacheAware, [offer(0, 0, 0), offer(1, 1000, 2000)]), 1);
-        assert_eq!(first(Placement::CacheAware, [offer(0, 0, 0), offer(1, 1000, 9000)]), 0);
+        assert_eq!(first(Placement::CacheAware, [candidate(0, 0, 0), candidate(1, 1000, 2000)]), 1);
+        assert_eq!(first(Placement::CacheAware, [candidate(0, 0, 0), candidate(1, 1000, 9000)]), 0);
         assert_eq!(
             first(
                 Placement::CacheAware,
-                [Offer { room_tokens: 0, ..offer(0, 1000, 0) }, offer(1, 0, 0)]
+                [Candidate { available_tokens: 0, ..candidate(0, 1000, 0) }, candidate(1, 0, 0)]
             ),
             1
         );
-        assert_eq!(first(Placement::LeastLoaded, [offer(0, 1000, 1), offer(1, 0, 0)]), 1);
+        assert_eq!(first(Placement::LeastLoaded, [candidate(0, 1000, 1), candidate(1, 0, 0)]), 1);
     }
 
     #[test]
     fn a_conversation_stays_where_it_is_and_a_system_prompt_spreads() {
         let (mut placer, now) = (Placer::new(Placement::CacheAware), Instant::now());
-        let mut place =
-            |held| placer.place(&[offer(0, held, 0), offer(1, 0, 0)], held + 100, None, now)[0];
+        let mut place = |held| {
+            placer.place(&[candidate(0, held, 0), candidate(1, 0, 0)], held + 100, None, now)[0]
+        };
         assert!((0..200).all(|turn| place(2000 + 100 * turn) == 0));
         let mut placer = Placer::new(Placement::CacheAware);
-        let mut place = || placer.place(&[offer(0, 512, 0), offer(1, 0, 0)], 600, None, now)[0];
+        let mut place =
+            || placer.place(&[candidate(0, 512, 0), candidate(1, 0, 0)], 600, None, now)[0];
         assert!(place() == 0 && (0..15).any(|_| place() == 1));
     }
 
@@ -213,7 +217,7 @@ mod tests {
     fn a_hint_settles_a_tie_and_yields_to_a_prefix() {
         let (mut placer, now) = (Placer::new(Placement::CacheAware), Instant::now());
         let mut place = |held, session| {
-            placer.place(&[offer(0, 0, 0), offer(1, held, 0)], 900, session, now)[0]
+            placer.place(&[candidate(0, 0, 0), candidate(1, held, 0)], 900, session, now)[0]
         };
         assert_eq!(
             [place(0, Some(7)), place(0, Some(7)), place(0, None), place(800, Some(7))],
@@ -223,12 +227,12 @@ mod tests {
 
     #[test]
     fn round_robin_takes_turns_whatever_is_offered() {
-        let (mut placer, offers) = (
+        let (mut placer, candidates) = (
             Placer::new(Placement::RoundRobin),
-            [offer(0, 900, 0), offer(1, 0, 9), offer(2, 0, 0)],
+            [candidate(0, 900, 0), candidate(1, 0, 9), candidate(2, 0, 0)],
         );
         assert_eq!(
-            [(); 4].map(|()| placer.place(&offers, 900, Some(1), Instant::now())[0]),
+            [(); 4].map(|()| placer.place(&candidates, 900, Some(1), Instant::now())[0]),
             [0, 1, 2, 0]
         );
     }
@@ -240,9 +244,9 @@ mod tests {
             .iter()
             .map(|key| key.page_tag())
             .chain([2, 7].map(|at| keys[at].snapshot_tag()));
-        let mut holdings = Holdings::default();
-        holdings.apply(CacheChanges { replaces: true, added: added.collect(), removed: vec![] });
-        assert_eq!([false, true].map(|needs| holdings.resumable(&keys, needs)), [6, 3]);
+        let mut cache_index = CacheIndex::default();
+        cache_index.apply(CacheChanges { replaces: true, added: added.collect(), removed: vec![] });
+        assert_eq!([false, true].map(|needs| cache_index.resumable(&keys, needs)), [6, 3]);
     }
 
     /// Every worker has a million tokens cached, and a different share of the prompt.
@@ -254,7 +258,7 @@ mod tests {
             let status = WorkerStatus { page_tokens, needs_snapshots, ..WorkerStatus::default() };
             let keys = || Key::root(&status.fingerprint, "").chain(&tokens, page_tokens as usize);
             let worker = |id: usize| {
-                let (own, mut holdings) = (keys(), Holdings::default());
+                let (own, mut cache_index) = (keys(), CacheIndex::default());
                 let others = (0..1_000_000 / page_tokens)
                     .map(|_| rand::random())
                     .chain([own[0].snapshot_tag()]);
@@ -263,17 +267,23 @@ mod tests {
                     .map(|key| key.page_tag())
                     .chain(others)
                     .collect();
-                holdings.apply(CacheChanges { replaces: true, added, removed: vec![] });
-                holdings
+                cache_index.apply(CacheChanges { replaces: true, added, removed: vec![] });
+                cache_index
             };
             let (workers, mut placer) =
                 (Vec::from_iter((0..64).map(worker)), Placer::new(Placement::CacheAware));
             let time = |_| {
                 let (start, keys) = (Instant::now(), keys());
-                let offers = workers.iter().zip(0..).map(|(own, id)| {
-                    Offer::new(&WorkerStatus { incarnation: id, ..status.clone() }, own, &keys, 0)
+                let candidates = workers.iter().zip(0..).map(|(own, id)| {
+                    Candidate::new(
+                        &WorkerStatus { incarnation: id, ..status.clone() },
+                        own,
+                        &keys,
+                        0,
+                    )
                 });
-                let first = placer.place(&Vec::from_iter(offers), tokens.len(), Some(1), start)[0];
+                let first =
+                    placer.place(&Vec::from_iter(candidates), tokens.len(), Some(1), start)[0];
                 assert!(needs_snapshots || first == 63);
                 start.elapsed()
             };

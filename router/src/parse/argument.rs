@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::chat::Kinds;
+use crate::chat::JsonTypes;
 
 /// A value that is not a string is kept back and checked, so that it can be sent as a string if
 /// it is not JSON. One that has been sound for this many bytes is trusted, and flows.
@@ -11,26 +11,26 @@ const CHECKED_BYTES: usize = 2048;
 pub enum Argument {
     String,
     /// The types that it may have if the model did not say, and the text so far.
-    Held(Option<Kinds>, String),
+    Held(Option<JsonTypes>, String),
     Trusted,
 }
 
 impl Argument {
     /// Also gives the JSON with which it begins.
-    pub fn open(is_string: Option<bool>, kinds: Kinds) -> (Self, &'static str) {
+    pub fn open(is_string: Option<bool>, types: JsonTypes) -> (Self, &'static str) {
         match is_string {
             Some(true) => (Self::String, "\""),
-            None if kinds.is_only_string() => (Self::String, "\""),
+            None if types.is_only_string() => (Self::String, "\""),
             Some(false) => (Self::Held(None, String::new()), ""),
-            None => (Self::Held(Some(kinds), String::new()), ""),
+            None => (Self::Held(Some(types), String::new()), ""),
         }
     }
 
     pub fn push(&mut self, text: &str) -> String {
-        let (kinds, held) = match self {
+        let (types, held) = match self {
             Self::String => return escaped(text),
             Self::Trusted => return text.into(),
-            Self::Held(kinds, held) => (kinds, held),
+            Self::Held(types, held) => (types, held),
         };
         let was_short = held.len() < CHECKED_BYTES;
         held.push_str(text);
@@ -38,7 +38,7 @@ impl Argument {
             return String::new();
         }
         let (start, may_be_text) =
-            (&held.as_bytes()[..CHECKED_BYTES], kinds.as_ref().is_some_and(Kinds::has_string));
+            (&held.as_bytes()[..CHECKED_BYTES], types.as_ref().is_some_and(JsonTypes::has_string));
         let sound = serde_json::from_slice::<serde::de::IgnoredAny>(start)
             .is_err_and(|error| error.is_eof());
         let (next, json) = match (sound, may_be_text) {
@@ -56,14 +56,14 @@ impl Argument {
 
     /// The rest of the JSON, and whether a value that should have been JSON was not.
     pub fn close(self) -> (String, bool) {
-        let Self::Held(kinds, text) = self else {
+        let Self::Held(types, text) = self else {
             return (if matches!(self, Self::String) { "\"" } else { "" }.into(), false);
         };
         match serde_json::from_str::<Value>(&text) {
-            Ok(value) if kinds.as_ref().is_none_or(|kinds| kinds.reads_as_json(&value)) => {
+            Ok(value) if types.as_ref().is_none_or(|types| types.reads_as_json(&value)) => {
                 (text, false)
             }
-            _ => (Value::from(text).to_string(), !kinds.is_some_and(|kinds| kinds.has_string())),
+            _ => (Value::from(text).to_string(), !types.is_some_and(|types| types.has_string())),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::HashSet, mem::take};
 
 use serde_json::{Map, Value};
 
-use super::{Argument, Event, Flavour, Item, Parser, State, Syntax};
+use super::{Argument, Flavour, ParseEvent, Parser, Scanned, State, Syntax};
 
 #[derive(Default)]
 pub struct Progress {
@@ -33,11 +33,11 @@ impl Parser {
             State::Value(argument) => {
                 let json =
                     match self.scanner.next(&[&[syntax.value_close, syntax.unclosed_ending]])? {
-                        Item::Marker(marker) if marker == syntax.value_close => {
+                        Scanned::Marker(marker) if marker == syntax.value_close => {
                             return self.close_value();
                         }
-                        Item::Marker(text) => argument.push(text),
-                        Item::Text(text) => argument.push(&text),
+                        Scanned::Marker(text) => argument.push(text),
+                        Scanned::Text(text) => argument.push(&text),
                     };
                 self.arguments(json);
             }
@@ -48,18 +48,18 @@ impl Parser {
 
     fn between_calls(&mut self, syntax: &Syntax) -> Option<()> {
         match self.scanner.next(&[&[syntax.call_open, syntax.block_open, syntax.block_close]])? {
-            Item::Text(text) if text.trim().is_empty() => self.held += &text,
-            Item::Text(text) => {
+            Scanned::Text(text) if text.trim().is_empty() => self.held += &text,
+            Scanned::Text(text) => {
                 let words = text.trim_start();
                 self.held += &text[..text.len() - words.len()];
                 self.scanner.unread(words);
                 self.leave_calls();
             }
-            Item::Marker(marker) if marker == syntax.block_close => {
+            Scanned::Marker(marker) if marker == syntax.block_close => {
                 (self.call.in_block, self.call.any) = (false, true);
                 self.held.clear();
             }
-            Item::Marker(marker) => {
+            Scanned::Marker(marker) => {
                 self.held += marker;
                 if marker == syntax.call_open {
                     self.state = State::Name;
@@ -75,12 +75,12 @@ impl Parser {
     fn leave_calls(&mut self) {
         let held = take(&mut self.held);
         if self.call.in_block && self.call.any {
-            self.events.push(Event::Recovery("unclosed_block"));
+            self.events.push(ParseEvent::Recovery("unclosed_block"));
         }
         if !held.trim().is_empty() {
             return self.leak(held);
         }
-        self.events.extend((!held.is_empty()).then_some(Event::Content(held)));
+        self.events.extend((!held.is_empty()).then_some(ParseEvent::Content(held)));
         self.state = State::Content;
     }
 
@@ -88,19 +88,18 @@ impl Parser {
         let head = self.scanner.head(syntax.name_ends)?.unwrap_or_default();
         let needs_wrapper = syntax.flavour == Flavour::Dsml && !self.call.in_block;
         // Inside its wrapper even a wrong name is a call, and the client can tell the model so.
-        let meant = |name: &&str| {
-            !needs_wrapper || self.expected.tools.iter().any(|tool| tool.name == *name)
-        };
+        let meant =
+            |name: &&str| !needs_wrapper || self.config.tools.iter().any(|tool| tool.name == *name);
         let Some(name) = syntax.name(&head).filter(meant) else {
             self.leave_calls();
             return Some(());
         };
         if needs_wrapper {
-            self.events.push(Event::Recovery("missing_wrapper"));
+            self.events.push(ParseEvent::Recovery("missing_wrapper"));
         }
         // GLM's name is ended by the next tag, which is still to be read.
         self.scanner.skip(head.len() + usize::from(syntax.flavour == Flavour::Dsml));
-        self.events.push(Event::Call(name.into()));
+        self.events.push(ParseEvent::Call(name.into()));
         self.call = Progress { any: true, name: name.into(), keys: HashSet::new(), ..self.call };
         (self.held, self.state) = (String::new(), State::InCall);
         Some(())
@@ -109,12 +108,12 @@ impl Parser {
     fn in_call(&mut self, syntax: &Syntax) -> Option<()> {
         let markers = [syntax.key_open, syntax.call_close, syntax.call_open, syntax.block_close];
         match self.scanner.next(&[&markers])? {
-            Item::Text(text) => self.held += &text,
-            Item::Marker(marker) if marker == syntax.key_open => self.state = State::Key,
-            Item::Marker(marker) if marker == syntax.call_close => self.close_call(),
-            Item::Marker(marker) => {
+            Scanned::Text(text) => self.held += &text,
+            Scanned::Marker(marker) if marker == syntax.key_open => self.state = State::Key,
+            Scanned::Marker(marker) if marker == syntax.call_close => self.close_call(),
+            Scanned::Marker(marker) => {
                 self.scanner.unread(marker);
-                self.events.push(Event::Recovery("unclosed_call"));
+                self.events.push(ParseEvent::Recovery("unclosed_call"));
                 self.close_call();
             }
         }
@@ -133,11 +132,11 @@ impl Parser {
         self.scanner.skip(head.len() + syntax.key_end.len());
         let before = if self.call.keys.is_empty() { "{" } else { ", " };
         if !self.call.keys.insert(key.into()) {
-            self.events.push(Event::Recovery("repeated_parameter"));
+            self.events.push(ParseEvent::Recovery("repeated_parameter"));
         }
-        let tool = self.expected.tools.iter().find(|tool| tool.name == self.call.name);
+        let tool = self.config.tools.iter().find(|tool| tool.name == self.call.name);
         let (argument, opening) =
-            Argument::open(is_string, tool.map(|tool| tool.kinds(key)).unwrap_or_default());
+            Argument::open(is_string, tool.map(|tool| tool.types(key)).unwrap_or_default());
         self.arguments(format!("{before}{}: {opening}", Value::from(key)));
         self.state = State::Value(argument);
         Some(())
@@ -146,7 +145,7 @@ impl Parser {
     fn close_value(&mut self) -> Option<()> {
         if let State::Value(argument) = std::mem::replace(&mut self.state, State::InCall) {
             let (json, was_not_json) = argument.close();
-            self.events.extend(was_not_json.then_some(Event::Recovery("value_is_not_json")));
+            self.events.extend(was_not_json.then_some(ParseEvent::Recovery("value_is_not_json")));
             self.arguments(json);
         }
         Some(())
@@ -158,12 +157,12 @@ impl Parser {
         if !self.call.keys.is_empty() {
             self.arguments("}".into());
         } else if serde_json::from_str::<Map<String, Value>>(&stray).is_ok() {
-            self.events.push(Event::Recovery("json_arguments"));
+            self.events.push(ParseEvent::Recovery("json_arguments"));
             self.arguments(take(&mut stray).trim().into());
         } else {
             self.arguments("{}".into());
         }
-        self.events.push(Event::CallEnd);
+        self.events.push(ParseEvent::CallEnd);
         if !stray.trim().is_empty() {
             self.leak(stray.trim().into());
         }
@@ -171,26 +170,26 @@ impl Parser {
     }
 
     fn arguments(&mut self, json: String) {
-        self.events.extend((!json.is_empty()).then_some(Event::Arguments(json)));
+        self.events.extend((!json.is_empty()).then_some(ParseEvent::Arguments(json)));
     }
 
     /// Whether the reply has ended within a tag or a call. What is unread is then markup.
     pub(super) fn ends_inside_markup(&mut self, cut_off: bool) -> bool {
-        let (Some(syntax), rest) = (self.expected.syntax, self.scanner.rest()) else {
+        let (Some(syntax), rest) = (self.config.syntax, self.scanner.rest()) else {
             return false;
         };
         let is_unclosed_ending =
             syntax.unclosed_ending.starts_with(rest) && rest.contains(syntax.call_close);
         match self.state {
             State::Value(_) if !cut_off && is_unclosed_ending => {
-                self.events.push(Event::Recovery("unclosed_value"));
+                self.events.push(ParseEvent::Recovery("unclosed_value"));
                 self.close_value();
                 false
             }
             State::Value(_) | State::Key | State::InCall | State::Name | State::BetweenCalls => {
                 cut_off
             }
-            State::Content | State::Reasoning => cut_off && rest.contains(syntax.telltale),
+            State::Content | State::Reasoning => cut_off && rest.contains(syntax.markup_hint),
             State::Start | State::EarlyCalls => false,
         }
     }
@@ -198,13 +197,14 @@ impl Parser {
     /// Settles what is still held when all the text has been read.
     pub(super) fn end_calls(&mut self, cut_off: bool) {
         match &mut self.state {
-            State::EarlyCalls => self.events.push(Event::Reasoning(take(&mut self.held))),
+            State::EarlyCalls => self.events.push(ParseEvent::Reasoning(take(&mut self.held))),
             State::InCall if !cut_off => {
-                self.events.push(Event::Recovery("unclosed_call"));
+                self.events.push(ParseEvent::Recovery("unclosed_call"));
                 self.close_call();
             }
             State::BetweenCalls if self.held.trim().is_empty() => {
-                self.events.extend(self.call.in_block.then_some(Event::Recovery("unclosed_block")));
+                self.events
+                    .extend(self.call.in_block.then_some(ParseEvent::Recovery("unclosed_block")));
             }
             State::BetweenCalls => self.leave_calls(),
             // Nothing says that the value is whole, so the call is left open.

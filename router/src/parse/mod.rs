@@ -10,7 +10,7 @@ mod tests;
 use std::sync::Arc;
 
 use argument::Argument;
-use scanner::{Item, Scanner};
+use scanner::{Scanned, Scanner};
 pub use syntax::{DSML, Flavour, GLM, Syntax, is_tool_name};
 
 use crate::chat::Tool;
@@ -19,7 +19,7 @@ pub const THINK_OPEN: &str = "<think>";
 pub const THINK_CLOSE: &str = "</think>";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Event {
+pub enum ParseEvent {
     Reasoning(String),
     Content(String),
     /// A call to the tool of this name begins.
@@ -36,7 +36,7 @@ pub enum Event {
 
 /// What a parser must know of its request. The default finds only content.
 #[derive(Clone, Default)]
-pub struct Expectations {
+pub struct ParserConfig {
     pub syntax: Option<&'static Syntax>,
     pub tools: Arc<[Tool]>,
     pub thinks: bool,
@@ -45,10 +45,10 @@ pub struct Expectations {
 }
 
 pub struct Parser {
-    expected: Expectations,
+    config: ParserConfig,
     scanner: Scanner,
     state: State,
-    events: Vec<Event>,
+    events: Vec<ParseEvent>,
     /// Text whose meaning depends on what follows it.
     held: String,
     call: calls::Progress,
@@ -68,28 +68,28 @@ enum State {
 }
 
 impl Parser {
-    pub fn new(expected: Expectations) -> Self {
-        let state = match expected {
-            Expectations { starts_in_reasoning: true, .. } => State::Reasoning,
-            Expectations { thinks: true, .. } => State::Start,
+    pub fn new(config: ParserConfig) -> Self {
+        let state = match config {
+            ParserConfig { starts_in_reasoning: true, .. } => State::Reasoning,
+            ParserConfig { thinks: true, .. } => State::Start,
             _ => State::Content,
         };
         let (scanner, events, held, call) = Default::default();
-        Self { expected, scanner, state, events, held, call }
+        Self { config, scanner, state, events, held, call }
     }
 
     pub fn is_reasoning(&self) -> bool {
         matches!(self.state, State::Reasoning | State::EarlyCalls)
     }
 
-    pub fn push(&mut self, text: &str) -> Vec<Event> {
+    pub fn push(&mut self, text: &str) -> Vec<ParseEvent> {
         self.scanner.push(text);
         while self.step().is_some() {}
         std::mem::take(&mut self.events)
     }
 
     /// `cut_off` says that the model had not finished. A call is then left as open as it is.
-    pub fn finish(&mut self, cut_off: bool) -> Vec<Event> {
+    pub fn finish(&mut self, cut_off: bool) -> Vec<ParseEvent> {
         if matches!(self.state, State::EarlyCalls) && !cut_off {
             self.take_early_calls();
             while self.step().is_some() {}
@@ -104,37 +104,37 @@ impl Parser {
 
     /// Gives `None` when it needs more text.
     fn step(&mut self) -> Option<()> {
-        let syntax = self.expected.syntax;
+        let syntax = self.config.syntax;
         let openings =
-            syntax.filter(|_| !self.expected.tools.is_empty()).map_or(&[][..], |s| s.openings);
+            syntax.filter(|_| !self.config.tools.is_empty()).map_or(&[][..], |s| s.openings);
         match self.state {
             State::Start => match self.scanner.next(&[&[THINK_OPEN, THINK_CLOSE]])? {
-                Item::Marker(THINK_OPEN) => self.state = State::Reasoning,
-                Item::Marker(_) => self.recover("stray_think_close", State::Content),
-                Item::Text(text) => self.reread(&text, State::Content),
+                Scanned::Marker(THINK_OPEN) => self.state = State::Reasoning,
+                Scanned::Marker(_) => self.recover("stray_think_close", State::Content),
+                Scanned::Text(text) => self.reread(&text, State::Content),
             },
             State::Reasoning => match self.scanner.next(&[&[THINK_CLOSE], openings])? {
-                Item::Text(text) => self.events.push(Event::Reasoning(text)),
-                Item::Marker(THINK_CLOSE) => self.state = State::Content,
-                Item::Marker(opening) => {
+                Scanned::Text(text) => self.events.push(ParseEvent::Reasoning(text)),
+                Scanned::Marker(THINK_CLOSE) => self.state = State::Content,
+                Scanned::Marker(opening) => {
                     (self.held, self.state) = (opening.into(), State::EarlyCalls)
                 }
             },
             State::EarlyCalls => match self.scanner.next(&[&[THINK_CLOSE]])? {
-                Item::Text(text) => self.held += &text,
-                Item::Marker(_) => self.take_early_calls(),
+                Scanned::Text(text) => self.held += &text,
+                Scanned::Marker(_) => self.take_early_calls(),
             },
             State::Content => {
-                let think_close = if self.expected.thinks { THINK_CLOSE } else { "" };
+                let think_close = if self.config.thinks { THINK_CLOSE } else { "" };
                 match self
                     .scanner
-                    .next(&[openings, &[think_close, syntax.map_or("", |s| s.telltale)]])?
+                    .next(&[openings, &[think_close, syntax.map_or("", |s| s.markup_hint)]])?
                 {
-                    Item::Text(text) => self.events.push(Event::Content(text)),
-                    Item::Marker(marker) if openings.contains(&marker) => {
+                    Scanned::Text(text) => self.events.push(ParseEvent::Content(text)),
+                    Scanned::Marker(marker) if openings.contains(&marker) => {
                         self.open_calls(syntax?, marker)
                     }
-                    Item::Marker(marker) => self.leak(marker.into()),
+                    Scanned::Marker(marker) => self.leak(marker.into()),
                 }
             }
             _ => self.step_in_calls(syntax?)?,
@@ -145,7 +145,7 @@ impl Parser {
     /// The reasoning has ended. Calls were meant if it ended with them; otherwise they were a draft.
     fn take_early_calls(&mut self) {
         let text = std::mem::take(&mut self.held);
-        let closers = self.expected.syntax.into_iter().flat_map(|s| [s.block_close, s.call_close]);
+        let closers = self.config.syntax.into_iter().flat_map(|s| [s.block_close, s.call_close]);
         if closers
             .filter(|closer| !closer.is_empty())
             .any(|closer| text.trim_end().ends_with(closer))
@@ -153,7 +153,7 @@ impl Parser {
             self.scanner.unread(&text);
             self.recover("calls_in_reasoning", State::Content);
         } else {
-            self.events.push(Event::Reasoning(text));
+            self.events.push(ParseEvent::Reasoning(text));
             self.state = State::Content;
         }
     }
@@ -164,12 +164,12 @@ impl Parser {
     }
 
     fn recover(&mut self, fault: &'static str, state: State) {
-        self.events.push(Event::Recovery(fault));
+        self.events.push(ParseEvent::Recovery(fault));
         self.state = state;
     }
 
     fn leak(&mut self, markup: String) {
-        self.events.extend([Event::Content(markup), Event::Leak]);
+        self.events.extend([ParseEvent::Content(markup), ParseEvent::Leak]);
         self.state = State::Content;
     }
 }

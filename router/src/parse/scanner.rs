@@ -11,7 +11,7 @@ pub struct Scanner {
     pub ended: bool,
 }
 
-pub enum Item {
+pub enum Scanned {
     Text(String),
     Marker(&'static str),
 }
@@ -40,7 +40,7 @@ impl Scanner {
     }
 
     /// The next marker, or the text up to whatever may be one. No marker may begin another.
-    pub fn next(&mut self, markers: &[&[&'static str]]) -> Option<Item> {
+    pub fn next(&mut self, markers: &[&[&'static str]]) -> Option<Scanned> {
         let rest = &self.text[self.read..];
         let markers = || markers.iter().copied().flatten().filter(|marker| !marker.is_empty());
         let stops = |&at: &usize| {
@@ -52,8 +52,8 @@ impl Scanner {
             match rest.char_indices().map(|(at, _)| at).find(stops).unwrap_or(rest.len()) {
                 0 => markers()
                     .find(|marker| rest.starts_with(**marker))
-                    .map(|m| (Item::Marker(m), m.len()))?,
-                bytes => (Item::Text(rest[..bytes].into()), bytes),
+                    .map(|m| (Scanned::Marker(m), m.len()))?,
+                bytes => (Scanned::Text(rest[..bytes].into()), bytes),
             };
         self.read += bytes;
         Some(item)

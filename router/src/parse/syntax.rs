@@ -25,7 +25,7 @@ pub struct Syntax {
     /// keeps the scanner waiting for the end of the reply.
     pub(super) unclosed_ending: &'static str,
     /// Text that shows markup, wherever it stands.
-    pub(super) telltale: &'static str,
+    pub(super) markup_hint: &'static str,
 }
 
 pub const DSML: Syntax = Syntax {
@@ -48,7 +48,7 @@ pub const DSML: Syntax = Syntax {
     key_end: ">",
     value_close: "</｜DSML｜parameter>",
     unclosed_ending: "\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>\u{FFFF}",
-    telltale: "｜DSML｜",
+    markup_hint: "｜DSML｜",
 };
 
 /// It has no block around its calls, and the scanner ignores empty markers.
@@ -65,7 +65,7 @@ pub const GLM: Syntax = Syntax {
     key_end: "<arg_value>",
     value_close: "</arg_value>",
     unclosed_ending: "</tool_call>\u{FFFF}",
-    telltale: "<arg_",
+    markup_hint: "<arg_",
 };
 
 impl Syntax {

@@ -1,7 +1,7 @@
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::{Value, json};
 
-use super::{Event::*, *};
+use super::{ParseEvent::*, *};
 
 fn parser(syntax: &'static Syntax, starts_in_reasoning: bool) -> Parser {
     let properties = json!({
@@ -12,7 +12,7 @@ fn parser(syntax: &'static Syntax, starts_in_reasoning: bool) -> Parser {
     let function =
         json!({"parameters": {"properties": properties, "$defs": {"word": {"type": "string"}}}});
     let tools = [Tool { name: "ls".into(), strict: false, function }].into();
-    Parser::new(Expectations { syntax: Some(syntax), tools, thinks: true, starts_in_reasoning })
+    Parser::new(ParserConfig { syntax: Some(syntax), tools, thinks: true, starts_in_reasoning })
 }
 
 /// The events, with neighbours of one kind joined.
@@ -20,7 +20,7 @@ fn parse<'a>(
     mut parser: Parser,
     pieces: impl IntoIterator<Item = &'a str>,
     cut_off: bool,
-) -> Vec<Event> {
+) -> Vec<ParseEvent> {
     let mut events: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
     events.extend(parser.finish(cut_off));
     events.dedup_by(|next, last| match (last, next) {

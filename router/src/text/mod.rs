@@ -1,9 +1,9 @@
 //! Text to tokens, and tokens to text.
 
-mod memo;
 mod python_json;
 mod stops;
 mod template;
+mod token_cache;
 mod utf8;
 mod vocabulary;
 

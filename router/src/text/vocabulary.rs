@@ -7,7 +7,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
 use tokenizers::{Error, Tokenizer};
 
-use super::memo::Memo;
+use super::token_cache::TokenCache;
 
 /// A Unicode noncharacter. Inside a marker it says that the marker was typed; doubled, it is itself.
 const ESCAPE: char = '\u{FDD0}';
@@ -21,7 +21,7 @@ pub struct Vocabulary {
     marker_ids: Vec<u32>,
     /// For each marker, whether a text that is cut before it gives the same tokens.
     cuts: Vec<bool>,
-    memo: Memo,
+    token_cache: TokenCache,
     pieces: Vec<Piece>,
     longest_piece: usize,
     /// SentencePiece starts a text with a space that is not part of it.
@@ -70,14 +70,14 @@ impl Vocabulary {
 
         let longest_piece = pieces.iter().map(|piece| piece.bytes.len()).max().unwrap_or(1).max(1);
         let adds_space = decoder.contains("Strip") || decoder.contains("Metaspace");
-        let memo = Memo::default();
+        let token_cache = TokenCache::default();
         Ok(Self {
             tokenizer,
             literal,
             markers,
             marker_ids,
             cuts,
-            memo,
+            token_cache,
             pieces,
             longest_piece,
             adds_space,
@@ -100,26 +100,27 @@ impl Vocabulary {
     }
 
     /// Readies a user's text to be put into a prompt for [`Self::encode_prompt`].
-    pub fn quote(&self, text: &str) -> String {
+    pub fn escape(&self, text: &str) -> String {
         let text = text.replace(ESCAPE, &format!("{ESCAPE}{ESCAPE}"));
-        let (mut quoted, mut rest) = (String::with_capacity(text.len()), text.as_str());
+        let (mut escaped, mut rest) = (String::with_capacity(text.len()), text.as_str());
         while let Some(marker) = self.markers.find(rest) {
             let (before, after) = rest.split_at(rest.ceil_char_boundary(marker.start() + 1));
-            quoted.push_str(before);
-            quoted.push(ESCAPE);
+            escaped.push_str(before);
+            escaped.push(ESCAPE);
             rest = after;
         }
-        quoted + rest
+        escaped + rest
     }
 
     /// Quotes every string and key.
-    pub fn quote_json(&self, value: Value) -> Value {
+    pub fn escape_json(&self, value: Value) -> Value {
         match value {
-            Value::String(text) => self.quote(&text).into(),
-            Value::Array(items) => items.into_iter().map(|item| self.quote_json(item)).collect(),
+            Value::String(text) => self.escape(&text).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.escape_json(item)).collect(),
             Value::Object(fields) => {
-                let quoted = |(key, value): (String, _)| (self.quote(&key), self.quote_json(value));
-                fields.into_iter().map(quoted).collect()
+                let escaped =
+                    |(key, value): (String, _)| (self.escape(&key), self.escape_json(value));
+                fields.into_iter().map(escaped).collect()
             }
             other => other,
         }
@@ -132,17 +133,19 @@ impl Vocabulary {
         let (mut ids, mut done) = (Vec::new(), 0);
         for end in cuts.map(|marker| marker.start()).chain([prompt.len()]) {
             let stretch = &prompt[std::mem::replace(&mut done, end)..end];
-            ids.extend(&*self.memo.recall(salt, stretch, || self.encode_quoted(stretch))?);
+            ids.extend(
+                &*self.token_cache.get_or_encode(salt, stretch, || self.encode_escaped(stretch))?,
+            );
         }
         Ok(ids)
     }
 
-    fn encode_quoted(&self, prompt: &str) -> Result<Vec<u32>, Error> {
+    fn encode_escaped(&self, prompt: &str) -> Result<Vec<u32>, Error> {
         if !prompt.contains(ESCAPE) {
             return self.encode(prompt, false);
         }
         let (mut ids, mut done) = (Vec::new(), 0);
-        let literally = |text| self.literal.encode_fast(unquote(text), false);
+        let literally = |text| self.literal.encode_fast(unescape(text), false);
         for marker in self.markers.find_iter(prompt) {
             ids.extend(literally(&prompt[done..marker.start()])?.get_ids());
             ids.push(self.marker_ids[marker.pattern()]);
@@ -195,7 +198,7 @@ fn cuts_cleanly(tokenizer: &Tokenizer, marker: &str) -> bool {
     })
 }
 
-fn unquote(text: &str) -> String {
+fn unescape(text: &str) -> String {
     let (mut plain, mut characters) = (String::with_capacity(text.len()), text.chars());
     while let Some(character) = characters.next() {
         plain.extend(if character == ESCAPE { characters.next() } else { Some(character) });
@@ -256,12 +259,12 @@ mod tests {
         }
 
         #[test]
-        fn quoted_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
+        fn escaped_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
             "<｜User｜>", "<think>", "</think>", "<｜end▁of▁sentence｜>", "｜DSML｜", "DSML｜", "<", "think>",
             "\u{FDD0}", " é", "\n", "🙂",
         ][..]), 0..12)) {
             let (vocabulary, text) = (&*VOCABULARY, parts.concat());
-            let prompt = format!("<｜User｜>{}<think>", vocabulary.quote(&text));
+            let prompt = format!("<｜User｜>{}<think>", vocabulary.escape(&text));
             let ids = vocabulary.encode_prompt(&prompt, "").unwrap();
             let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
             prop_assert_eq!(markers.count(), 2);

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::{
     body::{Admitted, salt},
-    options::Options,
+    options::RequestOptions,
     prompt,
-    respond::{Heading, respond},
+    respond::{ReplyMetadata, respond},
     tokens,
 };
 use crate::error::ApiError;
@@ -18,12 +18,12 @@ use crate::error::ApiError;
 pub async fn create(mut request: Admitted) -> Result<Response, ApiError> {
     let prepared = request.prepare(|router, body| {
         let chat = request::conversation(router, body)?;
-        let options = Options::read(body, &["max_tokens"], &["stop_sequences"])?;
-        Ok((prompt::job(router, chat, &options, salt(body), None)?, options.wishes()))
+        let options = RequestOptions::read(body, &["max_tokens"], &["stop_sequences"])?;
+        Ok((prompt::validate(router, chat, &options, salt(body), None)?, options.output_options()))
     });
-    let (job, wishes) = prepared.await?;
-    let writer = reply::Writer::new(Heading::new(&request, &job));
-    respond(request, &job, wishes.stream, writer).await
+    let (valid, output_options) = prepared.await?;
+    let encoder = reply::MessageEncoder::new(ReplyMetadata::new(&request, &valid));
+    respond(request, &valid, output_options.stream, encoder).await
 }
 
 pub async fn count_tokens(mut request: Admitted) -> Result<Json<Value>, ApiError> {

@@ -11,7 +11,7 @@ use crate::{
         options::at_most,
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
-    chat::{Call, Conversation, Message, PromptEnding, Tool, ToolChoice},
+    chat::{Conversation, Message, PromptEnding, Tool, ToolCall, ToolChoice},
     error::ApiError,
 };
 
@@ -134,7 +134,7 @@ impl Turn {
         Ok(messages)
     }
 
-    fn message(&self, content: String, reasoning: String, calls: Vec<Call>) -> Message {
+    fn message(&self, content: String, reasoning: String, calls: Vec<ToolCall>) -> Message {
         match self.role {
             Role::System => Message::System(content),
             Role::User => Message::User(content),

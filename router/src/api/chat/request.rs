@@ -11,7 +11,7 @@ use crate::{
         options::{MOST_LOGPROBS, at_most, within},
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
-    chat::{Call, Conversation, Message, PromptEnding, Tool},
+    chat::{Conversation, Message, PromptEnding, Tool, ToolCall},
     error::ApiError,
 };
 
@@ -23,7 +23,7 @@ const THINKING: ThinkingFields = ThinkingFields {
 
 #[derive(Deserialize)]
 struct Request {
-    messages: Option<Vec<Entry>>,
+    messages: Option<Vec<ChatMessage>>,
     tools: Option<Vec<Value>>,
     parallel_tool_calls: Option<bool>,
     add_generation_prompt: Option<bool>,
@@ -32,7 +32,7 @@ struct Request {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a message with `role` and `content`")]
-struct Entry {
+struct ChatMessage {
     role: Role,
     #[serde(default)]
     content: Value,
@@ -117,7 +117,7 @@ pub fn logprobs(body: &Value) -> Result<Option<u32>, ApiError> {
     Ok((logprobs == Some(true)).then_some(top))
 }
 
-impl Entry {
+impl ChatMessage {
     fn message(self, position: usize, separator: &str) -> Result<Message, ApiError> {
         let content = text_of(&self.content, &format!("messages[{position}].content"), separator)?;
         Ok(match self.role {
@@ -137,7 +137,7 @@ impl Entry {
     }
 }
 
-fn past_call(PastCall { id, function }: PastCall) -> Call {
+fn past_call(PastCall { id, function }: PastCall) -> ToolCall {
     conversation::call(id.as_deref(), function.name, function.arguments)
 }
 

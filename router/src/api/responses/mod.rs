@@ -8,9 +8,9 @@ use axum::response::Response;
 
 use super::{
     body::{Admitted, salt},
-    options::Options,
+    options::RequestOptions,
     prompt,
-    respond::{Heading, respond},
+    respond::{ReplyMetadata, respond},
 };
 use crate::error::ApiError;
 
@@ -20,12 +20,12 @@ const CARRIED_REASONING: &str = "baton:";
 
 pub async fn create(mut request: Admitted) -> Result<Response, ApiError> {
     let prepared = request.prepare(|router, body| {
-        let (chat, routes) = request::conversation(router, body)?;
-        let options = Options::read(body, &["max_output_tokens"], &[])?;
-        let job = prompt::job(router, chat, &options, salt(body), None)?;
-        Ok((job, options.wishes(), routes, reply::echo(body)))
+        let (chat, origins) = request::conversation(router, body)?;
+        let options = RequestOptions::read(body, &["max_output_tokens"], &[])?;
+        let valid = prompt::validate(router, chat, &options, salt(body), None)?;
+        Ok((valid, options.output_options(), origins, reply::echo(body)))
     });
-    let (job, wishes, routes, echo) = prepared.await?;
-    let writer = reply::Writer::new(Heading::new(&request, &job), routes, echo);
-    respond(request, &job, wishes.stream, writer).await
+    let (valid, output_options, origins, echo) = prepared.await?;
+    let encoder = reply::ResponseEncoder::new(ReplyMetadata::new(&request, &valid), origins, echo);
+    respond(request, &valid, output_options.stream, encoder).await
 }

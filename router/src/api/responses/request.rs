@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     CARRIED_REASONING,
-    tools::{self, INPUT, Routes, flat_name},
+    tools::{self, INPUT, ToolOrigins, flat_name},
 };
 use crate::{
     Router,
@@ -15,7 +15,7 @@ use crate::{
         options::is_set,
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
-    chat::{Call, Conversation, Message, PromptEnding},
+    chat::{Conversation, Message, PromptEnding, ToolCall},
     error::ApiError,
 };
 
@@ -32,7 +32,7 @@ struct Request {
 }
 
 /// Gathers input items into messages. The assistant's reasoning, text and calls are an item each.
-struct History<'a> {
+struct Transcript<'a> {
     messages: Vec<Message>,
     /// The assistant's message that further items may still add to.
     open: Option<AssistantItems>,
@@ -43,10 +43,13 @@ struct History<'a> {
 struct AssistantItems {
     reasoning: String,
     content: Option<String>,
-    calls: Vec<Call>,
+    calls: Vec<ToolCall>,
 }
 
-pub fn conversation(router: &Router, body: &Value) -> Result<(Conversation, Routes), ApiError> {
+pub fn conversation(
+    router: &Router,
+    body: &Value,
+) -> Result<(Conversation, ToolOrigins), ApiError> {
     if let Some(field) = STATEFUL.into_iter().find(|field| is_set(&body[field])) {
         let problem = "is not supported: Baton stores nothing, so send the whole `input`";
         return Err(ApiError::field(field, problem));
@@ -54,7 +57,7 @@ pub fn conversation(router: &Router, body: &Value) -> Result<(Conversation, Rout
     let request: Request = fields(body)?;
     let separator = router.model.format.part_separator();
     let messages = messages(request.instructions, &body[MESSAGES], separator)?;
-    let (tools, routes) = tools::flatten(&request.tools.unwrap_or_default())?;
+    let (tools, origins) = tools::flatten(&request.tools.unwrap_or_default())?;
 
     let choice = &body["tool_choice"];
     let tool_choice = match choice["name"].as_str() {
@@ -75,7 +78,7 @@ pub fn conversation(router: &Router, body: &Value) -> Result<(Conversation, Rout
         tools,
         tool_choice,
     };
-    Ok((chat, routes))
+    Ok((chat, origins))
 }
 
 fn messages(
@@ -84,22 +87,22 @@ fn messages(
     separator: &str,
 ) -> Result<Vec<Message>, ApiError> {
     let messages = Vec::from_iter(instructions.map(Message::System));
-    let mut history = History { messages, open: None, separator };
+    let mut transcript = Transcript { messages, open: None, separator };
     match input {
-        Value::String(text) => history.push(Message::User(text.clone())),
+        Value::String(text) => transcript.push(Message::User(text.clone())),
         Value::Array(items) => {
             for (at, item) in items.iter().enumerate() {
-                history.add(item, &format!("{MESSAGES}[{at}]"))?;
+                transcript.add(item, &format!("{MESSAGES}[{at}]"))?;
             }
         }
         _ => return Err(ApiError::field(MESSAGES, "must be a string or a list of items")),
     }
-    history.close_assistant();
-    conversation::check_message_count(MESSAGES, history.messages.len())?;
-    Ok(history.messages)
+    transcript.close_assistant();
+    conversation::check_message_count(MESSAGES, transcript.messages.len())?;
+    Ok(transcript.messages)
 }
 
-impl History<'_> {
+impl Transcript<'_> {
     fn add(&mut self, item: &Value, field: &str) -> Result<(), ApiError> {
         let separator = self.separator;
         let text = |name: &str| text_of(&item[name], &format!("{field}.{name}"), separator);

@@ -17,14 +17,14 @@ use crate::{
 pub const INPUT: &str = "input";
 
 /// How the client knows a tool.
-pub struct Route {
+pub struct ToolOrigin {
     pub name: String,
     pub namespace: Option<String>,
     pub is_custom: bool,
 }
 
 /// By the names that the model is given.
-pub type Routes = HashMap<String, Route>;
+pub type ToolOrigins = HashMap<String, ToolOrigin>;
 
 /// A tool's definition, and where in the request it stands.
 struct Listed<'a> {
@@ -34,24 +34,25 @@ struct Listed<'a> {
 }
 
 /// Tools that OpenAI would host, such as web search, are left out.
-pub fn flatten(entries: &[Value]) -> Result<(Vec<Tool>, Routes), ApiError> {
+pub fn flatten(entries: &[Value]) -> Result<(Vec<Tool>, ToolOrigins), ApiError> {
     let mut listed = Vec::from_iter(entries.iter().enumerate().flat_map(unnest));
     listed.retain(|tool| matches!(tool.definition["type"].as_str(), Some("function" | "custom")));
     at_most("tools", listed.len(), MOST_TOOLS)?;
 
     let mut tools = Vec::new();
-    let mut routes = Routes::new();
+    let mut origins = ToolOrigins::new();
     for Listed { field, namespace, definition } in listed {
         let name = definition["name"].as_str().unwrap_or_default();
         let is_custom = definition["type"] == "custom";
         let parameters =
             if is_custom { &free_text(&definition["format"]) } else { &definition["parameters"] };
         let tool = flat_tool(&field, &flat_name(namespace, name).into(), parameters, definition)?;
-        let route = Route { name: name.into(), namespace: namespace.map(String::from), is_custom };
-        routes.insert(tool.name.clone(), route);
+        let origin =
+            ToolOrigin { name: name.into(), namespace: namespace.map(String::from), is_custom };
+        origins.insert(tool.name.clone(), origin);
         tools.push(tool);
     }
-    Ok((tools, routes))
+    Ok((tools, origins))
 }
 
 /// The tools of a namespace, or else the entry itself.

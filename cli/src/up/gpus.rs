@@ -5,13 +5,13 @@ use baton_service::{Device, Settings};
 use super::Error;
 
 /// The flags that tell each worker its devices, prefill workers first.
-pub fn share_out(settings: &Settings) -> Result<Vec<Vec<String>>, Error> {
+pub fn assign(settings: &Settings) -> Result<Vec<Vec<String>>, Error> {
     let (workers, ranks) = (
         usize::from(settings.cluster.prefill + settings.cluster.decode),
         usize::from(settings.compute.tp),
     );
     let (needed, present) = (workers * ranks, baton_worker::usable_cards(settings.compute.device)?);
-    let cards = if settings.compute.cards.is_empty() {
+    let gpus = if settings.compute.cards.is_empty() {
         (0..present as u16).collect()
     } else {
         settings.compute.cards.clone()
@@ -19,13 +19,13 @@ pub fn share_out(settings: &Settings) -> Result<Vec<Vec<String>>, Error> {
     if present == 0 {
         return Ok(vec![Vec::new(); workers]);
     }
-    if cards.len() >= needed {
+    if gpus.len() >= needed {
         let flag = |own: &[u16]| {
             format!("--cards={}", Vec::from_iter(own.iter().map(u16::to_string)).join(","))
         };
-        return Ok(cards.chunks(ranks).take(workers).map(|own| vec![flag(own)]).collect());
+        return Ok(gpus.chunks(ranks).take(workers).map(|own| vec![flag(own)]).collect());
     }
-    let shortage = Error::TooFewCards { needed, found: cards.len() };
+    let shortage = Error::TooFewGpus { needed, found: gpus.len() };
     if settings.compute.device == Device::Cuda || !settings.compute.cards.is_empty() {
         return Err(shortage);
     }

@@ -10,52 +10,52 @@ use std::{
 use parking_lot::Mutex;
 
 /// What goes unused for a whole generation is forgotten. One holds 80 prompts of 100,000 tokens.
-const GENERATION_BYTES: usize = 32 << 20;
-const GENERATION_TIME: Duration = Duration::from_secs(150);
+const EPOCH_BYTES: usize = 32 << 20;
+const EPOCH_TIME: Duration = Duration::from_secs(150);
 const ENTRY_BYTES: usize = 128;
 
 type Entries = HashMap<blake3::Hash, Arc<[u32]>>;
 
-pub struct Memo(Mutex<Generations>);
+pub struct TokenCache(Mutex<Epochs>);
 
-struct Generations {
+struct Epochs {
     young: Entries,
     old: Entries,
     bytes: usize,
     began: Instant,
 }
 
-impl Default for Memo {
+impl Default for TokenCache {
     fn default() -> Self {
         let (young, old) = Default::default();
-        Self(Mutex::new(Generations { young, old, bytes: 0, began: Instant::now() }))
+        Self(Mutex::new(Epochs { young, old, bytes: 0, began: Instant::now() }))
     }
 }
 
-impl Memo {
+impl TokenCache {
     /// Only callers with the same `salt` share, so that no other can time what they have sent.
-    pub fn recall<E>(
+    pub fn get_or_encode<E>(
         &self,
         salt: &str,
         text: &str,
         encode: impl FnOnce() -> Result<Vec<u32>, E>,
     ) -> Result<Arc<[u32]>, E> {
         let key = blake3::keyed_hash(blake3::hash(salt.as_bytes()).as_bytes(), text.as_bytes());
-        let mut generations = self.0.lock();
-        if let Some(ids) = generations.young.get(&key) {
+        let mut epochs = self.0.lock();
+        if let Some(ids) = epochs.young.get(&key) {
             return Ok(ids.clone());
         }
-        let old = generations.old.remove(&key);
-        drop(generations);
+        let old = epochs.old.remove(&key);
+        drop(epochs);
         let ids = old.map_or_else(|| encode().map(Arc::from), Ok)?;
         self.0.lock().keep(key, ids.clone());
         Ok(ids)
     }
 }
 
-impl Generations {
+impl Epochs {
     fn keep(&mut self, key: blake3::Hash, ids: Arc<[u32]>) {
-        if self.bytes > GENERATION_BYTES || self.began.elapsed() > GENERATION_TIME {
+        if self.bytes > EPOCH_BYTES || self.began.elapsed() > EPOCH_TIME {
             (self.old, self.bytes, self.began) = (mem::take(&mut self.young), 0, Instant::now());
         }
         self.bytes += ENTRY_BYTES + size_of_val(&*ids);
@@ -69,12 +69,13 @@ mod tests {
 
     #[test]
     fn what_is_in_use_stays_within_its_salt_and_the_rest_goes() {
-        let memo = Memo::default();
-        let is_known = |salt, text: &str| memo.recall(salt, text, || Err(())).is_ok();
-        let learn = |text: &str, count| memo.recall("", text, || Ok::<_, ()>(vec![0; count]));
+        let token_cache = TokenCache::default();
+        let is_known = |salt, text: &str| token_cache.get_or_encode(salt, text, || Err(())).is_ok();
+        let learn =
+            |text: &str, count| token_cache.get_or_encode("", text, || Ok::<_, ()>(vec![0; count]));
         ["used", "idle"].iter().for_each(|text| drop(learn(text, 1)));
         for filler in 0..8 {
-            learn(&filler.to_string(), GENERATION_BYTES / 8).unwrap();
+            learn(&filler.to_string(), EPOCH_BYTES / 8).unwrap();
             assert!(is_known("", "used"));
         }
         assert!(!is_known("", "idle") && !is_known("", "0") && !is_known("other", "used"));

@@ -5,33 +5,33 @@ use std::sync::Arc;
 use baton_proto::{Finish, GenerateReply, GenerateRequest, decode_client::DecodeClient, describe};
 use tonic::{Code, Status, Streaming};
 
-use super::{Cluster, Fingerprint, JOB_TOKENS, Lease, Prompt};
+use super::{Assignment, Cluster, Fingerprint, JOB_TOKENS, Prompt};
 use crate::error::ApiError;
 
 /// Calls in a row that may fail without a token. More would let one request kill every worker
 /// again and again.
-const MOST_FRUITLESS_CALLS: u32 = 8;
+const MOST_FAILED_ATTEMPTS: u32 = 8;
 
-pub struct Generation {
+pub struct TokenStream {
     cluster: Cluster,
     /// `generated` grows, so this is always the request that continues the reply.
     request: GenerateRequest,
     /// That of the worker that gave the first token. Only its like gives the same reply.
     fingerprint: Option<Fingerprint>,
     session: Option<u64>,
-    call: Call,
-    fruitless_calls: u32,
+    attempt: Attempt,
+    failed_attempts: u32,
 }
 
-struct Call {
-    decode: Lease,
+struct Attempt {
+    decode: Assignment,
     /// Held until the first token.
-    prefill: Option<Lease>,
+    prefill: Option<Assignment>,
     prefill_workers: Vec<String>,
     replies: Option<Streaming<GenerateReply>>,
 }
 
-impl Call {
+impl Attempt {
     async fn place(
         cluster: &Cluster,
         mut prompt: Prompt,
@@ -39,31 +39,31 @@ impl Call {
     ) -> Result<Self, ApiError> {
         let decode = cluster.decode(&mut prompt, fingerprint).await?;
         let (prefill, prefill_workers) = cluster.prefill(&mut prompt, &decode);
-        Ok(Self { decode: decode.lease, prefill, prefill_workers, replies: None })
+        Ok(Self { decode: decode.assignment, prefill, prefill_workers, replies: None })
     }
 }
 
-impl Generation {
+impl TokenStream {
     /// Picks a worker. The work starts with the first call to [`Self::next`].
     pub async fn place(
         cluster: &Cluster,
         request: GenerateRequest,
         session: Option<u64>,
     ) -> Result<Self, ApiError> {
-        let call = Call::place(cluster, Prompt::new(&request, session), None).await?;
+        let attempt = Attempt::place(cluster, Prompt::new(&request, session), None).await?;
         Ok(Self {
             cluster: cluster.clone(),
             request,
             fingerprint: None,
             session,
-            call,
-            fruitless_calls: 0,
+            attempt,
+            failed_attempts: 0,
         })
     }
 
     /// The worker that has the reply now.
     pub fn worker(&self) -> Arc<baton_proto::WorkerStatus> {
-        self.call.decode.status.clone()
+        self.attempt.decode.status.clone()
     }
 
     /// Must not be called after a token that finishes the reply, nor after an error.
@@ -77,30 +77,30 @@ impl Generation {
             match result {
                 Ok(mut reply) => {
                     // Only the first token tells of the prompt alone.
-                    let told = if self.request.generated.is_empty() {
+                    let prompt_tokens = if self.request.generated.is_empty() {
                         self.request.prompt.len()
                     } else {
                         0
                     };
-                    reply.cached_tokens = reply.cached_tokens.min(told as u64);
-                    self.call.decode.set_load(JOB_TOKENS);
-                    let status = &self.call.decode.status;
+                    reply.cached_tokens = reply.cached_tokens.min(prompt_tokens as u64);
+                    self.attempt.decode.set_load(JOB_TOKENS);
+                    let status = &self.attempt.decode.status;
                     self.fingerprint.get_or_insert_with(|| status.fingerprint.clone());
-                    (self.call.prefill, self.fruitless_calls) = (None, 0);
+                    (self.attempt.prefill, self.failed_attempts) = (None, 0);
                     self.request.generated.push(reply.token);
                     if reply.finish() != Finish::Unspecified {
-                        self.call.replies = None;
+                        self.attempt.replies = None;
                     }
                     return Ok(reply);
                 }
-                Err(status) => self.move_on(&status).await?,
+                Err(status) => self.fail_over(&status).await?,
             }
         }
     }
 
     /// `None` if the reply is to move.
     async fn next_from_this_worker(&mut self) -> Result<Option<GenerateReply>, Status> {
-        let Call { decode, prefill_workers, replies, .. } = &mut self.call;
+        let Attempt { decode, prefill_workers, replies, .. } = &mut self.attempt;
         let replies = match replies {
             Some(replies) => replies,
             None => {
@@ -108,14 +108,14 @@ impl Generation {
                     prefill_workers: std::mem::take(prefill_workers),
                     ..self.request.clone()
                 };
-                let mut client = DecodeClient::new(decode.member.connection());
+                let mut client = DecodeClient::new(decode.worker.connection());
                 replies.insert(decode.while_up(client.generate(request)).await?.into_inner())
             }
         };
         tokio::select! {
             // A worker that is ahead of its client always has a token ready.
             biased;
-            () = self.cluster.relief(decode) => Ok(None),
+            () = self.cluster.wait_for_replacement(decode) => Ok(None),
             reply = decode.while_up(replies.message()) => {
                 reply?.map(Some).ok_or_else(|| Status::unavailable("the reply ended early"))
             }
@@ -123,8 +123,8 @@ impl Generation {
     }
 
     /// Finds a worker to go on with, unless `failure` would only come again.
-    async fn move_on(&mut self, failure: &Status) -> Result<(), ApiError> {
-        let (worker, why) = (self.worker().id.clone(), describe(failure));
+    async fn fail_over(&mut self, failure: &Status) -> Result<(), ApiError> {
+        let (id, why) = (self.worker().id.clone(), describe(failure));
         match failure.code() {
             Code::InvalidArgument | Code::OutOfRange => return Err(ApiError::field("prompt", why)),
             Code::FailedPrecondition => return Err(ApiError::Grammar(why)),
@@ -132,11 +132,11 @@ impl Generation {
             Code::DataLoss => return Err(ApiError::Failed(why)),
             // The worker gave up on a reply that its client was slow to read.
             Code::Aborted => {}
-            _ => self.call.decode.member.suspect(),
+            _ => self.attempt.decode.worker.suspect(),
         }
-        self.fruitless_calls += 1;
-        if self.fruitless_calls >= MOST_FRUITLESS_CALLS {
-            return Err(ApiError::Unavailable(format!("{worker} was the last to fail: {why}")));
+        self.failed_attempts += 1;
+        if self.failed_attempts >= MOST_FAILED_ATTEMPTS {
+            return Err(ApiError::Unavailable(format!("{id} was the last to fail: {why}")));
         }
         let is_refusal =
             failure.code() == Code::Unavailable && failure.message() == baton_proto::DRAINING;
@@ -150,10 +150,10 @@ impl Generation {
     }
 
     async fn place_again(&mut self, why: &str) -> Result<(), ApiError> {
-        (self.call.prefill, self.call.replies) = (None, None);
+        (self.attempt.prefill, self.attempt.replies) = (None, None);
         let (from, prompt) = (self.worker().id.clone(), Prompt::new(&self.request, self.session));
-        self.call = Call::place(&self.cluster, prompt, self.fingerprint.as_ref()).await?;
-        let (request_id, to) = (&self.request.request_id, &self.call.decode.status.id);
+        self.attempt = Attempt::place(&self.cluster, prompt, self.fingerprint.as_ref()).await?;
+        let (request_id, to) = (&self.request.request_id, &self.attempt.decode.status.id);
         tracing::warn!(request_id, from, to, why, "a reply moves");
         Ok(())
     }

@@ -12,13 +12,13 @@ use baton_proto::CacheChanges;
 const MOST_TAGS: usize = 1 << 23;
 
 #[derive(Default)]
-pub struct Holdings(HashSet<u64, BuildHasherDefault<AsItIs>>);
+pub struct CacheIndex(HashSet<u64, BuildHasherDefault<IdentityHasher>>);
 
 /// Tags are hashes already.
 #[derive(Default)]
-struct AsItIs(u64);
+struct IdentityHasher(u64);
 
-impl Holdings {
+impl CacheIndex {
     pub fn apply(&mut self, CacheChanges { replaces, added, removed }: CacheChanges) {
         if replaces {
             self.0.clear();
@@ -36,7 +36,7 @@ impl Holdings {
     }
 }
 
-impl Hasher for AsItIs {
+impl Hasher for IdentityHasher {
     fn finish(&self) -> u64 {
         self.0
     }

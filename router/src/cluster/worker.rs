@@ -20,7 +20,7 @@ use tokio::{
 };
 use tonic::{Response, Status, Streaming};
 
-use super::holdings::Holdings;
+use super::cache_index::CacheIndex;
 
 const PROBE_READY: Duration = Duration::from_millis(1000);
 const PROBE_OTHERS: Duration = Duration::from_millis(100);
@@ -30,7 +30,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 /// What a running job counts as, beside the tokens that it is waiting for.
 pub const JOB_TOKENS: usize = 16;
 
-pub struct Member {
+pub struct RemoteWorker {
     pub role: Role,
     pub address: String,
     credentials: Credentials,
@@ -38,14 +38,14 @@ pub struct Member {
     connection: Mutex<Connection>,
     health: watch::Sender<Health>,
     probe_now: Notify,
-    pub(super) holdings: Mutex<Holdings>,
+    pub(super) cache_index: Mutex<CacheIndex>,
     /// In tokens: what this router has given it, and what it had from others when it was last asked.
     load: AtomicUsize,
     foreign_load: AtomicUsize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum WorkerState {
     /// It has never been ready.
     Starting,
     Ready,
@@ -54,7 +54,7 @@ pub enum State {
     Down,
 }
 
-impl State {
+impl WorkerState {
     pub fn name(self) -> &'static str {
         ["starting", "ready", "draining", "down"][self as usize]
     }
@@ -66,7 +66,7 @@ impl State {
 
 #[derive(Clone)]
 pub struct Health {
-    pub state: State,
+    pub state: WorkerState,
     /// Why it is not ready.
     pub problem: Option<String>,
     /// From when it was last ready.
@@ -79,14 +79,14 @@ pub struct Health {
 }
 
 /// A share of a worker's load, given back when this is dropped.
-pub struct Lease {
-    pub member: Arc<Member>,
+pub struct Assignment {
+    pub worker: Arc<RemoteWorker>,
     pub status: Arc<WorkerStatus>,
     outages: u64,
     load: usize,
 }
 
-impl Member {
+impl RemoteWorker {
     pub(super) fn new(
         role: Role,
         address: &str,
@@ -96,7 +96,7 @@ impl Member {
         let connection = baton_proto::connect(address, credentials)
             .map_err(|error| error.message().to_owned())?;
         let health = Health {
-            state: State::Starting,
+            state: WorkerState::Starting,
             problem: None,
             status: None,
             suspect: false,
@@ -113,7 +113,7 @@ impl Member {
             probe_now: Notify::new(),
             load: AtomicUsize::new(0),
             foreign_load: AtomicUsize::new(0),
-            holdings: Mutex::default(),
+            cache_index: Mutex::default(),
         })
     }
 
@@ -150,10 +150,10 @@ impl Member {
         self.connection.lock().clone()
     }
 
-    pub(super) fn lease(self: &Arc<Self>) -> Option<Lease> {
+    pub(super) fn assign(self: &Arc<Self>) -> Option<Assignment> {
         let Health { state, status, suspect, outages, .. } = self.health();
-        let status = status.filter(|_| state == State::Ready && !suspect)?;
-        Some(Lease { member: self.clone(), status, outages, load: 0 })
+        let status = status.filter(|_| state == WorkerState::Ready && !suspect)?;
+        Some(Assignment { worker: self.clone(), status, outages, load: 0 })
     }
 
     pub(super) fn load(&self) -> usize {
@@ -211,7 +211,7 @@ impl Member {
             WorkerClient::new(self.connection()).max_decoding_message_size(4 * MESSAGE_BYTES);
         let mut changes = self.ask(client.watch_cache(WatchCacheRequest {})).await.ok()?;
         let all = timeout(FLUSH_TIMEOUT, changes.message()).await.ok()?.ok()??;
-        self.holdings.lock().apply(all);
+        self.cache_index.lock().apply(all);
         Some(changes)
     }
 
@@ -219,18 +219,18 @@ impl Member {
     async fn follow(&self, changes: &mut Option<Streaming<CacheChanges>>) {
         while let Some(stream) = changes {
             match stream.message().await {
-                Ok(Some(change)) => self.holdings.lock().apply(change),
+                Ok(Some(change)) => self.cache_index.lock().apply(change),
                 _ => *changes = None,
             }
         }
     }
 
-    async fn probe(&self, knows_holdings: bool) {
+    async fn probe(&self, has_cache_index: bool) {
         let (mut client, own_load) =
             (WorkerClient::new(self.connection()), self.load.load(Relaxed));
         let answer = self.ask(client.get_status(StatusRequest {})).await;
         if let Ok(WorkerStatus { jobs, queued_tokens, .. }) = answer {
-            if !knows_holdings && !self.health().state.answers() {
+            if !has_cache_index && !self.health().state.answers() {
                 return;
             }
             let all =
@@ -241,20 +241,21 @@ impl Member {
         let before = self.health().state;
         self.health.send_modify(|health| match answer.and_then(|status| self.usable(status)) {
             Ok(status) => {
-                let state = if status.draining { State::Draining } else { State::Ready };
+                let state =
+                    if status.draining { WorkerState::Draining } else { WorkerState::Ready };
                 (health.state, health.problem, health.suspect) = (state, None, false);
                 health.status = Some(Arc::new(status));
             }
             Err(problem) => {
                 health.problem = Some(problem);
                 if health.state.answers() {
-                    (health.state, health.outages) = (State::Down, health.outages + 1);
+                    (health.state, health.outages) = (WorkerState::Down, health.outages + 1);
                 }
             }
         });
         match (before, self.health().state) {
-            (State::Ready, State::Down) => tracing::warn!("{}", self.describe()),
-            (before, now) if before != now && before != State::Starting => {
+            (WorkerState::Ready, WorkerState::Down) => tracing::warn!("{}", self.describe()),
+            (before, now) if before != now && before != WorkerState::Starting => {
                 tracing::info!("{}", self.describe())
             }
             _ => {}
@@ -286,16 +287,16 @@ impl Member {
     }
 }
 
-impl Lease {
+impl Assignment {
     pub(super) fn set_load(&mut self, load: usize) {
-        self.member.load.fetch_add(load, Relaxed);
-        self.member.load.fetch_sub(std::mem::replace(&mut self.load, load), Relaxed);
+        self.worker.load.fetch_add(load, Relaxed);
+        self.worker.load.fetch_sub(std::mem::replace(&mut self.load, load), Relaxed);
     }
 
     /// Returns while the worker is draining or has been removed.
     pub(super) async fn leaving(&self) {
-        let is_leaving = |health: &Health| health.removed || health.state == State::Draining;
-        let _ = self.member.health.subscribe().wait_for(is_leaving).await;
+        let is_leaving = |health: &Health| health.removed || health.state == WorkerState::Draining;
+        let _ = self.worker.health.subscribe().wait_for(is_leaving).await;
     }
 
     /// Waits for `call`, unless the worker goes down first.
@@ -303,7 +304,7 @@ impl Lease {
         &self,
         call: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Status> {
-        let mut health = self.member.health.subscribe();
+        let mut health = self.worker.health.subscribe();
         tokio::select! {
             biased;
             answer = call => answer,
@@ -314,8 +315,8 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Assignment {
     fn drop(&mut self) {
-        self.member.load.fetch_sub(self.load, Relaxed);
+        self.worker.load.fetch_sub(self.load, Relaxed);
     }
 }

@@ -7,61 +7,62 @@ use baton_proto::{Credentials, Role};
 use parking_lot::Mutex;
 use tokio::{net::lookup_host, sync::watch, time::timeout};
 
-use super::Member;
+use super::RemoteWorker;
 
-const MOST_MEMBERS: usize = 1024;
+const MOST_WORKERS: usize = 1024;
 const RESOLVE_EVERY: Duration = Duration::from_secs(2);
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Roster {
-    members: Mutex<Arc<[Arc<Member>]>>,
+pub struct WorkerSet {
+    workers: Mutex<Arc<[Arc<RemoteWorker>]>>,
     /// Marked whenever a member has been probed.
     pub probed: watch::Sender<()>,
     credentials: Credentials,
     model_digest: String,
 }
 
-impl Roster {
+impl WorkerSet {
     pub fn new(credentials: Credentials, model_digest: String) -> Arc<Self> {
         Arc::new(Self {
-            members: Mutex::default(),
+            workers: Mutex::default(),
             probed: watch::Sender::new(()),
             credentials,
             model_digest,
         })
     }
 
-    pub fn members(&self) -> Arc<[Arc<Member>]> {
-        self.members.lock().clone()
+    pub fn workers(&self) -> Arc<[Arc<RemoteWorker>]> {
+        self.workers.lock().clone()
     }
 
     /// One that is there already stays as it is.
-    pub fn add(&self, role: Role, address: &str) -> Result<Arc<Member>, String> {
-        let mut members = self.members.lock();
-        match members.iter().find(|member| member.address == address) {
+    pub fn add(&self, role: Role, address: &str) -> Result<Arc<RemoteWorker>, String> {
+        let mut workers = self.workers.lock();
+        match workers.iter().find(|worker| worker.address == address) {
             Some(known) if known.role == role => return Ok(known.clone()),
             Some(known) => {
                 return Err(format!("{address} is listed as a {} worker", known.role.name()));
             }
-            None if members.len() >= MOST_MEMBERS => {
-                return Err(format!("a router takes at most {MOST_MEMBERS} workers"));
+            None if workers.len() >= MOST_WORKERS => {
+                return Err(format!("a router takes at most {MOST_WORKERS} workers"));
             }
             None => {}
         }
-        let member = Arc::new(Member::new(role, address, &self.credentials, &self.model_digest)?);
-        tokio::spawn(member.clone().keep_probing(self.probed.clone()));
-        *members = members.iter().chain([&member]).cloned().collect();
-        Ok(member)
+        let worker =
+            Arc::new(RemoteWorker::new(role, address, &self.credentials, &self.model_digest)?);
+        tokio::spawn(worker.clone().keep_probing(self.probed.clone()));
+        *workers = workers.iter().chain([&worker]).cloned().collect();
+        Ok(worker)
     }
 
     pub fn remove(&self, address: &str) {
-        let mut members = self.members.lock();
+        let mut workers = self.workers.lock();
         let (gone, kept): (Vec<_>, Vec<_>) =
-            members.iter().cloned().partition(|member| member.address == address);
-        *members = kept.into();
-        for member in gone {
-            tracing::info!("{} worker {} is no longer used", member.role.name(), member.id());
-            member.remove();
+            workers.iter().cloned().partition(|worker| worker.address == address);
+        *workers = kept.into();
+        for worker in gone {
+            tracing::info!("{} worker {} is no longer used", worker.role.name(), worker.id());
+            worker.remove();
         }
     }
 
@@ -72,14 +73,14 @@ impl Roster {
         }
         baton_proto::connect(address, &self.credentials)
             .map_err(|error| error.message().to_owned())?;
-        let (roster, name, mut listed) = (self.clone(), address.to_owned(), BTreeSet::new());
-        if let Err(error) = roster.resolve(role, &name, &mut listed).await {
+        let (worker_set, name, mut listed) = (self.clone(), address.to_owned(), BTreeSet::new());
+        if let Err(error) = worker_set.resolve(role, &name, &mut listed).await {
             tracing::warn!(name, error, "a name of workers has no address yet");
         }
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RESOLVE_EVERY).await;
-                let _ = roster.resolve(role, &name, &mut listed).await;
+                let _ = worker_set.resolve(role, &name, &mut listed).await;
             }
         });
         Ok(())
@@ -111,7 +112,7 @@ impl Roster {
             // The name may have gone, or only its server. Workers that still answer are kept.
             Err(error) => {
                 let silent = |address: &String| {
-                    self.members()
+                    self.workers()
                         .iter()
                         .any(|m| m.address == *address && !m.health().state.answers())
                 };
