@@ -92,7 +92,8 @@ fn verdict(summary: &Summary) -> String {
     lines.extend(summary.cache_damage.iter().map(
         |DamageRecord { time, worker, cache_damage, .. }| {
             let CacheDamage { tier, pool, page, reason } = cache_damage;
-            let (worker, pool) = (&worker.id, pool.as_deref().unwrap_or("a prefix"));
+            let worker = &worker.id;
+            let pool = pool.as_deref().unwrap_or("a prefix");
             format!("{time} {worker} threw page {page} of {pool} out of its {tier} cache: {reason}")
         },
     ));
@@ -108,8 +109,9 @@ fn verdict(summary: &Summary) -> String {
 
 fn describe(record: &Record) -> String {
     let Record { time, room, request_id, .. } = record;
-    let (side, outcome, ms) =
-        (record.side.name(), record.outcome.name(), record.elapsed_us as f64 / 1e3);
+    let side = record.side.name();
+    let outcome = record.outcome.name();
+    let ms = record.elapsed_us as f64 / 1e3;
     let name = |peer: &Option<Peer>| {
         peer.as_ref()
             .map_or("(no answer)".into(), |peer| format!("{} ({})", peer.id, peer.incarnation))

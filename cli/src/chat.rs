@@ -56,7 +56,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
 impl Arguments {
     /// Prints the reply as it comes, and returns it. Reasoning goes to standard error.
     fn ask(&self, messages: &[Value]) -> Result<String, Error> {
-        let (mut reply, mut out, mut has_thought) = (String::new(), io::stdout(), false);
+        let mut reply = String::new();
+        let mut out = io::stdout();
+        let mut has_thought = false;
         let body = json!({"messages": messages, "stream": true, "temperature": self.temperature, "max_tokens": self.max_tokens});
         self.remote.chat(&body, |event| {
             if let Some(reasoning) = event["choices"][0]["delta"]["reasoning_content"].as_str() {

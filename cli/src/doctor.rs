@@ -18,7 +18,7 @@ use crate::printable;
 
 const GB: f64 = 1e9;
 const MEMORY_REMEDY: &str =
-    "lower --cache-tokens or --host-cache-mb, run fewer workers here, or raise --tp on cards";
+    "lower --cache-tokens or --host-cache-mb, run fewer workers here, or raise --tp on GPUs";
 const TEMPORARY_REMEDY: &str = "make the temporary folder writable";
 
 enum Verdict {
@@ -150,7 +150,7 @@ fn memlock(has_rdma: bool) -> Verdict {
     }
 }
 
-/// With several cards, it has them add something up together.
+/// Checks the CUDA driver. With several GPUs, it also checks an all-reduce over NCCL.
 fn driver(settings: &Sourced, ucx: Option<&Ucx>) -> Result<(String, Options), Verdict> {
     let mut options = baton_worker::options(settings)
         .map_err(broken("install or mend NVIDIA's driver, or set --device cpu"))?;
@@ -173,11 +173,13 @@ fn driver(settings: &Sourced, ucx: Option<&Ucx>) -> Result<(String, Options), Ve
     let staging = staging.transpose().map_err(broken(remedy))?.flatten();
     options.is_staged = staging.is_some();
     let staging = staging.map(|why| format!("; rooms are staged, as {why}")).unwrap_or_default();
-    let (count, kernels) = (ranks.len(), ranks[0].device().kernels);
+    let count = ranks.len();
+    let kernels = ranks[0].device().kernels;
     Ok((format!("{count} x {kernels}{staging}; `baton selftest` checks the kernels"), options))
 }
 
-/// It downloads no weights. A failure comes with the name of its check.
+/// Checks the model's config and tensor headers, and downloads no weights. A failure comes with the
+/// name of its check.
 fn model(settings: &Sourced, mut options: Options) -> Result<Provision, (&'static str, Verdict)> {
     let remedy =
         "give --model a whole checkpoint's folder or its id on the hub, and settings that suit it";
@@ -208,10 +210,8 @@ fn memory(settings: &Sourced, options: &Options, provision: &Provision) -> Verdi
         Target::Cuda(_) => 0,
     };
     let each = on_host as f64 + f64::from(settings.kv_cache.host_cache_mb) * f64::from(1 << 20);
-    let (workers, total) = (
-        f64::from(settings.cluster.prefill + settings.cluster.decode),
-        baton_engine::host_memory_bytes() as f64,
-    );
+    let workers = f64::from(settings.cluster.prefill + settings.cluster.decode);
+    let total = baton_engine::host_memory_bytes() as f64;
     let finding = format!(
         "{workers} workers need up to {:.1} GB of the host's {:.1}",
         workers * each / GB,

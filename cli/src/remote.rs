@@ -80,9 +80,10 @@ impl Remote {
         let agent =
             ureq::builder().timeout_read(Duration::from_secs(self.timeout_seconds.into())).build();
         let request = agent.request(method, &format!("{}{path}", self.root()));
-        self.api_key
-            .iter()
-            .fold(request, |request, key| request.set("authorization", &format!("Bearer {key}")))
+        match &self.api_key {
+            Some(key) => request.set("authorization", &format!("Bearer {key}")),
+            None => request,
+        }
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Each with where it is in a worker's entry.
+/// Each column's title, and the JSON pointer to its value in a worker's entry.
 const COLUMNS: [(&str, &str); 12] = [
     ("WORKER", "/id"),
     ("ROLE", "/role"),
@@ -67,7 +67,8 @@ fn prose(status: &Value) -> String {
             row.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}  ", width(column)));
         String::from_iter(cells).trim_end().to_owned()
     };
-    let (health, totals) = (status["trouble"].as_str().unwrap_or("serving"), &status["totals"]);
+    let health = status["trouble"].as_str().unwrap_or("serving");
+    let totals = &status["totals"];
     let mut lines = vec![format!("{}: {health}\n", cell(status.get("model")))];
     lines.extend(rows.iter().map(line));
     lines.push(format!(

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// Stands for a model, a salt and some whole pages of tokens. Disk caches depend on its value.
+/// The hash of a fingerprint, a cache salt and some whole pages of tokens. Disk caches depend on
+/// its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub [u8; 32]);
 
@@ -31,12 +32,13 @@ impl Key {
         tokens.chunks_exact(page_tokens).map(next).collect()
     }
 
-    /// What a worker tells routers when it has the prefix's last page. A wrong match costs only time.
+    /// The short hash by which a worker tells routers that it has this prefix's last page. A
+    /// collision only misplaces a request.
     pub fn page_tag(self) -> u64 {
         u64::from_le_bytes(self.0.as_chunks().0[0])
     }
 
-    /// The same for the snapshot at the prefix's end.
+    /// As [`Self::page_tag`], for the snapshot of the model's state at this prefix's end.
     pub fn snapshot_tag(self) -> u64 {
         u64::from_le_bytes(self.0.as_chunks().0[1])
     }

@@ -22,7 +22,7 @@ const TLS_NAME: &str = "baton";
 
 pub type Connection = InterceptedService<Channel, ClusterToken>;
 
-/// The secret that a cluster's processes share, if they have one. It signs a client's calls.
+/// The secret that a cluster's processes share, if they have one. A client adds it to each RPC.
 #[derive(Clone)]
 pub struct ClusterToken(Option<MetadataValue<Ascii>>);
 
@@ -97,8 +97,8 @@ pub fn connect(address: &str, credentials: &Credentials) -> Result<Connection, S
         .filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/")
         .ok_or_else(|| Status::invalid_argument(format!("{address:?} is not HOST:PORT")))?
         .connect_timeout(CONNECT_TIMEOUT)
-        // Streams share the connection's window. It is made so large, and theirs so small, that
-        // readers who stall can never use it up.
+        // HTTP/2 streams share their connection's flow-control window. It is so large, and theirs
+        // so small, that stalled readers cannot use it up.
         .initial_stream_window_size(64 << 10)
         .initial_connection_window_size(1 << 30);
     if let Some((own, authority)) = credentials.tls.clone() {

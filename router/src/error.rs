@@ -118,12 +118,14 @@ impl ApiError {
     }
 }
 
-/// Keeps both ends, since what was expected usually follows what was found.
+/// Shortens a long message in its middle, since what was expected usually follows what was found.
 pub fn clipped(text: impl Display) -> String {
-    let (text, half) = (text.to_string(), LONGEST_PROBLEM_BYTES / 2);
+    let text = text.to_string();
+    let half = LONGEST_PROBLEM_BYTES / 2;
     if text.len() <= LONGEST_PROBLEM_BYTES {
         return text;
     }
-    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    let head = text.floor_char_boundary(half);
+    let tail = text.ceil_char_boundary(text.len() - half);
     format!("{}…{}", &text[..head], &text[tail..])
 }

@@ -21,12 +21,14 @@ use tokio_rustls::{
 
 use crate::error::StartError;
 
-/// Also how long an idle connection is kept. It is longer than clients keep theirs.
+/// How long a request's headers may take, and so how long an idle connection is kept. Clients close
+/// theirs sooner.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a client may leave what was sent to it unread.
 const UNREAD_TIMEOUT_MS: u32 = 300_000;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection that has just been accepted would be closed as idle, though its request is coming.
+/// How long shutdown waits first. A connection that has just been accepted would otherwise be
+/// closed as idle, although its request is on the way.
 const FIRST_BYTES: Duration = Duration::from_millis(250);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -52,7 +54,8 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
     drain_time: Duration,
 ) {
-    let (connections, mut stop) = (GracefulShutdown::new(), pin!(stop));
+    let connections = GracefulShutdown::new();
+    let mut stop = pin!(stop);
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
     loop {
@@ -66,7 +69,9 @@ pub async fn serve(
                 let _ = socket.set_nodelay(true);
                 let _ = set_tcp_user_timeout(&socket, UNREAD_TIMEOUT_MS);
                 let service = TowerToHyperService::new(routes.clone());
-                let (http, tls, watcher) = (http.clone(), tls.clone(), connections.watcher());
+                let http = http.clone();
+                let tls = tls.clone();
+                let watcher = connections.watcher();
                 tokio::spawn(async move {
                     let Some(tls) = tls else {
                         return watcher

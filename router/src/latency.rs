@@ -10,7 +10,7 @@ use serde::Serialize;
 
 const SLOT_SECONDS: u64 = 5;
 const SLOTS: u64 = 60;
-/// Four to each doubling from 10 µs, which reaches past ten minutes.
+/// Histogram buckets: four for each doubling from 10 µs, which reaches past ten minutes.
 const BUCKETS: usize = 104;
 const LEAST_SECONDS: f64 = 1e-5;
 
@@ -25,7 +25,7 @@ pub struct LatencyHistory {
     slots: Mutex<VecDeque<(u64, [[u32; BUCKETS]; 2])>>,
 }
 
-/// One stretch of time in which there was a token.
+/// The quantiles of one time slot in which there was a token.
 #[derive(Serialize)]
 pub struct Point {
     pub seconds_ago: u64,
@@ -47,7 +47,8 @@ impl LatencyHistory {
 
     pub fn record(&self, kind: Latency, latency: Duration) {
         let bucket = (4.0 * (latency.as_secs_f64() / LEAST_SECONDS).log2()).round() as usize;
-        let (mut slots, now) = (self.slots.lock(), self.slot());
+        let mut slots = self.slots.lock();
+        let now = self.slot();
         if slots.front().is_none_or(|slot| slot.0 != now) {
             slots.push_front((now, [[0; BUCKETS]; 2]));
             slots.truncate(SLOTS as usize);
@@ -55,11 +56,13 @@ impl LatencyHistory {
         slots[0].1[kind as usize][bucket.min(BUCKETS - 1)] += 1;
     }
 
-    /// The latest first.
+    /// A point for each slot that has samples, the latest first.
     pub fn points(&self, kind: Latency) -> Vec<Point> {
-        let (slots, now) = (self.slots.lock(), self.slot());
+        let slots = self.slots.lock();
+        let now = self.slot();
         let point = |(slot, counts): &(u64, [[u32; BUCKETS]; 2])| {
-            let (counts, mut sum) = (counts[kind as usize], 0);
+            let counts = counts[kind as usize];
+            let mut sum = 0;
             let through = counts.map(|count| {
                 sum += count;
                 sum

@@ -23,19 +23,19 @@ use tokio::sync::Semaphore;
 /// More threads than this only take cores from the workers.
 const MOST_THREADS: usize = 8;
 
-/// What every request may use.
+/// The state that all HTTP handlers share.
 pub struct Router {
     settings: Sourced,
     model: Model,
     cluster: Cluster,
     metrics: Metrics,
     latencies: latency::LatencyHistory,
-    /// It is held once more for each reply that runs or waits.
+    /// Each reply that runs or waits holds a clone, so the reference count is their number.
     permits: Arc<()>,
-    /// One for each byte of the bodies that may be held.
+    /// A permit for each byte of request bodies that may be in memory.
     body_budget: Arc<Semaphore>,
-    /// One for each thread that may be parsing or tokenizing a small body, and a large one. Threads
-    /// must be few, since the allocator keeps what each has used at its peak.
+    /// Limits on the threads that parse and tokenize: one for small bodies, and one for large.
+    /// Threads must be few, since the allocator keeps what each has used at its peak.
     preparers: [Arc<Semaphore>; 2],
 }
 
@@ -68,10 +68,12 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = baton_service::runtime(threads)?;
     let served = runtime.block_on(async {
-        let (stop, drain_time) = (baton_service::termination()?, settings.process.drain_time());
+        let stop = baton_service::termination()?;
+        let drain_time = settings.process.drain_time();
         let cluster = Cluster::watch(&settings, folder.digest()?).await?;
         tokio::spawn(announce(cluster.clone(), settings.process.supervisor.is_some()));
-        let (permits, latencies) = Default::default();
+        let permits = Arc::default();
+        let latencies = latency::LatencyHistory::default();
         let preparers = [(); 2].map(|()| Arc::new(Semaphore::new(threads.max(2))));
         tokio::spawn(metrics.clone().keep_up());
         let body_budget = Arc::new(Semaphore::new(api::BODY_BUDGET));

@@ -13,7 +13,8 @@ use crate::{
 pub struct Model {
     pub name: String,
     pub vocabulary: Vocabulary,
-    /// Dummy weights may have none. Prompts must then be token ids, and replies spell them out.
+    /// A model with dummy weights may have no tokenizer. Prompts must then be token ids, and
+    /// replies spell the ids out.
     has_tokenizer: bool,
     pub format: ChatFormat,
     pub end_tokens: Vec<u32>,
@@ -38,7 +39,8 @@ impl Model {
             Some(text) => serde_json::from_str(&text).map_err(StartError::in_file(file)),
             None => Ok(Value::Object(Default::default())),
         };
-        let (config, generation) = (json("config.json")?, json("generation_config.json")?);
+        let config = json("config.json")?;
+        let generation = json("generation_config.json")?;
         let tokenizer_config = json("tokenizer_config.json")?;
         let tokenizer = folder.tokenizer()?;
         let vocabulary = match &tokenizer {
@@ -90,8 +92,10 @@ fn format(
     tokenizer: &Value,
 ) -> Result<ChatFormat, StartError> {
     if config["model_type"] == "deepseek_v4" {
-        settings.router.chat_template.is_none().then_some(()).ok_or(StartError::TemplateForV4)?;
-        // The later release is known by the keys of its drafter.
+        if settings.router.chat_template.is_some() {
+            return Err(StartError::TemplateForV4);
+        }
+        // The 0731 release is recognised by the config keys of its DSpark drafter.
         let mut keys = config.as_object().into_iter().flat_map(|config| config.keys());
         let own = if keys.any(|key| key.starts_with("dspark_")) {
             Revision::July31

@@ -1,4 +1,5 @@
-//! From one choice's text to what its client is sent.
+//! Splits one choice's text into reasoning, content and tool calls, and ends it at a stop string or
+//! at the limit on calls.
 
 use crate::{
     parse::{ParseEvent, Parser, ParserConfig},
@@ -6,11 +7,11 @@ use crate::{
     text::Stops,
 };
 
-/// How a reply is to be read.
+/// How a request's output is parsed, and where it ends.
 #[derive(Clone)]
 pub struct OutputRules {
     pub parser: ParserConfig,
-    /// They apply to the content, and not to the reasoning or to a call's arguments.
+    /// Stop strings apply to the content, and not to the reasoning or to a call's arguments.
     pub stops: Stops,
     /// The reply ends when it has this many calls, or would begin one more.
     pub most_calls: usize,
@@ -20,7 +21,7 @@ pub struct OutputProcessor {
     parser: Parser,
     stops: Stops,
     calls_left: usize,
-    /// Whether the latest call is whole, if there has been one.
+    /// Whether the latest tool call is complete, if there has been one.
     call_is_whole: Option<bool>,
 }
 
@@ -33,7 +34,8 @@ impl OutputProcessor {
         self.parser.is_reasoning()
     }
 
-    /// `finish_reason` says how the model ended with this text, if it did. The reply may end sooner.
+    /// `finish_reason` is set if `text` is the last that the model gives. A stop string or the
+    /// limit on calls may end the reply sooner.
     pub fn read(
         &mut self,
         text: &str,
@@ -64,7 +66,8 @@ impl OutputProcessor {
             ParseEvent::Call(_) if self.calls_left == 0 => return Some(FinishReason::Stop),
             ParseEvent::Call(_) => {
                 events.extend(content(self.stops.finish()).into_iter().chain([event]));
-                (self.calls_left, self.call_is_whole) = (self.calls_left - 1, Some(false));
+                self.calls_left -= 1;
+                self.call_is_whole = Some(false);
             }
             ParseEvent::CallEnd => {
                 events.push(event);

@@ -1,4 +1,4 @@
-//! The one request that every API is translated to, and the text that comes of it.
+//! The validated request that every API produces, and the stream of deltas that answers it.
 
 use std::{sync::Arc, time::Instant};
 
@@ -18,10 +18,11 @@ use crate::{
     text::Utf8Decoder,
 };
 
-/// One of the replies that may run or wait.
+/// Counts one reply against the limit on those that run or wait, until it is dropped.
 pub type AdmissionPermit = Arc<()>;
 
-/// Checked work: every id is in the vocabulary, and every prompt leaves room for a token.
+/// A request whose token ids are all in the vocabulary, and whose prompts each leave space in the
+/// context for a token.
 pub struct ValidRequest {
     pub prompts: Vec<Vec<u32>>,
     pub choices_per_prompt: usize,
@@ -29,15 +30,16 @@ pub struct ValidRequest {
     pub context: usize,
     pub sampling: Sampling,
     pub stop_tokens: Vec<u32>,
-    /// With the field that it comes from.
+    /// The grammar, and the request's field to name if it cannot be enforced.
     pub grammar: Option<(Grammar, &'static str)>,
     pub rules: OutputRules,
     pub skips_special_tokens: bool,
-    /// The reply is a text of its own, rather than the rest of its prompt.
+    /// The reply is a new text rather than the rest of its prompt, so a leading SentencePiece space
+    /// is dropped.
     pub starts_text: bool,
 }
 
-/// What a request says of itself that bears on caching and not on its reply.
+/// The fields of a request that affect prefix caching and placement, but never the reply.
 #[derive(Default)]
 pub struct Affinity {
     pub cache_salt: String,
@@ -49,7 +51,7 @@ pub struct Affinity {
 pub struct Delta {
     pub choice: usize,
     pub token: GenerateReply,
-    /// What the token has settled, which may be nothing.
+    /// What the parser made of the token. It is empty while text is held back.
     pub events: Vec<ParseEvent>,
     pub is_reasoning: bool,
     pub finish_reason: Option<FinishReason>,
@@ -61,14 +63,14 @@ pub enum FinishReason {
     Stop,
     StopString(String),
     Length,
-    /// The model stopped after whole calls.
+    /// The model stopped after complete tool calls.
     Calls,
 }
 
 pub struct Reply {
-    /// Where the first choice was placed.
+    /// The decode worker on which the first choice was placed.
     pub worker: Option<Arc<WorkerStatus>>,
-    /// The choices' tokens as they come. Dropping it frees their work.
+    /// The tokens of all choices, as they come. Dropping the stream cancels their work.
     pub deltas: BoxStream<'static, Result<Delta, ApiError>>,
 }
 
@@ -93,7 +95,8 @@ impl ValidRequest {
         self.prompts.len() * self.choices_per_prompt
     }
 
-    /// `permit` is the one that the request was let in with. Further choices need their own.
+    /// Places each choice on a decode worker. The RPCs are sent when the reply is first polled.
+    /// `permit` covers the first choice, and each further one must be admitted too.
     pub async fn start(
         &self,
         router: &Arc<Router>,
@@ -140,7 +143,8 @@ impl ValidRequest {
 
     fn request(&self, choice: usize, request_id: &str) -> GenerateRequest {
         let prompt = self.prompts[choice / self.choices_per_prompt].clone();
-        // A stride of 1 would make the second choice of one seed the first choice of the next.
+        // Each choice has a seed of its own. With a stride of 1, the second choice of seed n would
+        // be the first choice of seed n + 1.
         let offset =
             ((choice % self.choices_per_prompt) as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let seed = self.sampling.seed.wrapping_add(offset);
@@ -160,7 +164,8 @@ impl Router {
     pub fn admit(&self) -> Result<AdmissionPermit, ApiError> {
         let each = usize::from(self.settings.scheduler.max_running)
             + usize::from(self.settings.scheduler.max_queued);
-        let (most, permit) = (each * self.cluster.decode_workers().max(1), self.permits.clone());
+        let most = each * self.cluster.decode_workers().max(1);
+        let permit = self.permits.clone();
         let is_free = Arc::strong_count(&permit) - 1 <= most;
         is_free
             .then_some(permit)
@@ -188,7 +193,8 @@ impl Choice {
     fn read(&mut self, mut token: GenerateReply) -> Delta {
         token.cached_tokens *= u64::from(self.is_first_of_prompt);
         self.measure(token.cached_tokens);
-        let (vocabulary, finish) = (&self.router.model.vocabulary, token.finish());
+        let vocabulary = &self.router.model.vocabulary;
+        let finish = token.finish();
         let hidden = self.skips_special_tokens && vocabulary.is_special(token.token);
         let mut decoded = self.utf8.push(if finish == Finish::Stop || hidden {
             &[]

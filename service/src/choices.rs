@@ -77,7 +77,8 @@ pub enum Revision {
 }
 
 impl Dtype {
-    /// The default for index keys in a cache of this format. In fp8 they cost long-range recall.
+    /// The default format of index keys in a KV cache of this format. It is never fp8, which costs
+    /// long-range recall.
     pub fn of_index_keys(self) -> Self {
         if self == Self::F32 { Self::F32 } else { Self::Bf16 }
     }

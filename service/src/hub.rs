@@ -15,7 +15,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ureq::{Agent, RedirectAuthHeaders, Request};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// The format's own limit.
+/// The limit that the safetensors format puts on a header.
 const LARGEST_HEADER: u64 = 100_000_000;
 const TRIES: usize = 4;
 const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {eta}";
@@ -66,8 +66,8 @@ impl Repository {
         let response = self.request("HEAD", "main", file).call().map_err(explain)?;
         let commit = response.header("x-repo-commit").filter(|commit| is_plain(commit));
         let commit = commit.ok_or("the hub named no commit")?.to_owned();
-        let (refs, folder) =
-            (self.folder.join("refs"), self.folder.join("snapshots").join(&commit));
+        let refs = self.folder.join("refs");
+        let folder = self.folder.join("snapshots").join(&commit);
         let noted = fs::create_dir_all(&refs).and_then(|()| fs::write(refs.join("main"), &commit));
         noted.map_err(|error| format!("cannot write to {}: {error}", self.folder.display()))?;
         Ok(Snapshot { repository: self, commit, folder })
@@ -87,9 +87,10 @@ impl Repository {
 impl Snapshot<'_> {
     /// Returns whether the commit has `file`. A download that was cut off is resumed.
     pub fn fetch(&self, file: &str) -> io::Result<bool> {
-        let (path, partial) = (self.folder.join(file), self.folder.join(format!("{file}.part")));
+        let path = self.folder.join(file);
+        let partial = self.folder.join(format!("{file}.part"));
         fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
-        // Several workers may start at once.
+        // The lock keeps workers that start together from downloading into the same file.
         let lock = File::open(&self.folder)?;
         lock.lock()?;
         if path.exists() {
@@ -114,8 +115,9 @@ impl Snapshot<'_> {
         let length = response.header("content-length").and_then(|length| length.parse().ok());
         let length =
             length.ok_or_else(|| io::Error::other("the hub did not say how long it is"))?;
-        let (mut body, mut header_bytes, mut out) =
-            (response.into_reader(), [0; 8], File::create(to)?);
+        let mut body = response.into_reader();
+        let mut header_bytes = [0; 8];
+        let mut out = File::create(to)?;
         body.read_exact(&mut header_bytes)?;
         out.write_all(&header_bytes)?;
         io::copy(&mut body.take(u64::from_le_bytes(header_bytes).min(LARGEST_HEADER)), &mut out)?;

@@ -28,7 +28,9 @@ pub fn start(settings: &Settings) {
 }
 
 pub fn set_log_level(level: Level) {
-    FILTER.get().into_iter().for_each(|filter| drop(filter.reload(targets(level))));
+    if let Some(filter) = FILTER.get() {
+        let _ = filter.reload(targets(level));
+    }
     tracing::warn!("the log level is now {level}");
 }
 

@@ -111,7 +111,7 @@ impl ModelFolder {
         files: Files,
     ) -> Result<(Snapshot<'a>, Self), ModelError> {
         let snapshot = repository.latest(CONFIG).map_err(failed(model, CONFIG))?;
-        // The optional files come first, so that the required ones mark them as done.
+        // The optional files are fetched first, so a folder that has the required ones is complete.
         let last = if files == Files::Config { TOKENIZER } else { WEIGHT_INDEX };
         for file in OPTIONAL.into_iter().chain([last]) {
             snapshot.fetch(file).map_err(failed(model, file))?;
@@ -136,7 +136,7 @@ impl ModelFolder {
         self.path.join(name).exists().then(|| self.read(name)).transpose()
     }
 
-    /// `None` only where dummy weights do without one.
+    /// The text of `tokenizer.json`. Only a model with dummy weights may have none.
     pub fn tokenizer(&self) -> Result<Option<String>, ModelError> {
         match self.files {
             Files::Config => self.read_if_present(TOKENIZER),
@@ -144,7 +144,8 @@ impl ModelFolder {
         }
     }
 
-    /// Equal for a router and a worker that mean the same by each token id.
+    /// A hash of the config and the tokenizer, by which a router and a worker check that they mean
+    /// the same by each token id.
     pub fn digest(&self) -> Result<String, ModelError> {
         let mut hasher = blake3::Hasher::new();
         hasher.update(self.read(CONFIG)?.as_bytes());
@@ -158,7 +159,8 @@ impl ModelFolder {
             && (self.files != Files::All || self.shards().iter().all(|name| present(name)))
     }
 
-    /// A faulty index gives no names here; the engine says what is wrong with it.
+    /// The names of the weight files. A faulty index gives none, and the engine says what is wrong
+    /// with it.
     fn shards(&self) -> BTreeSet<String> {
         let Ok(index) = self.read(WEIGHT_INDEX) else { return [WEIGHTS.into()].into() };
         let index: serde_json::Value = serde_json::from_str(&index).unwrap_or_default();
@@ -171,7 +173,7 @@ impl ModelFolder {
 
 fn fetch_required(model: &str, snapshot: &Snapshot<'_>, file: &str) -> Result<(), ModelError> {
     let found = snapshot.fetch(file).map_err(failed(model, file))?;
-    found.then_some(()).ok_or("the hub does not have it").map_err(failed(model, file))
+    if found { Ok(()) } else { Err(failed(model, file)("the hub does not have it")) }
 }
 
 fn failed<E: ToString>(model: &str, file: &str) -> impl Fn(E) -> ModelError {

@@ -62,7 +62,8 @@ pub fn run<E: Display>(
     };
     result.map_or_else(
         |error| {
-            // One write, since a supervisor that stops this process now would get half a line.
+            // The line is written in one call, so that a supervisor that stops this process now
+            // cannot get half of it.
             let _ = io::stderr().write_all(format!("{name}: {error}\n").as_bytes());
             ExitCode::FAILURE
         },
@@ -70,7 +71,8 @@ pub fn run<E: Display>(
     )
 }
 
-/// Returns false if the process's supervisor has already gone.
+/// Starts the log and sets the process's limits and signals. Returns false if its supervisor has
+/// already gone.
 fn prepare(settings: &Settings) -> bool {
     crate::log::start(settings);
     crate::failpoints::enable(&settings.process);
@@ -89,7 +91,9 @@ fn prepare(settings: &Settings) -> bool {
     }
 
     let Some(supervisor) = settings.process.supervisor else {
-        Sourced::stray_variables().iter().for_each(|stray| tracing::warn!("{stray}"));
+        for stray in Sourced::stray_variables() {
+            tracing::warn!("{stray}");
+        }
         return true;
     };
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).is_ok()

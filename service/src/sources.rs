@@ -25,7 +25,7 @@ pub struct Sourced {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Effective {
     pub name: String,
-    /// A secret's is masked.
+    /// The value in force, masked if it is a secret.
     pub value: Option<String>,
     pub source: &'static str,
 }
@@ -112,7 +112,8 @@ fn effective(
     settings: &Settings,
     filed: &BTreeMap<String, String>,
 ) -> Effective {
-    let (id, name) = (arg.get_id().as_str(), name_of(arg));
+    let id = arg.get_id().as_str();
+    let name = name_of(arg);
     let source = match matches.value_source(id) {
         Some(ValueSource::CommandLine) => "flag",
         Some(ValueSource::EnvVariable) => "environment",

@@ -32,9 +32,12 @@ impl Checkpoint {
 
     /// One with these tensors' headers, each a name, a type and a shape, and holes for weights.
     pub fn hollow(config: &Value, shards: &[Vec<(String, &str, Vec<u64>)>]) -> Self {
-        let (checkpoint, mut index) = (Self(tempfile::tempdir().unwrap()), json!({}));
+        let checkpoint = Self(tempfile::tempdir().unwrap());
+        let mut index = json!({});
         for (number, tensors) in shards.iter().enumerate() {
-            let (file, mut header, mut end) = (format!("model-{number}.safetensors"), json!({}), 0);
+            let file = format!("model-{number}.safetensors");
+            let mut header = json!({});
+            let mut end = 0;
             for (name, dtype, shape) in tensors {
                 let bits: u64 = dtype
                     .trim_start_matches(char::is_alphabetic)

@@ -19,8 +19,9 @@ pub struct Fleet {
 impl Fleet {
     /// Gives each worker a port, and starts only the router.
     pub fn plan(model: &str, workers: &[&str], flags: &str) -> Self {
-        let (client, running, addresses) =
-            (Client { url: String::new(), key: None }, Default::default(), Default::default());
+        let client = Client { url: String::new(), key: None };
+        let running = Default::default();
+        let addresses = Default::default();
         let flags = format!("--model={model} --poison-pages=true {flags}");
         let mut fleet =
             Self { client, running, addresses, flags, state: tempfile::tempdir().unwrap() };

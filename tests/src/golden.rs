@@ -33,7 +33,8 @@ pub fn golden_cases(model: &str) -> Vec<Case> {
 pub fn check_near_goldens(client: &Client, model: &str) {
     let mut steps = at_once(golden_cases(model), |case| case.follow(client)).concat();
     steps.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (median, same) = (steps[steps.len() / 2].0, steps.iter().filter(|step| step.1).count());
+    let median = steps[steps.len() / 2].0;
+    let same = steps.iter().filter(|step| step.1).count();
     println!("{model}: median {median:.3}, the same token in {same} of {} steps", steps.len());
     assert!(median <= 0.15 && same * 10 >= steps.len() * 9, "{model}: {median}, {same}");
 }
@@ -44,8 +45,8 @@ impl Case {
     fn follow(&self, client: &Client) -> Vec<(f64, bool)> {
         let mut steps = Vec::new();
         while steps.len() < self.steps.len() {
-            let (at, prompt) =
-                (steps.len(), [&self.prompt_ids[..], &self.output_ids[..steps.len()]].concat());
+            let at = steps.len();
+            let prompt = [&self.prompt_ids[..], &self.output_ids[..steps.len()]].concat();
             let mut request = Output::request(&prompt, self.steps.len() - at, None);
             request["logprobs"] = 20.into();
             let output = client.complete(&request);

@@ -96,7 +96,8 @@ pub fn audit(folders: impl IntoIterator<Item = PathBuf>) -> serde_json::Value {
 pub fn complaint(command: &mut Command) -> String {
     let log = tempfile::NamedTempFile::new().unwrap();
     let mut process = Process::spawn(command.stdout(Stdio::null()), log);
-    let (status, text) = (process.exit(), process.log());
+    let status = process.exit();
+    let text = process.log();
     // The caller may run the command again, for its output.
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();

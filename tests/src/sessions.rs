@@ -30,7 +30,8 @@ impl Sessions {
     /// Holds the conversations again and again until `trouble` has returned, and requires the same
     /// bits. Some clients hang up in the middle of a reply and ask again. Gives the replies' count.
     pub fn replay(&self, client: &Client, trouble: impl FnOnce() + Send) -> usize {
-        let (calm, replies) = (AtomicBool::new(false), AtomicUsize::new(0));
+        let calm = AtomicBool::new(false);
+        let replies = AtomicUsize::new(0);
         let converse = |(session, turns): (usize, &Vec<(_, Output)>)| {
             for repeat in (0..MOST_REPEATS).take_while(|&repeat| repeat == 0 || !calm.load(Relaxed))
             {

@@ -79,16 +79,18 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
         arguments.model = Some(listed.ok_or("the server lists no model; name one with --model")?);
     }
     let unwritable = |path: &PathBuf, error| format!("cannot write {}: {error}", path.display());
-    // Found out now, rather than when the run is over.
+    // A report that cannot be written is found out now, rather than when the run is over.
     let file = arguments
         .report
         .as_ref()
         .map(|path| fs::File::create(path).map_err(|error| unwritable(path, error)))
         .transpose()?;
     let seed = arguments.seed.unwrap_or_else(rand::random);
-    let (tally, began) = (Mutex::new(Tally::new(arguments.replays.into(), seed)), Instant::now());
+    let tally = Mutex::new(Tally::new(arguments.replays.into(), seed));
+    let began = Instant::now();
     arguments.load(seed, &tally, began)?;
-    let (mut tally, seconds) = (tally.into_inner(), began.elapsed().as_secs_f64());
+    let mut tally = tally.into_inner();
+    let seconds = began.elapsed().as_secs_f64();
 
     let sample = tally.take_sample();
     let bar = bar("alone", sample.len() as u64);
@@ -120,10 +122,8 @@ fn bar(stage: &'static str, length: u64) -> ProgressBar {
 
 impl Arguments {
     fn load(&self, seed: u32, tally: &Mutex<Tally>, began: Instant) -> io::Result<()> {
-        let (duration, turns) = (
-            Duration::from_secs(self.seconds.into()),
-            u64::from(self.sessions) * u64::from(self.turns),
-        );
+        let duration = Duration::from_secs(self.seconds.into());
+        let turns = u64::from(self.sessions) * u64::from(self.turns);
         let bar = bar("under load", if self.seconds > 0 { self.seconds.into() } else { turns });
         let is_over = || self.seconds > 0 && began.elapsed() >= duration;
         let converse = |number: u16| {
@@ -134,8 +134,8 @@ impl Arguments {
                     let (request, fact) = session.next_request();
                     let reply = Reply::ask(&self.remote, &request);
                     session.add_reply(reply.as_ref().ok());
-                    let (failed, (done, faults)) =
-                        (reply.is_err(), tally.lock().note(request, fact, reply));
+                    let failed = reply.is_err();
+                    let (done, faults) = tally.lock().note(request, fact, reply);
                     bar.set_position(if self.seconds > 0 {
                         began.elapsed().as_secs()
                     } else {

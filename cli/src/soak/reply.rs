@@ -45,13 +45,14 @@ pub struct Reply {
     pub id: String,
     pub output: Output,
     pub usage: Value,
-    /// Before each event that said something.
+    /// The wait before each event that carried text. The first is the TTFT.
     pub waits: Vec<Duration>,
 }
 
 impl Reply {
     pub fn ask(remote: &Remote, request: &Value) -> Result<Self, Error> {
-        let (mut reply, mut last) = (Self::default(), Instant::now());
+        let mut reply = Self::default();
+        let mut last = Instant::now();
         remote.chat(request, |event| {
             if reply.add(event) {
                 reply.waits.push(std::mem::replace(&mut last, Instant::now()).elapsed());
@@ -61,9 +62,11 @@ impl Reply {
         if reply.output.finish_reason.is_some() { Ok(reply) } else { Err(Error::CutOff) }
     }
 
-    /// Whether the event said something.
+    /// Adds one event, and says whether it carried any text.
     fn add(&mut self, event: &Value) -> bool {
-        let (output, choice, mut grew) = (&mut self.output, &event["choices"][0], false);
+        let output = &mut self.output;
+        let choice = &event["choices"][0];
+        let mut grew = false;
         let mut append = |to: &mut String, text: &Value| {
             let text = text.as_str().unwrap_or_default();
             grew |= !text.is_empty();

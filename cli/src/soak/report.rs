@@ -16,7 +16,7 @@ pub struct Tally {
     examples: BTreeMap<&'static str, Vec<Value>>,
     ttft: Latencies,
     gaps: Latencies,
-    /// Every turn is as likely to be in it as any other.
+    /// A reservoir sample of the turns, to be replayed at the end.
     sample: Vec<(Value, Reply)>,
     sample_size: usize,
     random: StdRng,
@@ -49,13 +49,12 @@ impl Latencies {
 
 impl Tally {
     pub fn new(sample_size: usize, seed: u32) -> Self {
-        let (counts, examples, ttft, gaps, sample) = Default::default();
         Self {
-            counts,
-            examples,
-            ttft,
-            gaps,
-            sample,
+            counts: BTreeMap::new(),
+            examples: BTreeMap::new(),
+            ttft: Latencies::default(),
+            gaps: Latencies::default(),
+            sample: Vec::new(),
             sample_size,
             random: StdRng::seed_from_u64(seed.into()),
         }
@@ -134,7 +133,7 @@ impl Tally {
         }
     }
 
-    /// Adds to what `run` says of the run.
+    /// Adds the counts and the latencies to `run`, which describes the run.
     pub fn report(mut self, mut run: Value) -> Value {
         run["version"] = 1.into();
         run["passed"] = FAULTS.iter().all(|name| self.count(name, 0) == 0).into();
@@ -149,7 +148,8 @@ impl Tally {
             "completion_tokens",
         ];
         FAULTS.into_iter().chain(others).for_each(|name| run[name] = self.count(name, 0).into());
-        (run["first_token_ms"], run["token_gap_ms"]) = (self.ttft.summary(), self.gaps.summary());
+        run["first_token_ms"] = self.ttft.summary();
+        run["token_gap_ms"] = self.gaps.summary();
         run["examples"] = json!(self.examples);
         run
     }

@@ -31,17 +31,15 @@ impl<'a> Session<'a> {
         let system = format!(
             "You are a coding agent. Keep your answers short, and remember what you are told. Project notes: {notes}"
         );
-        let (random, messages) = (
-            StdRng::seed_from_u64(seed.into()),
-            vec![json!({"role": "system", "content": system})],
-        );
+        let random = StdRng::seed_from_u64(seed.into());
+        let messages = vec![json!({"role": "system", "content": system})];
         Self { arguments, random, seed, messages, facts: Vec::new(), turn: 0 }
     }
 
-    /// With the fact that the reply should hold, if it asks for one.
+    /// The next request, and the fact that its reply should hold if it asks for one.
     pub fn next_request(&mut self) -> (Value, Option<String>) {
-        let (Arguments { model, words, max_tokens, logprobs, no_tools, .. }, mut wanted) =
-            (self.arguments, None);
+        let Arguments { model, words, max_tokens, logprobs, no_tools, .. } = self.arguments;
+        let mut wanted = None;
         let question = match (self.turn % 3, self.facts.choose(&mut self.random)) {
             (1, _) if !no_tools => "Use your tool to list the files".into(),
             (2, Some((vault, code))) => {
@@ -49,8 +47,8 @@ impl<'a> Session<'a> {
                 format!("What is the code of vault {vault}?")
             }
             _ => {
-                let (vault, code) =
-                    (self.turn + 1, self.random.random_range(10_000..100_000).to_string());
+                let vault = self.turn + 1;
+                let code = self.random.random_range(10_000..100_000).to_string();
                 self.facts.push((vault, code.clone()));
                 format!("The code of vault {vault} is {code}. Remember it, and say hello")
             }
@@ -69,7 +67,7 @@ impl<'a> Session<'a> {
         (request, wanted)
     }
 
-    /// Without a reply, the conversation goes on as if the model had said little.
+    /// Adds the reply to the conversation. If the request failed, a short stand-in is added.
     pub fn add_reply(&mut self, reply: Option<&Reply>) {
         let Some(output) = reply.map(|reply| &reply.output) else {
             return self.messages.push(json!({"role": "assistant", "content": "OK."}));
@@ -79,10 +77,8 @@ impl<'a> Session<'a> {
             serde_json::from_str::<Value>(&call.arguments).is_ok_and(|own| own.is_object())
         });
         let call = |(call, nth): (&super::reply::Call, usize)| json!({"id": format!("call_{}_{nth}", self.turn), "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
-        let (calls, mut message) = (
-            Vec::from_iter(whole.zip(0..).map(call)),
-            json!({"role": "assistant", "content": output.content}),
-        );
+        let calls = Vec::from_iter(whole.zip(0..).map(call));
+        let mut message = json!({"role": "assistant", "content": output.content});
         if !output.reasoning.is_empty() {
             message["reasoning_content"] = output.reasoning.clone().into();
         }

@@ -51,14 +51,14 @@ struct Process {
 }
 
 impl Daemon {
-    /// Returns when it has its port. It may still be loading then.
+    /// Returns when the daemon has its port. It may still be loading the model then.
     pub async fn start(mut launch: Launch) -> Result<Self, Error> {
         let (process, address) = launch.spawn().await?;
         launch.port = address.port();
         Ok(Self { address, launch, process })
     }
 
-    /// Resolves if it exits.
+    /// Resolves if the daemon exits while the cluster is starting.
     pub async fn early_exit(&mut self) -> Error {
         Error::DidNotStart { reason: self.process.exit().await, name: self.launch.name.clone() }
     }
@@ -69,7 +69,8 @@ impl Daemon {
             let started = Instant::now();
             let reason = self.process.exit().await;
             tracing::warn!("{} has stopped, and is being restarted: {reason}", self.launch.name);
-            // Only a process that fails by itself is a sign that the next one will.
+            // The pause before a restart grows only for a process that failed by itself, or lasted
+            // no time.
             let failed = self.process.child.wait().await.is_ok_and(|end| end.code() == Some(1));
             if !failed && started.elapsed() > pause {
                 pause = FIRST_PAUSE;
@@ -104,7 +105,7 @@ impl Launch {
         let mut child = Command::new(&program)
             .args(&self.arguments)
             .args([format!("--port={}", self.port), format!("--supervisor={}", std::process::id())])
-            // Any user of the machine can read arguments.
+            // The token goes in the environment, since any user of the machine can read arguments.
             .env("BATON_CLUSTER_TOKEN", &self.token)
             .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::null())
@@ -115,7 +116,8 @@ impl Launch {
             .kill_on_drop(true)
             .spawn()
             .map_err(|source| Error::Spawn { program, source })?;
-        let (output, log) = (child.stdout.take(), tokio::spawn(relay(child.stderr.take(), binary)));
+        let output = child.stdout.take();
+        let log = tokio::spawn(relay(child.stderr.take(), binary));
         let mut process = Process { child, log };
 
         let announced = timeout(LISTEN_TIMEOUT, async {
@@ -141,16 +143,20 @@ impl Launch {
 }
 
 impl Process {
-    /// Waits for the process to end, and says why it did. It can finish only once.
+    /// Waits for the process to end, and says why it did. Once it has returned, it must not be
+    /// called again.
     async fn exit(&mut self) -> String {
         let status = self.child.wait().await.map_or_else(|e| e.to_string(), |end| end.to_string());
         (&mut self.log).await.ok().flatten().unwrap_or(status)
     }
 }
 
-/// Copies a child's log to ours, but keeps back its last words: several children often share them.
+/// Copies a child's log to ours, and returns its fatal error instead of printing it, since several
+/// children often have the same one.
 async fn relay(log: Option<ChildStderr>, binary: String) -> Option<String> {
-    let (mut lines, prefix, mut failure) = (BufReader::new(log?).split(b'\n'), binary + ": ", None);
+    let mut lines = BufReader::new(log?).split(b'\n');
+    let prefix = binary + ": ";
+    let mut failure = None;
     while let Ok(Some(line)) = lines.next_segment().await {
         let line = String::from_utf8_lossy(&line);
         match line.strip_prefix(&prefix) {

@@ -1,4 +1,4 @@
-//! Gives each worker its own cards.
+//! Gives each worker its own GPUs.
 
 use baton_service::{Device, Settings};
 
@@ -6,11 +6,10 @@ use super::Error;
 
 /// The flags that tell each worker its devices, prefill workers first.
 pub fn assign(settings: &Settings) -> Result<Vec<Vec<String>>, Error> {
-    let (workers, ranks) = (
-        usize::from(settings.cluster.prefill + settings.cluster.decode),
-        usize::from(settings.compute.tp),
-    );
-    let (needed, present) = (workers * ranks, baton_worker::usable_cards(settings.compute.device)?);
+    let workers = usize::from(settings.cluster.prefill + settings.cluster.decode);
+    let ranks = usize::from(settings.compute.tp);
+    let needed = workers * ranks;
+    let present = baton_worker::usable_cards(settings.compute.device)?;
     let gpus = if settings.compute.cards.is_empty() {
         (0..present as u16).collect()
     } else {

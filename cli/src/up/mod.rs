@@ -15,7 +15,8 @@ use baton_service::{Files, LoadFormat, ModelError, ROUTER_PORT, ServiceError, So
 use daemon::{Daemon, Launch};
 use futures::future::{join_all, select_all};
 
-/// Someone is usually waiting at the terminal.
+/// The default of `--drain-seconds` here is short, since someone is usually waiting at the
+/// terminal.
 const DRAIN_SECONDS: u32 = 2;
 const CHAT_EXAMPLE: &str = r#"{"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 64}"#;
 const TOKEN_IDS_EXAMPLE: &str = r#"{"prompt": [10, 20, 30], "max_tokens": 16}"#;
@@ -45,9 +46,11 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
         ("prefill", &settings.cluster.prefill_workers),
         ("decode", &settings.cluster.decode_workers),
     ] {
-        named.is_empty().then_some(()).ok_or(Error::OtherWorkers(role))?;
+        if !named.is_empty() {
+            return Err(Error::OtherWorkers(role));
+        }
     }
-    // Found out now, rather than after a download.
+    // A port that is taken is reported now, rather than after a download.
     drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.security.api_key))?);
     let devices = gpus::assign(&settings)?;
     settings.model.find(Files::All)?;
@@ -56,7 +59,8 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(ServiceError::from)?;
     let result = runtime.block_on(async {
-        let (termination, mut daemons) = (baton_service::termination()?, Vec::new());
+        let termination = baton_service::termination()?;
+        let mut daemons = Vec::new();
         let result = tokio::select! {
             result = supervise(&settings, devices, &mut daemons) => result,
             () = termination => Ok(()),
@@ -82,13 +86,9 @@ async fn supervise(
     let token = token.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
     let serving = Arc::new(tokio::sync::Notify::new());
     let launch = |role, name, mut flags: Vec<String>, port| {
-        flags.extend(
-            settings
-                .process
-                .drain_seconds
-                .is_none()
-                .then(|| format!("--drain-seconds={DRAIN_SECONDS}")),
-        );
+        if settings.process.drain_seconds.is_none() {
+            flags.push(format!("--drain-seconds={DRAIN_SECONDS}"));
+        }
         // Our own flags come first, so that those added here override them.
         let inherited = std::env::args_os().skip(2);
         let arguments = inherited.chain(flags.into_iter().map(OsString::from)).collect();
@@ -102,7 +102,8 @@ async fn supervise(
         })
     };
 
-    let (mut router_flags, mut devices) = (Vec::new(), devices.into_iter());
+    let mut router_flags = Vec::new();
+    let mut devices = devices.into_iter();
     for (role, count) in
         [("prefill", settings.cluster.prefill), ("decode", settings.cluster.decode)]
     {

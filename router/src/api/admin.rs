@@ -36,7 +36,8 @@ pub async fn authorize(State(router): Shared, request: Request, next: Next) -> R
     let settings = &router.settings;
     let refusal = match settings.security.admin_key.as_ref().or(settings.security.api_key.as_ref())
     {
-        // Every client has the API key, and a new worker is sent the cluster's token.
+        // The API key is not enough beyond loopback: every client has it, and a worker that is
+        // added is sent the cluster's token.
         _ if settings.security.admin_key.is_none() && !settings.process.host.is_loopback() => {
             ApiError::Forbidden("beyond loopback it needs the router to have an --admin-key")
         }
@@ -54,7 +55,7 @@ pub async fn flush_cache(State(router): Shared) -> JsonResult {
     outcome("flushed", &workers, join_all(workers.iter().map(|worker| worker.flush_cache())).await)
 }
 
-/// For one worker, or else for the router and all its workers.
+/// Sets the log level of one worker, or else of the router and all its workers.
 pub async fn set_log_level(State(router): Shared, body: Body) -> JsonResult {
     #[derive(Deserialize)]
     struct Fields {
@@ -81,7 +82,7 @@ pub async fn set_log_level(State(router): Shared, body: Body) -> JsonResult {
     )
 }
 
-/// It is used as soon as it is ready.
+/// Adds a worker, which is given requests as soon as it is ready.
 pub async fn add(State(router): Shared, body: Body) -> Result<(StatusCode, Json<Value>), ApiError> {
     #[derive(Deserialize)]
     struct Fields {
@@ -98,7 +99,7 @@ pub async fn add(State(router): Shared, body: Body) -> Result<(StatusCode, Json<
     Ok((StatusCode::CREATED, Json(status::worker_json(&worker))))
 }
 
-/// The worker goes on running, and other routers go on using it.
+/// Removes a worker from this router. It goes on running, and other routers go on using it.
 pub async fn remove(State(router): Shared, id: Id) -> JsonResult {
     let worker = find(&router, &id.or(Err(ApiError::NoRoute))?)?;
     router.cluster.worker_set().remove(&worker.address);
@@ -132,7 +133,7 @@ fn find(router: &Router, id: &str) -> Result<Arc<RemoteWorker>, ApiError> {
     found.ok_or_else(|| ApiError::UnknownWorker(clipped(id)))
 }
 
-/// Names the workers for which it was `done`, or else those for which it was not.
+/// Lists the workers under the key `done`, or fails and names those for which the action failed.
 fn outcome(
     done: &str,
     workers: &[Arc<RemoteWorker>],
@@ -149,7 +150,7 @@ fn outcome(
     }
 }
 
-/// It takes no place in the queue, so that an overloaded cluster can still be given workers.
+/// Reads a body without admission, so that an overloaded cluster can still be given workers.
 async fn small_body(body: Body) -> Result<Value, ApiError> {
     let bytes =
         tokio::time::timeout(Duration::from_secs(BODY_SECONDS), to_bytes(body, LARGEST_BODY)).await;

@@ -1,4 +1,4 @@
-//! A reply as a run of blocks, which is how the responses and messages APIs see it.
+//! A reply as a sequence of content blocks, which is how the responses and messages APIs see it.
 
 use crate::{
     parse::ParseEvent,
@@ -9,14 +9,14 @@ use crate::{
 pub enum BlockKind {
     Reasoning,
     Text,
-    /// Of the tool with this name.
+    /// A call to the tool with this name.
     Call(String),
 }
 
 pub struct ContentBlock {
     pub id: String,
     pub kind: BlockKind,
-    /// For a call, its arguments.
+    /// The block's text, or a call's arguments.
     pub text: String,
     /// False for a call whose arguments are not whole.
     pub complete: bool,
@@ -68,7 +68,8 @@ impl ContentBlocks {
 
     fn open(&mut self, kind: BlockKind) -> Vec<(usize, BlockChange)> {
         let closed = self.close();
-        let (id, complete) = (super::respond::fresh_id(""), !matches!(kind, BlockKind::Call(_)));
+        let id = super::respond::fresh_id("");
+        let complete = !matches!(kind, BlockKind::Call(_));
         self.all.push(ContentBlock { id, kind, text: String::new(), complete });
         self.is_open = true;
         closed.into_iter().chain([(self.all.len() - 1, BlockChange::Opened)]).collect()

@@ -1,4 +1,4 @@
-//! Lets a request in, and reads its JSON.
+//! Admits a request, and reads its JSON body within the limits on time and memory.
 
 use std::{
     hash::{DefaultHasher, Hasher},
@@ -22,19 +22,19 @@ use crate::{
 /// A million tokens of text take about 5 MB, and six times that if JSON escapes every character.
 const LARGEST_BODY: usize = 32 << 20;
 const BODY_SECONDS: u64 = 60;
-/// All the bodies that are being read or prepared.
+/// The bytes that all bodies may hold together, while they are read or prepared.
 pub const BODY_BUDGET: usize = 1 << 30;
 /// A body this small does not wait for large ones to be tokenized.
 const SMALL_BODY: usize = 64 << 10;
 
 const LONGEST_SALT_BYTES: usize = 1024;
 
-/// A request that has a place in the queue.
+/// A request that has been admitted, and whose body has been read.
 pub struct Admitted {
     pub router: Arc<Router>,
     pub id: String,
     pub permit: AdmissionPermit,
-    /// It is whole once the body has been prepared.
+    /// Until the body has been prepared, this has only what the headers say.
     pub affinity: Affinity,
     body: Body,
 }
@@ -42,7 +42,7 @@ pub struct Admitted {
 #[derive(Default)]
 struct Body {
     bytes: Vec<u8>,
-    /// Of [`BODY_BUDGET`].
+    /// The body's share of [`BODY_BUDGET`].
     share: Option<OwnedSemaphorePermit>,
 }
 
@@ -52,7 +52,8 @@ impl FromRequest<Arc<Router>> for Admitted {
     async fn from_request(request: Request, router: &Arc<Router>) -> Result<Self, ApiError> {
         let id = request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
         let session = request.headers().get("x-session-affinity").map(|name| hash(name.as_bytes()));
-        let (permit, affinity) = (router.admit(), Affinity { session, ..Affinity::default() });
+        let permit = router.admit();
+        let affinity = Affinity { session, ..Affinity::default() };
         // A refused body is read too, or a client that is still sending would see only a reset.
         let reading = read(request, router, permit.is_ok());
         let body = tokio::time::timeout(Duration::from_secs(BODY_SECONDS), reading).await;
@@ -63,7 +64,8 @@ impl FromRequest<Arc<Router>> for Admitted {
 }
 
 async fn read(request: Request, router: &Router, is_wanted: bool) -> Result<Body, ApiError> {
-    let (mut chunks, mut seen) = (request.into_body().into_data_stream(), 0);
+    let mut chunks = request.into_body().into_data_stream();
+    let mut seen = 0;
     let mut body = is_wanted.then(Body::default);
     while let Some(chunk) = chunks.next().await.filter(|_| seen <= 2 * LARGEST_BODY) {
         let chunk = chunk.map_err(|error| ApiError::Body(format!("was cut off: {error}")))?;
@@ -90,16 +92,18 @@ impl Body {
 }
 
 impl Admitted {
-    /// Parses the body and runs `prepare` on it, on a thread that streams do not depend on.
+    /// Parses the body and runs `prepare` on it, on a blocking thread so that no stream is held up.
     pub async fn prepare<T: Send + 'static>(
         &mut self,
         prepare: fn(&Router, &Value) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
-        let (router, body) = (self.router.clone(), std::mem::take(&mut self.body));
+        let router = self.router.clone();
+        let body = std::mem::take(&mut self.body);
         let lane = &router.preparers[usize::from(body.bytes.len() >= SMALL_BODY)];
         let turn = lane.clone().acquire_owned().await.ok();
         let prepared = tokio::task::spawn_blocking(move || {
-            let (_held, body) = ((turn, body.share), parse(body.bytes)?);
+            let _held = (turn, body.share);
+            let body = parse(body.bytes)?;
             check_model(&router, &body)?;
             Ok((affinity(&body)?, prepare(&router, &body)?))
         });
@@ -118,8 +122,8 @@ fn affinity(body: &Value) -> Result<Affinity, ApiError> {
     }
 
     let Fields { cache_salt, prompt_cache_key } = fields(body)?;
-    let (cache_salt, session) =
-        (cache_salt.unwrap_or_default(), prompt_cache_key.map(|key| hash(key.as_bytes())));
+    let cache_salt = cache_salt.unwrap_or_default();
+    let session = prompt_cache_key.map(|key| hash(key.as_bytes()));
     if cache_salt.len() > LONGEST_SALT_BYTES {
         return Err(ApiError::field(
             "cache_salt",

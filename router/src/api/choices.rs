@@ -19,7 +19,7 @@ use crate::{
     reply::{Delta, FinishReason, ValidRequest},
 };
 
-/// How the client wants its reply.
+/// Whether the reply is streamed, and which extras it has.
 #[derive(Clone, Copy)]
 pub struct OutputOptions {
     pub stream: bool,
@@ -28,7 +28,7 @@ pub struct OutputOptions {
     pub tokens_as_ids: bool,
 }
 
-/// A stretch of one choice: all of it, or one event's worth.
+/// The output of one choice: all of it, or what one streamed event carries.
 #[derive(Default)]
 pub struct ChoiceOutput {
     choice: usize,
@@ -39,19 +39,20 @@ pub struct ChoiceOutput {
     finish_reason: Option<FinishReason>,
     /// Whether nothing of the choice has been sent before.
     pub is_first: bool,
-    /// The characters in the names of the choice's earlier tokens.
+    /// `text_offset` of the first token: the characters in the names of the choice's earlier
+    /// tokens.
     pub offset: usize,
     calls_begun: usize,
 }
 
 pub struct ToolCallDelta {
     pub index: usize,
-    /// Its id and its tool's name, if it begins in this passage.
+    /// The call's id and its tool's name, if the call begins in this output.
     pub opening: Option<(String, String)>,
     pub arguments: String,
 }
 
-/// What differs between the two APIs.
+/// What differs between chat completions and plain completions.
 pub struct Dialect {
     pub id_prefix: &'static str,
     pub whole_object: &'static str,
@@ -77,13 +78,11 @@ pub async fn respond(
     (valid, options): (ValidRequest, OutputOptions),
     dialect: &'static Dialect,
 ) -> Result<Response, ApiError> {
-    let (metadata, valid) = (ReplyMetadata::new(&request, &valid), Arc::new(valid));
-    let outputs = (0..valid.choices()).map(|choice| ChoiceOutput {
-        choice,
-        is_first: true,
-        ..ChoiceOutput::default()
-    });
-    let (router, outputs) = (request.router.clone(), outputs.collect());
+    let metadata = ReplyMetadata::new(&request, &valid);
+    let valid = Arc::new(valid);
+    let empty = |choice| ChoiceOutput { choice, is_first: true, ..ChoiceOutput::default() };
+    let outputs = (0..valid.choices()).map(empty).collect();
+    let router = request.router.clone();
     let id = format!("{}-{}", dialect.id_prefix, metadata.id);
     let encoder =
         ChoicesEncoder { router, dialect, valid: valid.clone(), options, id, metadata, outputs };
@@ -96,7 +95,8 @@ impl ChoiceOutput {
             ParseEvent::Reasoning(text) => self.reasoning += &text,
             ParseEvent::Content(text) => self.text += &text,
             ParseEvent::Call(name) => {
-                let (index, opening) = (self.calls_begun, Some((fresh_id("call"), name)));
+                let index = self.calls_begun;
+                let opening = Some((fresh_id("call"), name));
                 self.calls.push(ToolCallDelta { index, opening, arguments: String::new() });
                 self.calls_begun += 1;
             }
@@ -127,7 +127,9 @@ impl ReplyEncoder for ChoicesEncoder {
         let name = self.valid.sampling.logprobs.map(|_| self.token_name(delta.token.token));
         let name_length = name.map_or(0, |name| name.chars().count());
         let output = &mut self.outputs[delta.choice];
-        delta.events.into_iter().for_each(|event| output.add(event));
+        for event in delta.events {
+            output.add(event);
+        }
         output.tokens.push(delta.token);
         output.finish_reason = delta.finish_reason;
 
@@ -181,7 +183,7 @@ impl ChoicesEncoder {
     fn envelope<'a>(&'a self, outputs: &'a [ChoiceOutput]) -> Envelope<'a> {
         let Dialect { whole_object, event_object, shares_prompt, .. } = *self.dialect;
         let shows_prompt =
-            shares_prompt && self.options.token_ids && outputs.iter().any(|p| p.is_first);
+            shares_prompt && self.options.token_ids && outputs.iter().any(|output| output.is_first);
         Envelope {
             id: &self.id,
             object: if self.options.stream { event_object } else { whole_object },
@@ -193,7 +195,8 @@ impl ChoicesEncoder {
     }
 
     fn choice<'a>(&'a self, output: &'a ChoiceOutput) -> Choice<'a> {
-        let (ids, valid) = (self.options.token_ids, &self.valid);
+        let ids = self.options.token_ids;
+        let valid = &self.valid;
         let shows_prompt = ids && output.is_first && !self.dialect.shares_prompt;
         Choice {
             body: (self.dialect.body)(self, output),

@@ -1,4 +1,5 @@
-//! The JSON of a list of choices. One is written for each token, so it borrows what it can.
+//! The JSON of a reply with choices. A stream serializes one for each token, so it borrows what it
+//! can.
 
 use serde::Serialize;
 use serde_json::Value;

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 #[derive(Default)]
 struct MetricFamily<'a> {
-    /// By their kind, which puts `HELP` before `TYPE`.
+    /// The `HELP` and `TYPE` lines, keyed by that word so that `HELP` comes first.
     comments: BTreeMap<&'a str, &'a str>,
     samples: Vec<&'a str>,
 }
 
 pub fn merge<'a>(texts: impl Iterator<Item = &'a str>) -> String {
-    let (mut families, mut name) = (BTreeMap::<&str, MetricFamily>::new(), "");
+    let mut families = BTreeMap::<&str, MetricFamily>::new();
+    let mut name = "";
     for line in texts.flat_map(str::lines).filter(|line| !line.is_empty()) {
         let mut words = line.split(' ');
         if let (Some("#"), Some(kind), Some(family)) = (words.next(), words.next(), words.next()) {

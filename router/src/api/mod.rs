@@ -38,7 +38,7 @@ use crate::{Router, error::ApiError};
 const REQUEST_ID: &str = "x-request-id";
 const LONGEST_REQUEST_ID: usize = 128;
 
-/// The client's own if it sent a plain one, or else a new one.
+/// The client's `x-request-id` if it has only plain characters, or else a new one.
 #[derive(Clone)]
 struct RequestId(String);
 
@@ -135,7 +135,7 @@ impl IntoResponse for ApiError {
         if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status) {
             set_header(&mut response, "retry-after", "1");
         }
-        // Anthropic's routes write it in a shape of their own.
+        // On Anthropic's routes, `identify` rewrites the error in that API's shape.
         response.extensions_mut().insert(self);
         response
     }

@@ -80,7 +80,7 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-/// What an API has made of its own fields.
+/// The prompts and the rest that each route derives from fields of its own.
 pub struct ApiInputs {
     pub prompts: Vec<Vec<u32>>,
     pub prompt_field: &'static str,
@@ -147,7 +147,8 @@ impl RequestOptions {
         let listed = self.openai.stop_token_ids.as_deref().unwrap_or_default();
         at_most("stop_token_ids", listed.len(), MOST_LISTED_TOKENS)?;
         let mut stop_tokens = token_ids("stop_token_ids", listed, limits.vocabulary)?;
-        // A reply that has completed its grammar can do nothing but end.
+        // `ignore_eos` cannot apply under a grammar: once that is complete, only an end token is
+        // allowed.
         if self.openai.ignore_eos != Some(true) || grammar.is_some() {
             stop_tokens.extend(&router.model.end_tokens);
         }
@@ -263,7 +264,7 @@ impl Limits {
     }
 }
 
-/// Whether a client means anything by a value.
+/// Whether a value is more than null, false, zero or empty, which clients send as defaults.
 pub fn is_set(value: &Value) -> bool {
     !(value.is_null() || *value == false || *value == 0 || *value == "")
         && value.as_array().is_none_or(|items| !items.is_empty())

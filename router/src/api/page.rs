@@ -33,7 +33,7 @@ pub async fn page(router: Shared, headers: HeaderMap) -> Result<Response, ApiErr
         );
     }
     let Json(status) = overview(router).await;
-    // The name's ending turns escaping on.
+    // MiniJinja escapes HTML in a template whose name ends in `.html`.
     let page =
         Environment::new().render_named_str("page.html", include_str!("page.html"), Serde(status));
     let page = page.map_err(|error| ApiError::Failed(error.to_string()))?;

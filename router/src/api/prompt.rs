@@ -1,4 +1,4 @@
-//! Turns a conversation, from whichever API, into the job that answers it.
+//! Renders and tokenizes a conversation from any API, and validates the request that it makes.
 
 use baton_proto::Grammar;
 

@@ -1,4 +1,4 @@
-//! Sends a job's reply, whole or as server-sent events, in the words of its API.
+//! Sends a request's reply in its API's format, whole or as server-sent events.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -25,17 +25,17 @@ use crate::{
 const FIRST_TOKEN_PATIENCE: Duration = Duration::from_secs(2);
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
-/// Writes one reply in one API. Its methods give the events that a stream would carry.
+/// Encodes one reply in one API's format. Each method gives the events that a stream would carry.
 pub trait ReplyEncoder: Send + 'static {
     fn start(&mut self) -> Vec<Event>;
     fn push(&mut self, delta: Delta) -> Vec<Event>;
     fn finish(&mut self) -> Vec<Event>;
     fn fail(&mut self, error: &ApiError) -> Vec<Event>;
-    /// The reply as one object, once it has been closed.
+    /// The reply as one JSON object, for a request that does not stream. `finish` comes first.
     fn to_json(&self) -> Value;
 }
 
-/// What every API says of a reply besides its choices.
+/// The id, the model and the token usage, which the replies of every API have.
 #[derive(Clone)]
 pub struct ReplyMetadata {
     pub id: String,

@@ -81,9 +81,11 @@ pub async fn metrics(State(router): Shared) -> impl IntoResponse {
     let workers = router.cluster.workers();
     let mut texts = join_all(workers.iter().map(|worker| worker.metrics())).await;
     texts.push(Some(router.metrics.render()));
-    // Written afresh each time, so that a worker that has been removed leaves no series behind.
+    // `baton_worker_up` is written afresh each time, so that a removed worker leaves no series
+    // behind.
     let up = |worker: &Arc<RemoteWorker>| {
-        let (role, up) = (worker.role.name(), u8::from(worker.health().state.answers()));
+        let role = worker.role.name();
+        let up = u8::from(worker.health().state.answers());
         format!(
             "baton_worker_up{{role=\"router\",address={:?},worker_role=\"{role}\"}} {up}\n",
             worker.address
@@ -101,9 +103,9 @@ pub async fn overview(State(router): Shared) -> Json<Value> {
     let workers = router.cluster.workers();
     let describe = async |worker: &Arc<RemoteWorker>| {
         let ((), text) = tokio::join!(worker.refresh(), worker.metrics());
-        let (mut shown, sum) = (worker_json(worker), |name: &str, label: &str| {
-            super::exposition::sum(text.as_deref().unwrap_or_default(), name, label)
-        });
+        let text = text.unwrap_or_default();
+        let sum = |name: &str, label: &str| super::exposition::sum(&text, name, label);
+        let mut shown = worker_json(worker);
         let rooms = ["sent", "verified", "repaired", "aborted"]
             .map(|outcome| (outcome, sum("baton_rooms_total", &format!("outcome=\"{outcome}\""))));
         shown["rooms"] = Value::from_iter(rooms);
@@ -111,7 +113,8 @@ pub async fn overview(State(router): Shared) -> Json<Value> {
         shown["cache_damage"] = sum("baton_cache_damage_total", "").into();
         shown
     };
-    let (shown, own) = (join_all(workers.iter().map(describe)).await, router.metrics.render());
+    let shown = join_all(workers.iter().map(describe)).await;
+    let own = router.metrics.render();
     let totals =
         ["prompt_tokens", "cached_prompt_tokens", "generated_tokens", "failovers", "markup_leaks"];
     Json(json!({

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{Router, chat::Conversation, cluster::Limits, error::ApiError};
 
-/// Clients tokenize a text to learn by how much it is too long, so this many contexts may be.
+/// How many contexts' worth of text may be tokenized. Clients do that to learn by how much a text
+/// is too long.
 const CONTEXTS_TOKENIZED: usize = 4;
 
 #[derive(Deserialize)]
@@ -70,7 +71,8 @@ pub async fn detokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> 
         let Detokenize { tokens } = fields(body)?;
         let tokens =
             tokens.ok_or_else(|| ApiError::field("tokens", "must be a list of token ids"))?;
-        let (limits, vocabulary) = (router.cluster.limits()?, &router.model.vocabulary);
+        let limits = router.cluster.limits()?;
+        let vocabulary = &router.model.vocabulary;
         super::options::at_most("tokens", tokens.len(), limits.context * CONTEXTS_TOKENIZED)?;
         let ids = token_ids("tokens", &tokens, limits.vocabulary.max(vocabulary.size() as u32))?;
         let first = ids.iter().take(1).map(|&id| vocabulary.first_bytes(id));

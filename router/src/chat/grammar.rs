@@ -81,7 +81,7 @@ impl Conversation {
 }
 
 impl GrammarBuilder<'_> {
-    /// Gives the new rule's name.
+    /// Adds a rule, and gives its name.
     fn add(&mut self, attributes: &str, body: String) -> String {
         let name = format!("rule{}", self.lines.len());
         self.bytes += body.len();
@@ -107,7 +107,8 @@ impl GrammarBuilder<'_> {
 
     /// One call, from just after the text with which it begins.
     fn call(&mut self, tool: &Tool) -> String {
-        let (schema, mut arguments) = (tool.parameters(), Vec::new());
+        let schema = tool.parameters();
+        let mut arguments = Vec::new();
         let required = |key: &str| {
             schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()))
         };
@@ -124,7 +125,8 @@ impl GrammarBuilder<'_> {
                 if required(key) { "" } else { "?" }
             ));
         }
-        let (name, arguments) = (&tool.name, arguments.join(" "));
+        let name = &tool.name;
+        let arguments = arguments.join(" ");
         let body = match self.syntax.flavour {
             Flavour::Dsml => {
                 let [open, close] =
@@ -149,7 +151,8 @@ impl GrammarBuilder<'_> {
             }
             Flavour::Glm => ([(); 2].map(|()| format!("<arg_key>{key}</arg_key><arg_value>")), ""),
         };
-        let ([as_text, as_json], close) = (open.map(|open| literal(&open)), literal(value_close));
+        let [as_text, as_json] = open.map(|open| literal(&open));
+        let close = literal(value_close);
         let strings =
             tool.alternatives(key).into_iter().filter(|schema| JsonTypes::of(schema).has_string());
         let mut ways: Vec<_> = strings
@@ -207,8 +210,8 @@ fn literal(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-/// Free whitespace is left out, since a model that is lost can write it for ever. A schema that
-/// is not `strict` may have keywords that cannot be enforced.
+/// A Lark rule for JSON that fits `schema`. It allows no free whitespace, which a model that is
+/// lost can write for ever. Unless it is `strict`, keywords that cannot be enforced are ignored.
 fn embedded(schema: Value, strict: bool) -> String {
     let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
     schema["x-guidance"] = json!({
@@ -223,13 +226,14 @@ fn embedded(schema: Value, strict: bool) -> String {
 
 /// `pattern` as it can stand between two slashes on one line.
 fn lark_pattern(pattern: &str) -> String {
-    let (mut escaped, mut characters) = (String::new(), pattern.chars());
+    let mut escaped = String::new();
+    let mut characters = pattern.chars();
     while let Some(first) = characters.next() {
         let (is_escape, character) =
             if first == '\\' { (true, characters.next().unwrap_or('\\')) } else { (false, first) };
         match character {
             '/' | '\n' | '\r' => escaped += &format!(r"\x{:02X}", character as u8),
-            // In a schema these two mean ASCII only.
+            // In a JSON schema, `\d` and `\w` match only ASCII.
             'd' if is_escape => escaped += "[0-9]",
             'w' if is_escape => escaped += "[0-9A-Za-z_]",
             _ => escaped.extend(is_escape.then_some('\\').into_iter().chain([character])),

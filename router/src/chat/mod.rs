@@ -28,7 +28,7 @@ pub struct Conversation {
     /// `None` turns thinking off.
     pub effort: Option<Effort>,
     pub ending: PromptEnding,
-    /// For a Jinja template.
+    /// `chat_template_kwargs`: further variables for a Jinja template.
     pub variables: Map<String, Value>,
 }
 
@@ -73,10 +73,10 @@ pub struct AnswerFormat {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PromptEnding {
-    /// With the opening of the assistant's next turn.
+    /// The prompt ends with the opening of the assistant's next turn.
     NewTurn,
     AsItIs,
-    /// Inside the last message, which is the assistant's.
+    /// The prompt ends inside the last message, which is the assistant's.
     InLastMessage,
 }
 
@@ -87,14 +87,14 @@ pub enum ChatFormat {
         syntax: Option<&'static Syntax>,
         thinks: bool,
     },
-    /// A base model.
+    /// A base model, which has no chat format.
     None,
 }
 
 impl ChatFormat {
     pub fn of_template(template: Template) -> Self {
-        let (syntax, thinks) =
-            (template.mentions(GLM.key_open).then_some(&GLM), template.mentions("think>"));
+        let syntax = template.mentions(GLM.key_open).then_some(&GLM);
+        let thinks = template.mentions("think>");
         Self::Jinja { template: template.into(), syntax, thinks }
     }
 
@@ -116,7 +116,7 @@ impl ChatFormat {
         if matches!(self, Self::V4(_)) { "\n\n" } else { "\n" }
     }
 
-    /// The text for [`Vocabulary::encode_prompt`], with all that came from the client quoted.
+    /// The text for [`Vocabulary::encode_prompt`], in which all of the client's text is escaped.
     pub fn prompt(&self, chat: &Conversation, vocabulary: &Vocabulary) -> Result<String, ApiError> {
         match self {
             Self::V4(revision) => Ok(v4::prompt(chat, *revision, vocabulary)),

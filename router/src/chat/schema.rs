@@ -8,7 +8,8 @@ use crate::error::ApiError;
 /// References may form a cycle, so only this many schemas are visited for one parameter.
 const MOST_VISITS: usize = 256;
 
-/// The grammar compiler recurses on each of these, so a schema that is enforced has bounds on them.
+/// llguidance recurses on references, properties and patterns, so an enforced schema has limits on
+/// them.
 const MOST_REFERENCES: usize = 1000;
 const MOST_PROPERTIES: usize = 1000;
 const LONGEST_PATTERN: usize = 1000;
@@ -24,7 +25,8 @@ impl Tool {
 
     /// The schemas of which a value of `key` must match one, with references followed.
     pub fn alternatives(&self, key: &str) -> Vec<&Value> {
-        let (root, mut found) = (self.parameters(), Vec::new());
+        let root = self.parameters();
+        let mut found = Vec::new();
         let mut pending = vec![&root["properties"][key]];
         for _ in 0..MOST_VISITS {
             let Some(schema) = pending.pop() else { break };
@@ -77,7 +79,10 @@ impl JsonTypes {
 }
 
 pub fn check_enforceable(field: &str, schema: &Value) -> Result<(), ApiError> {
-    let (mut pending, mut references, mut properties, mut pattern) = (vec![schema], 0, 0, 0);
+    let mut pending = vec![schema];
+    let mut references = 0;
+    let mut properties = 0;
+    let mut pattern = 0;
     while let Some(value) = pending.pop() {
         let keys = |name| value[name].as_object().into_iter().flat_map(|map| map.keys());
         references += usize::from(value["$ref"].is_string());

@@ -79,10 +79,10 @@ fn effort_prefix(revision: Revision, effort: Option<Effort>) -> &'static str {
     }
 }
 
-/// What follows the system message's own text.
+/// The tools and the answer's schema, which follow the system message's own text.
 fn instructions(chat: &Conversation, escape: impl Fn(&str) -> String) -> String {
-    let (Strings { before_tools, after_tools, before_schema, .. }, mut text) =
-        (&*STRINGS, String::new());
+    let Strings { before_tools, after_tools, before_schema, .. } = &*STRINGS;
+    let mut text = String::new();
     if !chat.offered_tools().is_empty() {
         let tools = chat.offered_tools().iter().map(|tool| Style::default().dumps(&tool.function));
         text += &format!(
@@ -96,8 +96,8 @@ fn instructions(chat: &Conversation, escape: impl Fn(&str) -> String) -> String 
     text
 }
 
-/// The format has no system role after its start, so such a message is user-side text. Results
-/// take each other's places to be in the order of their calls.
+/// The text of one user turn. V4 has no system role after the start, so a later system message is
+/// user text. Tool results are sorted into the order of their `calls`.
 fn user_side(messages: &[Message], calls: &[ToolCall]) -> String {
     let ranks: HashMap<&str, usize> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
     let mut results: Vec<_> = messages
@@ -119,7 +119,8 @@ fn user_side(messages: &[Message], calls: &[ToolCall]) -> String {
 
 fn invocation(call: &ToolCall, escape: impl Fn(&str) -> String) -> String {
     let parameters = call.arguments.iter().map(|(key, value)| {
-        let (key, is_string) = (escape(key), value.is_string());
+        let key = escape(key);
+        let is_string = value.is_string();
         let value = match value {
             Value::String(text) => escape(text),
             other => escape(&Style::default().dumps(other)),
@@ -128,6 +129,7 @@ fn invocation(call: &ToolCall, escape: impl Fn(&str) -> String) -> String {
             "<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{value}</｜DSML｜parameter>"
         )
     });
-    let (name, parameters) = (escape(&call.name), Vec::from_iter(parameters).join("\n"));
+    let name = escape(&call.name);
+    let parameters = Vec::from_iter(parameters).join("\n");
     format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}\n</｜DSML｜invoke>\n")
 }

@@ -1,4 +1,4 @@
-//! What one worker has cached, as it has told the router.
+//! The router's index of the prefixes that one worker has cached, kept from the worker's reports.
 
 use std::{
     collections::HashSet,
@@ -14,7 +14,7 @@ const MOST_TAGS: usize = 1 << 23;
 #[derive(Default)]
 pub struct CacheIndex(HashSet<u64, BuildHasherDefault<IdentityHasher>>);
 
-/// Tags are hashes already.
+/// Uses a tag as its own hash, since tags are cut from BLAKE3 hashes.
 #[derive(Default)]
 struct IdentityHasher(u64);
 
@@ -23,13 +23,16 @@ impl CacheIndex {
         if replaces {
             self.0.clear();
         }
-        removed.iter().for_each(|tag| _ = self.0.remove(tag));
+        for tag in &removed {
+            self.0.remove(tag);
+        }
         self.0.extend(added.into_iter().take(MOST_TAGS - self.0.len()));
     }
 
-    /// After how many of the pages of `keys` the worker could resume.
+    /// The length in pages of the longest prefix of `keys` from which the worker could resume.
     pub fn resumable(&self, keys: &[Key], needs_snapshot: bool) -> usize {
-        // Tiers give up a prefix from its end.
+        // Caches evict a prefix from its end, so the pages that remain are contiguous and can be
+        // bisected.
         let matched = keys.partition_point(|key| self.0.contains(&key.page_tag()));
         let is_stop = |key: &Key| !needs_snapshot || self.0.contains(&key.snapshot_tag());
         keys[..matched].iter().rposition(is_stop).map_or(0, |last| last + 1)

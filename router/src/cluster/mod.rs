@@ -23,8 +23,7 @@ use placement::{Candidate, Placer};
 pub use token_stream::TokenStream;
 use tokio::time::Instant;
 pub use worker::RemoteWorker;
-use worker::WorkerState;
-use worker::{Assignment, JOB_TOKENS};
+use worker::{Assignment, JOB_TOKENS, WorkerState};
 use worker_set::WorkerSet;
 
 use crate::error::{ApiError, StartError};
@@ -42,10 +41,11 @@ pub struct Cluster(Arc<Shared>);
 
 struct Shared {
     worker_set: Arc<WorkerSet>,
-    /// Once it has been healthy, a worker that is still starting does not make it unhealthy.
+    /// Set once the cluster has been healthy. From then on, a worker that is still starting does
+    /// not make it unhealthy.
     has_started: AtomicBool,
-    /// For prefill and for decode. One is held while a worker is picked, so that a burst sees its
-    /// own load.
+    /// The placers for prefill and for decode. Picks are made under the lock, so that each request
+    /// of a burst sees the load of those before it.
     placers: [Mutex<Placer>; 2],
     local_prefill_below: usize,
 }
@@ -56,7 +56,7 @@ struct Prompt {
     history: Vec<u32>,
     salt: String,
     session: Option<u64>,
-    /// For each fingerprint that has been asked about.
+    /// The prefix keys of `history`, computed once for each fingerprint.
     keys: Vec<(Fingerprint, Arc<[Key]>)>,
 }
 
@@ -64,7 +64,7 @@ struct Prompt {
 struct Pick {
     assignment: Assignment,
     missing_tokens: usize,
-    /// Those of all that could have had it, best first.
+    /// The addresses of all workers that could have had the request, best first.
     addresses: Vec<String>,
 }
 
@@ -86,7 +86,7 @@ impl Prompt {
     }
 }
 
-/// What every decode worker can take.
+/// The context length and the vocabulary size that every decode worker supports.
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub context: usize,
@@ -112,8 +112,8 @@ impl Cluster {
         let all_known = probed.wait_for(|()| worker_set.workers().iter().all(is_known));
         let _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
         let placers = [(); 2].map(|()| Mutex::new(Placer::new(settings.router.placement)));
-        let (has_started, local_prefill_below) =
-            (false.into(), settings.scheduler.local_prefill_below);
+        let has_started = false.into();
+        let local_prefill_below = settings.scheduler.local_prefill_below;
         Ok(Self(Arc::new(Shared { worker_set, has_started, placers, local_prefill_below })))
     }
 
@@ -132,10 +132,11 @@ impl Cluster {
     /// Why the cluster is not healthy, if it is not.
     pub fn trouble(&self) -> Option<String> {
         let workers = self.workers();
-        let starting = workers.iter().find(|m| {
-            !self.0.has_started.load(Relaxed) && m.health().state == WorkerState::Starting
+        let starting = workers.iter().find(|worker| {
+            !self.0.has_started.load(Relaxed) && worker.health().state == WorkerState::Starting
         });
-        let no_decode = || self.of(Role::Decode).all(|m| m.health().state != WorkerState::Ready);
+        let no_decode =
+            || self.of(Role::Decode).all(|worker| worker.health().state != WorkerState::Ready);
         let trouble =
             starting.map(|worker| worker.describe()).or_else(|| no_decode().then(|| self.outage()));
         self.0.has_started.fetch_or(trouble.is_none(), Relaxed);
@@ -167,14 +168,15 @@ impl Cluster {
         Ok(Limits { context: smallest.max_context as usize, vocabulary: smallest.vocabulary })
     }
 
-    /// The best decode worker that computes the bits of `fingerprint`, if one is given.
+    /// Picks the best decode worker, among those with `fingerprint` if one is given. If none is
+    /// ready, it waits a while for one.
     async fn decode(
         &self,
         prompt: &mut Prompt,
         fingerprint: Option<&Fingerprint>,
     ) -> Result<Pick, ApiError> {
-        let (mut probed, deadline) =
-            (self.worker_set().probed.subscribe(), Instant::now() + OUTAGE_PATIENCE);
+        let mut probed = self.worker_set().probed.subscribe();
+        let deadline = Instant::now() + OUTAGE_PATIENCE;
         loop {
             if let Some(pick) = self.pick(Role::Decode, prompt, fingerprint) {
                 return Ok(pick);
@@ -185,15 +187,17 @@ impl Cluster {
         }
     }
 
-    /// The best prefill worker for the request that `decode` has. One that will likely not be
-    /// asked is only named.
+    /// Picks a prefill worker for the request that `decode` has, and lists the addresses for decode
+    /// to try. If decode will likely compute the prompt itself, no prefill worker is charged for
+    /// it.
     fn prefill(&self, prompt: &mut Prompt, decode: &Pick) -> (Option<Assignment>, Vec<String>) {
         if decode.missing_tokens < self.0.local_prefill_below {
             let ready = self.of(Role::Prefill).filter_map(|worker| worker.assign());
             return (None, ready.map(|assignment| assignment.worker.address.clone()).collect());
         }
         let pick = self.pick(Role::Prefill, prompt, Some(&decode.assignment.status.fingerprint));
-        // Workers that differ refuse each other and say how, which is more use than silence.
+        // With no matching fingerprint any prefill worker is named, since its refusal tells the
+        // operator how the two differ.
         let pick = pick.or_else(|| self.pick(Role::Prefill, prompt, None));
         pick.map_or((None, Vec::new()), |pick| (Some(pick.assignment), pick.addresses))
     }
@@ -213,12 +217,12 @@ impl Cluster {
         let candidate = |(Assignment { worker, status, .. }, keys): (&Assignment, Arc<[Key]>)| {
             Candidate::new(status, &worker.cache_index.lock(), &keys, worker.load())
         };
-        let (candidates, tokens) =
-            (Vec::from_iter(fitting.iter().zip(keys).map(candidate)), prompt.history.len());
+        let candidates = Vec::from_iter(fitting.iter().zip(keys).map(candidate));
+        let tokens = prompt.history.len();
         let order = placer.place(&candidates, tokens, prompt.session, std::time::Instant::now());
         let addresses = order.iter().map(|&at| fitting[at].worker.address.clone()).collect();
-        let (mut assignment, missing_tokens) =
-            (fitting.swap_remove(*order.first()?), tokens - candidates[order[0]].resumable_tokens);
+        let mut assignment = fitting.swap_remove(*order.first()?);
+        let missing_tokens = tokens - candidates[order[0]].resumable_tokens;
         assignment.set_load(JOB_TOKENS + missing_tokens);
         let labels =
             [("worker_role", role.name().to_owned()), ("placed_on", assignment.status.id.clone())];

@@ -1,7 +1,7 @@
 //! Chooses among the workers of one role. It does no I/O and reads no clock.
 //!
-//! Costs are in tokens. A worker costs what is queued on it, what it has lately been given, and
-//! many times what it would have to compute or evict, since that is work that helps nobody.
+//! The cheapest worker wins. Its cost, in tokens, is its queue, plus its recent requests, plus a
+//! multiple of the tokens that it would evict or compute although another worker has them cached.
 
 use std::{collections::HashMap, time::Instant};
 
@@ -12,10 +12,10 @@ use baton_service::Placement;
 use super::cache_index::CacheIndex;
 
 const WASTE_FACTOR: f64 = 8.0;
-/// What a request that a worker was lately given counts as, and how fast that fades.
+/// The cost in tokens of a request that a worker was given recently, and its half-life.
 const RECENT_TOKENS: f64 = 32.0;
 const RECENT_HALF_LIFE_SECONDS: f64 = 60.0;
-/// What it is worth that a session's last request went to a worker.
+/// The discount in tokens for the worker that had the session's last request.
 const HINT_TOKENS: f64 = 256.0;
 const MOST_REMEMBERED: usize = 1 << 15;
 
@@ -24,13 +24,13 @@ const MOST_REMEMBERED: usize = 1 << 15;
 pub struct Candidate {
     /// Names the worker's incarnation.
     pub id: u64,
-    /// Where it could resume, and the key of that prefix.
+    /// The length of the worker's prefix match, and the key of that prefix.
     pub resumable_tokens: usize,
     pub resumed: Option<Key>,
-    /// Whether that is all of the request's whole pages.
+    /// Whether the match covers all of the request's whole pages.
     pub is_whole: bool,
     pub queued_tokens: usize,
-    /// What its pool could take without preempting anything.
+    /// The tokens that its KV cache could take without preempting a request.
     pub available_tokens: usize,
 }
 
@@ -51,7 +51,7 @@ struct RecentPicks {
     time: Instant,
 }
 
-/// A map that keeps what was lately put into it.
+/// A bounded map that forgets its older half when the newer is full.
 struct RecentMap<T> {
     new: HashMap<u64, T>,
     old: HashMap<u64, T>,
@@ -81,8 +81,8 @@ impl Candidate {
         keys: &[Key],
         queued_tokens: usize,
     ) -> Self {
-        let (pages, page_tokens) =
-            (cache_index.resumable(keys, status.needs_snapshots), status.page_tokens as usize);
+        let pages = cache_index.resumable(keys, status.needs_snapshots);
+        let page_tokens = status.page_tokens as usize;
         let available_pages =
             status.pages.map_or(0, |pages| pages.free.saturating_add(pages.cached)) as usize;
         Self {
@@ -114,7 +114,7 @@ impl Placer {
         }
     }
 
-    /// Orders the offers' numbers, best first, and counts the request as given to the first.
+    /// The candidates' indices, best first. The request is counted as given to the first.
     pub fn place(
         &mut self,
         candidates: &[Candidate],
@@ -126,7 +126,8 @@ impl Placer {
         else {
             return Vec::new();
         };
-        // A prefix that many requests branch from, as a system prompt is, repays a second copy.
+        // A prefix that many requests branch from, such as a system prompt, is worth a second copy,
+        // so the cost of computing it again is divided among them.
         let fork = warmest.resumed.filter(|_| !warmest.is_whole).map(Key::page_tag);
         let sharers = fork.and_then(|tag| self.branches.get(tag)).unwrap_or(0).saturating_add(1);
         let hinted = session.and_then(|session| self.sessions.get(session));
@@ -158,8 +159,12 @@ impl Placer {
         let requests = self.workers.get(chosen).map_or(0.0, |given| given.requests_at(now)) + 1.0;
         self.picks += 1;
         self.workers.put(chosen, RecentPicks { last_pick: self.picks, requests, time: now });
-        fork.into_iter().for_each(|tag| self.branches.put(tag, sharers));
-        session.into_iter().for_each(|session| self.sessions.put(session, chosen));
+        if let Some(tag) = fork {
+            self.branches.put(tag, sharers);
+        }
+        if let Some(session) = session {
+            self.sessions.put(session, chosen);
+        }
         order
     }
 }
@@ -202,7 +207,8 @@ mod tests {
 
     #[test]
     fn a_conversation_stays_where_it_is_and_a_system_prompt_spreads() {
-        let (mut placer, now) = (Placer::new(Placement::CacheAware), Instant::now());
+        let mut placer = Placer::new(Placement::CacheAware);
+        let now = Instant::now();
         let mut place = |held| {
             placer.place(&[candidate(0, held, 0), candidate(1, 0, 0)], held + 100, None, now)[0]
         };
@@ -215,7 +221,8 @@ mod tests {
 
     #[test]
     fn a_hint_settles_a_tie_and_yields_to_a_prefix() {
-        let (mut placer, now) = (Placer::new(Placement::CacheAware), Instant::now());
+        let mut placer = Placer::new(Placement::CacheAware);
+        let now = Instant::now();
         let mut place = |held, session| {
             placer.place(&[candidate(0, 0, 0), candidate(1, held, 0)], 900, session, now)[0]
         };
@@ -227,10 +234,8 @@ mod tests {
 
     #[test]
     fn round_robin_takes_turns_whatever_is_offered() {
-        let (mut placer, candidates) = (
-            Placer::new(Placement::RoundRobin),
-            [candidate(0, 900, 0), candidate(1, 0, 9), candidate(2, 0, 0)],
-        );
+        let mut placer = Placer::new(Placement::RoundRobin);
+        let candidates = [candidate(0, 900, 0), candidate(1, 0, 9), candidate(2, 0, 0)];
         assert_eq!(
             [(); 4].map(|()| placer.place(&candidates, 900, Some(1), Instant::now())[0]),
             [0, 1, 2, 0]
@@ -258,7 +263,8 @@ mod tests {
             let status = WorkerStatus { page_tokens, needs_snapshots, ..WorkerStatus::default() };
             let keys = || Key::root(&status.fingerprint, "").chain(&tokens, page_tokens as usize);
             let worker = |id: usize| {
-                let (own, mut cache_index) = (keys(), CacheIndex::default());
+                let own = keys();
+                let mut cache_index = CacheIndex::default();
                 let others = (0..1_000_000 / page_tokens)
                     .map(|_| rand::random())
                     .chain([own[0].snapshot_tag()]);
@@ -270,10 +276,11 @@ mod tests {
                 cache_index.apply(CacheChanges { replaces: true, added, removed: vec![] });
                 cache_index
             };
-            let (workers, mut placer) =
-                (Vec::from_iter((0..64).map(worker)), Placer::new(Placement::CacheAware));
+            let workers = Vec::from_iter((0..64).map(worker));
+            let mut placer = Placer::new(Placement::CacheAware);
             let time = |_| {
-                let (start, keys) = (Instant::now(), keys());
+                let start = Instant::now();
+                let keys = keys();
                 let candidates = workers.iter().zip(0..).map(|(own, id)| {
                     Candidate::new(
                         &WorkerStatus { incarnation: id, ..status.clone() },

@@ -8,24 +8,26 @@ use tonic::{Code, Status, Streaming};
 use super::{Assignment, Cluster, Fingerprint, JOB_TOKENS, Prompt};
 use crate::error::ApiError;
 
-/// Calls in a row that may fail without a token. More would let one request kill every worker
-/// again and again.
+/// How many attempts in a row may fail without a token. More would let one request kill every
+/// worker again and again.
 const MOST_FAILED_ATTEMPTS: u32 = 8;
 
 pub struct TokenStream {
     cluster: Cluster,
     /// `generated` grows, so this is always the request that continues the reply.
     request: GenerateRequest,
-    /// That of the worker that gave the first token. Only its like gives the same reply.
+    /// The fingerprint of the worker that gave the first token. Only a worker with the same one can
+    /// continue the reply to the same bits.
     fingerprint: Option<Fingerprint>,
     session: Option<u64>,
     attempt: Attempt,
     failed_attempts: u32,
 }
 
+/// One `Generate` RPC to one decode worker.
 struct Attempt {
     decode: Assignment,
-    /// Held until the first token.
+    /// The prompt counts towards the prefill worker's load until the first token has come.
     prefill: Option<Assignment>,
     prefill_workers: Vec<String>,
     replies: Option<Streaming<GenerateReply>>,
@@ -76,7 +78,8 @@ impl TokenStream {
             };
             match result {
                 Ok(mut reply) => {
-                    // Only the first token tells of the prompt alone.
+                    // Cached tokens count only on the first token. After a failover they would
+                    // include generated ones.
                     let prompt_tokens = if self.request.generated.is_empty() {
                         self.request.prompt.len()
                     } else {
@@ -86,7 +89,8 @@ impl TokenStream {
                     self.attempt.decode.set_load(JOB_TOKENS);
                     let status = &self.attempt.decode.status;
                     self.fingerprint.get_or_insert_with(|| status.fingerprint.clone());
-                    (self.attempt.prefill, self.failed_attempts) = (None, 0);
+                    self.attempt.prefill = None;
+                    self.failed_attempts = 0;
                     self.request.generated.push(reply.token);
                     if reply.finish() != Finish::Unspecified {
                         self.attempt.replies = None;
@@ -98,7 +102,7 @@ impl TokenStream {
         }
     }
 
-    /// `None` if the reply is to move.
+    /// `None` if the worker is leaving, and the reply is to move to another.
     async fn next_from_this_worker(&mut self) -> Result<Option<GenerateReply>, Status> {
         let Attempt { decode, prefill_workers, replies, .. } = &mut self.attempt;
         let replies = match replies {
@@ -113,7 +117,8 @@ impl TokenStream {
             }
         };
         tokio::select! {
-            // A worker that is ahead of its client always has a token ready.
+            // The handover is checked first, since a worker that is ahead of its client always has
+            // a token ready.
             biased;
             () = self.cluster.wait_for_replacement(decode) => Ok(None),
             reply = decode.while_up(replies.message()) => {
@@ -122,9 +127,10 @@ impl TokenStream {
         }
     }
 
-    /// Finds a worker to go on with, unless `failure` would only come again.
+    /// Moves the reply to another worker, unless `failure` would recur there.
     async fn fail_over(&mut self, failure: &Status) -> Result<(), ApiError> {
-        let (id, why) = (self.worker().id.clone(), describe(failure));
+        let id = self.worker().id.clone();
+        let why = describe(failure);
         match failure.code() {
             Code::InvalidArgument | Code::OutOfRange => return Err(ApiError::field("prompt", why)),
             Code::FailedPrecondition => return Err(ApiError::Grammar(why)),
@@ -150,10 +156,13 @@ impl TokenStream {
     }
 
     async fn place_again(&mut self, why: &str) -> Result<(), ApiError> {
-        (self.attempt.prefill, self.attempt.replies) = (None, None);
-        let (from, prompt) = (self.worker().id.clone(), Prompt::new(&self.request, self.session));
+        self.attempt.prefill = None;
+        self.attempt.replies = None;
+        let from = self.worker().id.clone();
+        let prompt = Prompt::new(&self.request, self.session);
         self.attempt = Attempt::place(&self.cluster, prompt, self.fingerprint.as_ref()).await?;
-        let (request_id, to) = (&self.request.request_id, &self.attempt.decode.status.id);
+        let request_id = &self.request.request_id;
+        let to = &self.attempt.decode.status.id;
         tracing::warn!(request_id, from, to, why, "a reply moves");
         Ok(())
     }

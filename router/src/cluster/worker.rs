@@ -27,7 +27,7 @@ const PROBE_OTHERS: Duration = Duration::from_millis(100);
 /// A worker that takes this long to answer is frozen or out of reach.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
-/// What a running job counts as, beside the tokens that it is waiting for.
+/// The load of a running request in tokens, besides the prompt tokens that it still needs computed.
 pub const JOB_TOKENS: usize = 16;
 
 pub struct RemoteWorker {
@@ -39,17 +39,18 @@ pub struct RemoteWorker {
     health: watch::Sender<Health>,
     probe_now: Notify,
     pub(super) cache_index: Mutex<CacheIndex>,
-    /// In tokens: what this router has given it, and what it had from others when it was last asked.
+    /// The load in tokens that this router has assigned to the worker.
     load: AtomicUsize,
+    /// The load in tokens that it had from other routers at the last probe.
     foreign_load: AtomicUsize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkerState {
-    /// It has never been ready.
+    /// The worker has never been ready.
     Starting,
     Ready,
-    /// It is given nothing new, and its replies move if they can.
+    /// The worker is given no new request, and its replies move to others if they can.
     Draining,
     Down,
 }
@@ -67,18 +68,19 @@ impl WorkerState {
 #[derive(Clone)]
 pub struct Health {
     pub state: WorkerState,
-    /// Why it is not ready.
+    /// Why the worker is not ready.
     pub problem: Option<String>,
-    /// From when it was last ready.
+    /// The status that the worker gave when it was last ready.
     pub status: Option<Arc<WorkerStatus>>,
-    /// A call to it has failed since the last probe.
+    /// An RPC to the worker has failed since the last probe.
     suspect: bool,
-    /// The router has let go of it, and only replies that cannot move still use it.
+    /// The worker has left the set, and only replies that cannot move still use it.
     removed: bool,
+    /// How often the worker has gone down.
     outages: u64,
 }
 
-/// A share of a worker's load, given back when this is dropped.
+/// A request's share of a worker's load, given back when this is dropped.
 pub struct Assignment {
     pub worker: Arc<RemoteWorker>,
     pub status: Arc<WorkerStatus>,
@@ -121,7 +123,7 @@ impl RemoteWorker {
         self.health.borrow().clone()
     }
 
-    /// Its address stands in until it has told its name.
+    /// The worker's id, or its address until it has reported one.
     pub fn id(&self) -> String {
         self.health().status.map_or_else(|| self.address.clone(), |status| status.id.clone())
     }
@@ -133,7 +135,7 @@ impl RemoteWorker {
         format!("{} worker {} is {state}{why}", self.role.name(), self.id())
     }
 
-    /// Asks a worker that is ready for its present status. Others are being asked anyway.
+    /// Probes the worker now, if it is up. One that is not is probed often anyway.
     pub async fn refresh(&self) {
         if self.health().state.answers() {
             self.probe(true).await;
@@ -141,7 +143,9 @@ impl RemoteWorker {
     }
 
     pub async fn metrics(&self) -> Option<String> {
-        self.health().state.answers().then_some(())?;
+        if !self.health().state.answers() {
+            return None;
+        }
         let mut client = WorkerClient::new(self.connection());
         Some(self.ask(client.get_metrics(MetricsRequest {})).await.ok()?.text)
     }
@@ -179,17 +183,17 @@ impl RemoteWorker {
         self.health.send_modify(|health| health.removed = true);
     }
 
-    /// Gives it no new work until it has answered a probe.
+    /// Gives the worker no new request until it has answered a probe.
     pub(super) fn suspect(&self) {
         self.health.send_modify(|health| health.suspect = true);
         self.probe_now.notify_one();
     }
 
-    /// Ends when nothing else holds the member.
+    /// Probes the worker and follows its cache, until nothing else holds it.
     pub(super) async fn keep_probing(self: Arc<Self>, probed: watch::Sender<()>) {
         let mut changes = None;
         while Arc::strong_count(&self) > 1 {
-            // A worker is given work only once the router knows what it holds.
+            // A worker is given requests only once the router has its cache index.
             changes = match changes {
                 None => self.watch_cache().await,
                 open => open,
@@ -215,7 +219,7 @@ impl RemoteWorker {
         Some(changes)
     }
 
-    /// Returns when the stream has ended.
+    /// Applies changes to the cache index until their stream ends.
     async fn follow(&self, changes: &mut Option<Streaming<CacheChanges>>) {
         while let Some(stream) = changes {
             match stream.message().await {
@@ -226,8 +230,8 @@ impl RemoteWorker {
     }
 
     async fn probe(&self, has_cache_index: bool) {
-        let (mut client, own_load) =
-            (WorkerClient::new(self.connection()), self.load.load(Relaxed));
+        let mut client = WorkerClient::new(self.connection());
+        let own_load = self.load.load(Relaxed);
         let answer = self.ask(client.get_status(StatusRequest {})).await;
         if let Ok(WorkerStatus { jobs, queued_tokens, .. }) = answer {
             if !has_cache_index && !self.health().state.answers() {
@@ -243,13 +247,16 @@ impl RemoteWorker {
             Ok(status) => {
                 let state =
                     if status.draining { WorkerState::Draining } else { WorkerState::Ready };
-                (health.state, health.problem, health.suspect) = (state, None, false);
+                health.state = state;
+                health.problem = None;
+                health.suspect = false;
                 health.status = Some(Arc::new(status));
             }
             Err(problem) => {
                 health.problem = Some(problem);
                 if health.state.answers() {
-                    (health.state, health.outages) = (WorkerState::Down, health.outages + 1);
+                    health.state = WorkerState::Down;
+                    health.outages += 1;
                 }
             }
         });
@@ -277,7 +284,7 @@ impl RemoteWorker {
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, String> {
         let Ok(answer) = timeout(ANSWER_TIMEOUT, call).await else {
-            // A connection to a host that was cut off may never notice.
+            // TCP may never notice that a host was cut off, so the connection is replaced.
             if let Ok(fresh) = baton_proto::connect(&self.address, &self.credentials) {
                 *self.connection.lock() = fresh;
             }
@@ -293,7 +300,7 @@ impl Assignment {
         self.worker.load.fetch_sub(std::mem::replace(&mut self.load, load), Relaxed);
     }
 
-    /// Returns while the worker is draining or has been removed.
+    /// Resolves once the worker is draining or has been removed.
     pub(super) async fn leaving(&self) {
         let is_leaving = |health: &Health| health.removed || health.state == WorkerState::Draining;
         let _ = self.worker.health.subscribe().wait_for(is_leaving).await;

@@ -1,4 +1,4 @@
-//! Who the workers are: those that the settings name, directly or through DNS, and those that an
+//! The router's workers: those that the settings name, directly or through DNS, and those that an
 //! administrator adds.
 
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
@@ -15,7 +15,7 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct WorkerSet {
     workers: Mutex<Arc<[Arc<RemoteWorker>]>>,
-    /// Marked whenever a member has been probed.
+    /// Notified whenever a worker has been probed.
     pub probed: watch::Sender<()>,
     credentials: Credentials,
     model_digest: String,
@@ -35,7 +35,7 @@ impl WorkerSet {
         self.workers.lock().clone()
     }
 
-    /// One that is there already stays as it is.
+    /// Adding a worker that is already in the set changes nothing.
     pub fn add(&self, role: Role, address: &str) -> Result<Arc<RemoteWorker>, String> {
         let mut workers = self.workers.lock();
         match workers.iter().find(|worker| worker.address == address) {
@@ -66,14 +66,17 @@ impl WorkerSet {
         }
     }
 
-    /// Adds the worker at `address`, or if that is a name, those that it stands for from now on.
+    /// Adds the worker at `address`. If that is a DNS name, the set follows its addresses from now
+    /// on.
     pub async fn follow(self: &Arc<Self>, role: Role, address: &str) -> Result<(), String> {
         if address.parse::<SocketAddr>().is_ok() {
             return self.add(role, address).map(drop);
         }
         baton_proto::connect(address, &self.credentials)
             .map_err(|error| error.message().to_owned())?;
-        let (worker_set, name, mut listed) = (self.clone(), address.to_owned(), BTreeSet::new());
+        let worker_set = self.clone();
+        let name = address.to_owned();
+        let mut listed = BTreeSet::new();
         if let Err(error) = worker_set.resolve(role, &name, &mut listed).await {
             tracing::warn!(name, error, "a name of workers has no address yet");
         }
@@ -86,7 +89,8 @@ impl WorkerSet {
         Ok(())
     }
 
-    /// Acts only on changes to the answer, so a worker that an administrator removed stays out.
+    /// Resolves `name`, and acts only on changes to its addresses, so that a worker that an
+    /// administrator removed stays out.
     async fn resolve(
         &self,
         role: Role,
@@ -98,7 +102,7 @@ impl WorkerSet {
             .unwrap_or_else(|late| Err(late.into()));
         let (now, result) = match answer.map(Vec::from_iter) {
             Ok(found) => {
-                // A host with both kinds of address is one worker.
+                // A host with both IPv4 and IPv6 addresses is one worker.
                 let wants_v4 = found.iter().any(SocketAddr::is_ipv4);
                 (
                     found
@@ -109,12 +113,12 @@ impl WorkerSet {
                     Ok(()),
                 )
             }
-            // The name may have gone, or only its server. Workers that still answer are kept.
+            // The name may have gone, or only the DNS server. Workers that still answer are kept.
             Err(error) => {
                 let silent = |address: &String| {
-                    self.workers()
-                        .iter()
-                        .any(|m| m.address == *address && !m.health().state.answers())
+                    self.workers().iter().any(|worker| {
+                        worker.address == *address && !worker.health().state.answers()
+                    })
                 };
                 (
                     BTreeSet::from_iter(listed.iter().filter(|address| !silent(address)).cloned()),
@@ -122,7 +126,9 @@ impl WorkerSet {
                 )
             }
         };
-        listed.difference(&now).for_each(|address| self.remove(address));
+        for address in listed.difference(&now) {
+            self.remove(address);
+        }
         for refusal in now.difference(listed).filter_map(|address| self.add(role, address).err()) {
             tracing::warn!(name, "{refusal}");
         }

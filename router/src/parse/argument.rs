@@ -10,13 +10,14 @@ const CHECKED_BYTES: usize = 2048;
 
 pub enum Argument {
     String,
-    /// The types that it may have if the model did not say, and the text so far.
+    /// A value that is held back: the types that its schema allows, if the markup does not say
+    /// whether it is a string, and its text so far.
     Held(Option<JsonTypes>, String),
     Trusted,
 }
 
 impl Argument {
-    /// Also gives the JSON with which it begins.
+    /// Begins an argument, and gives the JSON that can be sent at once.
     pub fn open(is_string: Option<bool>, types: JsonTypes) -> (Self, &'static str) {
         match is_string {
             Some(true) => (Self::String, "\""),
@@ -37,8 +38,8 @@ impl Argument {
         if !was_short || held.len() < CHECKED_BYTES {
             return String::new();
         }
-        let (start, may_be_text) =
-            (&held.as_bytes()[..CHECKED_BYTES], types.as_ref().is_some_and(JsonTypes::has_string));
+        let start = &held.as_bytes()[..CHECKED_BYTES];
+        let may_be_text = types.as_ref().is_some_and(JsonTypes::has_string);
         let sound = serde_json::from_slice::<serde::de::IgnoredAny>(start)
             .is_err_and(|error| error.is_eof());
         let (next, json) = match (sound, may_be_text) {

@@ -56,7 +56,8 @@ impl Parser {
                 self.leave_calls();
             }
             Scanned::Marker(marker) if marker == syntax.block_close => {
-                (self.call.in_block, self.call.any) = (false, true);
+                self.call.in_block = false;
+                self.call.any = true;
                 self.held.clear();
             }
             Scanned::Marker(marker) => {
@@ -71,7 +72,8 @@ impl Parser {
         Some(())
     }
 
-    /// What follows is content, and so is what was held in the hope of a call.
+    /// Returns to content. Text that was held back because it might have begun a call becomes
+    /// content too.
     fn leave_calls(&mut self) {
         let held = take(&mut self.held);
         if self.call.in_block && self.call.any {
@@ -87,7 +89,8 @@ impl Parser {
     fn name(&mut self, syntax: &Syntax) -> Option<()> {
         let head = self.scanner.head(syntax.name_ends)?.unwrap_or_default();
         let needs_wrapper = syntax.flavour == Flavour::Dsml && !self.call.in_block;
-        // Inside its wrapper even a wrong name is a call, and the client can tell the model so.
+        // Inside a `tool_calls` block even an unknown name is a call, so that the client can
+        // correct the model.
         let meant =
             |name: &&str| !needs_wrapper || self.config.tools.iter().any(|tool| tool.name == *name);
         let Some(name) = syntax.name(&head).filter(meant) else {
@@ -101,7 +104,8 @@ impl Parser {
         self.scanner.skip(head.len() + usize::from(syntax.flavour == Flavour::Dsml));
         self.events.push(ParseEvent::Call(name.into()));
         self.call = Progress { any: true, name: name.into(), keys: HashSet::new(), ..self.call };
-        (self.held, self.state) = (String::new(), State::InCall);
+        self.held = String::new();
+        self.state = State::InCall;
         Some(())
     }
 
@@ -175,9 +179,8 @@ impl Parser {
 
     /// Whether the reply has ended within a tag or a call. What is unread is then markup.
     pub(super) fn ends_inside_markup(&mut self, cut_off: bool) -> bool {
-        let (Some(syntax), rest) = (self.config.syntax, self.scanner.rest()) else {
-            return false;
-        };
+        let Some(syntax) = self.config.syntax else { return false };
+        let rest = self.scanner.rest();
         let is_unclosed_ending =
             syntax.unclosed_ending.starts_with(rest) && rest.contains(syntax.call_close);
         match self.state {
@@ -207,9 +210,11 @@ impl Parser {
                     .extend(self.call.in_block.then_some(ParseEvent::Recovery("unclosed_block")));
             }
             State::BetweenCalls => self.leave_calls(),
-            // Nothing says that the value is whole, so the call is left open.
+            // The value's closing tag never came, so it may be incomplete and the call is left
+            // open.
             State::Value(argument) => {
-                let (unsent, stray) = (argument.take_unsent(), take(&mut self.held));
+                let unsent = argument.take_unsent();
+                let stray = take(&mut self.held);
                 self.arguments(unsent);
                 if !stray.trim().is_empty() {
                     self.leak(stray.trim().into());

@@ -24,13 +24,13 @@ pub enum ParseEvent {
     Content(String),
     /// A call to the tool of this name begins.
     Call(String),
-    /// More of its arguments, as JSON.
+    /// More of the current call's arguments, as JSON.
     Arguments(String),
-    /// Its arguments are whole.
+    /// The current call's arguments are complete.
     CallEnd,
     /// The model broke its format in this way, and was understood all the same.
     Recovery(&'static str),
-    /// Markup has gone into the content.
+    /// Tool call markup has gone into the content.
     Leak,
 }
 
@@ -57,7 +57,7 @@ pub struct Parser {
 enum State {
     Start,
     Reasoning,
-    /// Calls have begun inside the reasoning. They may be meant, or only a draft.
+    /// Tool calls have begun inside the reasoning. They may be real, or only being thought about.
     EarlyCalls,
     Content,
     BetweenCalls,
@@ -74,8 +74,14 @@ impl Parser {
             ParserConfig { thinks: true, .. } => State::Start,
             _ => State::Content,
         };
-        let (scanner, events, held, call) = Default::default();
-        Self { config, scanner, state, events, held, call }
+        Self {
+            config,
+            scanner: Scanner::default(),
+            state,
+            events: Vec::new(),
+            held: String::new(),
+            call: calls::Progress::default(),
+        }
     }
 
     pub fn is_reasoning(&self) -> bool {
@@ -88,7 +94,8 @@ impl Parser {
         std::mem::take(&mut self.events)
     }
 
-    /// `cut_off` says that the model had not finished. A call is then left as open as it is.
+    /// Ends the reply. `cut_off` means that `max_tokens` ended it, and an open call is then left
+    /// open.
     pub fn finish(&mut self, cut_off: bool) -> Vec<ParseEvent> {
         if matches!(self.state, State::EarlyCalls) && !cut_off {
             self.take_early_calls();
@@ -102,7 +109,7 @@ impl Parser {
         std::mem::take(&mut self.events)
     }
 
-    /// Gives `None` when it needs more text.
+    /// Reads one marker or run of text. Gives `None` when more text is needed.
     fn step(&mut self) -> Option<()> {
         let syntax = self.config.syntax;
         let openings =
@@ -117,7 +124,8 @@ impl Parser {
                 Scanned::Text(text) => self.events.push(ParseEvent::Reasoning(text)),
                 Scanned::Marker(THINK_CLOSE) => self.state = State::Content,
                 Scanned::Marker(opening) => {
-                    (self.held, self.state) = (opening.into(), State::EarlyCalls)
+                    self.held = opening.into();
+                    self.state = State::EarlyCalls;
                 }
             },
             State::EarlyCalls => match self.scanner.next(&[&[THINK_CLOSE]])? {
@@ -142,7 +150,8 @@ impl Parser {
         Some(())
     }
 
-    /// The reasoning has ended. Calls were meant if it ended with them; otherwise they were a draft.
+    /// Settles the calls that began inside the reasoning. They are real if it ended with them, and
+    /// otherwise they stay reasoning.
     fn take_early_calls(&mut self) {
         let text = std::mem::take(&mut self.held);
         let closers = self.config.syntax.into_iter().flat_map(|s| [s.block_close, s.call_close]);

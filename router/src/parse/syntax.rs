@@ -24,7 +24,7 @@ pub struct Syntax {
     /// How a reply ends if only its last value's closing tag was left out. The last character
     /// keeps the scanner waiting for the end of the reply.
     pub(super) unclosed_ending: &'static str,
-    /// Text that shows markup, wherever it stands.
+    /// Text that occurs only in markup. In the content, it counts as a leak.
     pub(super) markup_hint: &'static str,
 }
 
@@ -51,7 +51,7 @@ pub const DSML: Syntax = Syntax {
     markup_hint: "｜DSML｜",
 };
 
-/// It has no block around its calls, and the scanner ignores empty markers.
+/// GLM has no block around its calls. The scanner ignores empty markers.
 pub const GLM: Syntax = Syntax {
     flavour: Flavour::Glm,
     gap: "",

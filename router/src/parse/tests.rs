@@ -214,7 +214,8 @@ proptest! {
     ) {
         let parser = || parser(if glm { &GLM } else { &DSML }, thinking);
         let whole = parse(parser(), [text.as_str()], cut_off);
-        let (mut sizes, mut rest) = (cuts.iter().cycle(), text.as_str());
+let mut sizes = cuts.iter().cycle();
+let mut rest = text.as_str();
         let pieces = std::iter::from_fn(|| {
             let piece;
             (piece, rest) = rest.split_at(rest.ceil_char_boundary(*sizes.next()?));

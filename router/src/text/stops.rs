@@ -15,8 +15,8 @@ impl Stops {
         Self { strings: strings.into(), keeps_stop, held: String::new() }
     }
 
-    /// The text that is now settled, and the stop string that has ended it. Of several, the one
-    /// that is complete first counts.
+    /// Gives the text that can now be sent, and the stop string that ended it, if any. Of several,
+    /// the one that is complete first counts.
     pub fn push(&mut self, text: &str) -> (String, Option<String>) {
         self.held.push_str(text);
         let found = self
@@ -45,26 +45,27 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        #[test]
-        fn the_text_ends_before_the_first_whole_stop_however_it_is_cut(
-            pieces in vec("[abé]{0,3}", 0..10),
-            strings in vec("[abé]{2,5}", 0..3),
-        ) {
-            let whole = pieces.concat();
-            let wanted = (0..=whole.len()).filter_map(|end| whole.get(..end)).find_map(|prefix| {
-                strings.iter().filter_map(|stop| prefix.strip_suffix(stop)).min_by_key(|s| s.len())
-            });
+            #[test]
+            fn the_text_ends_before_the_first_whole_stop_however_it_is_cut(
+                pieces in vec("[abé]{0,3}", 0..10),
+                strings in vec("[abé]{2,5}", 0..3),
+            ) {
+                let whole = pieces.concat();
+                let wanted = (0..=whole.len()).filter_map(|end| whole.get(..end)).find_map(|prefix| {
+                    strings.iter().filter_map(|stop| prefix.strip_suffix(stop)).min_by_key(|s| s.len())
+                });
 
-            let (mut stops, mut text) = (Stops::new(strings.clone(), false), String::new());
-            let stopped = pieces.iter().any(|piece| {
-                let (settled, stop) = stops.push(piece);
-                text += &settled;
-                stop.is_some()
-            });
-            prop_assert_eq!(stopped, wanted.is_some());
-            prop_assert_eq!(text + &stops.finish(), wanted.unwrap_or(&whole));
+    let mut stops = Stops::new(strings.clone(), false);
+    let mut text = String::new();
+                let stopped = pieces.iter().any(|piece| {
+                    let (settled, stop) = stops.push(piece);
+                    text += &settled;
+                    stop.is_some()
+                });
+                prop_assert_eq!(stopped, wanted.is_some());
+                prop_assert_eq!(text + &stops.finish(), wanted.unwrap_or(&whole));
+            }
         }
-    }
 }

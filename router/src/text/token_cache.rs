@@ -9,7 +9,8 @@ use std::{
 
 use parking_lot::Mutex;
 
-/// What goes unused for a whole generation is forgotten. One holds 80 prompts of 100,000 tokens.
+/// An entry that goes unused for a whole epoch is evicted. One epoch holds 80 prompts of 100,000
+/// tokens.
 const EPOCH_BYTES: usize = 32 << 20;
 const EPOCH_TIME: Duration = Duration::from_secs(150);
 const ENTRY_BYTES: usize = 128;
@@ -27,13 +28,15 @@ struct Epochs {
 
 impl Default for TokenCache {
     fn default() -> Self {
-        let (young, old) = Default::default();
+        let young = Entries::new();
+        let old = Entries::new();
         Self(Mutex::new(Epochs { young, old, bytes: 0, began: Instant::now() }))
     }
 }
 
 impl TokenCache {
-    /// Only callers with the same `salt` share, so that no other can time what they have sent.
+    /// Entries are shared only within one `salt`, so that timing reveals nothing of another
+    /// client's text.
     pub fn get_or_encode<E>(
         &self,
         salt: &str,
@@ -56,7 +59,9 @@ impl TokenCache {
 impl Epochs {
     fn keep(&mut self, key: blake3::Hash, ids: Arc<[u32]>) {
         if self.bytes > EPOCH_BYTES || self.began.elapsed() > EPOCH_TIME {
-            (self.old, self.bytes, self.began) = (mem::take(&mut self.young), 0, Instant::now());
+            self.old = mem::take(&mut self.young);
+            self.bytes = 0;
+            self.began = Instant::now();
         }
         self.bytes += ENTRY_BYTES + size_of_val(&*ids);
         self.young.insert(key, ids);

@@ -15,7 +15,7 @@ const SENTENCEPIECE_SPACE: char = '▁';
 
 pub struct Vocabulary {
     tokenizer: Tokenizer,
-    /// Reads markers as ordinary text.
+    /// A copy of the tokenizer that reads markers as ordinary text.
     literal: Tokenizer,
     markers: AhoCorasick,
     marker_ids: Vec<u32>,
@@ -99,10 +99,11 @@ impl Vocabulary {
         Ok(self.tokenizer.encode_fast(text, add_special_tokens)?.get_ids().into())
     }
 
-    /// Readies a user's text to be put into a prompt for [`Self::encode_prompt`].
+    /// Escapes the markers in a user's text, so that [`Self::encode_prompt`] reads them as text.
     pub fn escape(&self, text: &str) -> String {
         let text = text.replace(ESCAPE, &format!("{ESCAPE}{ESCAPE}"));
-        let (mut escaped, mut rest) = (String::with_capacity(text.len()), text.as_str());
+        let mut escaped = String::with_capacity(text.len());
+        let mut rest = text.as_str();
         while let Some(marker) = self.markers.find(rest) {
             let (before, after) = rest.split_at(rest.ceil_char_boundary(marker.start() + 1));
             escaped.push_str(before);
@@ -112,7 +113,7 @@ impl Vocabulary {
         escaped + rest
     }
 
-    /// Quotes every string and key.
+    /// Escapes every string and key.
     pub fn escape_json(&self, value: Value) -> Value {
         match value {
             Value::String(text) => self.escape(&text).into(),
@@ -126,11 +127,12 @@ impl Vocabulary {
         }
     }
 
-    /// Markers become their tokens, except those in quoted text. What lies between two markers is
-    /// remembered for prompts with the same `salt`.
+    /// Markers become their tokens, except those that were escaped. The tokens between two markers
+    /// are cached for prompts with the same `salt`.
     pub fn encode_prompt(&self, prompt: &str, salt: &str) -> Result<Vec<u32>, Error> {
         let cuts = self.markers.find_iter(prompt).filter(|marker| self.cuts[marker.pattern()]);
-        let (mut ids, mut done) = (Vec::new(), 0);
+        let mut ids = Vec::new();
+        let mut done = 0;
         for end in cuts.map(|marker| marker.start()).chain([prompt.len()]) {
             let stretch = &prompt[std::mem::replace(&mut done, end)..end];
             ids.extend(
@@ -144,7 +146,8 @@ impl Vocabulary {
         if !prompt.contains(ESCAPE) {
             return self.encode(prompt, false);
         }
-        let (mut ids, mut done) = (Vec::new(), 0);
+        let mut ids = Vec::new();
+        let mut done = 0;
         let literally = |text| self.literal.encode_fast(unescape(text), false);
         for marker in self.markers.find_iter(prompt) {
             ids.extend(literally(&prompt[done..marker.start()])?.get_ids());
@@ -155,7 +158,7 @@ impl Vocabulary {
         Ok(ids)
     }
 
-    /// A bound that costs nothing to find, for refusing a huge text before it is tokenized.
+    /// A cheap lower bound on the text's tokens, for refusing a huge text before it is tokenized.
     pub fn fewest_tokens(&self, text: &str) -> usize {
         text.len() / self.longest_piece
     }
@@ -164,7 +167,7 @@ impl Vocabulary {
         self.tokenizer.token_to_id(text)
     }
 
-    /// Empty for an id that only pads the model's output.
+    /// A token's bytes. They are empty for an id that only pads the model's vocabulary.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
     }
@@ -189,7 +192,8 @@ fn is_markup(token: &str) -> bool {
     token.chars().count() > 2 && token.starts_with(['<', '[', '｜'])
 }
 
-/// It does not if the marker takes in the spaces before it, or is read only as a whole word.
+/// Whether a text that is cut before `marker` gives the same tokens. It does not if the marker
+/// absorbs the spaces before it, or is read only as a whole word.
 fn cuts_cleanly(tokenizer: &Tokenizer, marker: &str) -> bool {
     let ids = |text: &str| tokenizer.encode_fast(text, false).ok().map(|e| e.get_ids().to_vec());
     [("a", "b"), ("a", ""), ("a ", " b"), ("\n", "\n")].iter().all(|(before, after)| {
@@ -199,7 +203,8 @@ fn cuts_cleanly(tokenizer: &Tokenizer, marker: &str) -> bool {
 }
 
 fn unescape(text: &str) -> String {
-    let (mut plain, mut characters) = (String::with_capacity(text.len()), text.chars());
+    let mut plain = String::with_capacity(text.len());
+    let mut characters = text.chars();
     while let Some(character) = characters.next() {
         plain.extend(if character == ESCAPE { characters.next() } else { Some(character) });
     }
@@ -246,32 +251,33 @@ mod tests {
     });
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        #[test]
-        fn a_prompt_in_remembered_stretches_has_the_tokens_of_the_whole(parts in vec(select(&[
-            "<｜User｜>", "<think>", "</think>", "｜DSML｜", "<", "think>", " ", "the", " é", "\n",
-        ][..]), 0..12)) {
-            for vocabulary in VARIANTS.iter().chain([&*VOCABULARY]) {
-                let whole = vocabulary.encode(&parts.concat(), false).unwrap();
-                prop_assert_eq!(vocabulary.encode_prompt(&parts.concat(), "").unwrap(), whole);
+            #[test]
+            fn a_prompt_in_remembered_stretches_has_the_tokens_of_the_whole(parts in vec(select(&[
+                "<｜User｜>", "<think>", "</think>", "｜DSML｜", "<", "think>", " ", "the", " é", "\n",
+            ][..]), 0..12)) {
+                for vocabulary in VARIANTS.iter().chain([&*VOCABULARY]) {
+                    let whole = vocabulary.encode(&parts.concat(), false).unwrap();
+                    prop_assert_eq!(vocabulary.encode_prompt(&parts.concat(), "").unwrap(), whole);
+                }
+            }
+
+            #[test]
+            fn escaped_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
+                "<｜User｜>", "<think>", "</think>", "<｜end▁of▁sentence｜>", "｜DSML｜", "DSML｜", "<", "think>",
+                "\u{FDD0}", " é", "\n", "🙂",
+            ][..]), 0..12)) {
+    let vocabulary = &*VOCABULARY;
+    let text = parts.concat();
+                let prompt = format!("<｜User｜>{}<think>", vocabulary.escape(&text));
+                let ids = vocabulary.encode_prompt(&prompt, "").unwrap();
+                let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
+                prop_assert_eq!(markers.count(), 2);
+                let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
+                prop_assert_eq!(String::from_utf8(bytes).unwrap(), format!("<｜User｜>{text}<think>"));
             }
         }
-
-        #[test]
-        fn escaped_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
-            "<｜User｜>", "<think>", "</think>", "<｜end▁of▁sentence｜>", "｜DSML｜", "DSML｜", "<", "think>",
-            "\u{FDD0}", " é", "\n", "🙂",
-        ][..]), 0..12)) {
-            let (vocabulary, text) = (&*VOCABULARY, parts.concat());
-            let prompt = format!("<｜User｜>{}<think>", vocabulary.escape(&text));
-            let ids = vocabulary.encode_prompt(&prompt, "").unwrap();
-            let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
-            prop_assert_eq!(markers.count(), 2);
-            let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
-            prop_assert_eq!(String::from_utf8(bytes).unwrap(), format!("<｜User｜>{text}<think>"));
-        }
-    }
 
     #[test]
     fn sentencepiece_spaces_and_bytes_are_read() {

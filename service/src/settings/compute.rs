@@ -13,11 +13,11 @@ pub struct ComputeSettings {
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     pub device: Device,
 
-    /// How many ranks share one worker's model
+    /// How many tensor-parallel ranks share one worker's model
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
     pub tp: u16,
 
-    /// The CUDA cards to use, one for each rank of each worker [default: the first ones]
+    /// The GPUs to use, one for each rank of each worker [default: the first ones]
     #[arg(long, value_name = "N,...", value_delimiter = ',', action = ArgAction::Set)]
     pub cards: Vec<u16>,
 
@@ -27,7 +27,7 @@ pub struct ComputeSettings {
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     pub block_scaled_mma: bool,
 
-    /// Whether UCX is given a card's own memory, rather than a copy on the host
+    /// Whether UCX is given a GPU's own memory, rather than a copy on the host
     #[arg(long, value_enum, value_name = "MODE", default_value_t = GpuDirect::Auto)]
     pub gpudirect: GpuDirect,
 
@@ -39,7 +39,7 @@ pub struct ComputeSettings {
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
-    /// Starts without testing the CUDA kernels, for an emulated card that executes nothing
+    /// Starts without testing the CUDA kernels, for an emulated GPU that executes nothing
     #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
     pub skip_self_test: bool,
 }

@@ -17,7 +17,7 @@ pub struct KvCacheSettings {
     #[arg(long, value_enum, value_name = "FORMAT")]
     pub index_dtype: Option<Dtype>,
 
-    /// Tokens in each worker's cache [default: what fits on its cards, or in an eighth of the memory]
+    /// Tokens in each worker's KV cache [default: what fits on its GPUs, or in an eighth of the memory]
     #[arg(long, value_name = "N")]
     pub cache_tokens: Option<NonZeroUsize>,
 

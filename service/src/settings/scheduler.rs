@@ -7,7 +7,7 @@ use crate::choices::Speculate;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "A worker's scheduler")]
 pub struct SchedulerSettings {
-    /// The most prompt tokens in one step [default: 256 on a CPU; on a card, 4096 from 36 GiB, 2048 from 12, and else 512]
+    /// The most prompt tokens in one step [default: 256 on a CPU; on a GPU, 4096 from 36 GiB, 2048 from 12, and else 512]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65536))]
     pub chunk_tokens: Option<u32>,
 
@@ -23,7 +23,7 @@ pub struct SchedulerSettings {
     #[arg(long, value_name = "N", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
     pub queue_seconds: u32,
 
-    /// A worker whose step has lasted this long is unhealthy. On several cards it aborts them and stops
+    /// A worker whose step has lasted this long is unhealthy. On several GPUs it aborts them and stops
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = value_parser!(u32).range(2..))]
     pub stall_seconds: u32,
 
@@ -31,7 +31,7 @@ pub struct SchedulerSettings {
     #[arg(long, value_name = "TOKENS", default_value_t = 8)]
     pub local_prefill_below: usize,
 
-    /// How replies are guessed ahead, which changes no token
+    /// The drafter for speculative decoding, which changes no token
     #[arg(long, value_name = "DRAFTER", default_value = "off")]
     pub speculate: Speculate,
 }

@@ -66,7 +66,7 @@ impl MessageEncoder {
     }
 }
 
-/// Arguments that are not whole have no form as an object, and are shown as an empty one.
+/// A content block. A call's arguments that were cut off are not JSON, and are shown as `{}`.
 fn content(ContentBlock { id, kind, .. }: &ContentBlock, text: &str) -> Value {
     match kind {
         BlockKind::Reasoning => {

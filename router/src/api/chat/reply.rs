@@ -18,7 +18,8 @@ pub const DIALECT: Dialect = Dialect {
 };
 
 fn body<'a>(encoder: &ChoicesEncoder, output: &'a ChoiceOutput) -> ChoiceBody<'a> {
-    let (ChoiceOutput { text, reasoning, calls, .. }, streams) = (output, encoder.options.stream);
+    let ChoiceOutput { text, reasoning, calls, .. } = output;
+    let streams = encoder.options.stream;
     let is_silent = text.is_empty() && (!calls.is_empty() || streams && !reasoning.is_empty());
     let message = Message {
         role: output.is_first.then_some("assistant"),

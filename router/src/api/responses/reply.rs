@@ -52,9 +52,10 @@ impl ResponseEncoder {
         Self { metadata, origins, echo, blocks: ContentBlocks::default(), sent: 0 }
     }
 
-    /// A block as an item: as it begins, or else as it ends.
+    /// A content block as an output item: empty if it only `begins`, and otherwise whole.
     fn item(&self, block: &ContentBlock, begins: bool) -> Value {
-        let (id, text) = (&block.id, if begins { "" } else { &block.text });
+        let id = &block.id;
+        let text = if begins { "" } else { &block.text };
         let content = Vec::from_iter(part(&block.kind, text).filter(|_| !begins));
         let mut item = match &block.kind {
             BlockKind::Reasoning => {
@@ -100,7 +101,7 @@ impl ResponseEncoder {
         self.origins.get(name).is_some_and(|origin| origin.is_custom)
     }
 
-    /// The kinds and the own fields of the events for one change.
+    /// The events for one change to a block, each as its type and its particular fields.
     fn change_events(&self, block: &ContentBlock, change: BlockChange) -> Vec<(String, Value)> {
         let (stem, field) = match &block.kind {
             BlockKind::Reasoning => ("reasoning_text", "text"),
@@ -144,8 +145,9 @@ impl ResponseEncoder {
             let block = &self.blocks.all[index];
             let id = self.item(block, true)["id"].take();
             for (kind, mut data) in self.change_events(block, change) {
-                (data["output_index"], data["item_id"], data["content_index"]) =
-                    (index.into(), id.clone(), 0.into());
+                data["output_index"] = index.into();
+                data["item_id"] = id.clone();
+                data["content_index"] = 0.into();
                 events.push(self.event(&kind, data));
             }
         }
@@ -153,8 +155,8 @@ impl ResponseEncoder {
     }
 
     fn event(&mut self, kind: &str, mut data: Value) -> Event {
-        (data["type"], data["sequence_number"]) =
-            (format!("response.{kind}").into(), self.sent.into());
+        data["type"] = format!("response.{kind}").into();
+        data["sequence_number"] = self.sent.into();
         self.sent += 1;
         typed_event(&data)
     }

@@ -164,7 +164,7 @@ impl Transcript<'_> {
     }
 }
 
-/// From the fullest form that the client has kept.
+/// A reasoning item's text, from the fullest form that the client has sent back.
 fn reasoning(item: &Value) -> String {
     let joined = |name| {
         item[name]

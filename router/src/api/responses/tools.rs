@@ -16,14 +16,14 @@ use crate::{
 /// The one parameter of a custom tool, whose input is free text.
 pub const INPUT: &str = "input";
 
-/// How the client knows a tool.
+/// A tool's name and kind in the client's request, in which its calls must come back.
 pub struct ToolOrigin {
     pub name: String,
     pub namespace: Option<String>,
     pub is_custom: bool,
 }
 
-/// By the names that the model is given.
+/// Keyed by the flat names that the model is given.
 pub type ToolOrigins = HashMap<String, ToolOrigin>;
 
 /// A tool's definition, and where in the request it stands.
