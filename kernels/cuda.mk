@@ -8,7 +8,7 @@ EMULATOR_FLAGS := -std=c++20 -Wall -Wextra -Werror -Wno-unknown-pragmas -isystem
 	-DDEVICE_HEADER='"$(CURDIR)/kernels/emulator/device.h"' \
 	-DREVISION=$(firstword $(shell cat kernels/emulator/device.h kernels/emulator/nvrtc.cc | cksum))
 
-.PHONY: emulator run-emulated test-cuda test-cuda-ucx gpu-budget gpu-report test-gpu-report lint-cuda
+.PHONY: emulator run-emulated test-cuda test-cuda-ucx gpu-budget bench-host gpu-report test-gpu-report lint-cuda
 
 emulator:
 	@bash scripts/setup.sh cuda
@@ -37,6 +37,12 @@ gpu-budget: emulator
 	cargo build --locked --workspace --all-targets
 	PATH="$(CUDA)/bin:$$PATH" LD_LIBRARY_PATH=$(CUDA)/lib \
 		$(TARGET)/debug/examples/gpu_budget $(TARGET)/gpu-budget.json
+
+bench-host: emulator
+	cargo build --locked --release --workspace --example host_overhead
+	LD_LIBRARY_PATH=$(EMULATOR) EMULATED_EXECUTION=none EMULATED_CARD_MB=97887 \
+		$(TARGET)/release/examples/host_overhead --model tests/fixtures/shapes/dsv4-flash \
+		--load-format dummy --device cuda --tp 4 --skip-self-test $(ARGS)
 
 gpu-report: build
 	cargo build --locked --release --workspace --example gpu_goldens

@@ -2,7 +2,8 @@
 
 use std::{path::PathBuf, thread};
 
-use baton_engine::{Cards, Target};
+use baton_engine::Target;
+use baton_kernels::Cards;
 use baton_service::Device;
 
 use crate::Failure;

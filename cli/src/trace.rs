@@ -5,7 +5,8 @@ use std::{
     process::ExitCode,
 };
 
-use baton_engine::{Blueprint, Cards, Observation, Options, Target};
+use baton_engine::{Blueprint, Observation, Options, Target};
+use baton_kernels::Cards;
 use baton_service::{Device, Dtype, Files, LoadFormat, ModelFolder};
 use baton_worker::{cache_dtype, usable_cards};
 

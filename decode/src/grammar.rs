@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use baton_engine::{Constraint, Generation};
+use baton_engine::{Constraint, Generation, TokenMask};
 use baton_proto::Grammar;
 use baton_worker::Worker;
 use llguidance::{
@@ -17,7 +17,7 @@ use tonic::{Result, Status};
 pub struct Compiler(OnceLock<Result<(ParserFactory, TokEnv), String>>);
 
 #[derive(Clone)]
-struct Guide {
+struct GrammarMatcher {
     matcher: Matcher,
     tokens: TokEnv,
     stop_tokens: Vec<u32>,
@@ -26,13 +26,13 @@ struct Guide {
 }
 
 impl Compiler {
-    /// This may take long, and should have a thread of its own.
-    pub fn guide(
+    /// Compiles `grammar`. This may take long, and should have a thread of its own.
+    pub fn first_mask(
         &self,
         worker: &Worker,
         grammar: Grammar,
         generation: &Generation,
-    ) -> Result<Box<dyn Constraint>> {
+    ) -> Result<TokenMask> {
         let (factory, tokens) =
             self.0.get_or_init(|| prepare(worker)).as_ref().map_err(Status::data_loss)?;
         let matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar.lark)));
@@ -40,7 +40,7 @@ impl Compiler {
             .starts_after
             .filter(|text| !text.is_empty())
             .map(|text| (text.into(), Vec::new()));
-        let mut guide = Guide {
+        let mut constraint = GrammarMatcher {
             matcher,
             tokens: tokens.clone(),
             stop_tokens: generation.stop_tokens.clone(),
@@ -49,9 +49,13 @@ impl Compiler {
         let refused = |problem: String| {
             Status::failed_precondition(problem.lines().next().unwrap_or_default())
         };
-        guide.matcher.get_error().map_or(Ok(()), Err).map_err(refused)?;
-        generation.generated.iter().try_for_each(|&token| guide.observe(token)).map_err(refused)?;
-        Ok(Box::new(guide))
+        constraint.matcher.get_error().map_or(Ok(()), Err).map_err(refused)?;
+        generation
+            .generated
+            .iter()
+            .try_for_each(|&token| constraint.observe(token))
+            .map_err(refused)?;
+        TokenMask::new(Box::new(constraint)).map_err(Status::failed_precondition)
     }
 }
 
@@ -61,7 +65,7 @@ fn prepare(worker: &Worker) -> Result<(ParserFactory, TokEnv), String> {
     let tokenizer = tokenizer.parse().map_err(|error| format!("tokenizer.json: {error}"))?;
     let mut words = llguidance::token_bytes_from_tokenizer_json(&tokenizer)
         .map_err(|error| error.to_string())?;
-    let end = worker.engine.vocabulary();
+    let end = worker.engine.bounds().vocabulary;
     words.resize(end, Vec::new());
     words.push([&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"<end>"].concat());
     let trie = TokTrie::from(&TokRxInfo::new(end as u32 + 1, end as u32), &words);
@@ -71,7 +75,7 @@ fn prepare(worker: &Worker) -> Result<(ParserFactory, TokEnv), String> {
     Ok((factory, tokens))
 }
 
-impl Constraint for Guide {
+impl Constraint for GrammarMatcher {
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
         let trie = self.tokens.tok_trie();
         let (mut mask, may_stop) = if self.awaited.is_some() {

@@ -1,13 +1,11 @@
 //! Generates replies, from pages that a prefill worker wrote or that it computed itself.
 
 mod grammar;
-mod peer;
-mod rooms;
 mod wire;
 
 use std::{pin::Pin, process::ExitCode, sync::Arc};
 
-use baton_engine::{Constraint, Generation, History};
+use baton_engine::{Generation, TokenMask};
 use baton_proto::{
     GenerateReply, GenerateRequest, Grammar, MESSAGE_BYTES, Role,
     decode_server::{Decode, DecodeServer},
@@ -15,9 +13,7 @@ use baton_proto::{
 use baton_worker::{Worker, status_of};
 use futures::{Stream, StreamExt};
 use grammar::Compiler;
-use rooms::Rooms;
 use tokio::sync::{Semaphore, oneshot};
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Status, service::Routes};
 
 /// Grammars that may be compiled at once, beside the model's own threads.
@@ -27,32 +23,27 @@ const COMPILER_STACK_BYTES: usize = 1 << 30;
 
 struct Replies {
     worker: Arc<Worker>,
-    rooms: Rooms,
     compiler: Arc<Compiler>,
     compiling: Arc<Semaphore>,
 }
 
 fn main() -> ExitCode {
     baton_worker::run(Role::Decode, "Generates replies for Baton's router", |worker| {
-        let (rooms, compiling) =
-            (Rooms::new(worker.clone()), Semaphore::new(COMPILER_THREADS).into());
-        let replies = Replies { rooms, compiler: Arc::default(), compiling, worker };
+        let compiling = Semaphore::new(COMPILER_THREADS).into();
+        let replies = Replies { compiler: Arc::default(), compiling, worker };
         Routes::new(DecodeServer::new(replies).max_decoding_message_size(MESSAGE_BYTES))
     })
 }
 
 impl Replies {
-    async fn compile(
-        &self,
-        grammar: Grammar,
-        generation: Generation,
-    ) -> Result<Box<dyn Constraint>> {
-        let (worker, compiler) = (self.worker.clone(), self.compiler.clone());
+    async fn compile(&self, grammar: Grammar, generation: Generation) -> Result<TokenMask> {
+        let worker = self.worker.clone();
+        let compiler = self.compiler.clone();
         let turn = self.compiling.clone().acquire_owned().await;
         let (answer, compiled) = oneshot::channel();
         let compile = move || {
             let _turn = turn;
-            let _ = answer.send(compiler.guide(&worker, grammar, &generation));
+            let _ = answer.send(compiler.first_mask(&worker, grammar, &generation));
         };
         let thread =
             std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
@@ -69,27 +60,20 @@ impl Decode for Replies {
         &self,
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>> {
-        let (request, engine) = (request.get_ref(), &self.worker.engine);
+        let request = request.get_ref();
+        let intake = self.worker.engine.intake();
         let call = self.worker.drain.admit()?;
         let generation = wire::generation(request)?;
-        engine.check(&generation).map_err(status_of)?;
-        let constraint = match request.grammar.clone() {
-            Some(grammar) => Some(self.compile(grammar, generation.clone()).await?),
+        let mask = match request.grammar.clone() {
+            Some(grammar) => {
+                intake.check(&generation).map_err(status_of)?;
+                Some(self.compile(grammar, generation.clone()).await?)
+            }
             None => None,
         };
-        let history = self.rooms.fetch(generation.history(), request).await.map_err(status_of)?;
-        let (request_id, prompt_tokens) = (&request.request_id, request.prompt.len());
-        let from_room = matches!(history, History::Received { .. });
-        tracing::info!(
-            request_id,
-            prompt_tokens,
-            continued_after = request.generated.len(),
-            from_room,
-            "generating"
-        );
-        let tokens = ReceiverStream::new(
-            engine.generate(generation, constraint, history).map_err(status_of)?,
-        );
+        let peers = if self.worker.link.is_some() { &request.prefill_workers[..] } else { &[] };
+        let tokens =
+            intake.generate(&request.request_id, generation, mask, peers).map_err(status_of)?;
         Ok(Response::new(Box::pin(tokens.map(move |token| {
             let _held = &call;
             token.map(wire::reply).map_err(status_of)

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use crate::{LoadError, Provision, provision::Loaded, tp_group::Part};
+use crate::{LoadError, Provision, provision::Loaded};
 
 /// Rows beyond this many are further tokens of the same streams, as drafts would be.
 const MOST_STREAMS: usize = 80;
@@ -89,7 +89,7 @@ impl Bench {
                 bench.push(&mut batch, stream, context.saturating_sub(tokens), tokens, context)?;
                 batch.want_logits_after_last(tokens);
             }
-            let drawn = bench.loaded.executor.step(Part::Whole, &batch, &draws)?;
+            let drawn = bench.loaded.executor.step(batch, &draws)?;
             drawn.iter().all(Result::is_ok).then_some(()).ok_or(BenchError::NotFinite)
         };
         step(self)?;
@@ -105,7 +105,7 @@ impl Bench {
             (0..tokens).step_by(chunk_tokens).try_for_each(|first| {
                 let mut batch = Batch::default();
                 bench.push(&mut batch, 0, first, chunk_tokens.min(tokens - first), tokens)?;
-                bench.loaded.executor.step(Part::Whole, &batch, &[])?;
+                bench.loaded.executor.step(batch, &[])?;
                 Ok(())
             })
         };
@@ -155,7 +155,7 @@ impl Bench {
         let layout = &blueprint.layout;
         let (own, all) = (layout.pages_for(tokens), layout.pages_for(layout.tokens()));
         let pages = (0..own).map(|page| ((stream * own + page) % all) as u32);
-        batch.push(&ids, first_position, stream as u32, pages);
+        batch.push(&ids, first_position, stream as u32, &Vec::from_iter(pages));
         Ok(())
     }
 

@@ -31,7 +31,7 @@ pub enum LoadError {
     Backend(#[from] BackendError),
 }
 
-/// Why one job ended without its answer.
+/// Why one request ended without its answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RequestError {
     #[error("{0}")]

@@ -6,7 +6,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::{
     Layout, LoadError, Options, Provision, Target,
-    tp_group::{Drawn, Executor, Part},
+    executor::{Drawn, ModelRunner},
 };
 
 /// The sequence's last tokens, whose logprobs are compared.
@@ -34,7 +34,7 @@ enum Way {
 }
 
 struct Trial<'a> {
-    executor: &'a mut dyn Executor,
+    executor: &'a mut dyn ModelRunner,
     cache: &'a Replicas,
     layout: &'a Layout,
     tokens: &'a [u32],
@@ -131,16 +131,15 @@ impl Trial<'_> {
         let pages = self.layout.pages_for(self.tokens.len()) as u32;
         let mut batch = Batch::default();
         for (nth, token) in (0..).zip(self.tokens.iter().cycle().take(neighbours)) {
-            batch.push([token], 0, 1 + nth, [pages + nth]);
+            batch.push([token], 0, 1 + nth, &[pages + nth]);
             batch.want_logits();
         }
         let first_compared = positions.start.max(self.tokens.len() - COMPARED_TOKENS);
         let compared = positions.end.saturating_sub(first_compared);
-        batch.push(&self.tokens[positions.clone()], positions.start, 0, 0..pages);
+        batch.push(&self.tokens[positions.clone()], positions.start, 0, &Vec::from_iter(0..pages));
         batch.want_logits_after_last(compared);
         let draw = Draw { logprobs: Some(COMPARED_LOGPROBS), ..Draw::default() };
-        let mut drawn =
-            self.executor.step(Part::Whole, &batch, &vec![draw; neighbours + compared])?;
+        let mut drawn = self.executor.step(batch, &vec![draw; neighbours + compared])?;
         Ok(drawn.split_off(neighbours))
     }
 }

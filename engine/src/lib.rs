@@ -1,22 +1,26 @@
-//! Runs a model over a paged cache: checkpoints, models, pages, the scheduler and the sampler.
+//! Runs a model over a paged KV cache: checkpoints, models, the scheduler and the executor.
 //!
-//! The engine knows no network. Work goes in through [`Engine`] and comes out through channels,
-//! and dropping the receiving end cancels it.
+//! The engine knows no network. Requests go in through an [`Engine`]'s [`Intake`] and come out as
+//! [`Updates`], and the rooms that they need come out as [`Transfers`].
 
 mod bench;
 mod blueprint;
 mod cache;
 mod checkpoint;
+mod constraint;
 mod cores;
 mod dummy;
 mod engine;
 mod error;
+mod executor;
 mod fingerprint;
 mod inspect;
+mod intake;
 mod invariance;
 mod loader;
 mod models;
 mod options;
+mod places;
 mod provision;
 mod rank;
 mod rehearsal;
@@ -25,28 +29,46 @@ mod sampler;
 mod scheduler;
 mod step_loop;
 mod target;
-mod tp_group;
+mod threads;
 mod trace;
+mod transfer;
+mod updates;
 
-pub use baton_kernels::{
-    CacheDtype, CacheMemory, Cards, Device, Filter, HostMemory, Replicas, Sampled,
-};
+pub use baton_kernels::{Filter, Sampled};
 pub use bench::{Bench, BenchError, KernelCost, Measurement};
 pub use blueprint::{Blueprint, host_memory_bytes};
 pub use cache::{
-    AllocationRequest, BlockTable, Change, Checked, Copier, Damage, Disk, Exposed, Extent, Host,
-    KvCache, Layout, Lookup, Name, PrefixMatch, Purpose, Quarantined, Reserved, Sealed, Store,
-    Tiers, Usage, Verified, Wait, Writer,
+    Change, Checked, Damage, Disk, Exposed, Extent, Host, KvCache, Layout, Quarantined, Reserved,
+    Sealed, Tiers, Usage, Verified,
 };
+pub use constraint::{Constraint, TokenMask};
 pub use cores::Cores;
-pub use engine::{Dependencies, Engine, History};
+pub use engine::{Dependencies, Engine, Transfers};
 pub use error::{LoadError, RequestError};
 pub use fingerprint::Fingerprint;
 pub use inspect::{Holding, Inspection};
+pub use intake::{Bounds, Intake};
 pub use invariance::Comparison;
 pub use options::{Options, Speculation};
 pub use provision::Provision;
-pub use request::{Chunk, Constraint, Finish, Generation, Token, Updates};
+pub use request::{Chunk, Finish, Generation, Token};
 pub use sampler::Sampling;
+pub use scheduler::{Load, RoomFailure, RoomOrder};
 pub use target::Target;
 pub use trace::{Observation, TraceError};
+pub use transfer::{RoomReport, Transfer};
+pub use updates::Updates;
+
+/// The parts that [`Engine::start`] joins with threads and a device, for a simulation to join with
+/// tasks and a toy model.
+pub mod parts {
+    pub use crate::{
+        cache::{
+            AllocationRequest, BlockTable, Blocks, Copier, Lookup, Name, PrefixMatch, Purpose,
+            Store, Writer,
+        },
+        executor::{Executor, StepOutput, StepPlan},
+        scheduler::{Deadline, Policy},
+        step_loop::{Errands, StepLoop, Turn},
+    };
+}

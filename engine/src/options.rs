@@ -6,7 +6,7 @@ use baton_kernels::{BackendError, CacheDtype};
 
 use crate::{Target, models::Capacity};
 
-/// Where guesses at a reply's next tokens come from. They change no token.
+/// Where drafts of a reply's next tokens come from. They change no token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Speculation {
     /// The reply's own context.
@@ -38,7 +38,9 @@ pub struct Options {
     pub speculation: Option<Speculation>,
     /// How many snapshots of a request's state the device keeps. At least 2.
     pub snapshots: usize,
-    /// How long a job may wait for pages.
+    /// A prompt that lacks fewer tokens than this is computed here, even if a peer could do it.
+    pub local_prefill_below: usize,
+    /// How long a request may wait for pages.
     pub queue_timeout: Duration,
     /// Whether a GPU's kernels are compared with the CPU's before the model is loaded.
     pub self_test: bool,
@@ -67,6 +69,7 @@ impl Options {
             decodes: true,
             speculation: None,
             snapshots: 2,
+            local_prefill_below: 0,
             queue_timeout: Duration::MAX,
             self_test: false,
             blank_byte: 0xFF,
@@ -78,6 +81,12 @@ impl Options {
     /// How many ranks the model is split over.
     pub(crate) fn tensor_parallelism(&self) -> usize {
         self.looped_ranks.unwrap_or(self.target.ranks())
+    }
+
+    /// A GPU is given its next step while it runs this one. A draft needs the last token on the
+    /// host, and a CPU has no time to spare between steps.
+    pub(crate) fn steps_in_flight(&self) -> usize {
+        if matches!(self.target, Target::Cuda(_)) && self.speculation.is_none() { 2 } else { 1 }
     }
 
     pub(crate) fn runs_mtp(&self) -> bool {

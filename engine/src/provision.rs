@@ -7,16 +7,17 @@
 use std::sync::Arc;
 
 use baton_kernels::{
-    BackendError, Cards, Cpu, Cuda, Device, Draw, Footprint, HostMemory, Replicas,
+    Backend, BackendError, Cards, Cpu, Cuda, Device, Draw, Footprint, HostMemory, Replicas,
 };
 
 use crate::{
-    Blueprint, Cores, Fingerprint, LoadError, Target, host_memory_bytes,
+    Blueprint, Cores, Fingerprint, LoadError, Target,
+    executor::{ModelRunner, RankRunner, StepPlan, TpGroup},
+    host_memory_bytes,
     loader::Loader,
     models::ModelBackend,
     rank::Rank,
     target::{cpu_cache, cuda_cache, self_test},
-    tp_group::{Executor, Member, Part, TpGroup},
 };
 
 /// What stays free on a card, for the driver's own use: a share of it, up to a limit.
@@ -40,7 +41,7 @@ enum Devices {
 /// A model on its devices.
 pub(crate) struct Loaded {
     pub blueprint: Blueprint,
-    pub executor: Box<dyn Executor>,
+    pub executor: Box<dyn ModelRunner>,
     pub cache: Replicas,
     pub device: Device,
     pub fingerprint: Fingerprint,
@@ -81,6 +82,9 @@ impl Blueprint {
         let margin = CARD_MARGIN_BYTES.min(cards.total_bytes()? / CARD_MARGIN_SHARE);
         let (mut first, mut spare) = (None, usize::MAX);
         for (index, cuda) in ranks.iter_mut().enumerate() {
+            if self.options.decodes && self.options.steps_in_flight() > 1 {
+                cuda.keep_sampled_tokens(self.options.max_running)?;
+            }
             let footprint = cuda.survey(|cuda| self.rehearse(cuda, index))?;
             // An operator who sets the cache's size may know better than the two estimates.
             let estimated = match self.options.cache_tokens {
@@ -100,12 +104,14 @@ impl Blueprint {
         let mut loader = Loader::new(&self.source, cuda, rank, None);
         let mut model =
             self.architecture.load(&mut loader, &self.layout, self.options.capacity())?;
-        let mut member = Member { model: &mut model, backend: cuda };
+        let mut runner = RankRunner { model: &mut model, backend: cuda };
         for batch in self.largest_steps() {
             let draws = if index == 0 { self.options.max_running } else { 0 };
-            member.step(Part::Whole, &batch, &vec![Draw::default(); draws])?;
+            runner.submit(&StepPlan { batch, ..StepPlan::default() })?;
+            runner.end_step(&vec![Draw::default(); draws])?;
+            runner.backend.wait_for_step()?;
         }
-        Ok(self.graph_steps().try_for_each(|(part, batch)| member.capture(part, &batch))?)
+        Ok(self.graph_steps().try_for_each(|batch| runner.capture(&batch))?)
     }
 
     /// Each card has `spare` bytes beyond the least cache, which has one page and all the state.
@@ -197,8 +203,6 @@ impl Loaded {
         if !matches!(self.blueprint.options.target, Target::Cuda(_)) {
             return Ok(());
         }
-        self.blueprint
-            .graph_steps()
-            .try_for_each(|(part, batch)| self.executor.capture(part, &batch))
+        self.blueprint.graph_steps().try_for_each(|batch| self.executor.capture(batch))
     }
 }

@@ -1,155 +1,212 @@
-//! The thread that runs the model, and those that bring cached prefixes to it.
+//! Carries messages to the scheduler, its plans to the executor and its results to their readers.
+//!
+//! It starts no thread, so a simulation can run it on a virtual clock.
 
-use std::{
-    sync::{
-        Arc,
-        mpsc::{self, RecvTimeoutError, SyncSender},
-    },
-    thread,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use baton_kernels::BackendError;
-use parking_lot::Mutex;
-
-use crate::{
-    AllocationRequest, Cores, KvCache, PrefixMatch, Reserved,
-    scheduler::{Job, Scheduler, Step, Ticket},
-    tp_group::{Executor, Part},
+use tokio::{
+    sync::{OwnedSemaphorePermit, mpsc, oneshot},
+    time::{Instant, timeout},
 };
 
-/// How often jobs that are waiting for pages or for their readers are looked at again.
-const BLOCKED_POLL: Duration = Duration::from_millis(2);
-const IDLE_POLL: Duration = Duration::from_secs(1);
-/// A constraint runs on the step loop, and may recurse as deeply as its grammar nests.
-const STACK_BYTES: usize = 256 << 20;
+use crate::{
+    RoomReport, Transfer,
+    cache::{AllocationRequest, KvCache, PrefixMatch},
+    executor::Executor,
+    intake::{Bounds, Intake},
+    scheduler::{Action, Event, Load, Policy, Request, RequestId, Scheduler, Ticket, Update},
+};
 
-pub enum Event {
-    Submitted(Job),
-    Recalled(Ticket, Option<Box<Reserved>>),
+/// It needs no bound of its own: the intake bounds the requests, and each has few messages.
+pub type Inbox = mpsc::UnboundedSender<Message>;
+
+pub enum Message {
+    Arrival {
+        id: RequestId,
+        request: Box<Request>,
+        reader: mpsc::Sender<Update>,
+        _unseen: OwnedSemaphorePermit,
+    },
+    Event(Event),
     Stop,
 }
 
-/// How the step loop was when it last came round.
-#[derive(Clone, Copy)]
-pub struct Pulse {
-    pub time: Instant,
-    pub jobs: usize,
-    pub queued_tokens: usize,
-}
-
 pub struct StepLoop {
-    pub executor: Box<dyn Executor>,
-    pub scheduler: Scheduler,
-    pub cache: KvCache,
-    pub inbox: mpsc::Receiver<Event>,
-    pub cores: Option<Arc<Cores>>,
-    pub pulse: Arc<Mutex<Pulse>>,
+    /// It comes first, so that its steps have ended before their pages are dropped.
+    executor: Box<dyn Executor>,
+    scheduler: Scheduler,
+    messages: mpsc::UnboundedReceiver<Message>,
+    inbox: Inbox,
+    /// The message that ended the last wait.
+    early: Option<Message>,
+    readers: BTreeMap<RequestId, mpsc::Sender<Update>>,
+    /// Dropping one withdraws its room.
+    rooms: BTreeMap<Ticket, oneshot::Sender<()>>,
+    verifications: mpsc::UnboundedSender<PrefixLoad>,
+    tier_loads: mpsc::UnboundedSender<PrefixLoad>,
+    prefetches: mpsc::Sender<AllocationRequest>,
+    transfers: mpsc::UnboundedSender<Transfer>,
 }
 
-/// A slow disk holds up only the requests that need it.
-struct Helpers {
-    verifier: SyncSender<(Ticket, PrefixMatch)>,
-    loader: SyncSender<(Ticket, PrefixMatch)>,
-    prefetcher: SyncSender<AllocationRequest>,
+/// The work that a step loop leaves to others. Each load and each transfer holds a state slot,
+/// which bounds their number.
+pub struct Errands {
+    /// Prefixes that are all on the device, apart from the others so that a slow disk spares them.
+    pub verifications: mpsc::UnboundedReceiver<PrefixLoad>,
+    pub tier_loads: mpsc::UnboundedReceiver<PrefixLoad>,
+    /// Requests that have just arrived, whose pages the disk may start to read.
+    pub prefetches: mpsc::Receiver<AllocationRequest>,
+    pub transfers: mpsc::UnboundedReceiver<Transfer>,
 }
 
-pub fn spawn<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<thread::JoinHandle<T>, BackendError> {
-    thread::Builder::new().name(name.into()).spawn(work).map_err(BackendError::Thread)
+pub struct PrefixLoad {
+    ticket: Ticket,
+    prefix: Box<PrefixMatch>,
+    inbox: Inbox,
 }
 
-/// A thread that does `work` on each item that it is sent.
-fn helper<T: Send + 'static>(
-    name: &str,
-    bound: usize,
-    work: impl FnMut(T) + Send + 'static,
-) -> Result<SyncSender<T>, BackendError> {
-    let (sender, items) = mpsc::sync_channel(bound);
-    spawn(name, || items.into_iter().for_each(work)).map(|_| sender)
+/// What one [`StepLoop::turn`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    Computed,
+    /// Queued requests wait for blocks, some of which come back without a message.
+    Blocked,
+    /// Only a message, or a deadline of seconds, can give it work.
+    Idle,
+    Stopped,
+}
+
+impl PrefixLoad {
+    /// Blocks until the prefix is on the device and verified.
+    pub fn run(self) {
+        let pages = self.prefix.load().map(Box::new);
+        let _ = self.inbox.send(Message::Event(Event::PrefixLoaded(self.ticket, pages)));
+    }
 }
 
 impl StepLoop {
-    /// `events` leads to its inbox. At most `slots` requests hold pages at once.
-    pub fn start(
-        self,
-        events: &SyncSender<Event>,
-        slots: usize,
-    ) -> Result<thread::JoinHandle<()>, BackendError> {
-        let recaller = |name| {
-            let events = events.clone();
-            helper(name, slots, move |(ticket, claim): (_, PrefixMatch)| {
-                let _ = events.send(Event::Recalled(ticket, claim.load().map(Box::new)));
-            })
+    pub fn new(
+        executor: Box<dyn Executor>,
+        cache: KvCache,
+        policy: Policy,
+        bounds: Bounds,
+    ) -> (Self, Intake, Errands) {
+        let (inbox, messages) = mpsc::unbounded_channel();
+        let verifications = mpsc::unbounded_channel();
+        let tier_loads = mpsc::unbounded_channel();
+        let prefetches = mpsc::channel(policy.capacity.slots);
+        let transfers = mpsc::unbounded_channel();
+        let step_loop = Self {
+            executor,
+            scheduler: Scheduler::new(cache, policy),
+            messages,
+            inbox: inbox.clone(),
+            early: None,
+            readers: BTreeMap::new(),
+            rooms: BTreeMap::new(),
+            verifications: verifications.0,
+            tier_loads: tier_loads.0,
+            prefetches: prefetches.0,
+            transfers: transfers.0,
         };
-        let cache = self.cache.clone();
-        let prefetcher =
-            helper("prefetch", slots, move |need: AllocationRequest| cache.prefetch(&need.keys))?;
-        let helpers =
-            Helpers { verifier: recaller("verify")?, loader: recaller("load")?, prefetcher };
-        let run = move || {
-            self.run(&helpers).unwrap_or_else(|error| tracing::error!("the device failed: {error}"))
+        let errands = Errands {
+            verifications: verifications.1,
+            tier_loads: tier_loads.1,
+            prefetches: prefetches.1,
+            transfers: transfers.1,
         };
-        thread::Builder::new()
-            .name("engine".into())
-            .stack_size(STACK_BYTES)
-            .spawn(run)
-            .map_err(BackendError::Thread)
+        (step_loop, Intake::new(bounds, inbox), errands)
     }
 
-    fn run(mut self, helpers: &Helpers) -> Result<(), BackendError> {
-        let (mut step, mut patience) = (Step::default(), IDLE_POLL);
-        loop {
-            let first = self.inbox.recv_timeout(patience);
-            if patience == IDLE_POLL && matches!(first, Err(RecvTimeoutError::Timeout)) {
-                self.cache.trim();
-            }
-            for event in first.into_iter().chain(self.inbox.try_iter()) {
-                match event {
-                    Event::Submitted(job) => {
-                        let _ = helpers.prefetcher.try_send(job.need().clone());
-                        self.scheduler.submit(job);
-                    }
-                    Event::Recalled(ticket, pages) => {
-                        self.scheduler.recalled(ticket, pages.map(|pages| *pages))
-                    }
-                    Event::Stop => return Ok(()),
-                }
-            }
+    pub fn load(&self) -> Load {
+        self.scheduler.load()
+    }
 
-            let time = Instant::now();
-            self.scheduler.plan(time, &mut step, |batch, draws| {
-                self.executor.step(Part::Mtp, batch, draws)
-            })?;
-            for (ticket, claim) in step.recalls.drain(..) {
-                // Each claim holds one of the slots, so there is always room.
-                let helper = if claim.reads_tiers() { &helpers.loader } else { &helpers.verifier };
-                helper.send((ticket, claim)).or(Err(BackendError::RankLost))?;
+    /// Takes in the messages, submits the next step if there is one, and waits for the oldest
+    /// unless another may be submitted first. `before_step` is called if one is submitted.
+    pub fn turn(&mut self, before_step: impl FnOnce(Load)) -> Result<Turn, BackendError> {
+        let now = Instant::now().into_std();
+        while let Some(message) = self.early.take().or_else(|| self.messages.try_recv().ok()) {
+            let Some(event) = self.receive(message) else { return Ok(Turn::Stopped) };
+            self.scheduler.handle(event, now);
+        }
+        let plan = self.scheduler.plan(now);
+        self.dispatch();
+        if let Some(plan) = plan {
+            before_step(self.load());
+            self.executor.submit(plan)?;
+            if self.scheduler.steps_in_flight() == 1 {
+                self.executor.sample(&self.scheduler.draws())?;
             }
-            let (waiting, running) = (self.scheduler.waiting(), self.scheduler.running());
-            *self.pulse.lock() = Pulse {
-                time,
-                jobs: waiting + running,
-                queued_tokens: self.scheduler.queued_tokens(),
-            };
-            metrics::gauge!("baton_jobs", "state" => "waiting").set(waiting as f64);
-            metrics::gauge!("baton_jobs", "state" => "running").set(running as f64);
-            self.cores.iter().for_each(|cores| cores.set_busy(step.batch.tokens() > 0));
-            patience = match (step.batch.tokens(), waiting + running) {
-                (0, 0) => IDLE_POLL,
-                (0, _) => BLOCKED_POLL,
-                _ => self.compute(&step).map(|()| Duration::ZERO)?,
-            };
+            if self.scheduler.can_overlap() {
+                return Ok(Turn::Computed);
+            }
+        }
+        if self.scheduler.steps_in_flight() == 0 {
+            return Ok(if self.load().waiting > 0 { Turn::Blocked } else { Turn::Idle });
+        }
+        let output = self.executor.wait()?;
+        self.scheduler.commit(output, Instant::now().into_std());
+        if self.scheduler.steps_in_flight() > 0 {
+            self.executor.sample(&self.scheduler.draws())?;
+        }
+        self.dispatch();
+        Ok(Turn::Computed)
+    }
+
+    /// Says whether a message came within `patience`.
+    pub async fn wait_for_message(&mut self, patience: Duration) -> bool {
+        self.early = timeout(patience, self.messages.recv()).await.ok().flatten();
+        self.early.is_some()
+    }
+
+    /// `None` if the loop is to stop.
+    fn receive(&mut self, message: Message) -> Option<Event> {
+        match message {
+            Message::Stop => None,
+            Message::Arrival { id, request, reader, .. } => {
+                let _ = self.prefetches.try_send(request.need().clone());
+                self.readers.insert(id, reader);
+                Some(Event::Arrived(id, request))
+            }
+            Message::Event(event) => {
+                match &event {
+                    Event::Cancelled(id) => drop(self.readers.remove(id)),
+                    Event::RoomClosed(ticket) => drop(self.rooms.remove(ticket)),
+                    _ => {}
+                }
+                Some(event)
+            }
         }
     }
 
-    fn compute(&mut self, step: &Step) -> Result<(), BackendError> {
-        let drawn = self.executor.step(Part::Whole, &step.batch, &step.draws)?;
-        metrics::counter!("baton_steps_total").increment(1);
-        metrics::counter!("baton_computed_tokens_total").increment(step.batch.tokens() as u64);
-        self.scheduler.commit(step, drawn, Instant::now());
-        Ok(())
+    /// Nothing here waits. A send fails only if its receiver has gone, and that ends the errand.
+    fn dispatch(&mut self) {
+        while let Some(action) = self.scheduler.poll_action() {
+            match action {
+                Action::Send(id, update) => {
+                    let is_last = update.is_last();
+                    if let Some(reader) = self.readers.get(&id) {
+                        let _ = reader.try_send(update);
+                    }
+                    if is_last {
+                        self.readers.remove(&id);
+                    }
+                }
+                Action::LoadPrefix(ticket, prefix) => {
+                    let to =
+                        if prefix.reads_tiers() { &self.tier_loads } else { &self.verifications };
+                    let _ = to.send(PrefixLoad { ticket, prefix, inbox: self.inbox.clone() });
+                }
+                Action::OpenRoom(ticket, order) => {
+                    let (withdraw, withdrawal) = oneshot::channel();
+                    self.rooms.insert(ticket, withdraw);
+                    let report = RoomReport { ticket, inbox: self.inbox.clone(), withdrawal };
+                    let _ = self.transfers.send(Transfer { order: *order, report });
+                }
+                Action::WithdrawRoom(ticket) => drop(self.rooms.remove(&ticket)),
+            }
+        }
     }
 }

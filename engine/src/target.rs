@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_kernels::{
-    Backend, BackendError, Cards, Cpu, Cuda, Finding, HostMemory, Replicas, SelfTest, Shapes,
+    BackendError, Cards, Cpu, Cuda, Finding, HostMemory, Replicas, SelfTest, Shapes,
 };
 use parking_lot::Mutex;
 
@@ -29,16 +29,19 @@ impl Target {
 }
 
 /// The link's memory, if there is any, is the first rank's cache.
+#[allow(unsafe_code)]
 pub(crate) fn cpu_cache(
     ranks: &mut [Cpu],
     bytes: usize,
     mut link: Option<HostMemory>,
 ) -> Result<Replicas, BackendError> {
-    let cache = |cpu: &mut Cpu| match link.take() {
-        Some(memory) => Ok(cpu.adopt(memory)),
-        None => cpu.allocate_cache(bytes),
+    let cache = |cpu: &mut Cpu| {
+        let memory = link.take().map_or_else(|| HostMemory::private(bytes), Ok)?;
+        // SAFETY: steps write only the open blocks of a block table, which no other thread is
+        // given, and other threads write only blocks that are in no table.
+        Ok(unsafe { cpu.adopt(memory) })
     };
-    let caches = ranks.iter_mut().map(cache).collect::<Result<_, _>>()?;
+    let caches = ranks.iter_mut().map(cache).collect::<Result<_, BackendError>>()?;
     Ok(Replicas::relayed(caches, HostMemory::private(CPU_RELAY_BYTES)?.into()))
 }
 
@@ -49,7 +52,7 @@ pub(crate) fn cuda_cache(
     link: Option<HostMemory>,
 ) -> Result<Replicas, BackendError> {
     let mut caches: Vec<_> =
-        ranks.iter_mut().map(|cuda| cuda.allocate_cache(bytes)).collect::<Result<_, _>>()?;
+        ranks.iter_mut().map(|cuda| cuda.new_cache(bytes)).collect::<Result<_, _>>()?;
     if let Some(staging) = link.map(Arc::new) {
         ranks[0].pin(staging.clone())?;
         return Ok(Replicas::staged(caches, staging));

@@ -3,8 +3,7 @@
 use baton_kernels::{BackendError, Batch, Cpu, Cuda, Replicas};
 
 use crate::{
-    Blueprint, KvCache, LoadError, RequestError, Target, Tiers,
-    cache::BlockTable,
+    Blueprint, LoadError, RequestError, Target,
     loader::Loader,
     models::{ModelBackend, Pass},
     rank::Rank,
@@ -63,25 +62,20 @@ impl Blueprint {
         cache: Replicas,
         tokens: &[u32],
     ) -> Result<Vec<Observation>, TraceError> {
-        let (mut backend, mut quiet, capacity) =
-            (backends.remove(0), |_| (), self.options.capacity());
-        let (pool, ..) = KvCache::new(
-            self.layout.clone(),
-            cache,
-            self.options.blank_byte,
-            Tiers::default(),
-            drop,
-        );
+        let mut backend = backends.remove(0);
+        let mut quiet = |_| ();
+        let capacity = self.options.capacity();
+        cache.fill(0..self.layout.bytes(), self.options.blank_byte);
         let mut loader = Loader::new(&self.source, &mut backend, Rank::ONLY, Some(&mut quiet));
         let mut model = self.architecture.load(&mut loader, &self.layout, capacity)?;
 
-        let mut context =
-            BlockTable::from(pool.reserve(tokens.len()).ok_or(RequestError::Overloaded)?);
-        let (mut observations, mut failure) = (Vec::<Observation>::new(), Ok(()));
-        for chunk in tokens.chunks(capacity.tokens) {
+        let pages = Vec::from_iter(0..self.layout.pages_for(tokens.len()) as u32);
+        let mut observations = Vec::<Observation>::new();
+        let mut failure = Ok(());
+        for (position, chunk) in (0..).step_by(capacity.tokens).zip(tokens.chunks(capacity.tokens))
+        {
             let mut batch = Batch::default();
-            context.prepare(chunk.len());
-            batch.push(chunk, context.tokens(), context.slot(), context.page_table());
+            batch.push(chunk, position, 0, &pages);
             batch.want_logits();
             backend.begin(&batch);
             let mut next = 0;
@@ -97,7 +91,6 @@ impl Blueprint {
             };
             model.forward(&mut Pass::new(&mut backend, true, Some(&mut observer)));
             backend.finish()?;
-            context.commit(&tokens[..context.tokens() + chunk.len()]);
         }
         Ok(failure.map(|()| observations)?)
     }

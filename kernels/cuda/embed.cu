@@ -5,7 +5,7 @@
 
 // A thread unpacks the two runs that one lane has of the token's row in one step.
 KERNEL(embed, 256, Step step, Matrix table, float* to) {
-  const u32 id = step.tokens[blockIdx.x].id;
+  const u32 id = step.token_id(blockIdx.x);
   const u32 steps = ceil_div(table.inputs, 64);
   EACH_CHANNEL(item, 4 * steps) {
     const u32 own_lane = id % 8 * 4 + item % 4;

@@ -53,7 +53,8 @@ KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, TopkIndi
   }
   nans = over_block(nans, Sum{});
   if (table.lists) {
-    EACH_ITEM(at, count) chosen[at] = u64(table.of(token.id)[1 + at]) << 32 | at;
+    const u32 id = step.token_id(blockIdx.x);
+    EACH_ITEM(at, count) chosen[at] = u64(table.of(id)[1 + at]) << 32 | at;
   } else {
     if (kept_groups < groups) {
       drop_worst_groups(sort_keys, experts, sort_keys + experts, groups, kept_groups, biased);

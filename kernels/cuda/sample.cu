@@ -124,22 +124,25 @@ DEVICE void find_logprobs(const float* logits, u32 vocabulary, u32 chosen, u32 w
 }
 
 // A block to a row.
+// `results` are in host memory. `kept` may be null; it gets a valid token even if the draw fails.
 KERNEL(sample, 512, const float* logits, u32 vocabulary, const Draw* draws, const u32* words,
-       float* work, Sampled* results) {
+       float* work, Sampled* results, u32* kept) {
   logits += u64(blockIdx.x) * vocabulary;
   work += u64(blockIdx.x) * vocabulary;
   const Draw draw = draws[blockIdx.x];
   Sampled& out = results[blockIdx.x];
+  const auto give = [&](u32 token) {
+    if (threadIdx.x != 0) return;
+    out.chosen.token = token;
+    if (kept) kept[blockIdx.x] = token == NOWHERE ? 0 : token;
+  };
   u32 largest = 0;
   EACH_ITEM(token, vocabulary)
   largest = larger(largest, magnitude_bits(work[token] = logits[token]));
-  if (over_block(largest, Max{}) >= INFINITE_BITS) {
-    if (threadIdx.x == 0) out.chosen.token = NOWHERE;
-    return;
-  }
+  if (over_block(largest, Max{}) >= INFINITE_BITS) return give(NOWHERE);
   adjust(work, vocabulary, draw, words);
   const u32 chosen = choose(work, vocabulary, draw);
-  if (threadIdx.x == 0) out.chosen.token = chosen;
+  give(chosen);
   if (chosen == NOWHERE || draw.logprobs == NOWHERE) return;
   find_logprobs(logits, vocabulary, chosen, draw.logprobs, out);
 }

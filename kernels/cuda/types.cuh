@@ -30,6 +30,14 @@ struct Token {
 struct Step {
   const Token* tokens;
   const u32* pages;
+  // The tokens that the step before drew.
+  const u32* sampled;
+
+  // An id with the top bit set is the number of one of those draws.
+  constexpr u32 token_id(u32 row) const {
+    const u32 id = tokens[row].id;
+    return id >> 31 == 0 ? id : sampled[id & 0x7FFFFFFF];
+  }
 };
 
 enum Dtype : u32 { CACHE_F32, CACHE_BF16, CACHE_FP8 };

@@ -96,6 +96,13 @@ CUresult cuMemHostRegister(void* host, size_t bytes, unsigned /*flags*/) {
   });
 }
 
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* host, unsigned /*flags*/) {
+  return on(__func__, nullptr, [&](Lock&) {
+    *address = CUdeviceptr(host);
+    return overlaps_pinned(host, 1) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  });
+}
+
 CUresult cuMemHostUnregister(void* host) {
   return on(__func__, nullptr, [&](Lock&) {
     const bool was_pinned = pinned.erase(static_cast<char*>(host)) == 1;

@@ -34,6 +34,8 @@ using Round = std::map<int, Part>;
 struct Group {
   // How many gathers each rank has launched.
   std::vector<size_t> launched;
+  // For each rank, the gathers that it has launched and not begun: a stream, and how far to run it.
+  std::vector<std::deque<std::pair<CUstream, size_t>>> queued;
   bool is_aborted = false;
   std::shared_ptr<Round> open = std::make_shared<Round>();
 };
@@ -53,11 +55,25 @@ struct Communicator {
 // EMULATED_DEAD_LINK names what hangs: `init`, `gather`, or `abort` for a gather that none ends.
 bool is_dead(std::string_view part) { return text_setting("EMULATED_DEAD_LINK") == part; }
 
+// A real GPU reaches its gather whether or not its host waits for it. This runs the stream of one
+// rank that is missing from the round that far, and says whether there was one.
+bool run_a_missing_rank(Group& group, const Round& round, Lock& lock) {
+  for (size_t rank = 0; rank < group.queued.size(); ++rank) {
+    if (round.contains(int(rank)) || group.queued[rank].empty()) continue;
+    const auto [stream, count] = group.queued[rank].front();
+    if (stream->is_running || stream->done >= count) continue;
+    stream->run_until(count, lock);
+    return true;
+  }
+  return false;
+}
+
 void gather(const Communicator& own, const char* from, char* to, Part part, Lock& lock) {
   Group& group = *own.group;
   const size_t ranks = group.launched.size();
   const size_t bytes = part.size;
   const size_t capture = part.capture;
+  group.queued[own.rank].pop_front();
   if (!own.card->check(from, bytes) || !own.card->check(to, ranks * bytes)) return;
   if (execution() == Execution::All) part.bytes.assign(from, from + bytes);
   const std::shared_ptr<Round> round = group.open;
@@ -66,7 +82,9 @@ void gather(const Communicator& own, const char* from, char* to, Part part, Lock
   CUctx_st::close();
   progress.notify_all();
   const auto is_whole = [&] { return round->size() == ranks && !is_dead("gather"); };
-  progress.wait(lock, [&] { return (is_whole() || own.is_aborted) && !is_dead("abort"); });
+  while ((!is_whole() && !own.is_aborted) || is_dead("abort")) {
+    if (!run_a_missing_rank(group, *round, lock)) progress.wait(lock);
+  }
   if (own.is_aborted) return;
   own.card->open();
   own.card->ledger.peer_bytes += (ranks - 1) * bytes;
@@ -84,7 +102,8 @@ void gather(const Communicator& own, const char* from, char* to, Part part, Lock
 extern "C" int ncclCommInitAll(void** communicators, int ranks, const int* devices) {
   Lock lock(everything);
   progress.wait(lock, [] { return !is_dead("init"); });
-  const auto group = std::make_shared<Group>(Group{std::vector<size_t>(ranks)});
+  const auto group = std::make_shared<Group>(Group{std::vector<size_t>(ranks), {}});
+  group->queued.resize(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     if (std::count(devices, devices + ranks, devices[rank]) > 1) return INVALID_ARGUMENT;
     CUctx_st& card = cards.at(devices[rank]);
@@ -114,7 +133,11 @@ extern "C" int ncclAllGather(const char* from, char* to, size_t count, int type,
   const Part part = {{}, count, stream->captured ? own.captures.size() : 0};
   const auto held = stream->captured ? own.graphs : nullptr;
   stream->push({[=, &own](Lock& own_lock) { gather(own, from, to, part, own_lock); },
-                [&own, held] { ++own.group->launched[own.rank]; }});
+                [&own, held, stream] {
+                  ++own.group->launched[own.rank];
+                  own.group->queued[own.rank].emplace_back(stream, stream->queued + 1);
+                  progress.notify_all();
+                }});
   return SUCCESS;
 }
 

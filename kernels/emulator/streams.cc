@@ -20,6 +20,7 @@ struct CUgraph_st {
 
 struct CUgraphExec_st {
   std::vector<Node> nodes;
+  size_t bytes;
   CUcontext card;
 };
 
@@ -90,6 +91,13 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return cuEventRecordWithFlags(event, stream, CU_EVENT_RECORD_DEFAULT);
 }
 
+CUresult cuEventSynchronize(CUevent event) {
+  return on(__func__, event->stream, [&](Lock& lock) {
+    ++current->ledger.waits;
+    return event->stream ? event->stream->run_until(event->count, lock) : CUDA_SUCCESS;
+  });
+}
+
 CUresult cuEventQuery(CUevent event) {
   Lock lock(everything);
   return event->stream ? event->stream->run_until(event->count, lock) : CUDA_SUCCESS;
@@ -135,7 +143,11 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph,
   return on(__func__, nullptr, [&](Lock&) {
     if (const CUresult failure = current->block("instantiating a graph")) return failure;
     if (!current->charge(NODE_BYTES * graph->nodes.size())) return CUDA_ERROR_OUT_OF_MEMORY;
-    *ready = new CUgraphExec_st{graph->nodes, current};
+    *ready = new CUgraphExec_st{graph->nodes, NODE_BYTES * graph->nodes.size(), current};
+    // Nothing could tell whether these ran, and the host's own time would be lost among them.
+    if (execution() == Execution::None && text_setting("EMULATED_LEDGER").empty()) {
+      std::erase_if((*ready)->nodes, [](const Node& node) { return !node.on_launch; });
+    }
     return CUDA_SUCCESS;
   });
 }
@@ -159,7 +171,7 @@ CUresult cuGraphDestroy(CUgraph graph) {
 
 CUresult cuGraphExecDestroy(CUgraphExec graph) {
   const Lock lock(everything);
-  graph->card->free_bytes += NODE_BYTES * graph->nodes.size();
+  graph->card->free_bytes += graph->bytes;
   delete graph;
   progress.notify_all();
   return CUDA_SUCCESS;

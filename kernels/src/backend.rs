@@ -1,6 +1,8 @@
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use crate::{Batch, CacheMemory, Collectives, Draw, NotFinite, Ops, Profiling, Sampled, Timing};
+use crate::{
+    Batch, CacheMemory, Collectives, Draw, Edit, NotFinite, Ops, Profiling, Sampled, Timing,
+};
 
 /// Why a device could not do what it was asked.
 #[derive(Debug, thiserror::Error)]
@@ -33,15 +35,45 @@ pub struct Device {
 
 /// The life cycle of a step on one device.
 ///
-/// A step is [`begin`](Self::begin), any number of [operations](Ops), then
-/// [`sample`](Self::sample) or [`finish`](Self::finish).
+/// A step is [`begin`](Self::begin), any number of [operations](Ops), [`launch`](Self::launch) and
+/// [`end_step`](Self::end_step). The next one may begin before
+/// [`wait_for_step`](Self::wait_for_step) has given its tokens.
 pub trait Backend: Ops + Collectives {
     fn device(&self) -> Device;
 
     /// Makes the cache, and returns a handle to it that other threads may use.
-    fn allocate_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>, BackendError>;
+    ///
+    /// # Safety
+    ///
+    /// While a step or an edit uses some bytes, the handle must not write them, nor read those
+    /// that are being written.
+    #[allow(unsafe_code)]
+    unsafe fn allocate_cache(&mut self, bytes: usize)
+    -> Result<Arc<dyn CacheMemory>, BackendError>;
+
+    /// Changes the cache, after the steps launched so far and before those to come.
+    fn edit(&mut self, edits: &[Edit]) -> Result<(), BackendError>;
 
     fn begin(&mut self, batch: &Batch);
+
+    /// Whether the step will replay a CUDA graph, so that its operations may be left out.
+    fn has_graph(&self) -> bool {
+        false
+    }
+
+    /// Gives the step's operations to the device, and does not wait for them.
+    fn launch(&mut self) -> Result<(), BackendError>;
+
+    /// Starts to draw a token from each of the first rows of `logits`. The draws of an earlier
+    /// step must have been waited for.
+    fn end_step(&mut self, logits: &Self::Rows, draws: &[Draw]) -> Result<(), BackendError>;
+
+    /// Waits for the oldest step that has ended, and for no later one.
+    fn wait_for_step(&mut self) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError>;
+
+    /// The CRCs of bytes of the cache that no step in flight writes. It waits neither for those
+    /// steps nor for another thread's copies.
+    fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>, BackendError>;
 
     /// Sets rows from the host, for the self-test.
     fn write(&mut self, values: &[f32], rows: &mut Self::Rows) -> Result<(), BackendError>;
@@ -67,10 +99,14 @@ pub trait Backend: Ops + Collectives {
         topk: &Self::TopkIndices,
     ) -> Result<Vec<Vec<u32>>, BackendError>;
 
-    /// Waits for the step, and draws one token from the first rows of `logits`, one for each draw.
+    /// Ends the only step in flight, and waits for its tokens.
     fn sample(
         &mut self,
         logits: &Self::Rows,
         draws: &[Draw],
-    ) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError>;
+    ) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
+        self.launch()?;
+        self.end_step(logits, draws)?;
+        self.wait_for_step()
+    }
 }

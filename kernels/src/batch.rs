@@ -1,8 +1,22 @@
 use std::ops::Range;
 
+/// A token id with this bit set stands for the token of that draw of the step before.
+/// `cuda/types.cuh` has the same.
+const SAMPLED: u32 = 1 << 31;
+
+/// What of a model a step runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum ModelPart {
+    #[default]
+    Main,
+    /// Only the block that drafts the next token.
+    Draft,
+}
+
 /// The tokens of one step, and where their sequences' caches are.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    pub part: ModelPart,
     pub(crate) rows: Vec<Row>,
     pub(crate) spans: Vec<Span>,
     pub(crate) outputs: Vec<usize>,
@@ -25,6 +39,31 @@ pub(crate) struct Span {
     pub pages: Range<usize>,
 }
 
+/// One row of a batch, for an executor that is not a backend.
+pub struct BatchRow<'a> {
+    pub input: Input,
+    pub position: usize,
+    pub slot: u32,
+    pub pages: &'a [u32],
+    pub wants_logits: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    Token(u32),
+    /// The token of that draw of the step before.
+    Sampled(usize),
+}
+
+impl Row {
+    fn input(self) -> Input {
+        match self.token & SAMPLED {
+            0 => Input::Token(self.token),
+            _ => Input::Sampled((self.token & !SAMPLED) as usize),
+        }
+    }
+}
+
 impl Batch {
     pub fn clear(&mut self) {
         self.rows.clear();
@@ -39,17 +78,25 @@ impl Batch {
         tokens: impl IntoIterator<Item = &'a u32>,
         first_position: usize,
         slot: u32,
-        pages: impl IntoIterator<Item = u32>,
+        pages: &[u32],
     ) {
-        let (first_row, first_page, span) = (self.rows.len(), self.pages.len(), self.spans.len());
+        let first_row = self.rows.len();
+        let first_page = self.pages.len();
+        let span = self.spans.len();
         let rows = tokens.into_iter().zip(first_position..);
         self.rows.extend(rows.map(|(&token, position)| Row { token, position, span }));
-        self.pages.extend(pages);
+        self.pages.extend_from_slice(pages);
         self.spans.push(Span {
             rows: first_row..self.rows.len(),
             slot,
             pages: first_page..self.pages.len(),
         });
+    }
+
+    /// As [`push`](Self::push), for the one token that draw number `draw` of the step before
+    /// chooses. Only a GPU that keeps its sampled tokens takes this.
+    pub fn push_sampled(&mut self, draw: usize, position: usize, slot: u32, pages: &[u32]) {
+        self.push(&[SAMPLED | draw as u32], position, slot, pages);
     }
 
     /// Asks for the logits that follow the token pushed last.
@@ -64,6 +111,24 @@ impl Batch {
 
     pub fn wants_logits(&self) -> bool {
         !self.outputs.is_empty()
+    }
+
+    pub fn logit_rows(&self) -> usize {
+        self.outputs.len()
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = BatchRow<'_>> {
+        self.rows.iter().enumerate().map(|(at, row)| BatchRow {
+            input: row.input(),
+            position: row.position,
+            slot: self.spans[row.span].slot,
+            pages: self.pages(row.span),
+            wants_logits: self.outputs.binary_search(&at).is_ok(),
+        })
+    }
+
+    pub(crate) fn has_sampled_inputs(&self) -> bool {
+        self.rows.iter().any(|row| matches!(row.input(), Input::Sampled(_)))
     }
 
     pub fn tokens(&self) -> usize {
@@ -84,6 +149,7 @@ impl Batch {
 
     /// Becomes a copy of `other` in the space it already has.
     pub(crate) fn copy_from(&mut self, other: &Self) {
+        self.part = other.part;
         self.rows.clone_from(&other.rows);
         self.spans.clone_from(&other.spans);
         self.outputs.clone_from(&other.outputs);

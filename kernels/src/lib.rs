@@ -22,11 +22,11 @@ mod weights;
 
 pub use allocator::Allocator;
 pub use backend::{Backend, BackendError, Device};
-pub use batch::Batch;
+pub use batch::{Batch, BatchRow, Input, ModelPart};
 pub use cache::{CacheDtype, Carry, Paged, RowFormat, Slotted, Window};
 pub use cpu::Cpu;
 pub use cuda::{Bucket, Cards, Cuda, Footprint, compile_products, count_cards};
-pub use memory::{CacheMemory, HostMemory};
+pub use memory::{CacheMemory, Edit, HostMemory};
 pub use operands::{
     ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Rope, Routing, Scoring,
 };

@@ -4,6 +4,7 @@
 use std::{any::Any, ops::Range, ptr::NonNull, slice, thread};
 
 use memmap2::{MmapMut, MmapOptions};
+use parking_lot::{RwLock, RwLockReadGuard};
 use rustix::mm::{Advice, madvise};
 
 use crate::BackendError;
@@ -11,7 +12,22 @@ use crate::BackendError;
 /// A reply waits for the check of its room, so a large one is shared out in pieces of this size.
 const CHECKSUM_BYTES_PER_THREAD: usize = 4 << 20;
 
-/// What may be done to cache memory outside a step, from any thread.
+/// A change to cache memory that is ordered with the steps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    Fill {
+        bytes: Range<usize>,
+        byte: u8,
+    },
+    /// The source and the target must not overlap.
+    Copy {
+        from: Range<usize>,
+        to: usize,
+    },
+}
+
+/// What may be done to cache memory outside a step, from any thread. Each call has taken effect
+/// when it returns.
 ///
 /// Callers name only bytes of pages that they hold. A range outside the memory panics.
 pub trait CacheMemory: Send + Sync {
@@ -43,12 +59,14 @@ pub trait CacheMemory: Send + Sync {
 
 /// A stretch of host memory that other threads and processes may also reach.
 ///
-/// Nothing here keeps two users off the same bytes: the page pool does, by giving each page one
-/// writer at a time and no reader until it is done.
+/// Its [`CacheMemory`] methods exclude each other wherever one writes. Steps and peers take no lock:
+/// whoever gives them the memory vouches, in an `unsafe` call, that each page has one writer at a
+/// time and no reader until that is done.
 pub struct HostMemory {
     start: NonNull<u8>,
     len: usize,
     pinned: bool,
+    access: RwLock<()>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -70,7 +88,13 @@ impl HostMemory {
 
     fn of(mut map: MmapMut) -> Self {
         let start = NonNull::from(&mut map[..]).cast();
-        Self { start, len: map.len(), pinned: false, _owner: Box::new(map) }
+        Self {
+            start,
+            len: map.len(),
+            pinned: false,
+            access: RwLock::default(),
+            _owner: Box::new(map),
+        }
     }
 
     /// Wraps memory that someone else mapped. `pinned` says that a device has registered its
@@ -78,14 +102,15 @@ impl HostMemory {
     ///
     /// # Safety
     ///
-    /// `start` must be valid for reads and writes of `len` bytes for as long as `owner` lives.
+    /// `start` must be valid for reads and writes of `len` bytes for as long as `owner` lives, and
+    /// whoever else reaches the memory must keep off the bytes that this is using.
     pub unsafe fn from_raw(
         start: NonNull<u8>,
         len: usize,
         pinned: bool,
         owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { start, len, pinned, _owner: owner }
+        Self { start, len, pinned, access: RwLock::default(), _owner: owner }
     }
 
     #[inline(always)]
@@ -108,14 +133,34 @@ impl HostMemory {
         self.len
     }
 
-    /// As [`write`](Self::write), for several ranges, which must not overlap.
+    /// Keeps out the writes of other threads, but for those of steps and peers.
+    pub(crate) fn lock_for_reading(&self) -> RwLockReadGuard<'_, ()> {
+        self.access.read()
+    }
+
+    /// For a step's own edits, which take no lock.
+    pub(crate) fn apply(&self, edit: &Edit) {
+        match edit.clone() {
+            Edit::Fill { bytes, byte } => self.write(bytes, |bytes| bytes.fill(byte)),
+            Edit::Copy { from, to } => {
+                assert!(to.abs_diff(from.start) >= from.len());
+                self.write(to..to + from.len(), |to| to.copy_from_slice(self.read(from)));
+            }
+        }
+    }
+
+    /// Lends `write` each of the ranges, which must not overlap, with its offset.
     pub(crate) fn write_each(
         &self,
         ranges: &[Range<usize>],
         write: impl FnOnce(&mut [(usize, &mut [u8])]),
     ) {
+        let mut sorted = Vec::from_iter(ranges);
+        sorted.sort_unstable_by_key(|range| (range.start, range.end));
+        assert!(sorted.is_sorted_by(|range, next| range.end <= next.start), "ranges overlap");
+        let _alone = self.access.write();
         let slice = |range: &Range<usize>| {
-            // SAFETY: the range is in bounds and named once, and the caller is its one writer.
+            // SAFETY: the range is in bounds and named once, and the lock keeps other threads out.
             (range.start, unsafe { slice::from_raw_parts_mut(self.pointer(range), range.len()) })
         };
         write(&mut Vec::from_iter(ranges.iter().map(slice)));
@@ -128,8 +173,9 @@ impl HostMemory {
     }
 }
 
-impl CacheMemory for HostMemory {
-    fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
+impl HostMemory {
+    /// For a step's own pages, so it takes no lock.
+    pub(crate) fn checksums_unlocked(&self, ranges: &[Range<usize>]) -> Vec<u32> {
         let of = |ranges: &[Range<usize>]| -> Vec<u32> {
             ranges.iter().map(|range| crc32fast::hash(self.read(range.clone()))).collect()
         };
@@ -152,26 +198,36 @@ impl CacheMemory for HostMemory {
             checksums
         })
     }
+}
 
-    fn fill(&self, range: Range<usize>, byte: u8) {
-        self.write(range, |bytes| bytes.fill(byte));
+impl CacheMemory for HostMemory {
+    fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
+        let _shared = self.access.read();
+        self.checksums_unlocked(ranges)
+    }
+
+    fn fill(&self, bytes: Range<usize>, byte: u8) {
+        let _alone = self.access.write();
+        self.apply(&Edit::Fill { bytes, byte });
     }
 
     fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
+        let _shared = self.access.read();
         for (offset, to) in copies {
             to.copy_from_slice(self.read(*offset..*offset + to.len()));
         }
     }
 
     fn copy_in(&self, copies: &[(usize, &[u8])]) {
+        let _alone = self.access.write();
         for &(offset, from) in copies {
             self.write(offset..offset + from.len(), |to| to.copy_from_slice(from));
         }
     }
 
     fn copy_within(&self, from: Range<usize>, to: usize) {
-        assert!(to.abs_diff(from.start) >= from.len());
-        self.copy_in(&[(to, self.read(from))]);
+        let _alone = self.access.write();
+        self.apply(&Edit::Copy { from, to });
     }
 
     fn discard(&self, range: Range<usize>) {
@@ -183,6 +239,7 @@ impl CacheMemory for HostMemory {
             return;
         }
         let start = pointer.wrapping_add(skip).cast();
+        let _alone = self.access.write();
         // Shared mappings take the first advice and private ones the second. If neither is taken
         // the memory merely stays resident.
         let _ = [Advice::LinuxRemove, Advice::LinuxDontNeed].into_iter().find(|&advice| {
@@ -216,6 +273,23 @@ mod tests {
         (0..).zip(&ranges).for_each(|(byte, range)| memory.fill(range.clone(), byte));
         let one_by_one = ranges.chunks(1).flat_map(|range| memory.checksums(range));
         assert_eq!(memory.checksums(&ranges), Vec::from_iter(one_by_one));
+    }
+
+    #[test]
+    fn a_reader_never_sees_half_of_another_thread_s_write() {
+        const BYTES: usize = 1 << 20;
+        let memory = HostMemory::private(BYTES).unwrap();
+        thread::scope(|scope| {
+            for byte in [1, 2] {
+                let memory = &memory;
+                scope.spawn(move || (0..200).for_each(|_| memory.fill(0..BYTES, byte)));
+            }
+            let mut seen = vec![0; BYTES];
+            for _ in 0..200 {
+                memory.copy_out(&mut [(0, &mut seen)]);
+                assert!(seen.iter().all(|&byte| byte == seen[0]));
+            }
+        });
     }
 
     #[test]

@@ -141,8 +141,8 @@ mod tests {
             row,
         };
         let mut batch = Batch::default();
-        batch.push(&[0; 8], 32, 0, []);
-        batch.push(&[0], 399, 1, []);
+        batch.push(&[0; 8], 32, 0, &[]);
+        batch.push(&[0], 399, 1, &[]);
         let Work { bytes, flop, .. } = Work::cache(&batch, pool, 9, 1);
         assert_eq!([bytes, flop], [16.0 * (10.0 + 9.0), 3.0 * 8.0 + 5.0 * 9.0 + 9.0]);
     }

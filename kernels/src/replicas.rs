@@ -92,6 +92,7 @@ impl Replicas {
                 self.relay(ranges, &buffer.lock());
             }
             Route::Staged(staging) => {
+                let _shared = staging.lock_for_reading();
                 let copy = |range: &Range<usize>| (range.start, staging.read(range.clone()));
                 self.copy_in(&Vec::from_iter(ranges.iter().map(copy)));
             }
@@ -116,6 +117,7 @@ impl Replicas {
                 copies.iter_mut().zip(&offsets).for_each(|(copy, &offset)| copy.0 = offset);
                 self.copy_out(copies);
             });
+            let _shared = buffer.lock_for_reading();
             let held = places.into_iter().map(|place| buffer.read(place));
             let copies = Vec::from_iter(offsets.into_iter().zip(held));
             self.ranks[1..].iter().for_each(|rank| rank.copy_in(&copies));

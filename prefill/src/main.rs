@@ -33,19 +33,22 @@ impl Prefill for Rooms {
         &self,
         request: Request<Streaming<RoomRequest>>,
     ) -> Result<Response<Self::OpenRoomStream>> {
-        let (worker, mut requests) = (self.0.clone(), request.into_inner());
+        let worker = self.0.clone();
+        let mut requests = request.into_inner();
         let Open { tokens, fingerprint, cache_salt, skipped_pages, request_id } =
             opening(&mut requests).await?;
         let call = worker.drain.admit()?;
         tracing::info!(request_id, tokens = tokens.len(), skipped_pages, "filling a room");
-        if let Some(difference) = worker.engine.fingerprint().difference(&Fingerprint(fingerprint))
+        if let Some(difference) =
+            worker.engine.bounds().fingerprint.difference(&Fingerprint(fingerprint))
         {
             return Err(Status::failed_precondition(difference));
         }
         let link = worker.link.clone().ok_or_else(|| Status::internal("there is no link"))?;
         let chunks = worker
             .engine
-            .prefill(tokens, &cache_salt, skipped_pages as usize)
+            .intake()
+            .prefill(&request_id, tokens, &cache_salt, skipped_pages as usize)
             .map_err(status_of)?;
 
         let (outgoing, frames) = mpsc::channel(Line::CAPACITY);
@@ -82,7 +85,7 @@ fn frame_of(request: Result<RoomRequest>) -> Result<Vec<u8>, String> {
 fn parcels(worker: &Worker, chunks: Updates<Chunk>) -> impl Stream<Item = Result<Parcel, String>> {
     stream::unfold(chunks, async |mut chunks| {
         let parcel = loop {
-            match (timeout(STALL_CHECK, chunks.recv()).await, worker.fault()) {
+            match (timeout(STALL_CHECK, chunks.next()).await, worker.fault()) {
                 (Ok(chunk), _) => {
                     break chunk?.map(parcel_of).map_err(|error| error.to_string());
                 }

@@ -9,4 +9,4 @@ mod link;
 pub mod room;
 
 pub use identity::Identity;
-pub use link::{Environment, Link, LinkError, Mapping, Reach, Ucx};
+pub use link::{Environment, Link, LinkError, Mapping, Reach, Ucx, UcxInlet};

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use baton_engine::{Cards, Target};
-use baton_kernels::{BackendError, count_cards};
+use baton_engine::Target;
+use baton_kernels::{BackendError, Cards, count_cards};
 use baton_service::{Device, Settings};
 
 use crate::StartError;

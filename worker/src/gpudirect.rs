@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use baton_engine::Cards;
-use baton_kernels::BackendError;
+use baton_kernels::{BackendError, Cards};
 use baton_service::GpuDirect;
 use baton_transfer::Ucx;
 

@@ -4,8 +4,11 @@
 mod devices;
 mod drain;
 mod gpudirect;
+mod journal;
 mod landing;
 mod mapping;
+mod peers;
+mod rooms;
 mod serve;
 mod start;
 mod status;
@@ -24,6 +27,7 @@ pub use devices::{target, usable_cards};
 pub use gpudirect::reason_to_stage;
 pub use landing::Incoming;
 pub use mapping::memory_of;
+pub use rooms::{Network, receive};
 pub use serve::run;
 pub use start::{StartError, cache_dtype, options};
 use tonic::Status;
@@ -59,7 +63,7 @@ impl Worker {
     }
 }
 
-pub fn parcel_of(Chunk { sealed, reused_tokens }: Chunk) -> Parcel {
+pub fn parcel_of(Chunk { sealed, reused_tokens, .. }: Chunk) -> Parcel {
     landing::blocking(|| Sealed::export(&sealed));
     let parts = sealed.iter().flat_map(Sealed::parts);
     let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();

@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use baton_engine::{HostMemory, KvCache};
+use baton_engine::KvCache;
+use baton_kernels::HostMemory;
 use baton_transfer::{Link, LinkError, Mapping, Ucx};
 
 pub fn memory_of(link: &Link) -> HostMemory {

@@ -9,7 +9,7 @@ use tonic::{
     transport::server::TcpIncoming,
 };
 
-use crate::{FLUSH_PATIENCE, Worker, start::StartError};
+use crate::{FLUSH_PATIENCE, Worker, peers::serve_rooms, start::StartError};
 
 /// The model has its own threads, so these only move messages and check pages.
 const SERVER_THREADS: usize = 2;
@@ -33,7 +33,8 @@ fn serve(
     let secret = ("cluster-token", &settings.security.cluster_token);
     let listener = baton_service::listen(&settings, default_port, secret)?;
     let address = listener.local_addr().map_err(ServiceError::from)?;
-    let worker = Arc::new(Worker::start(settings, role, address)?);
+    let (worker, transfers) = Worker::start(settings, role, address)?;
+    let worker = Arc::new(worker);
 
     baton_service::runtime(SERVER_THREADS)?.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener).map_err(ServiceError::from)?;
@@ -48,6 +49,9 @@ fn serve(
             .layer(InterceptorLayer::new(worker.credentials.token.guard()))
             .add_routes(routes)
             .serve_with_incoming(incoming);
+        if let Some(link) = worker.link.clone().filter(|_| role == Role::Decode) {
+            tokio::spawn(serve_rooms(worker.clone(), link, transfers));
+        }
         tokio::spawn(worker.metrics.clone().keep_up());
         let termination = baton_service::termination()?;
         let watched = worker.clone();

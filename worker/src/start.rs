@@ -10,9 +10,9 @@ use std::{
 };
 
 use baton_engine::{
-    Blueprint, CacheDtype, Cards, Cores, Dependencies, Engine, LoadError, Options, Speculation,
-    Target,
+    Blueprint, Cores, Dependencies, Engine, LoadError, Options, Speculation, Target, Transfers,
 };
+use baton_kernels::{CacheDtype, Cards};
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
     Dtype, Files, LoadFormat, Metrics, ModelError, ServiceError, Settings, Sourced, Speculate,
@@ -22,7 +22,7 @@ use baton_transfer::{
     Environment, Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station,
 };
 
-use crate::{Worker, mapping, tiers};
+use crate::{Worker, journal::BackgroundJournal, mapping, tiers};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -61,7 +61,7 @@ impl Worker {
         mut settings: Sourced,
         role: Role,
         address: SocketAddr,
-    ) -> Result<Self, StartError> {
+    ) -> Result<(Self, Transfers), StartError> {
         let reach = if address.ip().is_loopback() { Reach::ThisHost } else { Reach::Network };
         let has_rooms = role == Role::Prefill || settings.cluster.prefill > 0;
         // Before CUDA, which starts threads.
@@ -120,13 +120,14 @@ impl Worker {
         let provision = blueprint.provision()?;
         let bytes = provision.cache_bytes();
         let load = |link| {
-            let engine = Engine::start(
+            let (engine, transfers) = Engine::start(
                 provision,
                 Dependencies { link, tiers, cores, on_damage, progress: &mut progress(&id) },
             )?;
-            let (kernels, context) = (&engine.device().kernels, engine.max_context());
+            let kernels = &engine.device().kernels;
+            let context = engine.bounds().max_context;
             tracing::info!(kernels, context, pages = engine.cache().usage().total, "{id} is ready");
-            Ok::<_, LoadError>(engine)
+            Ok::<_, LoadError>((engine, transfers))
         };
         let start_link = |mapping| {
             let bind_card = bind_card.clone();
@@ -134,13 +135,13 @@ impl Worker {
                 bind_card().unwrap_or_else(|error| tracing::error!("the link has no card: {error}"))
             })
         };
-        let (engine, link) = match ucx {
+        let ((engine, transfers), link) = match ucx {
             None => (load(None)?, None),
             Some(ucx) if direct => {
-                let engine = load(None)?;
+                let (engine, transfers) = load(None)?;
                 bind_card()?;
                 let link = start_link(mapping::register(engine.cache(), ucx)?)?;
-                (engine, Some(link))
+                ((engine, transfers), Some(link))
             }
             Some(ucx) => {
                 let link = start_link(ucx.allocate(bytes)?)?;
@@ -149,8 +150,9 @@ impl Worker {
         };
 
         let pools = engine.cache().layout().names().into_iter().map(String::from).collect();
-        let station = Station { identity, pools, journal: audit };
-        Ok(Self {
+        let journal = Arc::new(BackgroundJournal::start(audit).map_err(ServiceError::from)?);
+        let station = Station { identity, pools, journal };
+        let worker = Self {
             settings,
             model,
             engine,
@@ -162,7 +164,8 @@ impl Worker {
             role,
             model_digest,
             metrics,
-        })
+        };
+        Ok((worker, transfers))
     }
 }
 
@@ -225,6 +228,7 @@ pub fn options(settings: &Settings) -> Result<Options, StartError> {
             Speculate::Mtp => Some(Speculation::Mtp),
         },
         snapshots: settings.cache_snapshots().into(),
+        local_prefill_below: settings.scheduler.local_prefill_below,
         queue_timeout: Duration::from_secs(settings.scheduler.queue_seconds.into()),
         blank_byte: if settings.kv_cache.poison_pages { 0xFF } else { 0 },
         self_test: !settings.compute.skip_self_test,
@@ -245,7 +249,7 @@ fn expect_rare_events(metrics: &Metrics, role: Role) {
             .expect("baton_rooms_total", Some(("outcome", &["verified", "repaired", "aborted"])));
         metrics.expect(
             "baton_local_prefills_total",
-            Some(("reason", &["no_prefill_worker", "room_failed"])),
+            Some(("reason", &["no_prefill_worker", "room_failed", "over_budget"])),
         );
         metrics.expect("baton_checksum_failures_total", None);
         metrics.expect("baton_fences_total", None);

@@ -44,8 +44,11 @@ impl worker_server::Worker for Worker {
     }
 
     async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<WorkerStatus>> {
-        let (identity, device) = (&self.station.identity, self.engine.device());
-        let ((jobs, queued_tokens), layout) = (self.engine.load(), self.engine.cache().layout());
+        let identity = &self.station.identity;
+        let device = self.engine.device();
+        let bounds = self.engine.bounds();
+        let load = self.engine.load();
+        let layout = self.engine.cache().layout();
         let setting =
             |Effective { name, value, source }| Setting { name, value, source: source.into() };
         Ok(Response::new(WorkerStatus {
@@ -61,14 +64,14 @@ impl worker_server::Worker for Worker {
                 .as_ref()
                 .map_or("none".into(), |link| link.transport().unwrap_or("ucx/pending".into())),
             pages: Some(self.pages()),
-            max_context: self.engine.max_context() as u64,
-            vocabulary: self.engine.vocabulary() as u32,
-            fingerprint: self.engine.fingerprint().0.clone(),
+            max_context: bounds.max_context as u64,
+            vocabulary: bounds.vocabulary as u32,
+            fingerprint: bounds.fingerprint.0.clone(),
             page_tokens: layout.page_tokens() as u32,
             needs_snapshots: layout.has_state(),
             draining: self.drain.is_on(),
-            jobs: jobs as u64,
-            queued_tokens: queued_tokens as u64,
+            jobs: load.requests() as u64,
+            queued_tokens: load.queued_tokens as u64,
             model_digest: self.model_digest.clone(),
             settings: self.settings.effective().into_iter().map(setting).collect(),
         }))
@@ -87,7 +90,8 @@ impl worker_server::Worker for Worker {
 
 impl Worker {
     pub(crate) fn summary(&self) -> String {
-        let (Pages { total, in_use, cached, .. }, (jobs, _)) = (self.pages(), self.engine.load());
+        let Pages { total, in_use, cached, .. } = self.pages();
+        let jobs = self.engine.load().requests();
         let state = if self.drain.is_on() { "draining" } else { "serving" };
         format!("{state}: {jobs} jobs; of {total} pages, {in_use} in use and {cached} cached")
     }

@@ -1,4 +1,16 @@
-//! Gives a request all its pages at once: those of a cached prefix, and new ones for the rest.
+//! Gives a request all its blocks at once: those of a cached prefix, and new ones for the rest.
+//!
+//! ```text
+//!  pages    0          usable        matched       keys.len()   pages_for(tokens)
+//!           |  cached,   |  cached, but |   whole,    |  unfinished  |
+//!           |  shared    |  past the    |   not       |              |
+//!           |            |  last        |   cached    |              |
+//!           |            |  snapshot    |             |              |
+//!           '-- prefix --'------------------ new pages --------------'
+//!  snapshots          resumed        a fork's      the prompt's
+//! ```
+//!
+//! Without state, and for a room, all that is matched is usable.
 
 use std::sync::Arc;
 
@@ -15,7 +27,7 @@ use super::{
 /// A request waits for another's pages only if that saves it this many tokens.
 const WORTH_WAITING_TOKENS: usize = 64;
 
-/// What a request wants of the pool.
+/// What a request wants of the cache.
 #[derive(Clone)]
 pub struct AllocationRequest {
     /// The key of no tokens, and then those of the whole pages that may come from the cache.
@@ -46,6 +58,8 @@ pub enum Lookup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
     ForPages,
+    ForSlot,
+    ForSnapshot,
     /// Another request is about to cache much of what it lacks.
     ForSibling,
 }
@@ -72,70 +86,67 @@ impl KvCache {
         spare_pages: usize,
         lookup: Lookup,
     ) -> Result<PrefixMatch, Wait> {
-        let (layout, keys) = (self.layout(), &need.keys);
+        let layout = self.layout();
+        let keys = &need.keys;
         let bookkeeping = &mut *self.0.bookkeeping.lock();
-        let (matched, start) = self.find(bookkeeping, need, lookup);
+        if bookkeeping[Kind::State].available() == 0 {
+            return Err(Wait::ForSlot);
+        }
+        let (matched, usable) = self.find(bookkeeping, need, lookup);
         let resumes = layout.has_state() && need.purpose == Purpose::Compute;
-        let least = start + layout.pages_for(WORTH_WAITING_TOKENS);
-        if lookup > Lookup::Nothing && bookkeeping.pending.follow(keys, least, resumes) {
+        let worth_waiting = usable + layout.pages_for(WORTH_WAITING_TOKENS);
+        if lookup > Lookup::Nothing && bookkeeping.pending.follow(keys, worth_waiting, resumes) {
             return Err(Wait::ForSibling);
         }
 
-        let names = (0..start).map(|page| Name::page(keys[page], page));
+        let prefix = (0..usable).map(|page| Name::page(keys[page], page));
         let snapshot_at = |pages: usize| Some(Name::snapshot(keys[pages.checked_sub(1)?], pages));
-        let resumed = snapshot_at(start).filter(|_| resumes);
-        let last = snapshot_at(keys.len()).filter(|last| match need.purpose {
-            Purpose::Compute => resumes && start < keys.len(),
-            Purpose::Receive => layout.has_state() && !self.has(bookkeeping, last, lookup),
+        let resumed = snapshot_at(usable).filter(|_| resumes);
+        let prompt_snapshot = snapshot_at(keys.len()).filter(|name| match need.purpose {
+            Purpose::Compute => resumes && usable < keys.len(),
+            Purpose::Receive => layout.has_state() && !self.has(bookkeeping, name, lookup),
         });
-        let held = names.clone().filter(|name| bookkeeping[Kind::Page].is_held(name)).count();
-        let snapshots =
-            resumed.iter().filter(|name| !bookkeeping[Kind::Snapshot].is_held(name)).chain(&last);
-        if bookkeeping[Kind::Page].available() + held < layout.pages_for(need.tokens) + spare_pages
-            || bookkeeping[Kind::Snapshot].available() < snapshots.count()
-            || bookkeeping[Kind::State].available() == 0
-        {
+        let is_held = |name: &Name| bookkeeping[name.kind].is_held(name);
+        let pages = layout.pages_for(need.tokens);
+        let pages_to_take = pages - prefix.clone().filter(is_held).count();
+        if bookkeeping[Kind::Page].available() < pages_to_take + spare_pages {
             return Err(Wait::ForPages);
+        }
+        let snapshots_to_take = resumed.filter(|name| !is_held(name)).iter().count()
+            + usize::from(prompt_snapshot.is_some());
+        if bookkeeping[Kind::Snapshot].available() < snapshots_to_take {
+            return Err(Wait::ForSnapshot);
         }
 
         bookkeeping.allocations += 1;
         let allocation_number = bookkeeping.allocations;
-        // All that is on the device is held before anything is taken, which may evict.
-        let held = names
-            .chain(resumed)
-            .map(|name| (name, Sealed::unverified(self, bookkeeping, name, allocation_number)));
-        let found = Vec::from_iter(held).into_iter().map(|(name, held)| match held {
+        // All that is on the device is held before anything is taken, since taking may evict.
+        let hold = |name| (name, Sealed::unverified(self, bookkeeping, name, allocation_number));
+        let held = Vec::from_iter(prefix.chain(resumed).map(hold));
+        let mut take = |kind, ordinal| self.take_from(bookkeeping, kind, ordinal);
+        let found = held.into_iter().map(|(name, held)| match held {
             Some(sealed) => (name, Found::OnDevice(sealed)),
-            None => {
-                (name, Found::Below(self.take_from(bookkeeping, name.kind, name.ordinal as usize)))
-            }
+            None => (name, Found::Below(take(name.kind, name.ordinal as usize))),
         });
         let found = found.collect();
-        // Where the cached pages end, this conversation forks from another.
-        let stops = [matched, keys.len()].into_iter().filter(|&pages| resumes && pages > start);
-        bookkeeping.pending.add(
-            allocation_number,
-            keys.clone(),
-            need.purpose,
-            start,
-            stops.collect(),
-        );
         let reserved = Reserved {
             need: need.clone(),
             allocation_number,
             pending: Some(PendingPrefix { cache: self.clone(), allocation_number }),
             prefix: Vec::new(),
             resumed: None,
-            pages: (start..layout.pages_for(need.tokens))
-                .map(|page| self.take_from(bookkeeping, Kind::Page, page))
-                .collect(),
-            snapshot: last.map(|_| self.take_from(bookkeeping, Kind::Snapshot, keys.len())),
-            state: self.take_from(bookkeeping, Kind::State, 0),
+            pages: (usable..pages).map(|page| take(Kind::Page, page)).collect(),
+            snapshot: prompt_snapshot.map(|_| take(Kind::Snapshot, keys.len())),
+            state: take(Kind::State, 0),
         };
+        // Where the cached pages end, this conversation forks from another.
+        let due = [matched, keys.len()].into_iter().filter(|&pages| resumes && pages > usable);
+        bookkeeping.pending.add(allocation_number, need, usable, due.collect());
         Ok(PrefixMatch { found, reserved })
     }
 
     /// Pages for a request that neither looks in the cache nor shares it.
+    #[cfg(test)]
     pub(crate) fn reserve(&self, tokens: usize) -> Option<Reserved> {
         let need = AllocationRequest {
             root: Key(rand::random()),
@@ -187,7 +198,7 @@ impl Reserved {
             .collect()
     }
 
-    /// Those that are still to be written.
+    /// The pages after the cached prefix, which prefill or a room must fill.
     pub fn pages(&self) -> usize {
         self.pages.len()
     }

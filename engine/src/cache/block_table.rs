@@ -1,135 +1,127 @@
-//! The cache of one running sequence.
+//! The cache of one running sequence. It writes nothing itself: it adds its edits to a step's plan.
+//!
+//! ```text
+//!  tokens   0                      computed         scheduled
+//!           |                         |                 |
+//!  pages    [ sealed ][ sealed ][ open     ][ open         ][ open ]
+//!           shared, with CRCs   a step in flight may write   held for tokens to come
+//! ```
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
+use baton_kernels::Edit;
 use baton_prefix::Key;
 
 use super::{
     KvCache, Name, Reserved, Sealed, Verified, kv_cache::Block, layout::Kind,
     pending::PendingPrefix,
 };
+use crate::executor::StepPlan;
 
 pub struct BlockTable {
+    /// The ids of the sealed pages and then of the open ones, as the kernels take them.
+    page_ids: Vec<u32>,
     sealed: Vec<Sealed>,
-    /// The page being filled, then any that are held for tokens to come.
     open: VecDeque<Block>,
     state: Block,
-    tokens: usize,
-    /// Those of the prompt's whole pages, and that of the last sealed page.
-    keys: Arc<[Key]>,
-    key: Key,
+    computed: usize,
+    scheduled: usize,
+    /// The pages before this one hold nothing of an earlier request.
+    clean_pages: usize,
+    /// What the next step must do to the state before it runs.
+    state_reset: Option<StateReset>,
+    prompt_keys: Arc<[Key]>,
+    last_sealed_key: Key,
     allocation_number: u64,
+    /// Until the prompt's whole pages are cached.
     pending: Option<PendingPrefix>,
-    /// Where the snapshot after the prompt's whole pages will go, and then that snapshot.
-    spare: Option<Block>,
+    /// The block that is held for the snapshot after the prompt's whole pages.
+    prompt_snapshot_block: Option<Block>,
     prompt_snapshot: Option<Sealed>,
-    reply_snapshot: Latest,
-    /// The state from before a step that may be taken back.
+    /// The snapshot at a reply's last whole page. It is cached only when no later one will come.
+    reply_snapshot: Option<(Name, Sealed)>,
+    /// Where the next step saves the state, in case its draft is rejected.
     backup: Option<Block>,
 }
 
-/// The snapshot at a reply's last whole page. It is cached only when no later one will replace it.
-struct Latest(Option<(Name, Sealed, u64)>);
+enum StateReset {
+    Blank,
+    Restore(Block),
+}
+
+/// One sequence's part of a step in flight, with the blocks that only that step uses.
+pub struct Scheduled {
+    /// The sequence's length after the step.
+    pub end: usize,
+    /// Where its CRCs lie in the step's output: those of its pages, then those of its snapshot.
+    page_checksums: Range<usize>,
+    snapshot: Option<Block>,
+    backup: Option<Block>,
+    _restored_from: Option<Block>,
+}
 
 impl From<Reserved> for BlockTable {
     fn from(reserved: Reserved) -> Self {
-        if reserved.resumed.is_none() {
-            reserved.state.blank();
+        let Reserved { need, allocation_number, pending, prefix, resumed, pages, snapshot, state } =
+            reserved;
+        let tokens = prefix.len() * state.cache.layout().page_tokens();
+        let page_ids = prefix.iter().map(|page| &*page.block).chain(&pages).map(|page| page.id);
+        Self {
+            page_ids: page_ids.collect(),
+            computed: tokens,
+            scheduled: tokens,
+            clean_pages: prefix.len(),
+            state_reset: resumed.is_none().then_some(StateReset::Blank),
+            last_sealed_key: prefix.len().checked_sub(1).map_or(need.root, |last| need.keys[last]),
+            pending: pending.filter(|_| prefix.len() < need.keys.len()),
+            prompt_snapshot: resumed.filter(|_| prefix.len() == need.keys.len()),
+            sealed: prefix,
+            open: pages.into(),
+            state,
+            prompt_keys: need.keys,
+            allocation_number,
+            prompt_snapshot_block: snapshot,
+            reply_snapshot: None,
+            backup: None,
         }
-        Self::new(reserved)
     }
 }
 
 impl From<Verified> for BlockTable {
     fn from(Verified { pages, checksums }: Verified) -> Self {
-        let (tokens, mut context) = (pages.need.tokens, Self::new(pages));
-        let (mut checksums, whole) =
-            (checksums.into_iter(), context.keys.len() - context.sealed.len());
-        for page in Vec::from_iter(context.open.drain(..whole)) {
-            context.keep(Sealed::with(page, &mut checksums), &[]);
+        let tokens = pages.need.tokens;
+        let mut table = Self::from(pages);
+        let mut checksums = checksums.into_iter();
+        table.seal_pages(table.prompt_keys.len(), &[], &mut checksums);
+        let mut checksums = checksums.skip(table.open.iter().flat_map(Block::extents).count());
+        if let Some(block) = table.prompt_snapshot_block.take() {
+            let snapshot = Sealed::with(block, &mut checksums);
+            snapshot.publish(table.snapshot_name(), table.allocation_number);
         }
-        let mut checksums = checksums.skip(context.open.iter().flat_map(Block::extents).count());
-        if let Some(snapshot) = context.spare.take() {
-            Sealed::with(snapshot, &mut checksums)
-                .publish(context.snapshot_name(), context.allocation_number);
+        Self {
+            computed: tokens,
+            scheduled: tokens,
+            clean_pages: table.page_ids.len(),
+            state_reset: None,
+            pending: None,
+            ..table
         }
-        Self { tokens, pending: None, ..context }
     }
 }
 
 impl BlockTable {
-    fn new(
-        Reserved { need, allocation_number, pending, prefix, resumed, pages, snapshot, state }: Reserved,
-    ) -> Self {
-        Self {
-            tokens: prefix.len() * state.cache.layout().page_tokens(),
-            key: prefix.len().checked_sub(1).map_or(need.root, |last| need.keys[last]),
-            prompt_snapshot: resumed.filter(|_| prefix.len() == need.keys.len()),
-            sealed: prefix,
-            open: pages.into(),
-            state,
-            keys: need.keys,
-            allocation_number,
-            pending,
-            spare: snapshot,
-            reply_snapshot: Latest(None),
-            backup: None,
-        }
+    /// The tokens whose steps have ended.
+    pub fn computed(&self) -> usize {
+        self.computed
     }
 
-    /// How many tokens are cached.
-    pub fn tokens(&self) -> usize {
-        self.tokens
+    /// Those, and the tokens of the steps in flight.
+    pub fn scheduled(&self) -> usize {
+        self.scheduled
     }
 
     pub fn sealed(&self) -> &[Sealed] {
         &self.sealed
-    }
-
-    fn cache(&self) -> &KvCache {
-        &self.state.cache
-    }
-
-    /// How many tokens one step may add: it must end where a snapshot is due.
-    pub fn step_limit(&self) -> usize {
-        if !self.cache().layout().has_state() {
-            return usize::MAX;
-        }
-        let stop = self.pending.as_ref().and_then(PendingPrefix::next_stop);
-        stop.unwrap_or(self.sealed.len() + 1) * self.cache().layout().page_tokens() - self.tokens
-    }
-
-    /// Makes room to write `more` tokens, and says whether the pool had it.
-    pub fn prepare(&mut self, more: usize) -> bool {
-        let open_for = |tokens| self.cache().layout().pages_for(tokens) - self.sealed.len();
-        let (begun, needed) = (open_for(self.tokens), open_for(self.tokens + more));
-        while self.open.len() < needed {
-            match self.cache().take(Kind::Page, self.sealed.len() + self.open.len()) {
-                Some(page) => self.open.push_back(page),
-                None => return false,
-            }
-        }
-        self.open.range(begun..needed).for_each(Block::blank);
-        true
-    }
-
-    /// Like [`prepare`](Self::prepare), for a step that may end in [`roll_back`](Self::roll_back).
-    pub fn prepare_to_try(&mut self, more: usize) -> bool {
-        let is_prepared = self.prepare(more);
-        if !is_prepared || !self.cache().layout().has_state() {
-            return is_prepared;
-        }
-        self.backup = self.cache().take(Kind::Snapshot, self.sealed.len());
-        self.backup.as_ref().inspect(|backup| self.state.copy_to(backup)).is_some()
-    }
-
-    /// Ends a step that went wrong after `tokens`. A page's later rows are never read before they are
-    /// written again, but a state has moved on, so with one the whole step is taken back.
-    pub fn roll_back(&mut self, tokens: &[u32]) {
-        match self.backup.take() {
-            Some(backup) => backup.copy_to(&self.state),
-            None => self.commit(tokens),
-        }
     }
 
     /// Which copy of the per-request state is this sequence's.
@@ -137,78 +129,201 @@ impl BlockTable {
         self.state.id
     }
 
-    pub fn page_table(&self) -> impl Iterator<Item = u32> {
-        self.sealed.iter().map(|sealed| &*sealed.block).chain(&self.open).map(|page| page.id)
+    pub fn page_ids(&self) -> &[u32] {
+        &self.page_ids
     }
 
-    /// Counts all of `tokens`, from the sequence's first, as written. It caches the pages that
-    /// this fills, and takes the snapshot that is due.
-    pub fn commit(&mut self, tokens: &[u32]) {
-        (self.tokens, self.backup) = (tokens.len(), None);
-        let page_tokens = self.cache().layout().page_tokens();
-        let filled = self.tokens / page_tokens - self.sealed.len();
-        if filled == 0 {
+    fn cache(&self) -> &KvCache {
+        &self.state.cache
+    }
+
+    fn page_tokens(&self) -> usize {
+        self.cache().layout().page_tokens()
+    }
+
+    /// How many tokens the next step may add: it must end where a snapshot is due.
+    pub fn step_limit(&self) -> usize {
+        if !self.cache().layout().has_state() {
+            return usize::MAX;
+        }
+        let stop = self.pending.as_ref().and_then(PendingPrefix::next_snapshot);
+        let page_tokens = self.page_tokens();
+        stop.unwrap_or(self.scheduled / page_tokens + 1) * page_tokens - self.scheduled
+    }
+
+    /// Takes pages for `more` tokens after the scheduled ones, and says whether the cache had them.
+    pub fn grow(&mut self, more: usize) -> bool {
+        while self.page_ids.len() * self.page_tokens() < self.scheduled + more {
+            let Some(page) = self.cache().take(Kind::Page, self.page_ids.len()) else {
+                return false;
+            };
+            self.page_ids.push(page.id);
+            self.open.push_back(page);
+        }
+        true
+    }
+
+    /// As [`grow`](Self::grow), for a step whose last tokens may be rejected.
+    pub fn grow_for_draft(&mut self, more: usize) -> bool {
+        if !self.grow(more) {
+            return false;
+        }
+        if !self.cache().layout().has_state() {
+            return true;
+        }
+        self.backup = self.cache().take(Kind::Snapshot, self.sealed.len());
+        self.backup.is_some()
+    }
+
+    /// Wipes what an earlier request left wherever the next `more` tokens go, so that it cannot
+    /// travel in this one's unused rows.
+    pub fn clean(&mut self, more: usize, edits: &mut Vec<Edit>) {
+        if self.state_reset.take_if(|reset| matches!(reset, StateReset::Blank)).is_some() {
+            edits.extend(self.state.blanking());
+        }
+        while self.clean_pages * self.page_tokens() < self.scheduled + more {
+            edits.extend(self.open[self.clean_pages - self.sealed.len()].blanking());
+            self.clean_pages += 1;
+        }
+    }
+
+    /// Adds to `plan` all that goes with the next `more` tokens, for which it must have grown.
+    pub fn schedule(&mut self, more: usize, plan: &mut StepPlan) -> Scheduled {
+        self.clean(more, &mut plan.before);
+        let mut restored_from = None;
+        if let Some(StateReset::Restore(backup)) = self.state_reset.take() {
+            plan.before.extend(backup.copying_to(&self.state));
+            restored_from = Some(backup);
+        }
+        let backup = self.backup.take();
+        if let Some(backup) = &backup {
+            plan.before.extend(self.state.copying_to(backup));
+        }
+
+        let page_tokens = self.page_tokens();
+        let filled = self.scheduled / page_tokens..(self.scheduled + more) / page_tokens;
+        self.scheduled += more;
+        let first_checksum = plan.seal.len();
+        for page in filled.clone() {
+            plan.seal.extend(self.open[page - self.sealed.len()].ranges());
+        }
+        let page_checksums = first_checksum..plan.seal.len();
+        let snapshot = if filled.is_empty() { None } else { self.snapshot_block(filled.end) };
+        if let Some(snapshot) = &snapshot {
+            plan.after.extend(self.state.copying_to(snapshot));
+            plan.seal.extend(snapshot.ranges());
+        }
+        let end = self.scheduled;
+        Scheduled { end, page_checksums, snapshot, backup, _restored_from: restored_from }
+    }
+
+    /// A block for the state after `pages`, if a snapshot is due there. Only the prompt's last one
+    /// is certain; another is left out if all blocks are in use.
+    fn snapshot_block(&mut self, pages: usize) -> Option<Block> {
+        let is_asked_for = self.pending.as_ref().is_some_and(|own| own.schedule(pages));
+        let is_due = is_asked_for || pages > self.prompt_keys.len();
+        let is_at_page_end = self.scheduled.is_multiple_of(self.page_tokens());
+        if !(is_due && is_at_page_end && self.cache().layout().has_state()) {
+            return None;
+        }
+        let held = self.prompt_snapshot_block.take_if(|_| pages == self.prompt_keys.len());
+        held.or_else(|| self.cache().take(Kind::Snapshot, pages)).or_else(|| {
+            self.reply_snapshot = None;
+            self.cache().take(Kind::Snapshot, pages)
+        })
+    }
+
+    /// Ends the oldest step in flight, and caches what it filled. `tokens` are the sequence from its
+    /// start, as far as the step was right, and `checksums` are all those of the step's output.
+    pub fn commit(&mut self, step: Scheduled, tokens: &[u32], checksums: &[u32]) {
+        let is_rejected = tokens.len() < step.end;
+        if is_rejected && let Some(backup) = step.backup {
+            // A page's later rows are written again before they are read, but a state has moved on.
+            self.state_reset = Some(StateReset::Restore(backup));
+            self.scheduled = self.computed;
             return;
         }
-        for page in Sealed::all(self.open.drain(..filled).collect()) {
-            self.keep(page, &tokens[self.sealed.len() * page_tokens..][..page_tokens]);
+        self.computed = tokens.len();
+        if is_rejected {
+            self.scheduled = self.computed;
         }
-        let is_asked = self.pending.as_ref().is_some_and(|own| own.reach(self.sealed.len()));
-        let is_due = is_asked || self.sealed.len() > self.keys.len();
-        if is_due && self.cache().layout().has_state() && self.tokens.is_multiple_of(page_tokens) {
-            self.take_snapshot();
+        if step.page_checksums.is_empty() {
+            return;
         }
+        let mut own = checksums.iter().copied().skip(step.page_checksums.start);
+        self.seal_pages(self.computed / self.page_tokens(), tokens, &mut own);
+        if let Some(block) = step.snapshot {
+            self.keep_snapshot(Sealed::with(block, &mut own));
+        }
+        if let Some(pending) = &self.pending {
+            pending.publish(self.sealed.len());
+        }
+        self.pending.take_if(|_| self.sealed.len() >= self.prompt_keys.len());
     }
 
-    /// `tokens` are the page's own. They are needed only past the prompt.
-    fn keep(&mut self, page: Sealed, tokens: &[u32]) {
-        self.key =
-            self.keys.get(self.sealed.len()).copied().unwrap_or_else(|| self.key.then(tokens));
-        page.publish(Name::page(self.key, self.sealed.len()), self.allocation_number);
-        self.sealed.push(page);
+    /// Seals and caches pages until there are `count`. `tokens` are needed only past the prompt.
+    fn seal_pages(
+        &mut self,
+        count: usize,
+        tokens: &[u32],
+        checksums: &mut impl Iterator<Item = u32>,
+    ) {
+        let page_tokens = self.page_tokens();
+        for ordinal in self.sealed.len()..count {
+            let Some(block) = self.open.pop_front() else { return };
+            self.last_sealed_key = match self.prompt_keys.get(ordinal) {
+                Some(&key) => key,
+                None => self.last_sealed_key.then(&tokens[ordinal * page_tokens..][..page_tokens]),
+            };
+            let page = Sealed::with(block, checksums);
+            page.publish(Name::page(self.last_sealed_key, ordinal), self.allocation_number);
+            self.sealed.push(page);
+        }
     }
 
     fn snapshot_name(&self) -> Name {
-        Name::snapshot(self.key, self.sealed.len())
+        Name::snapshot(self.last_sealed_key, self.sealed.len())
     }
 
-    fn take_snapshot(&mut self) {
-        let (name, pages) = (self.snapshot_name(), self.sealed.len());
-        self.reply_snapshot.0 = None;
-        // Only the prompt's is promised. Another is left out if all are in use.
-        let spare = self.spare.take_if(|_| pages == self.keys.len());
-        let Some(block) = spare.or_else(|| self.cache().take(Kind::Snapshot, pages)) else {
-            return;
-        };
-        self.state.copy_to(&block);
-        let Some(snapshot) = Sealed::all(vec![block]).pop() else { return };
-        if pages > self.keys.len() {
-            self.reply_snapshot.0 = Some((name, snapshot, self.allocation_number));
+    fn keep_snapshot(&mut self, snapshot: Sealed) {
+        let name = self.snapshot_name();
+        if self.sealed.len() > self.prompt_keys.len() {
+            self.reply_snapshot = Some((name, snapshot));
         } else {
             snapshot.publish(name, self.allocation_number);
-            self.prompt_snapshot = Some(snapshot).filter(|_| pages == self.keys.len());
+            self.prompt_snapshot =
+                Some(snapshot).filter(|_| self.sealed.len() == self.prompt_keys.len());
         }
     }
 
-    /// Lets go of what only [`freeze`](Self::freeze) needs.
+    /// Caches a reply's last snapshot. The sequence must take no further step.
+    pub fn publish_last_snapshot(&mut self) {
+        if let Some((name, snapshot)) = self.reply_snapshot.take() {
+            snapshot.publish(name, self.allocation_number);
+        }
+    }
+
+    /// Lets go of the prompt's snapshot, which only [`freeze`](Self::freeze) needs.
     pub fn will_not_freeze(&mut self) {
         self.prompt_snapshot = None;
     }
 
-    /// Ends the sequence. It gives its unfinished page, its prompt's snapshot and its state.
-    pub fn freeze(self) -> Vec<Sealed> {
-        let unfinished = self.cache().layout().pages_for(self.tokens) - self.sealed.len();
-        let mut frozen =
-            Sealed::all(self.open.into_iter().take(unfinished).chain([self.state]).collect());
-        frozen.splice(unfinished..unfinished, self.prompt_snapshot);
-        frozen
+    /// Has `plan`, which holds the sequence's last tokens, also seal what [`freeze`](Self::freeze)
+    /// gives. Returns where those CRCs will begin in the step's output.
+    pub fn schedule_freeze(&self, plan: &mut StepPlan) -> usize {
+        let first_checksum = plan.seal.len();
+        let unfinished = self.open.get(self.scheduled / self.page_tokens() - self.sealed.len());
+        plan.seal.extend(unfinished.into_iter().chain([&self.state]).flat_map(Block::ranges));
+        first_checksum
     }
-}
 
-impl Drop for Latest {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|(name, snapshot, allocation_number)| {
-            snapshot.publish(name, allocation_number)
-        });
+    /// Ends a prompt. Gives its unfinished page, its snapshot and its state, in a manifest's order.
+    /// Without `checksums` no step has run, and the state is a verified copy of the snapshot.
+    pub fn freeze(mut self, checksums: Option<&[u32]>) -> Vec<Sealed> {
+        let of_snapshot = self.prompt_snapshot.as_ref().map(|snapshot| &*snapshot.checksums);
+        let mut checksums = checksums.or(of_snapshot).unwrap_or_default().iter().copied();
+        let unfinished = self.open.pop_front().map(|page| Sealed::with(page, &mut checksums));
+        let state = Sealed::with(self.state, &mut checksums);
+        unfinished.into_iter().chain(self.prompt_snapshot).chain([state]).collect()
     }
 }

@@ -11,12 +11,12 @@ pub struct Verified {
     pub(super) checksums: Vec<u32>,
 }
 
-/// Pages of an abandoned room, which a late write may still lookup. Dropping them frees nothing.
+/// Pages of an abandoned room, which a late write may still reach. Dropping them frees nothing.
 pub struct Quarantined(Option<Reserved>);
 
 /// The result of comparing exposed pages with a manifest.
 pub struct Checked {
-    /// The CRC of each part as it lies in this pool.
+    /// The CRC of each part as it lies in this cache.
     pub checksums: Vec<u32>,
     pub pages: Result<Verified, Exposed>,
 }

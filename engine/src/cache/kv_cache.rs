@@ -1,11 +1,12 @@
 //! Hands out pages, state and snapshots, and takes each back when its last holder drops it.
 
 use std::{
-    ops::{Index, IndexMut},
+    iter::Sum,
+    ops::{Index, IndexMut, Range},
     sync::{Arc, mpsc::SyncSender},
 };
 
-use baton_kernels::Replicas;
+use baton_kernels::{Edit, Replicas};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
 
@@ -27,17 +28,26 @@ const KINDS: [Kind; 3] = [Kind::Page, Kind::State, Kind::Snapshot];
 pub struct Usage {
     pub total: usize,
     pub free: usize,
-    /// Kept for later requests, and given up when their room is needed.
+    /// Kept for later requests, and evicted when a page is needed.
     pub cached: usize,
     pub in_use: usize,
     pub quarantined: usize,
+}
+
+/// A number of blocks of each kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Blocks {
+    pub pages: usize,
+    /// Each holds the state of one running request.
+    pub slots: usize,
+    pub snapshots: usize,
 }
 
 /// No [`Block`] may be dropped while this is locked.
 pub(super) struct Bookkeeping {
     allocators: [BlockAllocator; 3],
     pub pending: PendingPrefixes,
-    /// How many requests have had pages.
+    /// How many allocations there have been. Their numbers are the clock of the LRU order.
     pub allocations: u64,
     quarantined_pages: usize,
 }
@@ -74,7 +84,8 @@ impl KvCache {
         tiers: Tiers,
         on_damage: impl Fn(Damage) + Send + Sync + 'static,
     ) -> (Self, Copier, Writer) {
-        let (directory, tiers) = (tiers.directory.clone(), Arc::new(tiers));
+        let directory = tiers.directory.clone();
+        let tiers = Arc::new(tiers);
         let allocators =
             KINDS.map(|kind| BlockAllocator::new(layout.count(kind), directory.clone()));
         let bookkeeping = Bookkeeping {
@@ -84,7 +95,8 @@ impl KvCache {
             quarantined_pages: 0,
         };
         let (offers, copier, writer) = writer::stages(&layout, &tiers);
-        let (bookkeeping, on_damage) = (bookkeeping.into(), Box::new(on_damage));
+        let bookkeeping = bookkeeping.into();
+        let on_damage = Box::new(on_damage);
         let shared =
             Shared { layout, memory, blank_byte, directory, bookkeeping, tiers, offers, on_damage };
         (Self(Arc::new(shared)), copier, writer)
@@ -99,11 +111,22 @@ impl KvCache {
     }
 
     pub fn usage(&self) -> Usage {
-        let (bookkeeping, total) =
-            (self.0.bookkeeping.lock(), self.layout().count(Kind::Page) as usize);
-        let (free, cached) = (bookkeeping[Kind::Page].free(), bookkeeping[Kind::Page].idle());
+        let total = self.capacity().pages;
+        let bookkeeping = self.0.bookkeeping.lock();
+        let free = bookkeeping[Kind::Page].free();
+        let cached = bookkeeping[Kind::Page].idle();
         let quarantined = bookkeeping.quarantined_pages;
         Usage { total, free, cached, in_use: total - free - cached - quarantined, quarantined }
+    }
+
+    pub fn capacity(&self) -> Blocks {
+        Blocks::count(|kind| self.layout().count(kind) as usize)
+    }
+
+    /// The blocks that are free, or that hold only cached prefixes which nobody is using.
+    pub fn available(&self) -> Blocks {
+        let bookkeeping = self.0.bookkeeping.lock();
+        Blocks::count(|kind| bookkeeping[kind].available())
     }
 
     /// The tags of what is cached in any tier, and the changes to them from now on.
@@ -151,6 +174,27 @@ impl KvCache {
     }
 }
 
+impl Blocks {
+    fn count(of_kind: impl Fn(Kind) -> usize) -> Self {
+        let [pages, slots, snapshots] = KINDS.map(of_kind);
+        Self { pages, slots, snapshots }
+    }
+
+    pub(crate) fn fits_in(self, limit: Self) -> bool {
+        self.pages <= limit.pages && self.slots <= limit.slots && self.snapshots <= limit.snapshots
+    }
+}
+
+impl Sum for Blocks {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, more| Self {
+            pages: sum.pages + more.pages,
+            slots: sum.slots + more.slots,
+            snapshots: sum.snapshots + more.snapshots,
+        })
+    }
+}
+
 impl Index<Kind> for Bookkeeping {
     type Output = BlockAllocator;
 
@@ -171,16 +215,18 @@ impl Block {
         ranges.map(|(pool, bytes)| Extent { pool, page: self.ordinal, bytes })
     }
 
-    /// Wipes what an earlier request left, so that it cannot travel in this one's unused rows.
-    pub fn blank(&self) {
-        let shared = &self.cache.0;
-        self.extents().for_each(|extent| shared.memory.fill(extent.bytes, shared.blank_byte));
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.extents().map(|extent| extent.bytes)
     }
 
-    pub fn copy_to(&self, other: &Self) {
-        for (from, to) in self.extents().zip(other.extents()) {
-            self.cache.memory().copy_within(from.bytes, to.bytes.start);
-        }
+    /// The edits that wipe it.
+    pub fn blanking(&self) -> impl Iterator<Item = Edit> {
+        self.ranges().map(|bytes| Edit::Fill { bytes, byte: self.cache.0.blank_byte })
+    }
+
+    /// The edits that make `other` a copy of it.
+    pub fn copying_to(&self, other: &Self) -> impl Iterator<Item = Edit> {
+        self.ranges().zip(other.ranges()).map(|(from, to)| Edit::Copy { from, to: to.start })
     }
 }
 

@@ -3,14 +3,14 @@
 //! A page's type says who may touch it:
 //!
 //! ```text
-//! Claim ──recall──> Reserved ─────────────────────────> Context ──> Sealed
-//!                      └──> Exposed ──check──> Verified ───┘
-//!                              └──> Quarantined
+//! PrefixMatch ──load──> Reserved ─────────────────────────> BlockTable ──> Sealed
+//!                          └──> Exposed ──check──> Verified ───┘
+//!                                  └──> Quarantined
 //! ```
 //!
 //! Only a [`BlockTable`] gives a page table. Dropping any of these returns its pages, except for
 //! [`Exposed`] and [`Quarantined`], which a peer may still be writing. Sealed pages and snapshots
-//! stay under their names until their room is needed, and a later [`PrefixMatch`] finds them.
+//! stay under their names until they are evicted, and a later [`PrefixMatch`] finds them.
 
 mod allocate;
 mod allocator;
@@ -28,11 +28,11 @@ mod tier;
 mod writer;
 
 pub use allocate::{AllocationRequest, Lookup, Purpose, Reserved, Wait};
-pub use block_table::BlockTable;
+pub use block_table::{BlockTable, Scheduled};
 pub use directory::{Change, Name};
 pub use disk::Disk;
 pub use incoming::{Checked, Exposed, Quarantined, Verified};
-pub use kv_cache::{KvCache, Usage};
+pub use kv_cache::{Blocks, KvCache, Usage};
 pub(crate) use layout::{CacheSpec, PoolSpec, StateSpec};
 pub use layout::{Extent, Layout};
 pub use prefix_match::{Damage, PrefixMatch};

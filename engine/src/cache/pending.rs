@@ -1,4 +1,11 @@
 //! The prefixes that running requests are about to cache, so that others wait rather than repeat them.
+//!
+//! ```text
+//!  pages    0       published   scheduled     common
+//!  leader   |===========|-----------|...........|............|
+//!  follower |===================================|+++++++|
+//!                                               a snapshot is asked for here
+//! ```
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,22 +14,24 @@ use std::{
 
 use baton_prefix::Key;
 
-use super::{KvCache, Purpose};
+use super::{AllocationRequest, KvCache, Purpose};
 
-/// By the number of the request.
+/// By allocation number.
 #[derive(Default)]
-pub struct PendingPrefixes(BTreeMap<u64, Pending>);
+pub struct PendingPrefixes(BTreeMap<u64, Leader>);
 
-struct Pending {
+struct Leader {
     keys: Arc<[Key]>,
     purpose: Purpose,
-    /// The pages that it has.
-    done: usize,
+    /// The pages that it has cached.
+    published: usize,
+    /// Those, and the pages that its steps in flight fill.
+    scheduled: usize,
     /// The numbers of pages after which it is to take a snapshot.
-    stops: BTreeSet<usize>,
+    snapshots_due: BTreeSet<usize>,
 }
 
-/// Withdraws a request's promise when it is dropped.
+/// One request's entry, which is withdrawn when this is dropped.
 pub struct PendingPrefix {
     pub cache: KvCache,
     pub allocation_number: u64,
@@ -32,59 +41,66 @@ impl PendingPrefixes {
     pub fn add(
         &mut self,
         allocation_number: u64,
-        keys: Arc<[Key]>,
-        purpose: Purpose,
-        done: usize,
-        stops: BTreeSet<usize>,
+        need: &AllocationRequest,
+        cached_pages: usize,
+        snapshots_due: BTreeSet<usize>,
     ) {
-        self.0.insert(allocation_number, Pending { keys, purpose, done, stops });
+        let leader = Leader {
+            keys: need.keys.clone(),
+            purpose: need.purpose,
+            published: cached_pages,
+            scheduled: cached_pages,
+            snapshots_due,
+        };
+        self.0.insert(allocation_number, leader);
     }
 
-    /// Whether another request will soon have at least `least` of `keys`, with a snapshot there
-    /// if that is wanted. One that computes is told to take it.
+    /// Whether another request will soon have cached at least `least` of `keys`, with a snapshot
+    /// after them if that is wanted. A leader that computes is told to take that snapshot.
     pub fn follow(&mut self, keys: &[Key], least: usize, wants_snapshot: bool) -> bool {
-        self.0.values_mut().any(|other| {
+        self.0.values_mut().any(|leader| {
             let shares = |pages: usize| {
-                keys.get(pages - 1).is_some_and(|key| other.keys.get(pages - 1) == Some(key))
+                keys.get(pages - 1).is_some_and(|key| leader.keys.get(pages - 1) == Some(key))
             };
-            if !shares(least.max(other.done + 1)) {
+            if !shares(least.max(leader.published + 1)) {
                 return false;
             }
             let common = (least..).take_while(|&pages| shares(pages + 1)).count() + least;
-            if other.purpose == Purpose::Compute {
-                other.stops.extend(wants_snapshot.then_some(common));
+            if leader.purpose == Purpose::Compute {
+                if wants_snapshot && common > leader.scheduled {
+                    leader.snapshots_due.insert(common);
+                }
                 return true;
             }
             // A room's pages come all at once, and with a snapshot only at their end.
-            let saves_half =
-                2 * (common - other.done.max(least - 1)) >= other.keys.len() - other.done;
-            if wants_snapshot { common == other.keys.len() } else { saves_half }
+            let saved = common - leader.published.max(least - 1);
+            let saves_half = 2 * saved >= leader.keys.len() - leader.published;
+            if wants_snapshot { common == leader.keys.len() } else { saves_half }
         })
     }
 }
 
 impl PendingPrefix {
-    /// Notes that it has `pages`, and says whether it is to take a snapshot there.
-    pub fn reach(&self, pages: usize) -> bool {
-        let mut bookkeeping = self.cache.0.bookkeeping.lock();
-        bookkeeping.pending.0.get_mut(&self.allocation_number).is_some_and(|own| {
-            own.done = pages;
-            own.stops.remove(&pages)
+    /// Notes that a step will bring it to `pages`, and says whether a snapshot is due there.
+    pub fn schedule(&self, pages: usize) -> bool {
+        self.with(|own| {
+            own.scheduled = pages;
+            own.snapshots_due.remove(&pages)
         })
     }
 
+    pub fn publish(&self, pages: usize) {
+        self.with(|own| own.published = pages);
+    }
+
     /// The number of pages after which its next snapshot is due.
-    pub fn next_stop(&self) -> Option<usize> {
-        self.cache
-            .0
-            .bookkeeping
-            .lock()
-            .pending
-            .0
-            .get(&self.allocation_number)?
-            .stops
-            .first()
-            .copied()
+    pub fn next_snapshot(&self) -> Option<usize> {
+        self.with(|own| own.snapshots_due.first().copied())
+    }
+
+    fn with<T: Default>(&self, action: impl FnOnce(&mut Leader) -> T) -> T {
+        let mut bookkeeping = self.cache.0.bookkeeping.lock();
+        bookkeeping.pending.0.get_mut(&self.allocation_number).map(action).unwrap_or_default()
     }
 }
 

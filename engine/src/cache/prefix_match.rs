@@ -1,7 +1,8 @@
 //! Brings a cached prefix to the device and verifies all of it, before any of it can be read.
 
 use super::{
-    Extent, KvCache, Name, Reserved, Sealed, item::Item, kv_cache::Block, layout::Kind, tier::Tier,
+    AllocationRequest, Extent, KvCache, Name, Reserved, Sealed, item::Item, kv_cache::Block,
+    layout::Kind, tier::Tier,
 };
 
 pub(super) const DEVICE: &str = "device";
@@ -40,12 +41,14 @@ impl PrefixMatch {
     }
 
     /// Blocks until the whole prefix is on the device and verified. If any of it is damaged or has
-    /// gone, the cache has forgotten that, and the request must claim again.
+    /// gone, the cache has forgotten that, and the request must allocate again.
     pub fn load(self) -> Option<Reserved> {
         let Self { found, mut reserved } = self;
-        let (cache, allocation_number) = (reserved.state.cache.clone(), reserved.allocation_number);
+        let cache = reserved.state.cache.clone();
+        let allocation_number = reserved.allocation_number;
         // Going on past the first damage finds it all in one try.
-        let (mut prefix, mut is_whole) = (Vec::new(), true);
+        let mut prefix = Vec::new();
+        let mut is_whole = true;
         for (name, found) in found {
             let brought = match found {
                 Found::OnDevice(sealed) => Some((sealed, DEVICE)),
@@ -59,7 +62,9 @@ impl PrefixMatch {
         let mut checks = Vec::new();
         for (name, sealed, tier) in &prefix {
             if name.kind == Kind::Snapshot {
-                sealed.block.copy_to(&reserved.state);
+                for (from, to) in sealed.block.ranges().zip(reserved.state.ranges()) {
+                    cache.memory().copy_within(from, to.start);
+                }
                 checks.push((*name, &reserved.state, &*sealed.checksums));
             } else if *tier == DEVICE {
                 checks.push((*name, &sealed.block, &sealed.checksums));
@@ -150,10 +155,10 @@ impl KvCache {
         (self.0.on_damage)(Damage { tier, pool, page: name.ordinal, reason });
     }
 
-    /// Has the disk start reading what `keys` will want of it.
-    pub(crate) fn prefetch(&self, keys: &[baton_prefix::Key]) {
+    /// Has the disk start reading what `need` will want of it.
+    pub(crate) fn prefetch(&self, need: &AllocationRequest) {
         let Some(disk) = &self.0.tiers.disk else { return };
-        for name in keys.iter().enumerate().map(|(page, &key)| Name::page(key, page)) {
+        for name in need.keys.iter().enumerate().map(|(page, &key)| Name::page(key, page)) {
             let in_host = self.0.tiers.host.as_ref().is_some_and(|host| host.has(&name));
             if !in_host
                 && !self.0.bookkeeping.lock()[Kind::Page].has(&name)

@@ -1,4 +1,4 @@
-//! What will never change again.
+//! Blocks that will never change again, with their CRCs.
 
 use std::sync::Arc;
 
@@ -15,20 +15,14 @@ pub struct Sealed {
 }
 
 impl Sealed {
-    pub(super) fn all(blocks: Vec<Block>) -> Vec<Self> {
-        let Some(first) = blocks.first() else { return Vec::new() };
-        let ranges = Extent::ranges(blocks.iter().flat_map(Block::extents));
-        let mut checksums = first.cache.memory().checksums(&ranges).into_iter();
-        blocks.into_iter().map(|block| Self::with(block, &mut checksums)).collect()
-    }
-
-    /// Takes the CRCs that the parts had elsewhere. Computing them afresh would bless any damage.
+    /// Takes the CRCs of its parts from the step that filled it, or from wherever it was sealed.
+    /// Computing them afresh after a move would bless any damage.
     pub(super) fn with(block: Block, checksums: &mut impl Iterator<Item = u32>) -> Self {
         let checksums = checksums.take(block.extents().count()).collect();
         Self { block: block.into(), checksums }
     }
 
-    /// The bytes may have been damaged since they were sealed.
+    /// Holds the cached block of that name, whose bytes may have been damaged since it was sealed.
     pub(super) fn unverified(
         cache: &KvCache,
         bookkeeping: &mut Bookkeeping,
@@ -43,16 +37,13 @@ impl Sealed {
     /// Lets later requests find it, here and in the lower tiers.
     pub(super) fn publish(&self, name: Name, allocation_number: u64) {
         let Block { cache, kind, id, .. } = &*self.block;
-        // A device that has failed gives no CRCs.
-        if self.checksums.len() == self.block.extents().count() {
-            cache.0.bookkeeping.lock()[*kind].keep(
-                *id,
-                name,
-                self.checksums.clone(),
-                allocation_number,
-            );
-            cache.offer(name, self, allocation_number);
-        }
+        cache.0.bookkeeping.lock()[*kind].keep(
+            *id,
+            name,
+            self.checksums.clone(),
+            allocation_number,
+        );
+        cache.offer(name, self, allocation_number);
     }
 
     /// Puts the bytes where the link reads them.

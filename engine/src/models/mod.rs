@@ -148,4 +148,9 @@ impl<B: Backend> Model<B> {
         self.head.forward(pass, After::Mtp, &self.embedding, &mut self.hidden);
         self.head.logits()
     }
+
+    /// The logits of the last pass.
+    pub fn logits(&self) -> &B::Rows {
+        self.head.logits()
+    }
 }

@@ -1,17 +1,17 @@
-//! Guesses from a reply's own context, and when guesses of any kind are worth making.
+//! Drafts by prompt lookup, and when drafts of any kind are worth making.
 
-/// With its own token, a reply then feeds eight, which the kernels take in one pass.
+/// With the known token that makes eight rows, which the kernels take in one pass.
 const MOST_DRAFTED: usize = 7;
 const SHORTEST_MATCH: usize = 3;
 /// A match of this length ends the search.
 const LONGEST_MATCH: usize = 16;
 const LONGEST_REST: u32 = 64;
-/// How much each draft counts, beside the next.
+/// The weight of each draft's outcome, relative to that of the draft after it.
 const FADING: f32 = 0.75;
 
 #[derive(Default)]
 pub struct Drafter {
-    /// The recent guesses that were right, less a third of all of them.
+    /// The recent draft tokens that were accepted, less a third of all of them.
     profit: f32,
     /// The steps to sit out, and how many that was after the last draft.
     resting: u32,
@@ -19,12 +19,12 @@ pub struct Drafter {
 }
 
 impl Drafter {
-    /// Whether it sits this step out.
+    /// Whether the reply goes without a draft in this step. It counts the step.
     pub fn rests(&mut self) -> bool {
         self.resting.checked_sub(1).map(|left| self.resting = left).is_some()
     }
 
-    /// While guesses cost more than they save, each draft doubles the rest.
+    /// While drafts cost more than they save, each draft doubles the rest.
     pub fn learn(&mut self, drafted: usize, accepted: usize) {
         metrics::counter!("baton_draft_tokens_total").increment(drafted as u64);
         metrics::counter!("baton_draft_tokens_accepted_total").increment(accepted as u64);
@@ -36,19 +36,21 @@ impl Drafter {
 }
 
 /// What followed the longest earlier match of the end of `tokens`. A longer match gives more.
-pub fn quote(tokens: &[u32]) -> impl Iterator<Item = u32> {
+pub fn propose_ngram_draft(tokens: &[u32]) -> impl Iterator<Item = u32> {
     let (end, length) = longest_match(tokens).unwrap_or_default();
     tokens[end..].iter().copied().cycle().take(length.min(MOST_DRAFTED))
 }
 
-/// Where it ends and its length. Of equals, it is the latest.
+/// Where that match ends, and its length. Of equal ones, it is the latest.
 fn longest_match(tokens: &[u32]) -> Option<(usize, usize)> {
-    let (mut best, mut needed) = (None, SHORTEST_MATCH);
+    let mut best = None;
+    let mut needed = SHORTEST_MATCH;
     for end in (1..tokens.len()).rev() {
         let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
         let length = pairs.take_while(|(then, now)| then == now).count();
         if length >= needed {
-            (best, needed) = (Some((end, length)), length + 1);
+            best = Some((end, length));
+            needed = length + 1;
         }
         if length == LONGEST_MATCH {
             break;
@@ -62,10 +64,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_quotes_the_longest_match_and_then_the_latest() {
+    fn it_proposes_the_longest_match_and_then_the_latest() {
         let draft = |text: &str| {
             let tokens = Vec::from_iter(text.chars().map(u32::from));
-            String::from_iter(quote(&tokens).filter_map(char::from_u32))
+            String::from_iter(propose_ngram_draft(&tokens).filter_map(char::from_u32))
         };
         let texts = ["", "ab1ab", "abc123abc456abc", "xabc1234abc5678xabc", "ababababababab"];
         assert_eq!(texts.map(draft), ["", "", "456", "1234", "abababa"]);

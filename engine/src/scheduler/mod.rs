@@ -1,223 +1,306 @@
-//! Decides what each step computes. It does no I/O and reads no clock.
+//! Owns each request from its arrival to its end, and decides what each step computes.
 //!
-//! Jobs are served oldest first, but half of each chunk is for the prompt that is nearest its end.
-//! A reply takes pages as it grows, and when there are none the youngest job gives up its own and
-//! computes them again later, to the same bits. Every job fits in the pool alone and the oldest
-//! never yields to a younger one, so there is always progress. Drafts get only what is left over.
+//! It touches no device, waits for nothing and reads no clock. What happens comes in through
+//! [`Scheduler::handle`] and [`Scheduler::commit`], with the time. Work goes out through
+//! [`Scheduler::plan`] and [`Scheduler::poll_action`].
+//!
+//! A reply takes pages as it grows. When there are none, the youngest request gives up its own and
+//! computes them again later, to the same bits.
 
+mod admission;
+mod budget;
+mod deadline;
 mod drafter;
-mod guide;
-mod queue;
-mod sequence;
+mod messages;
+mod policy;
+mod reply;
+mod request;
+mod step;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
+    collections::{BTreeMap, VecDeque},
+    time::Instant,
 };
 
-use baton_kernels::{Batch, Draw};
-use queue::Queue;
-pub use queue::{Job, Ticket};
-pub use sequence::Sequence;
-
-use crate::{KvCache, Options, PrefixMatch, RequestError, Reserved, Speculation, tp_group::Drawn};
-
-/// How long a job may keep its place while nobody reads its results.
-const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// One forward pass.
-#[derive(Default)]
-pub struct Step {
-    pub batch: Batch,
-    pub draws: Vec<Draw>,
-    /// Prefixes to bring meanwhile. Each result goes to [`Scheduler::recalled`].
-    pub recalls: Vec<(Ticket, PrefixMatch)>,
-    members: Vec<Member>,
-}
-
-struct Member {
-    age: u64,
-    fed: usize,
-    draws: usize,
-}
+use self::{budget::Budget, step::InFlight};
+pub use self::{
+    deadline::{Deadline, Deadlines},
+    messages::{Action, Event, RequestId, RoomFailure, RoomOrder, Ticket, Update},
+    policy::Policy,
+    reply::Reply,
+    request::{Goal, Phase, RemotePrefill, Request},
+};
+use crate::{
+    RequestError,
+    cache::{BlockTable, KvCache, Reserved, Verified},
+};
 
 pub struct Scheduler {
-    page_tokens: usize,
-    chunk_tokens: usize,
-    speculation: Option<Speculation>,
-    /// Drafts may bring a step's draws up to this many.
-    most_draws: usize,
-    waiting: Queue,
-    /// By order of arrival.
-    running: BTreeMap<u64, Sequence>,
-    arrivals: u64,
+    cache: KvCache,
+    policy: Policy,
+    requests: BTreeMap<RequestId, Request>,
+    budget: Budget,
+    /// When each load from the lower tiers began. One may outlive its request.
+    tier_loads: BTreeMap<Ticket, Instant>,
+    /// The paused requests that are to yield to a queued one, the youngest last.
+    stalled_readers: Vec<RequestId>,
+    in_flight: VecDeque<InFlight>,
+    /// Whether the last step was the MTP block's.
+    has_drafted: bool,
+    actions: VecDeque<Action>,
+    /// Kept only for its allocation.
+    updates: Vec<Update>,
+}
+
+/// How much work a scheduler has, apart from the prompts that peers are computing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// The requests that have no blocks, or whose prefixes are loading.
+    pub waiting: usize,
+    pub running: usize,
+    /// The tokens that are still to be computed here, if nothing that waits is cached.
+    pub queued_tokens: usize,
+}
+
+impl Load {
+    pub fn requests(&self) -> usize {
+        self.waiting + self.running
+    }
 }
 
 impl Scheduler {
-    pub fn new(cache: KvCache, options: &Options) -> Self {
+    pub fn new(cache: KvCache, policy: Policy) -> Self {
         Self {
-            page_tokens: cache.layout().page_tokens(),
-            chunk_tokens: options.chunk_tokens,
-            speculation: options.speculation,
-            most_draws: options.max_running,
-            waiting: Queue::new(cache, options.queue_timeout),
-            running: BTreeMap::new(),
-            arrivals: 0,
+            cache,
+            policy,
+            requests: BTreeMap::new(),
+            budget: Budget::default(),
+            tier_loads: BTreeMap::new(),
+            stalled_readers: Vec::new(),
+            in_flight: VecDeque::new(),
+            has_drafted: false,
+            actions: VecDeque::new(),
+            updates: Vec::new(),
         }
     }
 
-    /// The tokens that are still to be computed or received, if nothing that waits is cached.
-    pub fn queued_tokens(&self) -> usize {
-        self.waiting.tokens() + self.running.values().map(|own| own.uncached().len()).sum::<usize>()
-    }
-
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
-    }
-
-    pub fn running(&self) -> usize {
-        self.running.len()
-    }
-
-    pub fn submit(&mut self, job: Job) {
-        self.arrivals += 1;
-        match job {
-            Job::Run(sequence) if sequence.context.is_some() => {
-                self.running.insert(self.arrivals, *sequence);
-            }
-            job => self.waiting.push(self.arrivals, job),
-        }
-    }
-
-    pub fn recalled(&mut self, ticket: Ticket, pages: Option<Reserved>) {
-        self.running.extend(self.waiting.recalled(ticket, pages).map(|own| (ticket.0, own)));
-    }
-
-    /// Fills `step` with what can run now, which may be nothing. `ask_mtp` runs the MTP block.
-    pub fn plan<E>(
-        &mut self,
-        now: Instant,
-        step: &mut Step,
-        ask_mtp: impl FnOnce(&Batch, &[Draw]) -> Result<Drawn, E>,
-    ) -> Result<(), E> {
-        self.retire(now);
-        for (ticket, claim) in self.waiting.admit(self.running.len(), now) {
-            match claim.is_cold() {
-                true => self.recalled(ticket, claim.load()),
-                false => step.recalls.push((ticket, claim)),
+    pub fn load(&self) -> Load {
+        let mut load = Load::default();
+        for Request { phase, tokens, .. } in self.requests.values() {
+            match phase {
+                Phase::Queued(_) | Phase::LoadingPrefix(_) => {
+                    load.waiting += 1;
+                    load.queued_tokens += tokens.len();
+                }
+                Phase::Prefill(table) | Phase::Decode(table) | Phase::Paused(table) => {
+                    load.running += 1;
+                    load.queued_tokens += tokens.len() - table.computed();
+                }
+                Phase::AwaitingTransfer(_) | Phase::Ending(_) => {}
             }
         }
-        let mut shares = self.shares();
-        shares.retain(|&age, &mut fed| fed > 0 && self.find_pages(age, fed, now));
-        let draws = self.most_draws.saturating_sub(shares.len());
-        let spare = draws.min(self.chunk_tokens.saturating_sub(shares.values().sum()));
-        let planned = self.running.iter_mut().filter(|(age, _)| shares.contains_key(age));
-        match self.speculation {
-            None => {}
-            Some(Speculation::Ngram) => {
-                planned.fold(spare, |spare, (_, sequence)| spare - sequence.quote(spare));
-            }
-            Some(Speculation::Mtp) => {
-                let willing = planned.filter_map(|own| (own.1.room_for_draft() > 0).then_some(own));
-                step.guess(willing.take(spare).collect(), ask_mtp)?;
-            }
-        }
-        step.fill(
-            shares.iter().filter_map(|(age, &fed)| Some((*age, self.running.get(age)?, fed))),
-        );
-        Ok(())
+        load
     }
 
-    /// How many tokens each job may feed. A reply's one always rides along; prompts share the chunk.
-    fn shares(&self) -> BTreeMap<u64, usize> {
-        let ready = self.running.iter().filter(|(_, sequence)| !sequence.is_paused());
-        let (replies, prompts): (Vec<_>, Vec<_>) =
-            ready.partition(|(_, sequence)| sequence.uncached().len() == 1);
-        let mut shares = BTreeMap::from_iter(replies.into_iter().map(|(&age, _)| (age, 1)));
-        let shortest = prompts.iter().min_by_key(|(_, sequence)| sequence.uncached().len());
-        let turns = shortest.map(|job| (job, self.chunk_tokens / 2)).into_iter();
-        let mut budget = self.chunk_tokens;
-        for (&(&age, sequence), most) in turns.chain(prompts.iter().map(|job| (job, usize::MAX))) {
-            let share = shares.entry(age).or_default();
-            let wanted = sequence.uncached().len().min(sequence.step_limit()) - *share;
-            let more = wanted.min(most).min(budget);
-            (*share, budget) = (*share + more, budget - more);
-        }
-        shares
+    pub fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
     }
 
-    /// Takes the results of the step planned last, one for each of its draws.
-    pub fn commit(&mut self, step: &Step, drawn: Drawn, now: Instant) {
-        let mut drawn = drawn.into_iter();
-        for member in &step.members {
-            let drawn = drawn.by_ref().take(member.draws).collect();
-            let Some(sequence) = self.running.get_mut(&member.age) else { continue };
-            sequence.since = now;
-            if !sequence.advance(member.fed, drawn) {
-                self.running.remove(&member.age);
+    /// Whether [`plan`](Self::plan) may give a step before the oldest one has been committed.
+    pub fn can_overlap(&self) -> bool {
+        self.in_flight.len() < self.policy.steps_in_flight
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn handle(&mut self, event: Event, now: Instant) {
+        match event {
+            Event::Arrived(id, request) => drop(self.requests.insert(id, *request)),
+            Event::Cancelled(id) => self.end(id, now),
+            Event::Read(id, results) => {
+                if let Some(request) = self.requests.get_mut(&id) {
+                    request.reader_space += results;
+                    request.settle(now);
+                }
+            }
+            Event::PrefixLoaded(ticket, pages) => {
+                self.prefix_loaded(ticket, pages.map(|pages| *pages), now);
+            }
+            Event::RoomFilled { ticket, pages, reused_tokens } => {
+                self.room_filled(ticket, *pages, reused_tokens, now);
+            }
+            Event::RoomFailed(ticket, failure) => {
+                if failure == RoomFailure::Silence {
+                    self.budget.note_silence(ticket);
+                }
+                self.room_failed(ticket, now);
+            }
+            Event::RoomClosed(ticket) => {
+                self.room_failed(ticket, now);
+                self.budget.close(ticket);
             }
         }
     }
 
-    /// Drops the jobs that nobody wants any more, and fails those that have waited too long.
-    fn retire(&mut self, now: Instant) {
-        self.waiting.retire(now);
-        self.running.retain(|_, sequence| {
-            let unread = sequence.is_paused()
-                && now.saturating_duration_since(sequence.since) > UNREAD_TIMEOUT;
-            if unread {
-                sequence.fail(RequestError::Unread(UNREAD_TIMEOUT));
-            }
-            !unread && !sequence.is_abandoned()
-        });
+    /// The request of `ticket`, if that is still the allocation which it is waiting for.
+    fn waiting_for(&mut self, ticket: Ticket) -> Option<&mut Request> {
+        self.requests.get_mut(&ticket.request).filter(|request| {
+            matches!(request.phase, Phase::LoadingPrefix(own) | Phase::AwaitingTransfer(own) if own == ticket)
+        })
     }
 
-    /// Finds room for `fed` more tokens of the job `age`, and says whether it is still running.
-    fn find_pages(&mut self, age: u64, fed: usize, now: Instant) -> bool {
-        while let Some(context) = self.running.get_mut(&age).and_then(|own| own.context.as_mut()) {
-            if context.prepare(fed) {
-                return true;
+    fn prefix_loaded(&mut self, ticket: Ticket, pages: Option<Reserved>, now: Instant) {
+        self.tier_loads.remove(&ticket);
+        let peer = self.budget.peer_of(ticket);
+        let page_tokens = self.cache.layout().page_tokens();
+        let Some(request) = self.waiting_for(ticket) else { return self.budget.close(ticket) };
+        match (pages, peer.zip(request.remote.as_ref())) {
+            (None, _) => {
+                request.failed_loads += 1;
+                request.enter(Phase::Queued(None), now);
+                self.budget.close(ticket);
             }
-            let paused = self.running.iter().rfind(|(_, sequence)| sequence.is_paused());
-            let victim = paused.or(self.running.last_key_value()).map_or(age, |(&age, _)| age);
-            if let Some(mut sequence) = self.running.remove(&victim) {
-                metrics::counter!("baton_preemptions_total").increment(1);
-                sequence.preempt(self.page_tokens, now);
-                self.waiting.push(victim, Job::Run(sequence.into()));
+            (Some(pages), Some((peer, remote))) => {
+                let order = RoomOrder {
+                    peer,
+                    request_id: request.name.clone(),
+                    tokens: request.history().into(),
+                    cache_salt: remote.cache_salt.clone(),
+                    pages,
+                };
+                request.enter(Phase::AwaitingTransfer(ticket), now);
+                self.actions.push_back(Action::OpenRoom(ticket, Box::new(order)));
             }
-        }
-        false
-    }
-}
-
-impl Step {
-    /// Takes each job, by its age, with the number of its tokens to feed.
-    fn fill<'a>(&mut self, jobs: impl Iterator<Item = (u64, &'a Sequence, usize)>) {
-        self.batch.clear();
-        self.draws.clear();
-        self.members.clear();
-        for (age, sequence, fed) in jobs {
-            let draws = sequence.feed(fed, &mut self.batch, &mut self.draws);
-            self.members.push(Member { age, fed, draws });
+            (Some(pages), None) => {
+                let reused_tokens = pages.cached_pages() * page_tokens;
+                self.run(ticket.request, pages.into(), reused_tokens, now);
+            }
         }
     }
 
-    /// The block is given each reply's next step, draw and all, which makes the two agree most often.
-    fn guess<E>(
-        &mut self,
-        replies: Vec<(&u64, &mut Sequence)>,
-        ask_mtp: impl FnOnce(&Batch, &[Draw]) -> Result<Drawn, E>,
-    ) -> Result<(), E> {
-        if replies.is_empty() {
-            return Ok(());
+    fn room_filled(&mut self, ticket: Ticket, pages: Verified, reused: usize, now: Instant) {
+        self.budget.close(ticket);
+        // This caches the pages, even if nobody waits for them any more.
+        let table = BlockTable::from(pages);
+        if let Some(request) = self.waiting_for(ticket) {
+            request.remote = None;
+            request.log_start(true);
+            let reused_tokens = reused.min(table.computed());
+            self.run(ticket.request, table, reused_tokens, now);
         }
-        self.fill(replies.iter().map(|(age, sequence)| (**age, &**sequence, 1)));
-        self.draws.iter_mut().for_each(|draw| draw.logprobs = None);
-        for ((_, sequence), guess) in replies.into_iter().zip(ask_mtp(&self.batch, &self.draws)?) {
-            sequence.try_out(Vec::from_iter(guess.map(|sampled| sampled.token)));
+    }
+
+    fn room_failed(&mut self, ticket: Ticket, now: Instant) {
+        self.budget.abandon(ticket, now);
+        if let Some(request) = self.waiting_for(ticket) {
+            if let Some(remote) = &mut request.remote {
+                remote.give_up_peer();
+            }
+            request.queued_since = now;
+            request.enter(Phase::Queued(None), now);
         }
-        Ok(())
+    }
+
+    fn run(&mut self, id: RequestId, table: BlockTable, reused_tokens: usize, now: Instant) {
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        request.reused_tokens.get_or_insert(reused_tokens);
+        request.enter(Phase::Prefill(table), now);
+        request.settle(now);
+        let cached = request.next_chunk(None);
+        self.send(id, cached, now);
+    }
+
+    /// A request ends with its last result, and gives up its blocks before its reader learns that.
+    fn send(&mut self, id: RequestId, updates: impl IntoIterator<Item = Update>, now: Instant) {
+        for update in updates {
+            if update.is_last() {
+                self.end(id, now);
+            } else if let Some(request) = self.requests.get_mut(&id) {
+                request.reader_space -= 1;
+                request.settle(now);
+            }
+            self.actions.push_back(Action::Send(id, update));
+        }
+    }
+
+    fn end(&mut self, id: RequestId, now: Instant) {
+        let table = self.take_blocks(id, now);
+        match (self.requests.get_mut(&id), table) {
+            (Some(request), Some(table)) if request.steps_in_flight > 0 => {
+                request.enter(Phase::Ending(table), now);
+            }
+            _ => drop(self.requests.remove(&id)),
+        }
+    }
+
+    /// Queues a request again, which must be in no step. Its sealed pages stay cached until they
+    /// are evicted.
+    fn preempt(&mut self, id: RequestId, now: Instant) {
+        metrics::counter!("baton_preemptions_total").increment(1);
+        self.take_blocks(id, now);
+        self.stalled_readers.retain(|&stalled| stalled != id);
+        if let Some(request) = self.requests.get_mut(&id) {
+            request.extend_need(self.cache.layout().page_tokens());
+            request.queued_since = now;
+            request.enter(Phase::Queued(None), now);
+        }
+    }
+
+    /// Withdraws a request's room, or gives its block table.
+    fn take_blocks(&mut self, id: RequestId, now: Instant) -> Option<BlockTable> {
+        let request = self.requests.get_mut(&id)?;
+        if let Phase::AwaitingTransfer(ticket) = request.phase {
+            self.budget.abandon(ticket, now);
+            self.actions.push_back(Action::WithdrawRoom(ticket));
+        }
+        let mut table = request.take_table()?;
+        table.publish_last_snapshot();
+        Some(table)
+    }
+
+    fn enforce_deadlines(&mut self, now: Instant) {
+        let deadlines = &self.policy.deadlines;
+        let has_passed = |deadline, since| deadlines.has_passed(deadline, since, now);
+        let mut failures = Vec::new();
+        self.stalled_readers.clear();
+        for (&id, request) in &mut self.requests {
+            let since = request.phase_since;
+            match request.phase {
+                Phase::Prefill(_) | Phase::Decode(_) | Phase::Ending(_) => {}
+                Phase::AwaitingTransfer(_) => {}
+                Phase::Paused(_) | Phase::Queued(_) if request.credit() == 0 => {
+                    if has_passed(Deadline::Unread, since) {
+                        let error = RequestError::Unread(deadlines.duration(Deadline::Unread));
+                        failures.push((id, error));
+                    } else if has_passed(Deadline::Yield, since)
+                        && request.holds_blocks()
+                        && request.steps_in_flight == 0
+                    {
+                        self.stalled_readers.push(id);
+                    }
+                }
+                Phase::Paused(_) => {}
+                Phase::LoadingPrefix(ticket)
+                    if self.tier_loads.contains_key(&ticket)
+                        && has_passed(Deadline::PrefixLoad, since) =>
+                {
+                    request.failed_loads += 1;
+                    request.enter(Phase::Queued(None), now);
+                }
+                Phase::Queued(_) | Phase::LoadingPrefix(_) => {
+                    if has_passed(Deadline::Queue, request.queued_since) {
+                        let error = RequestError::QueueTimeout(deadlines.duration(Deadline::Queue));
+                        failures.push((id, error));
+                    }
+                }
+            }
+        }
+        for (id, error) in failures {
+            self.send(id, [Update::Failed(error)], now);
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! The life cycle of a step on the CPU.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{Cpu, Rows, TopkIndices, sample, simd::vectorize};
 use crate::{
-    Backend, BackendError, Batch, CacheMemory, Device, Draw, HostMemory, NotFinite, Profiling,
-    Sampled, Timing,
+    Backend, BackendError, Batch, CacheMemory, Device, Draw, Edit, HostMemory, NotFinite,
+    Profiling, Sampled, Timing,
 };
 
 impl Backend for Cpu {
@@ -13,12 +13,46 @@ impl Backend for Cpu {
         Device { kind: "cpu", arithmetic: "cpu".into(), kernels: self.isa.name().into() }
     }
 
-    fn allocate_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>, BackendError> {
-        Ok(self.adopt(HostMemory::private(bytes)?))
+    #[allow(unsafe_code)]
+    unsafe fn allocate_cache(
+        &mut self,
+        bytes: usize,
+    ) -> Result<Arc<dyn CacheMemory>, BackendError> {
+        Ok(self.share(HostMemory::private(bytes)?))
+    }
+
+    fn edit(&mut self, edits: &[Edit]) -> Result<(), BackendError> {
+        edits.iter().for_each(|edit| self.memory.apply(edit));
+        Ok(())
     }
 
     fn begin(&mut self, batch: &Batch) {
+        assert!(!batch.has_sampled_inputs(), "a CPU runs one step at a time");
         self.batch.copy_from(batch);
+    }
+
+    /// Each operation has already run.
+    fn launch(&mut self) -> Result<(), BackendError> {
+        self.finish()
+    }
+
+    fn end_step(&mut self, logits: &Rows, draws: &[Draw]) -> Result<(), BackendError> {
+        self.stopwatch.start("sample");
+        let isa = self.isa;
+        self.drawn = vec![Err(NotFinite); draws.len()];
+        self.threads.for_each(&mut self.drawn, |at, result, scratch| {
+            *result = vectorize!(isa, |_| sample::sample(logits.row(at), &draws[at], scratch));
+        });
+        self.stopwatch.stop();
+        Ok(())
+    }
+
+    fn wait_for_step(&mut self) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
+        Ok(std::mem::take(&mut self.drawn))
+    }
+
+    fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>, BackendError> {
+        Ok(self.memory.checksums_unlocked(ranges))
     }
 
     fn write(&mut self, values: &[f32], rows: &mut Rows) -> Result<(), BackendError> {
@@ -41,20 +75,5 @@ impl Backend for Cpu {
 
     fn read_topk_indices(&mut self, topk: &TopkIndices) -> Result<Vec<Vec<u32>>, BackendError> {
         Ok((0..self.batch.rows.len()).map(|at| topk.list(at).unwrap_or_default().into()).collect())
-    }
-
-    fn sample(
-        &mut self,
-        logits: &Rows,
-        draws: &[Draw],
-    ) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
-        self.finish()?;
-        self.stopwatch.start("sample");
-        let (isa, mut results) = (self.isa, vec![Err(NotFinite); draws.len()]);
-        self.threads.for_each(&mut results, |at, result, scratch| {
-            *result = vectorize!(isa, |_| sample::sample(logits.row(at), &draws[at], scratch));
-        });
-        self.stopwatch.stop();
-        Ok(results)
     }
 }

@@ -37,7 +37,7 @@ use self::{
     arena::Arena, exchange::Exchange, rows::Rows, scratch::Scratch, simd::Isa,
     stopwatch::Stopwatch, threads::Threads, topk::TopkIndices,
 };
-use crate::{BackendError, Batch, CacheMemory, Ceilings, HostMemory};
+use crate::{BackendError, Batch, CacheMemory, Ceilings, HostMemory, NotFinite, Sampled};
 
 pub struct Cpu {
     isa: Isa,
@@ -49,6 +49,8 @@ pub struct Cpu {
     runs: Vec<Range<usize>>,
     exchange: Exchange,
     stopwatch: Stopwatch,
+    /// The tokens of the step that has ended, until they are asked for.
+    drawn: Vec<Result<Sampled, NotFinite>>,
 }
 
 impl Cpu {
@@ -63,6 +65,7 @@ impl Cpu {
             runs: Vec::new(),
             exchange: Exchange::default(),
             stopwatch: Stopwatch::default(),
+            drawn: Vec::new(),
         })
     }
 
@@ -104,7 +107,16 @@ impl Cpu {
     }
 
     /// Takes `memory` as the cache.
-    pub fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory> {
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::allocate_cache`](crate::Backend::allocate_cache).
+    #[allow(unsafe_code)]
+    pub unsafe fn adopt(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory> {
+        self.share(memory)
+    }
+
+    fn share(&mut self, memory: HostMemory) -> Arc<dyn CacheMemory> {
         self.memory = Arc::new(memory);
         self.memory.clone()
     }

@@ -64,7 +64,7 @@ fn check_matmul(weights: &Weights<'_>) {
     for mut cpu in backends() {
         let matrix = cpu.matrix(weights).unwrap();
         let mut out = cpu.rows(outputs, inputs).unwrap();
-        cpu.batch.push(&Vec::from_iter(0..outputs as u32), 0, 0, []);
+        cpu.batch.push(&Vec::from_iter(0..outputs as u32), 0, 0, &[]);
         cpu.embed(&matrix, &mut out);
         let plain = (0..outputs * inputs).map(|at| weights.value(at / inputs, at % inputs));
         assert_eq!(out.values(), Vec::from_iter(plain));
@@ -168,14 +168,14 @@ fn the_indexer_picks_the_best_entries_and_of_equals_the_earliest() {
     }
 
     for (mut cpu, chunk) in backends().zip([1, 7, 130, TOKENS].into_iter().cycle()) {
-        let memory = cpu.adopt(HostMemory::private(22 * paged.page_bytes).unwrap());
+        let memory = cpu.share(HostMemory::private(22 * paged.page_bytes).unwrap());
         memory.fill(0..22 * paged.page_bytes, 0xFF);
         let mut topk = cpu.topk_indices(chunk, count).unwrap();
         let mut step = |start: usize, stores: bool| {
             let end = TOKENS.min(start + chunk);
             let part = |values: &[f32], n| rows_of(&values[start * n..end * n], n);
             cpu.batch.clear();
-            cpu.batch.push(&vec![0; end - start], start, 0, (0..22).rev());
+            cpu.batch.push(&vec![0; end - start], start, 0, &Vec::from_iter((0..22).rev()));
             stores.then(|| cpu.store(&part(&keys, width), paged));
             cpu.index_topk(
                 &part(&queries, heads * width),
@@ -227,7 +227,7 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
     let window = Window { place, tokens: window_tokens, row };
     let bytes = place.offset + 2 * place.slot_bytes;
     check(&expected, &[1, 67, TOKENS], |cpu, chunk| {
-        cpu.adopt(HostMemory::private(bytes).unwrap()).fill(0..bytes, 0xFF);
+        cpu.share(HostMemory::private(bytes).unwrap()).fill(0..bytes, 0xFF);
         let mut out = cpu.rows(chunk, heads * width).unwrap();
         let sinks = sinks[..].into();
         let step = |start: usize| {
@@ -236,7 +236,7 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
             let queries = &part(&queries, heads * width);
             let fresh = &part(&rows, width);
             cpu.batch.clear();
-            cpu.batch.push(&vec![0; end - start], start, 1, [2, 0, 1]);
+            cpu.batch.push(&vec![0; end - start], start, 1, &[2, 0, 1]);
             cpu.store(fresh, paged);
             let entries = Some(paged);
             let sinks = Some(&sinks);
@@ -311,12 +311,12 @@ fn attention_is_causal_and_never_reads_an_unused_slot() {
             row,
         };
         check(&expected, &[1, 5, 64, TOKENS], |cpu, chunk| {
-            cpu.adopt(HostMemory::private(18 * half).unwrap()).fill(0..18 * half, 0xFF);
+            cpu.share(HostMemory::private(18 * half).unwrap()).fill(0..18 * half, 0xFF);
             let mut out = cpu.rows(chunk, wide).unwrap();
             let step = |start: usize| {
                 let end = TOKENS.min(start + chunk);
                 cpu.batch.clear();
-                cpu.batch.push(&vec![0; end - start], start, 0, pages);
+                cpu.batch.push(&vec![0; end - start], start, 0, &Vec::from_iter(pages));
                 cpu.store(&rows_of(&keys[start * cached..end * cached], cached), paged(0));
                 cpu.store(&rows_of(&values[start * cached..end * cached], cached), paged(half));
                 let queries = rows_of(&queries[start * wide..end * wide], wide);

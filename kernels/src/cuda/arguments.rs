@@ -72,7 +72,7 @@ as_they_are!(f32 Address);
 
 structs! {
     Token { id: u32, position: u32, slot: u32, first_row: u32, end_row: u32, first_page: u32 }
-    Step { tokens: Address, pages: Address }
+    Step { tokens: Address, pages: Address, sampled: Address }
     RowFormat { dtype: u32, width: u32, bf16_tail: u32, bytes: u32 }
     Paged { start: Address, page_bytes: u64, entries_per_page: u32, tokens_per_entry: u32, row: RowFormat }
     Slotted { start: Address, slot_bytes: u64 }

@@ -86,7 +86,7 @@ impl Cuda {
         let tiles = heads / group * group.div_ceil(ATTENTION_HEADS);
         let max_parts = max_visible.div_ceil(ATTENTION_ROWS);
         let part_bytes = 4 * rows * heads * max_parts * (value_width + 2);
-        let splits = self.step.bucket.is_some()
+        let splits = self.step.graph.is_some()
             && rows * tiles < FULL_CARD_BLOCKS
             && (2..=MAX_BLOCKS).contains(&max_parts)
             && part_bytes <= SCRATCH_BYTES;

@@ -1,16 +1,17 @@
 //! The life cycle of a step on a GPU.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{
-    Cuda,
+    Bucket, Cuda,
     arguments::NOWHERE,
     card::Result,
     memory::CardMemory,
     step::{Rows, TopkIndices},
 };
 use crate::{
-    Backend, BackendError, Batch, CacheMemory, Device, Draw, NotFinite, Profiling, Sampled, Timing,
+    Backend, BackendError, Batch, CacheMemory, Device, Draw, Edit, NotFinite, Profiling, Sampled,
+    Timing,
 };
 
 impl Backend for Cuda {
@@ -25,21 +26,60 @@ impl Backend for Cuda {
         }
     }
 
-    fn allocate_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>> {
-        self.cache = None;
-        let memory = CardMemory::new(bytes, &self.queue.stream.card, &self.compiler)?;
-        Ok(self.cache.insert(Arc::new(memory)).clone())
+    #[allow(unsafe_code)]
+    unsafe fn allocate_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>> {
+        self.new_cache(bytes)
+    }
+
+    fn edit(&mut self, edits: &[Edit]) -> Result<()> {
+        let Some(cache) = &self.cache else { return Ok(()) };
+        let started = edits.iter().try_for_each(|edit| cache.start_edit(edit, &self.queue.stream));
+        self.queue.exchange.share(started)
     }
 
     fn begin(&mut self, batch: &Batch) {
-        // The last batch is about to be overwritten.
-        let finished = if self.queue.is_idle() { Ok(()) } else { self.finish() };
-        let begun = finished.and_then(|()| self.step.load(batch));
-        self.queue.note(begun);
-        self.queue.expect_wait();
+        // A third step would overwrite the inputs of the first.
+        let made_way = if self.queue.can_begin() { Ok(()) } else { self.finish() };
+        self.queue.begin_step();
+        let bucket = self.bucket_of(batch);
+        let loaded = made_way.and_then(|()| self.step.load(batch, bucket, &self.sampler));
+        self.queue.note(loaded);
+        if !self.has_graph() && (bucket.is_some() || batch.has_sampled_inputs()) {
+            self.sampler.share_tokens(&mut self.queue);
+        }
         if self.queue.timer.profiling == Profiling::Kernels {
             self.profiled_batch.copy_from(batch);
         }
+    }
+
+    fn has_graph(&self) -> bool {
+        self.step.graph.is_some_and(|graph| self.queue.can_replay(graph))
+    }
+
+    fn launch(&mut self) -> Result<()> {
+        if let Some(cache) = &self.cache {
+            self.queue.note(cache.check());
+        }
+        match self.step.graph {
+            Some(graph) if self.queue.can_replay(graph) => self.queue.replay(graph),
+            graph => self.queue.issue(graph),
+        }
+    }
+
+    fn end_step(&mut self, logits: &Rows, draws: &[Draw]) -> Result<()> {
+        let started = self.sampler.start(logits, draws, &mut self.queue);
+        let marked = started.and_then(|()| self.queue.mark_step());
+        self.queue.exchange.share(marked)
+    }
+
+    fn wait_for_step(&mut self) -> Result<Vec<std::result::Result<Sampled, NotFinite>>> {
+        self.queue.wait_for_step()?;
+        Ok(self.sampler.take_outcomes())
+    }
+
+    fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
+        let found = self.cache.as_ref().map_or(Ok(Vec::new()), |cache| cache.seal(ranges));
+        self.queue.exchange.share(found)
     }
 
     fn write(&mut self, values: &[f32], rows: &mut Rows) -> Result<()> {
@@ -50,12 +90,12 @@ impl Backend for Cuda {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.issue().and_then(|()| self.queue.wait())
+        self.queue.finish()
     }
 
     fn capture(&mut self) -> Result<()> {
         let not_decode = || BackendError::Cuda("only a decode step can be a graph".into());
-        self.queue.capture(self.step.bucket.ok_or_else(not_decode)?)?;
+        self.queue.capture(self.step.graph.ok_or_else(not_decode)?)?;
         self.queue.wait()
     }
 
@@ -84,17 +124,23 @@ impl Backend for Cuda {
         };
         Ok(lists.chunks(topk.width + 1).map(ids).collect())
     }
+}
 
-    fn sample(
-        &mut self,
-        logits: &Rows,
-        draws: &[Draw],
-    ) -> Result<Vec<std::result::Result<Sampled, NotFinite>>> {
-        if draws.is_empty() {
-            return self.finish().map(|()| Vec::new());
-        }
-        self.issue()?;
-        let drawn = self.draw(logits, draws);
-        self.queue.exchange.share(drawn)
+impl Cuda {
+    /// Makes the cache. The host never reads it as a Rust value, so any thread may use the handle.
+    pub fn new_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>> {
+        self.cache = None;
+        let memory = CardMemory::new(bytes, &self.queue.stream.card, &self.compiler)?;
+        Ok(self.cache.insert(Arc::new(memory)).clone())
+    }
+
+    /// A step is padded to a bucket if every row wants logits, as when a graph is captured, or if
+    /// some row does and the bucket has a graph.
+    fn bucket_of(&self, batch: &Batch) -> Option<Bucket> {
+        let longest = batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0);
+        Bucket::of(batch.tokens(), longest).filter(|&bucket| {
+            batch.logit_rows() == batch.tokens()
+                || batch.wants_logits() && self.queue.has_graph((bucket, batch.part))
+        })
     }
 }

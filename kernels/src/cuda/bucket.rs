@@ -3,7 +3,7 @@
 use std::iter::successors;
 
 /// A larger step is long enough to hide its launches, and runs without a graph.
-const MOST_ROWS: usize = 512;
+pub(super) const MOST_ROWS: usize = 512;
 const LEAST_CONTEXT: usize = 2048;
 /// A graph takes about 20 MB, and a block beyond a sequence's end only starts and returns.
 const CONTEXT_FACTOR: usize = 4;

@@ -1,7 +1,7 @@
 //! Finds the cards, and says what each is.
 #![allow(unsafe_code)]
 
-use std::{error::Error, sync::Arc};
+use std::{cell::Cell, error::Error, sync::Arc};
 
 use cudarc::driver::{
     DriverError,
@@ -17,6 +17,10 @@ const DRIVER: &str = "libcuda.so.1";
 const LEAST_ARCHITECTURE: u32 = 80;
 
 pub type Result<T> = std::result::Result<T, BackendError>;
+
+thread_local! {
+    static BOUND: Cell<sys::CUcontext> = const { Cell::new(std::ptr::null_mut()) };
+}
 
 pub struct Card {
     pub ordinal: i32,
@@ -124,10 +128,15 @@ impl Card {
         }))
     }
 
-    /// Makes it the card that this thread's calls go to.
+    /// Makes it the GPU that this thread's calls go to. NCCL and UCX put back the context that
+    /// they find, so the driver is called only when the thread changes GPUs.
     pub fn bind(&self) -> Result<()> {
-        // SAFETY: the context is never released.
-        Ok(unsafe { ctx::set_current(self.context) }?)
+        if BOUND.get() != self.context {
+            // SAFETY: the context is never released.
+            unsafe { ctx::set_current(self.context) }?;
+            BOUND.set(self.context);
+        }
+        Ok(())
     }
 
     pub fn free_bytes(&self) -> Result<usize> {

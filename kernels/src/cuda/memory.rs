@@ -1,16 +1,12 @@
-//! A card's cache memory, and all that is done to it outside a step.
+//! A GPU's cache memory, and all that is done to it outside a step.
 //!
-//! Fills and copies within the card go on one stream, which the next step follows. Copies to and
-//! from the host and CRCs go on other streams, which their callers wait for and no step does.
+//! Copies and CRCs go on lanes: streams that their callers wait for, and that no step does.
 #![allow(unsafe_code)]
 
 use std::{
     ops::Range,
     ptr::NonNull,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, OnceLock},
 };
 
 use cudarc::driver::result;
@@ -25,28 +21,28 @@ use super::{
     module::Module,
     queue::Queue,
     stream::{Stream, out_of_memory},
-    workspace::Mailbox,
+    workspace::{Readback, Upload},
 };
-use crate::{BackendError, CacheMemory};
+use crate::{BackendError, CacheMemory, Edit};
 
-/// So many threads can copy or check at once, so that sealing a page need not wait for a room.
-const LANES: usize = 4;
+/// So many threads can copy or check at once.
+const SHARED_LANES: usize = 3;
 const CHECKSUMS_AT_ONCE: usize = 4096;
 
 pub struct CardMemory {
     pub start: Address,
     bytes: usize,
-    edits: Arc<Stream>,
-    /// Whether `edits` has been given anything since a step last followed it.
-    is_edited: AtomicBool,
-    lanes: Vec<Mutex<Lane>>,
+    card: Arc<Card>,
+    /// The step loop's own, so that sealing a page never waits for a room.
+    sealing_lane: Mutex<Lane>,
+    shared_lanes: Vec<Mutex<Lane>>,
     failure: OnceLock<String>,
 }
 
 struct Lane {
     queue: Queue,
-    ranges: Mailbox,
-    checksums: Mailbox,
+    ranges: Upload,
+    checksums: Readback,
 }
 
 impl Lane {
@@ -54,7 +50,8 @@ impl Lane {
     fn new(card: Arc<Card>, compiler: Arc<Compiler>) -> Result<Self> {
         let mut queue = Queue::new(card, compiler, Exchange::LoopedBack { ranks: 1 })?;
         queue.kernels.get(Module::Checksum, "checksum", 0)?;
-        let [mut ranges, mut checksums] = [(); 2].map(|()| Mailbox::new(&queue.stream));
+        let mut ranges = Upload::new(&queue.stream);
+        let mut checksums = Readback::new(&queue.stream);
         ranges.reserve(CHECKSUMS_AT_ONCE * size_of::<[u64; 2]>())?;
         checksums.reserve(CHECKSUMS_AT_ONCE * size_of::<u32>())?;
         Ok(Self { queue, ranges, checksums })
@@ -65,37 +62,56 @@ impl Lane {
         let found = self.checksums.reserve(0)?;
         let grid = Grid::new([ranges.len(), 1, 1], 256);
         self.queue.launch(Module::Checksum, "checksum", grid, &[&memory, &list, &found]);
-        self.queue.issue(None)?;
-        self.checksums.fetch(4 * ranges.len())?;
-        self.queue.wait()?;
-        Ok(self.checksums.fetched(ranges.len()))
+        self.queue.finish()?;
+        Ok(self.checksums.read(ranges.len()))
     }
 }
 
 impl CardMemory {
     pub fn new(bytes: usize, card: &Arc<Card>, compiler: &Arc<Compiler>) -> Result<Self> {
-        let lane = |_| Lane::new(card.clone(), compiler.clone()).map(Mutex::new);
-        let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
-        let edits = Stream::new(card.clone())?;
+        let lane = || Lane::new(card.clone(), compiler.clone()).map(Mutex::new);
+        let sealing_lane = lane()?;
+        let shared_lanes = (0..SHARED_LANES).map(|_| lane()).collect::<Result<_>>()?;
         // SAFETY: nothing reads the memory as a Rust value. UCX would take memory that is ordered
         // by a stream for managed memory, so this is the plain kind.
         let start = unsafe { result::malloc_sync(bytes.max(1)) };
         let start = Address(start.map_err(|error| out_of_memory(error, bytes))?);
-        Ok(Self { start, bytes, edits, is_edited: false.into(), lanes, failure: OnceLock::new() })
+        let card = card.clone();
+        Ok(Self { start, bytes, card, sealing_lane, shared_lanes, failure: OnceLock::new() })
     }
 
-    /// Puts what `steps` is given from now on after the edits so far. It fails if anything that
-    /// was done to the memory has.
-    pub fn precede(&self, steps: &Stream) -> Result<()> {
-        self.check()?;
-        if self.is_edited.swap(false, Ordering::AcqRel) {
-            steps.follow(&self.edits)
-        } else {
-            Ok(())
+    /// Gives `stream` the edit, and does not wait.
+    pub fn start_edit(&self, edit: &Edit, stream: &Stream) -> Result<()> {
+        match edit {
+            Edit::Fill { bytes, byte } => {
+                stream.fill(self.locate(bytes.start, bytes.len()), bytes.len(), *byte)
+            }
+            Edit::Copy { from, to } => {
+                let [source, target] = [from.start, *to].map(|at| self.locate(at, from.len()));
+                stream.copy(source, target, from.len())
+            }
         }
     }
 
-    fn check(&self) -> Result<()> {
+    pub fn seal(&self, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
+        self.checksums_on(&mut self.sealing_lane.lock(), ranges)
+    }
+
+    fn checksums_on(&self, lane: &mut Lane, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
+        let ends = |range: &Range<usize>| {
+            self.locate(range.start, range.len());
+            [range.start as u64, range.end as u64]
+        };
+        let mut checksums = Vec::with_capacity(ranges.len());
+        for some in ranges.chunks(CHECKSUMS_AT_ONCE) {
+            let some = Vec::from_iter(some.iter().map(ends));
+            checksums.extend(lane.find_checksums(self.start, &some)?);
+        }
+        Ok(checksums)
+    }
+
+    /// Fails if anything that was done to the memory has.
+    pub fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(BackendError::Cuda(failure.clone())))
     }
 
@@ -108,38 +124,24 @@ impl CardMemory {
         self.start + offset
     }
 
-    fn edit(&self, started: Result<()>) {
-        self.note(started);
-        self.is_edited.store(true, Ordering::Release);
+    fn edit(&self, edit: &Edit) {
+        self.on_a_lane(|Lane { queue, .. }| self.start_edit(edit, &queue.stream).and(queue.wait()));
     }
 
-    /// Runs `work` on a lane that comes after the edits so far.
     fn on_a_lane<T: Default>(&self, work: impl FnOnce(&mut Lane) -> Result<T>) -> T {
-        let free = self.lanes.iter().find_map(Mutex::try_lock);
-        let mut lane = free.unwrap_or_else(|| self.lanes[LANES - 1].lock());
-        let followed = self.check().and_then(|()| lane.queue.stream.follow(&self.edits));
-        self.note(followed.and_then(|()| work(&mut lane)))
+        let free = self.shared_lanes.iter().find_map(Mutex::try_lock);
+        let mut lane = free.unwrap_or_else(|| self.shared_lanes[SHARED_LANES - 1].lock());
+        self.note(self.check().and_then(|()| work(&mut lane)))
     }
 }
 
 impl CacheMemory for CardMemory {
     fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
-        let ends = |range: &Range<usize>| {
-            self.locate(range.start, range.len());
-            [range.start as u64, range.end as u64]
-        };
-        let ranges = Vec::from_iter(ranges.iter().map(ends));
-        self.on_a_lane(|lane| {
-            let mut checksums = Vec::with_capacity(ranges.len());
-            for some in ranges.chunks(CHECKSUMS_AT_ONCE) {
-                checksums.extend(lane.find_checksums(self.start, some)?);
-            }
-            Ok(checksums)
-        })
+        self.on_a_lane(|lane| self.checksums_on(lane, ranges))
     }
 
-    fn fill(&self, range: Range<usize>, byte: u8) {
-        self.edit(self.edits.fill(self.locate(range.start, range.len()), range.len(), byte));
+    fn fill(&self, bytes: Range<usize>, byte: u8) {
+        self.edit(&Edit::Fill { bytes, byte });
     }
 
     /// A card's memory stays its pool's.
@@ -157,12 +159,11 @@ impl CacheMemory for CardMemory {
     }
 
     fn copy_within(&self, from: Range<usize>, to: usize) {
-        let [source, target] = [from.start, to].map(|offset| self.locate(offset, from.len()));
-        self.edit(self.edits.copy(source, target, from.len()));
+        self.edit(&Edit::Copy { from, to });
     }
 
     fn acquire(&self) {
-        self.note(self.edits.card.flush_remote_writes());
+        self.note(self.card.flush_remote_writes());
     }
 
     fn device_address(&self) -> Option<NonNull<u8>> {
@@ -172,7 +173,7 @@ impl CacheMemory for CardMemory {
 
 impl Drop for CardMemory {
     fn drop(&mut self) {
-        if self.edits.wait().is_ok() {
+        if self.card.bind().is_ok() {
             // SAFETY: it is freed once, and the driver waits for the kernels that use it.
             let _ = unsafe { result::free_sync(self.start.0) };
         }

@@ -13,6 +13,7 @@ mod ceilings;
 #[cfg(test)]
 mod compiled;
 mod compiler;
+mod event;
 mod exchange;
 mod family_ops;
 mod graph;
@@ -51,8 +52,8 @@ use self::{
     module::Module,
     pinned::Pinned,
     queue::Queue,
+    sample::Sampler,
     step::Step,
-    workspace::Mailbox,
 };
 pub use self::{
     bucket::Bucket, card::count_cards, cards::Cards, machine_code::compile_products,
@@ -68,9 +69,7 @@ pub struct Cuda {
     queue: Queue,
     compiler: Arc<Compiler>,
     step: Step,
-    /// What the sampler is given, and what it gives back.
-    draws: Mailbox,
-    drawn: Mailbox,
+    sampler: Sampler,
     cache: Option<Arc<CardMemory>>,
     staging: Option<Pinned>,
     block_scaled: bool,
@@ -108,8 +107,7 @@ impl Cuda {
         Ok(Self {
             compiler,
             step: Step::new(&queue.stream),
-            draws: Mailbox::new(&queue.stream),
-            drawn: Mailbox::new(&queue.stream),
+            sampler: Sampler::new(&queue.stream),
             queue,
             cache: None,
             staging: None,
@@ -157,6 +155,12 @@ impl Cuda {
         Ok(())
     }
 
+    /// Keeps the tokens of up to `draws` draws on every rank, so that the next step can take them
+    /// as inputs. It must come before any graph is captured.
+    pub fn keep_sampled_tokens(&mut self, draws: usize) -> Result<()> {
+        self.sampler.keep_tokens(draws, &self.queue)
+    }
+
     pub fn free_bytes(&self) -> Result<usize> {
         self.queue.stream.wait()?;
         self.queue.stream.card.free_bytes()
@@ -181,13 +185,5 @@ impl Cuda {
         arguments: &[&dyn Argument],
     ) {
         self.queue.launch(Module::Pointwise, name, Grid::channels(rows, width), arguments);
-    }
-
-    /// Issues the step so far, after the fills and copies that the cache has been given.
-    fn issue(&mut self) -> Result<()> {
-        if let Some(cache) = &self.cache {
-            self.queue.note(cache.precede(&self.queue.stream));
-        }
-        self.queue.issue(self.step.bucket)
     }
 }

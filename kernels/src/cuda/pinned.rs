@@ -1,7 +1,10 @@
 //! Host memory that the cards can copy to and from directly.
 #![allow(unsafe_code)]
 
-use std::{ops::Deref, sync::Arc};
+use std::{
+    ops::{Deref, Range},
+    sync::Arc,
+};
 
 use cudarc::driver::sys;
 
@@ -22,7 +25,7 @@ pub struct Pinned {
 impl Pinned {
     pub fn new(memory: Arc<HostMemory>, card: Arc<Card>) -> Result<Self> {
         card.bind()?;
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the memory is live and is this long, and this keeps it until it is unregistered.
         match unsafe { sys::cuMemHostRegister_v2(memory.start().cast(), memory.len(), flags) } {
             sys::CUresult::CUDA_SUCCESS => Ok(Self { memory, card, is_ours: true }),
@@ -36,19 +39,24 @@ impl Pinned {
         }
     }
 
-    /// Does not wait. The first `bytes` must not be written until the stream has been waited for.
-    pub fn start_upload(&self, bytes: usize, to: Address, stream: &Stream) -> Result<()> {
-        let from = self.read(0..bytes).as_ptr().cast();
+    /// Does not wait. The bytes must not be written until the copy has ended.
+    pub fn start_upload(&self, bytes: Range<usize>, to: Address, stream: &Stream) -> Result<()> {
+        let from = self.read(bytes);
+        let handle = stream.bind()?;
         // SAFETY: the bytes are within the memory, which is kept until the stream is waited for.
-        Ok(unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from, bytes, stream.bind()?) }.result()?)
+        let started =
+            unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from.as_ptr().cast(), from.len(), handle) };
+        Ok(started.result()?)
     }
 
-    /// Does not wait. The first `bytes` must not be read until the stream has been waited for.
-    pub fn start_download(&self, bytes: usize, from: Address, stream: &Stream) -> Result<()> {
-        assert!(bytes <= self.len());
-        let to = self.start().cast();
-        // SAFETY: as in `start_upload`.
-        Ok(unsafe { sys::cuMemcpyDtoHAsync_v2(to, from.0, bytes, stream.bind()?) }.result()?)
+    /// Where the GPU's kernels find it.
+    pub fn device_address(&self) -> Result<Address> {
+        self.card.bind()?;
+        let mut address = 0;
+        // SAFETY: the memory is registered and mapped, and the pointer outlives the call.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, self.start().cast(), 0) }
+            .result()?;
+        Ok(Address(address))
     }
 }
 

@@ -1,15 +1,19 @@
 //! Records launches, and issues them when a result is wanted.
 //!
-//! Graphs are captured only when a worker starts. A decode step's record is compared with the one
-//! that its graph was captured from, so a graph is replayed only if it does exactly what was asked.
+//! Graphs are captured only when a worker starts. The first step of each, and the first after any
+//! allocation, is recorded and compared with the captured one. Later ones are not recorded at all.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
 
 use super::{
     arguments::{Address, Argument},
     bucket::Bucket,
     card::{Card, Result},
     compiler::Compiler,
+    event::Event,
     exchange::Exchange,
     graph::Graph,
     group::GroupRank,
@@ -20,21 +24,35 @@ use super::{
     timer::Timer,
     workspace::Workspace,
 };
-use crate::{BackendError, Profiling, Work};
+use crate::{BackendError, ModelPart, Profiling, Work};
 
 const SCRATCH_ALIGNMENT: usize = 256;
+/// An [`Upload`](super::workspace::Upload) has a half for each.
+const MOST_STEPS_IN_FLIGHT: u64 = 2;
+
+pub type GraphKey = (Bucket, ModelPart);
+
+struct Captured {
+    record: Record,
+    graph: Graph,
+    /// The stream's count of allocations when a step was last found equal to the record.
+    checked_at: Option<u64>,
+}
 
 pub struct Queue {
-    /// By bucket and by length, which tells a model's pass from its MTP block's.
-    graphs: HashMap<(Bucket, usize), (Record, Graph)>,
+    graphs: HashMap<GraphKey, Captured>,
     pub stream: Arc<Stream>,
     pub exchange: Exchange,
     pub kernels: Kernels,
     pub scratch: Workspace,
     pub timer: Timer,
     record: Record,
-    /// Whether it has issued anything since it last waited.
-    is_busy: bool,
+    /// How many steps have begun, and how many of them are known to have finished.
+    begun_steps: u64,
+    finished_steps: u64,
+    /// The events at the ends of the steps in flight, with those steps' numbers.
+    marks: VecDeque<(Event, u64)>,
+    spare_marks: Vec<Event>,
     failure: Option<BackendError>,
 }
 
@@ -49,7 +67,10 @@ impl Queue {
             kernels: Kernels::new(card, compiler),
             timer: Timer::default(),
             record: Record::default(),
-            is_busy: false,
+            begun_steps: 0,
+            finished_steps: 0,
+            marks: VecDeque::new(),
+            spare_marks: Vec::new(),
             failure: None,
         })
     }
@@ -99,50 +120,67 @@ impl Queue {
         })
     }
 
-    /// Notes that its stream has been given a copy, which only a wait is sure to end.
-    pub fn expect_wait(&mut self) {
-        self.is_busy = true;
+    pub fn can_begin(&self) -> bool {
+        self.record.len() == 0 && self.begun_steps - self.finished_steps < MOST_STEPS_IN_FLIGHT
     }
 
-    /// Whether there is nothing to issue or to wait for.
-    pub fn is_idle(&self) -> bool {
-        !self.is_busy && self.record.len() == 0
+    pub fn begin_step(&mut self) {
+        self.begun_steps += 1;
     }
 
-    /// Issues what has been recorded, as its bucket's graph if there is one. It does not wait.
-    pub fn issue(&mut self, bucket: Option<Bucket>) -> Result<()> {
+    pub fn has_graph(&self, key: GraphKey) -> bool {
+        self.graphs.contains_key(&key)
+    }
+
+    /// Whether a step of this kind is known to be what its graph does.
+    pub fn can_replay(&self, key: GraphKey) -> bool {
+        let checked_at = self.graphs.get(&key).and_then(|captured| captured.checked_at);
+        checked_at == Some(self.stream.allocations()) && self.timer.profiling != Profiling::Kernels
+    }
+
+    /// Launches a graph in place of whatever has been recorded. It does not wait.
+    pub fn replay(&mut self, key: GraphKey) -> Result<()> {
+        self.record.clear();
+        let launched = self.failure.take().map_or_else(|| self.launch_graph(key), Err);
+        self.exchange.share(launched)
+    }
+
+    fn launch_graph(&mut self, key: GraphKey) -> Result<()> {
+        metrics::counter!("baton_graph_launches_total").increment(1);
+        self.exchange.with_peers(GroupRank::begin_gathers)?;
+        self.timer.time_whole(&self.stream, || self.graphs[&key].graph.launch(&self.stream))
+    }
+
+    /// Issues what has been recorded, as the graph of `key` if there is one. It does not wait.
+    pub fn issue(&mut self, key: Option<GraphKey>) -> Result<()> {
         self.end_record(|queue| {
-            queue.is_busy = true;
             let Self { graphs, stream, exchange, timer, record, .. } = queue;
             if timer.profiling == Profiling::Kernels {
                 return timer.time_each(record, stream, exchange);
             }
-            let Some((captured, graph)) = bucket.and_then(|own| graphs.get(&(own, record.len())))
+            let Some((key, captured)) = key.and_then(|key| Some((key, graphs.get_mut(&key)?)))
             else {
                 if record.has_gathers() {
                     exchange.with_peers(|peers| peers.meet().and(peers.begin_gathers()))?;
                 }
                 return timer.time_whole(stream, || record.issue_all(stream, exchange));
             };
-            if captured != record {
-                return Err(BackendError::Cuda(format!(
-                    "a step differs from its {bucket:?} graph"
-                )));
+            if captured.record != *record {
+                return Err(BackendError::Cuda(format!("a step differs from its graph: {key:?}")));
             }
-            metrics::counter!("baton_graph_launches_total").increment(1);
-            exchange.with_peers(GroupRank::begin_gathers)?;
-            timer.time_whole(stream, || graph.launch(stream))
+            captured.checked_at = Some(stream.allocations());
+            queue.launch_graph(key)
         })
     }
 
-    /// Keeps what has been recorded as the graph of `bucket`, and runs none of it.
-    pub fn capture(&mut self, bucket: Bucket) -> Result<()> {
+    /// Keeps what has been recorded as the graph of `key`, and runs none of it.
+    pub fn capture(&mut self, key: GraphKey) -> Result<()> {
         self.stream.survey_graph(self.record.len());
         self.end_record(|Self { graphs, stream, exchange, record, .. }| {
             metrics::counter!("baton_graph_captures_total").increment(1);
             exchange.with_peers(|peers| peers.meet().and(peers.begin_gathers()))?;
             let graph = Graph::capture(stream, || record.issue_all(stream, exchange))?;
-            graphs.insert((bucket, record.len()), (record.clone(), graph));
+            graphs.insert(key, Captured { record: record.clone(), graph, checked_at: None });
             Ok(())
         })
     }
@@ -158,12 +196,35 @@ impl Queue {
         self.exchange.share(result)
     }
 
+    /// Notes that all of the step that began last has been issued.
+    pub fn mark_step(&mut self) -> Result<()> {
+        let mark = self.spare_marks.pop().map_or_else(|| Event::untimed(&self.stream), Ok)?;
+        mark.record(&self.stream)?;
+        self.marks.push_back((mark, self.begun_steps));
+        Ok(())
+    }
+
+    /// Waits for the oldest marked step.
+    pub fn wait_for_step(&mut self) -> Result<()> {
+        let Some((mark, step)) = self.marks.pop_front() else { return Ok(()) };
+        let waited = mark.wait();
+        self.spare_marks.push(mark);
+        self.after_wait(waited, step)
+    }
+
     /// Waits for all that has been issued. Nothing may be left in the record.
     pub fn wait(&mut self) -> Result<()> {
-        let waited = self.stream.wait();
+        self.after_wait(self.stream.wait(), self.begun_steps)
+    }
+
+    fn after_wait(&mut self, waited: Result<()>, step: u64) -> Result<()> {
         let gathered = self.exchange.with_peers(GroupRank::end_gathers);
-        self.is_busy = false;
+        self.finished_steps = self.finished_steps.max(step);
         let tidied = waited.and(gathered).and_then(|()| {
+            if self.finished_steps < self.begun_steps {
+                // The next step's deadline runs from now.
+                return self.exchange.with_peers(GroupRank::begin_gathers);
+            }
             self.timer.read_events()?;
             self.stream.free_dropped()
         });
@@ -177,7 +238,7 @@ impl Queue {
 }
 
 impl Drop for Queue {
-    /// Copies must end before their mailboxes go, and no gather may wait for a rank that has gone.
+    /// Copies must end before their host memory goes, and no gather may wait for a rank that has gone.
     fn drop(&mut self) {
         self.exchange.leave();
         let _ = self.wait();

@@ -1,14 +1,18 @@
 //! Launches the sampler, and reads what it drew.
 
+use std::sync::Arc;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    Cuda,
-    arguments::NOWHERE,
+    arguments::{Address, NOWHERE},
     card::Result,
     kernel::Grid,
     module::{MOST_LOGPROBS, Module},
+    queue::Queue,
     step::Rows,
+    stream::{Buffer, Stream},
+    workspace::{Readback, Upload},
 };
 use crate::{Draw, Filter, NotFinite, Sampled};
 
@@ -33,47 +37,115 @@ type Drawn = [[u32; 2]; 1 + MOST_LOGPROBS];
 
 type Outcome = std::result::Result<Sampled, NotFinite>;
 
-impl Cuda {
-    /// The step must have been issued. This waits for it.
-    pub(super) fn draw(&mut self, logits: &Rows, draws: &[Draw]) -> Result<Vec<Outcome>> {
+pub struct Sampler {
+    orders: Upload,
+    results: Readback,
+    /// The draws whose results have not been taken, and the width of their logits.
+    started: Vec<Order>,
+    vocabulary: usize,
+    kept: Option<KeptTokens>,
+}
+
+/// The tokens of the last draws, on the GPU, for the next step to take as inputs.
+struct KeptTokens {
+    /// The first rank's sampler writes its own.
+    own: Buffer,
+    /// Every rank's `own`, the first rank's first. A lone rank needs none.
+    gathered: Option<Buffer>,
+}
+
+impl Sampler {
+    pub fn new(stream: &Arc<Stream>) -> Self {
+        Self {
+            orders: Upload::new(stream),
+            results: Readback::new(stream),
+            started: Vec::new(),
+            vocabulary: 0,
+            kept: None,
+        }
+    }
+
+    pub fn keep_tokens(&mut self, draws: usize, queue: &Queue) -> Result<()> {
+        let ranks = queue.exchange.ranks();
+        let own = queue.stream.upload(&vec![0u32; draws])?;
+        let gathered = (ranks > 1).then(|| queue.stream.allocate(ranks * own.bytes)).transpose()?;
+        self.kept = Some(KeptTokens { own, gathered });
+        Ok(())
+    }
+
+    /// Where a step finds the tokens of the step before, after [`Self::share_tokens`].
+    pub fn kept_tokens(&self) -> Address {
+        let start = |kept: &KeptTokens| kept.gathered.as_ref().unwrap_or(&kept.own).start;
+        self.kept.as_ref().map(start).unwrap_or_default()
+    }
+
+    /// Gives the other ranks the first one's tokens.
+    pub fn share_tokens(&self, queue: &mut Queue) {
+        if let Some(KeptTokens { own, gathered: Some(gathered) }) = &self.kept {
+            queue.gather(own.start, gathered.start, own.bytes);
+        }
+    }
+
+    /// Takes all the memory that it has been asked for so far.
+    pub fn reserve(&mut self) -> Result<()> {
+        self.orders.reserve(0).and(self.results.reserve(0)).map(drop)
+    }
+
+    /// The step must have been issued. This waits for it only if the draws take several launches.
+    pub fn start(&mut self, logits: &Rows, draws: &[Draw], queue: &mut Queue) -> Result<()> {
+        if draws.is_empty() {
+            return Ok(());
+        }
         let vocabulary = logits.width;
         // Every draw may have a mask, and one may adjust every token. More take several launches.
         let most_words = draws.len() * vocabulary.div_ceil(32) + ADJUSTMENT_WORDS * vocabulary;
-        self.draws.reserve(draws.len() * size_of::<Order>() + 4 * most_words)?;
-        self.drawn.reserve(draws.len() * size_of::<Drawn>())?;
-        let [work] = self.queue.scratch([4 * draws.len() * vocabulary]);
+        self.orders.reserve(draws.len() * size_of::<Order>() + 4 * most_words)?;
+        let results = self.results.reserve(draws.len() * size_of::<Drawn>())?;
+        let [work] = queue.scratch([4 * draws.len() * vocabulary]);
+        assert!(self.kept.as_ref().is_none_or(|kept| 4 * draws.len() <= kept.own.bytes));
 
-        let mut outcomes = Vec::with_capacity(draws.len());
-        while outcomes.len() < draws.len() {
-            let (mut orders, mut words) = (Vec::new(), Vec::new());
-            for draw in &draws[outcomes.len()..] {
-                if !orders.is_empty() && words.len() + words_of(draw) > most_words {
+        self.vocabulary = vocabulary;
+        self.started.clear();
+        while self.started.len() < draws.len() {
+            let first = self.started.len();
+            if first > 0 {
+                queue.wait()?;
+            }
+            let mut words = Vec::new();
+            for draw in &draws[first..] {
+                if self.started.len() > first && words.len() + words_of(draw) > most_words {
                     break;
                 }
-                orders.push(order(draw, vocabulary, &mut words));
+                self.started.push(order(draw, vocabulary, &mut words));
             }
+            let orders = &self.started[first..];
             let orders_at =
-                self.draws.send(&[bytemuck::cast_slice(&orders), bytemuck::cast_slice(&words)])?;
-            let words_at = orders_at + size_of_val(&orders[..]);
-            let rows = logits.start() + 4 * outcomes.len() * vocabulary;
-            let results = self.drawn.reserve(0)?;
+                self.orders.send(&[bytemuck::cast_slice(orders), bytemuck::cast_slice(&words)])?;
+            let words_at = orders_at + size_of_val(orders);
+            let rows = logits.start() + 4 * first * vocabulary;
+            let results = results + first * size_of::<Drawn>();
+            let kept =
+                self.kept.as_ref().map(|kept| kept.own.start + 4 * first).unwrap_or_default();
             let threads = (vocabulary / 8).next_multiple_of(32).clamp(32, 512);
-            self.queue.launch(
+            queue.launch(
                 Module::Sample,
                 "sample",
                 Grid { blocks: [orders.len(), 1, 1], threads, shared_bytes: 0 },
-                &[&rows, &vocabulary, &orders_at, &words_at, &work, &results],
+                &[&rows, &vocabulary, &orders_at, &words_at, &work, &results, &kept],
             );
-            self.queue.issue(None)?;
-            if self.queue.stream.is_surveying() {
-                break;
-            }
-            self.drawn.fetch(orders.len() * size_of::<Drawn>())?;
-            self.queue.wait()?;
-            let drawn = self.drawn.fetched::<Drawn>(orders.len()).iter().zip(&orders);
-            outcomes.extend(drawn.map(|(drawn, order)| outcome(drawn, order, vocabulary)));
+            queue.issue(None)?;
         }
-        Ok(outcomes)
+        if queue.stream.is_surveying() {
+            self.started.clear();
+        }
+        Ok(())
+    }
+
+    /// The draws must have been waited for.
+    pub fn take_outcomes(&mut self) -> Vec<Outcome> {
+        let drawn = self.results.read::<Drawn>(self.started.len()).iter();
+        let outcomes = drawn.zip(self.started.drain(..));
+        outcomes.map(|(drawn, order)| outcome(drawn, &order, self.vocabulary)).collect()
     }
 }
 

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use super::{
     arguments::{self, Address, Argument, Token},
-    bucket::Bucket,
+    bucket::{Bucket, MOST_ROWS},
     card::Result,
+    queue::GraphKey,
+    sample::Sampler,
     stream::{Buffer, Stream},
-    workspace::Mailbox,
+    workspace::Upload,
 };
 use crate::Batch;
 
@@ -32,9 +34,9 @@ pub struct Step {
     pub tokens: usize,
     /// No sequence is longer.
     pub context: usize,
-    /// It has one if every token wants logits, as do those of replies and their guesses.
-    pub bucket: Option<Bucket>,
-    pub inputs: Mailbox,
+    /// If the step is padded to a bucket.
+    pub graph: Option<GraphKey>,
+    pub inputs: Upload,
     words: Vec<u32>,
 }
 
@@ -46,21 +48,20 @@ impl Step {
             rows: 0,
             tokens: 0,
             context: 0,
-            bucket: None,
-            inputs: Mailbox::new(stream),
+            graph: None,
+            inputs: Upload::new(stream),
             words: Vec::new(),
         }
     }
 
-    /// The last step must have been waited for.
-    pub fn load(&mut self, batch: &Batch) -> Result<()> {
+    /// Starts the copy of the batch to the GPU.
+    pub fn load(&mut self, batch: &Batch, bucket: Option<Bucket>, sampler: &Sampler) -> Result<()> {
+        let longest = || batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0);
         self.tokens = batch.rows.len();
-        let longest = batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0);
-        self.bucket =
-            Bucket::of(self.tokens, longest).filter(|_| batch.outputs.len() == self.tokens);
-        self.rows = self.bucket.map_or(self.tokens, |bucket| bucket.rows);
-        self.context = self.bucket.map_or(longest, |bucket| bucket.context);
-        let outputs = self.bucket.map_or(batch.outputs.len(), |bucket| bucket.rows);
+        self.graph = bucket.map(|bucket| (bucket, batch.part));
+        self.rows = bucket.map_or(self.tokens, |bucket| bucket.rows);
+        self.context = bucket.map_or_else(longest, |bucket| bucket.context);
+        let outputs = bucket.map_or(batch.outputs.len(), |bucket| bucket.rows);
 
         let words = &mut self.words;
         words.clear();
@@ -78,9 +79,12 @@ impl Step {
         words.resize(first_output + outputs, 0);
         words.extend(&batch.pages);
 
+        // Any step's pages may come with a bucket's idle rows, and the inputs must not move then.
+        self.inputs.reserve(4 * batch.pages.len() + MOST_ROWS * (size_of::<Token>() + 4))?;
         let start = self.inputs.send(&[bytemuck::cast_slice(words)])?;
         self.outputs = (start + 4 * first_output, outputs);
-        self.place = arguments::Step { tokens: start, pages: start + 4 * (first_output + outputs) };
+        let pages = start + 4 * (first_output + outputs);
+        self.place = arguments::Step { tokens: start, pages, sampled: sampler.kept_tokens() };
         Ok(())
     }
 }

@@ -1,12 +1,15 @@
 //! A card's streams, and the memory that is ordered by them.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
 use bytemuck::Pod;
 use cudarc::driver::{
     DriverError,
-    result::{self, event, stream},
+    result::{self, stream},
     sys,
 };
 use parking_lot::Mutex;
@@ -21,7 +24,8 @@ use crate::BackendError;
 pub struct Stream {
     pub card: Arc<Card>,
     handle: sys::CUstream,
-    mark: sys::CUevent,
+    /// How many buffers it has made. While that stays the same, no workspace has moved.
+    allocations: AtomicU64,
     /// Dropped buffers, which launches that are recorded but not yet issued may still name.
     dropped: Mutex<Vec<Address>>,
     /// While it is there, buffers are only counted in it.
@@ -36,7 +40,7 @@ pub struct Buffer {
     stream: Option<Arc<Stream>>,
 }
 
-// SAFETY: the driver's streams and events may be used from any thread, and from several at once.
+// SAFETY: the driver's streams may be used from any thread, and from several at once.
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Sync for Stream {}
@@ -45,11 +49,10 @@ impl Stream {
     pub fn new(card: Arc<Card>) -> Result<Arc<Self>> {
         card.bind()?;
         let handle = stream::create(stream::StreamKind::NonBlocking)?;
-        let mark = event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
         Ok(Arc::new(Self {
             card,
             handle,
-            mark,
+            allocations: AtomicU64::new(0),
             dropped: Mutex::default(),
             survey: Mutex::default(),
         }))
@@ -83,10 +86,15 @@ impl Stream {
             footprint.add_allocation(bytes);
             return Ok(Buffer { start: Address::default(), bytes, stream: None });
         }
+        self.allocations.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the stream is live, and nothing reads the memory as a Rust value.
         let start = unsafe { result::malloc_async(self.bind()?, bytes.max(1)) };
         let start = Address(start.map_err(|error| out_of_memory(error, bytes))?);
         Ok(Buffer { start, bytes, stream: Some(self.clone()) })
+    }
+
+    pub fn allocations(&self) -> u64 {
+        self.allocations.load(Ordering::Relaxed)
     }
 
     pub fn upload<T: Pod>(self: &Arc<Self>, values: &[T]) -> Result<Buffer> {
@@ -137,16 +145,6 @@ impl Stream {
         Ok(unsafe { result::memcpy_dtod_async(to.0, from.0, bytes, self.bind()?) }?)
     }
 
-    /// What this stream is given from now on comes after what `other` has been given so far.
-    pub fn follow(&self, other: &Self) -> Result<()> {
-        // SAFETY: both streams and the event are live, and are of one card.
-        unsafe {
-            event::record(self.mark, other.bind()?)?;
-            let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-            Ok(stream::wait_event(self.handle, self.mark, flags)?)
-        }
-    }
-
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is live.
         Ok(unsafe { stream::synchronize(self.bind()?) }?)
@@ -173,8 +171,8 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // A pool gives freed memory back to the card only at a wait.
         if self.free_dropped().and_then(|()| self.wait()).is_ok() {
-            // SAFETY: both are live until now.
-            let _ = unsafe { stream::destroy(self.handle).and(event::destroy(self.mark)) };
+            // SAFETY: it is live until now.
+            let _ = unsafe { stream::destroy(self.handle) };
         }
     }
 }

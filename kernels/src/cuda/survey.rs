@@ -46,9 +46,8 @@ impl Cuda {
 
     fn grow_workspaces(&mut self) -> Result<()> {
         self.queue.scratch.reserve(0)?;
-        for mailbox in [&mut self.step.inputs, &mut self.draws, &mut self.drawn] {
-            mailbox.reserve(0)?;
-        }
+        self.step.inputs.reserve(0)?;
+        self.sampler.reserve()?;
         self.queue.finish()
     }
 }

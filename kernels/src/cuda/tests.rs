@@ -132,14 +132,13 @@ fn a_nan_among_the_index_keys_spoils_the_choice_rather_than_losing_it() {
         heads: 1,
         row,
     };
-    let (cache, mut batch) = (cuda.allocate_cache(16 * 256).unwrap(), Batch::default());
-    batch.push(&[0], 15, 0, [0]);
+    let (cache, mut batch) = (cuda.new_cache(16 * 256).unwrap(), Batch::default());
+    batch.push(&[0], 15, 0, &[0]);
     cuda.begin(&batch);
     let ([mut queries, mut weights], mut topk) =
         ([128, 1].map(|width| cuda.rows(1, width).unwrap()), cuda.topk_indices(1, 3).unwrap());
     cuda.write(&[1.0; 128], &mut queries).and(cuda.write(&[1.0], &mut weights)).unwrap();
     for (byte, expected) in [(0, &[0, 1, 2][..]), (0xFF, &[])] {
-        // Only an event makes the step wait for these.
         cache.fill(0..16 * 256, 0);
         cache.fill(9 * 256..9 * 256 + 2, byte);
         cuda.index_topk(&queries, &weights, keys, &mut topk);
@@ -175,8 +174,8 @@ fn offsets_pass_two_to_the_thirty_second() {
         heads: 1,
         row,
     };
-    let (_cache, mut batch) = (cuda.allocate_cache(1 << 16).unwrap(), Batch::default());
-    batch.push(&[0], 0, 0, [1 << 16]);
+    let (_cache, mut batch) = (cuda.new_cache(1 << 16).unwrap(), Batch::default());
+    batch.push(&[0], 0, 0, &[1 << 16]);
     cuda.begin(&batch);
     let [mut rows, mut out] = [128; 2].map(|width| cuda.rows(1, width).unwrap());
     cuda.write(&[0.5; 128], &mut rows).unwrap();
@@ -191,7 +190,7 @@ fn offsets_pass_two_to_the_thirty_second() {
 fn a_step_and_a_checksum_do_not_wait_for_a_room_that_is_being_copied() {
     const ROOM_BYTES: usize = 54_321;
     let cuda = &mut ranks(1, false)[0];
-    let (cache, mut rows) = (cuda.allocate_cache(1 << 16).unwrap(), cuda.rows(1, 4).unwrap());
+    let (cache, mut rows) = (cuda.new_cache(1 << 16).unwrap(), cuda.rows(1, 4).unwrap());
     // SAFETY: these are the emulator's declarations, and the backend keeps it loaded.
     let (hold_copies, await_held_copy) = unsafe {
         let emulator = libloading::Library::new("libcuda.so.1").unwrap();
@@ -207,7 +206,7 @@ fn a_step_and_a_checksum_do_not_wait_for_a_room_that_is_being_copied() {
         await_held_copy();
         scope.spawn(|| {
             let mut batch = Batch::default();
-            batch.push(&[0], 0, 0, [0]);
+            batch.push(&[0], 0, 0, &[0]);
             cache.fill(60_000..60_004, 0);
             cuda.begin(&batch);
             cuda.write(&[0.5; 4], &mut rows).unwrap();
@@ -226,7 +225,7 @@ fn a_step_and_a_checksum_do_not_wait_for_a_room_that_is_being_copied() {
 #[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
 fn a_mask_that_allows_nothing_fails_its_own_draw_under_any_filter() {
     let (cuda, mut batch) = (&mut ranks(1, false)[0], Batch::default());
-    batch.push(&[0; 4], 0, 0, [0]);
+    batch.push(&[0; 4], 0, 0, &[0]);
     cuda.begin(&batch);
     let mut logits = cuda.rows(4, 64).unwrap();
     cuda.write(&Vec::from_iter((0..256).map(|at| (at % 64) as f32)), &mut logits).unwrap();

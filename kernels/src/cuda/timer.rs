@@ -1,11 +1,10 @@
 //! Times steps and kernels with the card's own clock.
-#![allow(unsafe_code)]
 
 use std::{collections::HashMap, mem};
 
-use cudarc::driver::{result::event, sys};
-
-use super::{card::Result, exchange::Exchange, graph::Graph, record::Record, stream::Stream};
+use super::{
+    card::Result, event::Event, exchange::Exchange, graph::Graph, record::Record, stream::Stream,
+};
 use crate::{Profiling, Timing, Work};
 
 #[derive(Default)]
@@ -17,11 +16,6 @@ pub struct Timer {
     unread: Vec<[Event; 2]>,
     timings: Vec<Timing>,
 }
-
-struct Event(sys::CUevent);
-
-// SAFETY: the driver lets any thread use an event.
-unsafe impl Send for Event {}
 
 impl Timer {
     pub fn reset(&mut self, profiling: Profiling) -> Vec<Timing> {
@@ -41,10 +35,10 @@ impl Timer {
         if self.profiling == Profiling::Off {
             return issue();
         }
-        let events = [Event::new(stream)?, Event::new(stream)?];
-        events[0].record(stream, sys::CUevent_record_flags::CU_EVENT_RECORD_DEFAULT)?;
+        let events = [Event::timed(stream)?, Event::timed(stream)?];
+        events[0].record(stream)?;
         issue()?;
-        events[1].record(stream, sys::CUevent_record_flags::CU_EVENT_RECORD_DEFAULT)?;
+        events[1].record(stream)?;
         self.unread.push(events);
         Ok(())
     }
@@ -66,10 +60,9 @@ impl Timer {
         stream: &Stream,
         exchange: &Exchange,
     ) -> Result<()> {
-        let events = (0..=record.len()).map(|_| Event::new(stream)).collect::<Result<Vec<_>>>()?;
-        let mark = |at: usize| {
-            events[at].record(stream, sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL)
-        };
+        let events =
+            (0..=record.len()).map(|_| Event::timed(stream)).collect::<Result<Vec<_>>>()?;
+        let mark = |at: usize| events[at].record_in_graph(stream);
         let meet = || match record.has_gathers() {
             true => exchange.with_peers(|peers| peers.meet().and(peers.begin_gathers())),
             false => Ok(()),
@@ -92,31 +85,5 @@ impl Timer {
         }
         self.works.clear();
         Ok(())
-    }
-}
-
-impl Event {
-    fn new(stream: &Stream) -> Result<Self> {
-        stream.bind()?;
-        Ok(Self(event::create(sys::CUevent_flags::CU_EVENT_DEFAULT)?))
-    }
-
-    fn record(&self, stream: &Stream, flags: sys::CUevent_record_flags) -> Result<()> {
-        // SAFETY: the event and the stream are live, and are of one card.
-        Ok(unsafe { sys::cuEventRecordWithFlags(self.0, stream.bind()?, flags as u32) }.result()?)
-    }
-
-    fn seconds_since(&self, start: &Self) -> Result<f64> {
-        let mut milliseconds = 0.0;
-        // SAFETY: both events are live, and the pointer outlives the call.
-        unsafe { sys::cuEventElapsedTime_v2(&mut milliseconds, start.0, self.0) }.result()?;
-        Ok(f64::from(milliseconds) / 1e3)
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: it is live until now, and the driver keeps one that is still to be reached.
-        let _ = unsafe { event::destroy(self.0) };
     }
 }

@@ -18,10 +18,19 @@ pub struct Workspace {
     wanted: usize,
 }
 
-/// A workspace with a twin in pinned host memory, so that copies between the two never block.
-pub struct Mailbox {
+/// A workspace that is filled from pinned host memory, so that the copy never blocks. The host's
+/// side has two halves, used in turn: one copy may be under way while the next is prepared.
+pub struct Upload {
     device: Workspace,
     host: Option<Pinned>,
+    half: usize,
+}
+
+/// Pinned host memory that a kernel writes its results into, which saves a copy.
+pub struct Readback {
+    stream: Arc<Stream>,
+    host: Option<(Pinned, Address)>,
+    wanted: usize,
 }
 
 impl Workspace {
@@ -40,47 +49,66 @@ impl Workspace {
     }
 }
 
-impl Mailbox {
+impl Upload {
     pub fn new(stream: &Arc<Stream>) -> Self {
-        Self { device: Workspace::new(stream), host: None }
+        Self { device: Workspace::new(stream), host: None, half: 0 }
     }
 
-    /// As [`Workspace::reserve`]. No copy may be under way.
+    /// As [`Workspace::reserve`].
     pub fn reserve(&mut self, bytes: usize) -> Result<Address> {
         let start = self.device.reserve(bytes)?;
         let Workspace { stream, wanted, .. } = &self.device;
-        if !stream.is_surveying() && self.host.as_ref().is_none_or(|host| host.len() < *wanted) {
-            let memory = Arc::new(HostMemory::private(*wanted)?);
-            self.host = Some(Pinned::new(memory, stream.card.clone())?);
+        if !stream.is_surveying() && self.host.as_ref().is_none_or(|host| host.len() < 2 * wanted) {
+            self.host = Some(pin(2 * wanted, stream)?);
         }
         Ok(start)
     }
 
-    /// Starts a copy of `parts` to the card, one after the other. The stream must be waited for
-    /// before the mailbox is used again.
+    /// Starts a copy of `parts` to the GPU, one after the other. The copy before the last one must
+    /// have ended.
     pub fn send(&mut self, parts: &[&[u8]]) -> Result<Address> {
-        let start = self.reserve(parts.iter().map(|part| part.len()).sum())?;
-        let (stream, mut end) = (&self.device.stream, 0);
+        let address = self.reserve(parts.iter().map(|part| part.len()).sum())?;
+        let stream = &self.device.stream;
         if let Some(host) = self.host.as_ref().filter(|_| !stream.is_surveying()) {
+            self.half = 1 - self.half;
+            let start = self.half * host.len() / 2;
+            let mut end = start;
             for part in parts {
                 host.write(end..end + part.len(), |to| to.copy_from_slice(part));
                 end += part.len();
             }
-            host.start_upload(end, start, stream)?;
+            host.start_upload(start..end, address, stream)?;
         }
-        Ok(start)
+        Ok(address)
+    }
+}
+
+impl Readback {
+    pub fn new(stream: &Arc<Stream>) -> Self {
+        Self { stream: stream.clone(), host: None, wanted: 1 }
     }
 
-    /// Starts a copy of the first `bytes` to the host.
-    pub fn fetch(&mut self, bytes: usize) -> Result<()> {
-        let start = self.reserve(bytes)?;
-        let stream = &self.device.stream;
-        self.host.iter().try_for_each(|host| host.start_download(bytes, start, stream))
+    /// Where a kernel finds at least `bytes`. If it has to grow, what it held is lost.
+    pub fn reserve(&mut self, bytes: usize) -> Result<Address> {
+        self.wanted = self.wanted.max(bytes);
+        let is_short = self.host.as_ref().is_none_or(|(host, _)| host.len() < self.wanted);
+        if is_short && !self.stream.is_surveying() {
+            let host = pin(self.wanted, &self.stream)?;
+            let address = host.device_address()?;
+            self.host = Some((host, address));
+        }
+        Ok(self.host.as_ref().map(|&(_, address)| address).unwrap_or_default())
     }
 
-    /// What was fetched, once the stream has been waited for.
-    pub fn fetched<T: bytemuck::Pod>(&self, count: usize) -> &[T] {
-        let read = self.host.as_ref().map(|host| host.read(0..count * size_of::<T>()));
+    /// What the kernel wrote, once it has been waited for.
+    pub fn read<T: bytemuck::Pod>(&self, count: usize) -> &[T] {
+        let read = self.host.as_ref().map(|(host, _)| host.read(0..count * size_of::<T>()));
         read.map(bytemuck::cast_slice).unwrap_or_default()
     }
+}
+
+/// It waits for the stream, which may still be using the memory that this replaces.
+fn pin(bytes: usize, stream: &Stream) -> Result<Pinned> {
+    stream.wait()?;
+    Pinned::new(Arc::new(HostMemory::private(bytes)?), stream.card.clone())
 }

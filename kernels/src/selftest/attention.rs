@@ -122,7 +122,7 @@ fn poisoned_cache(
     rig: &mut Rig<'_, impl FullBackend>,
     bytes: usize,
 ) -> Result<Arc<dyn CacheMemory>, BackendError> {
-    rig.allocate_cache(bytes).inspect(|cache| cache.fill(0..bytes, 0xFF))
+    rig.cache(bytes).inspect(|cache| cache.fill(0..bytes, 0xFF))
 }
 
 fn bytes_of(cache: &dyn CacheMemory, count: usize) -> Vec<f32> {

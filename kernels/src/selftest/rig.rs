@@ -1,13 +1,16 @@
 //! Gives a case its inputs, which are the same on every device, and times it.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::{
+    ops::{Deref, DerefMut, Range},
+    sync::Arc,
+};
 
 use half::bf16;
 use rand::{Rng, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Effort, rounding::Rounding, seconds_of};
-use crate::{Backend, BackendError, Batch, Encoding, ScaleEncoding, Scales, Weights};
+use crate::{Backend, BackendError, Batch, CacheMemory, Encoding, ScaleEncoding, Scales, Weights};
 
 pub struct Rig<'a, B> {
     device: &'a mut B,
@@ -35,6 +38,12 @@ impl<'a, B: Backend> Rig<'a, B> {
 
     pub fn reference(device: &'a mut B, effort: Effort, rounding: Rounding) -> Self {
         Self { reference: Some(rounding), ..Self::tested(device, effort) }
+    }
+
+    #[allow(unsafe_code)]
+    pub fn cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>, BackendError> {
+        // SAFETY: a case uses its cache on the thread that runs its operations.
+        unsafe { self.allocate_cache(bytes) }
     }
 
     pub fn size<T>(&self, short: T, full: T) -> T {
@@ -82,7 +91,7 @@ impl<'a, B: Backend> Rig<'a, B> {
         for (slot, span) in spans.iter().enumerate() {
             let ids = Vec::from_iter(span.clone().map(|_| self.random.random_range(0..64)));
             let own = (0..pages).rev().map(|page| (page * spans.len() + slot) as u32);
-            batch.push(&ids, span.start, slot as u32, own);
+            batch.push(&ids, span.start, slot as u32, &Vec::from_iter(own));
             batch.want_logits();
         }
         self.begin(&batch);

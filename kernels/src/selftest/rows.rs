@@ -89,7 +89,7 @@ pub(super) fn preceding(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let [tokens, width] = rig.size([4, 300], [512, 16384]);
     let row = RowFormat { dtype: CacheDtype::F32, width, bf16_tail: 0 };
     let last = Window { place: Slotted { offset: 64, slot_bytes: row.bytes() }, tokens: 1, row };
-    rig.allocate_cache(64 + 3 * row.bytes())?.fill(0..64 + 3 * row.bytes(), 0xFF);
+    rig.cache(64 + 3 * row.bytes())?.fill(0..64 + 3 * row.bytes(), 0xFF);
     rig.begin_spans(&[0..2, 7..10], 0);
     let earlier = rig.noisy_rows(5, width)?;
     rig.store_window(&earlier, last);

@@ -125,8 +125,9 @@ impl Cluster {
         self.worker_set().workers()
     }
 
+    /// How many decode workers are not down.
     pub fn decode_workers(&self) -> usize {
-        self.of(Role::Decode).count()
+        self.of(Role::Decode).filter(|worker| worker.health().state != WorkerState::Down).count()
     }
 
     /// Why the cluster is not healthy, if it is not.

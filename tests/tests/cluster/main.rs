@@ -16,6 +16,7 @@ mod dummy;
 mod failover;
 mod goldens;
 mod grammars;
+mod holdups;
 mod invariance;
 mod life_cycle;
 mod monitoring;

@@ -24,7 +24,7 @@ pub struct Doorway {
     inboxes: Arc<Inboxes>,
 }
 
-struct UcxInlet {
+pub struct UcxInlet {
     commands: Commands,
     doorway: Doorway,
     room: RoomId,
@@ -33,7 +33,7 @@ struct UcxInlet {
 
 impl Link {
     /// Opens `room` at the door of the sender with this name, and that door too if it is shut.
-    pub async fn inlet(&self, sender: &str, room: RoomId) -> Result<impl Inlet + use<>, LinkError> {
+    pub async fn inlet(&self, sender: &str, room: RoomId) -> Result<UcxInlet, LinkError> {
         let mut doors = self.doors.lock().await;
         doors.retain(|_, doorway| doorway.inboxes.0.lock().is_some());
         let doorway = match doors.get(sender) {
@@ -48,6 +48,19 @@ impl Link {
         let (inbox, frames) = mpsc::channel(FRAMES_PER_ROOM);
         doorway.inboxes.0.lock().as_mut().ok_or(LinkError::Closed)?.insert(room, inbox);
         Ok(UcxInlet { commands: self.commands.clone(), doorway, room, frames })
+    }
+
+    /// Closes the door of the sender with this name unless a room uses it, and says whether it is
+    /// now shut.
+    pub async fn close_door_if_idle(&self, sender: &str) -> bool {
+        let mut doors = self.doors.lock().await;
+        let Some(doorway) = doors.get(sender) else { return true };
+        if doorway.inboxes.0.lock().as_ref().is_some_and(|rooms| !rooms.is_empty()) {
+            return false;
+        }
+        let _ = self.commands.ask(|reply| Command::CloseDoor(doorway.door.id, reply)).await;
+        doors.remove(sender);
+        true
     }
 }
 

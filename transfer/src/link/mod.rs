@@ -15,6 +15,7 @@ use std::{collections::HashMap, os::fd::OwnedFd, sync::Arc};
 
 pub use context::{Mapping, Ucx};
 pub use environment::{Environment, Reach};
+pub use inlet::UcxInlet;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use thread::Command;

@@ -23,7 +23,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{memory::Memory, nodes::Prefill, world::Defect};
+use crate::{memory::Memory, workers::Prefill, world::Defect};
 
 /// Less than a page, so that pages arrive torn.
 const PACKET_BYTES: usize = 48;
@@ -47,7 +47,7 @@ struct Route {
 /// Both ends of the link for one room.
 #[derive(Clone)]
 pub struct Wire {
-    pub request: u32,
+    pub room: u64,
     pub prefill: Arc<Prefill>,
     pub gate: Arc<Gate>,
 }
@@ -104,7 +104,7 @@ impl Wire {
         while let Some(mut frame) = said.recv().await {
             self.prefill.travel().await;
             if world.chance(world.weather.broken_line) {
-                world.tell("a line broke", Some(self.request));
+                world.tell("a line broke", None);
                 self.prefill.garble();
                 match world.chance(0.5) {
                     true => cut.store(true, Relaxed),
@@ -138,17 +138,19 @@ impl Inlet for SimInlet {
     }
 
     async fn close(&self) {
-        self.0.prefill.world.tell("a door closed", Some(self.0.request));
+        self.0.prefill.world.tell("a door closed", None);
         self.0.gate.close();
     }
 
     async fn exit_of(&self, sender: &Identity) {
         let prefill = &self.0.prefill;
-        prefill.world.require(*sender == prefill.station.identity, "the wrong process is watched");
-        while prefill.process.is_alive() {
+        prefill
+            .world
+            .require(*sender == prefill.node.station.identity, "the wrong process is watched");
+        while prefill.node.process.is_alive() {
             sleep(Duration::from_millis(900)).await;
         }
-        prefill.world.tell("the sender's exit was seen", Some(self.0.request));
+        prefill.world.tell("the sender's exit was seen", None);
     }
 }
 
@@ -166,7 +168,9 @@ impl Dialer for Wire {
 
 impl SimOutlet {
     fn launch(&self, put: Put, hold: Hold) {
-        let (Wire { request, prefill, gate }, route) = (self.0.clone(), self.1.clone());
+        let Wire { room, prefill, gate } = self.0.clone();
+        let route = self.1.clone();
+        let as_it_was = prefill.node.memory.read(put.from.clone());
         let (copies, shares_memory) = (self.0.copies(), prefill.shares_memory);
         let packet = {
             let (count, under_way) = &mut *route.packets.lock();
@@ -177,8 +181,10 @@ impl SimOutlet {
         let journey = async move {
             let world = &prefill.world;
             sleep(world.delay()).await;
-            let left = prefill.process.is_alive() && !route.severed.load(Relaxed);
-            let mut bytes = left.then(|| prefill.memory.read(request, put.from));
+            let left = prefill.node.process.is_alive() && !route.severed.load(Relaxed);
+            let mut bytes = left.then(|| prefill.node.memory.read(put.from));
+            let is_unchanged = bytes.as_ref().is_none_or(|bytes| *bytes == as_it_was);
+            world.require(is_unchanged, "a put's pages were reused before it had read them");
             drop(hold);
             for _ in 0..copies {
                 let Some(bytes) = &mut bytes else { break };
@@ -189,15 +195,15 @@ impl SimOutlet {
                     world.flip_a_bit(bytes);
                 }
                 match shares_memory || gate.is_open() {
-                    true => gate.memory.land(request, put.to as usize, bytes),
-                    false => world.tell("a write met a closed door", Some(request)),
+                    true => gate.memory.land(room, put.to as usize, bytes),
+                    false => world.tell("a write met a closed door", None),
                 }
             }
             route.packets.lock().1.remove(&packet);
             route.changed.notify_waiters();
         };
         drop(if shares_memory {
-            self.0.prefill.process.spawn(journey)
+            self.0.prefill.node.process.spawn(journey)
         } else {
             tokio::spawn(journey)
         });

@@ -1,13 +1,16 @@
-//! Runs the daemons' own room, pool and cache code in a hostile world, on a virtual clock.
+//! Runs the daemons' own scheduler, step loop, rooms and cache in a hostile world, on a virtual clock.
 //!
 //! `SEEDS=N` sets how many worlds are run, and `SEED=N` replays one with its story.
 #![allow(clippy::unwrap_used)]
 
+mod client;
 mod fabric;
 mod memory;
-mod nodes;
+mod model;
+mod node;
 mod process;
 mod tiers;
+mod workers;
 mod world;
 
 use std::collections::BTreeMap;
@@ -59,6 +62,11 @@ fn no_seed_breaks_a_promise() {
         "a write met a closed door",
         "the sender's exit was seen",
         "decode crashed",
+        "prefill froze for long",
+        "a token stayed on the device",
+        "a stalled reader got all its tokens",
+        "a stalled reader was cut off",
+        "answered while pages were in quarantine",
     ] {
         assert!(counts.get(event).is_some_and(|&count| count > seeds / 100), "{event} is too rare");
     }
@@ -78,8 +86,10 @@ fn a_seed_always_gives_the_same_story() {
 fn each_known_defect_is_caught() {
     for (defect, symptom) in [
         (Defect::SentinelBeforeFlush, "a write landed after its room's pages were verified"),
-        (Defect::IndexKeysUnchecked, "verified pages do not hold what was computed"),
-        (Defect::QuarantineEndsOnTimer, "a write landed on another request's pages"),
+        (Defect::IndexKeysUnchecked, client::WRONG_REPLY),
+        (Defect::QuarantineEndsOnTimer, "a write landed on pages that had been given back"),
+        (Defect::SlotsUnbudgeted, client::HELD_UP),
+        (Defect::BudgetWaitUnbounded, client::HELD_UP),
     ] {
         let caught =
             (0..2000).filter(|&seed| simulate(seed, Some(defect)).violations.contains(&symptom));

@@ -1,6 +1,7 @@
-//! A real page pool over bytes that know whose they are.
+//! A real KV cache, over bytes that know which room may write them.
 
 use std::{
+    collections::BTreeMap,
     ops::Range,
     sync::{
         Arc,
@@ -9,10 +10,8 @@ use std::{
     time::Duration,
 };
 
-use baton_engine::{
-    AllocationRequest, CacheMemory, Exposed, Extent, KvCache, Layout, Lookup, Purpose, Quarantined,
-    Replicas, Reserved, Tiers, Verified,
-};
+use baton_engine::{Exposed, Extent, KvCache, Layout, Quarantined, Reserved, Tiers, Verified};
+use baton_kernels::{CacheMemory, Replicas};
 use baton_transfer::room::{Landing, Part};
 use baton_worker::Incoming;
 use parking_lot::Mutex;
@@ -23,18 +22,22 @@ const INDEX_K: u32 = 1;
 
 pub struct Memory {
     pub world: Arc<World>,
-    pub pool: KvCache,
-    bytes: Arc<Bytes>,
-    /// The request that was last given each byte.
-    owners: Mutex<Vec<Option<u32>>>,
-    /// By request.
-    stages: Mutex<Vec<Stage>>,
+    pub cache: KvCache,
+    pub bytes: Arc<Bytes>,
+    pub pages: usize,
+    /// By number. A room whose pages were given back has no entry.
+    rooms: Mutex<BTreeMap<u64, Room>>,
     abandoned: AtomicBool,
 }
 
+struct Room {
+    stage: Stage,
+    /// Empty once they are verified, and so the request's.
+    ranges: Vec<Range<usize>>,
+}
+
 #[derive(Clone, Copy, PartialEq)]
-pub enum Stage {
-    Gone,
+enum Stage {
     Reserved,
     Exposed,
     Quarantined,
@@ -43,63 +46,28 @@ pub enum Stage {
 
 pub struct Bytes(pub Mutex<Vec<u8>>);
 
-/// A request's hold on its bytes. It must go no later than its pages do.
-pub struct Claim {
+/// A room's entry in [`Memory`]. It must go no later than the room's pages do.
+pub struct Lease {
     memory: Arc<Memory>,
-    request: u32,
+    room: u64,
 }
 
 impl Memory {
-    pub fn new(world: &Arc<World>, pages: u8) -> Arc<Self> {
-        let layout = Layout::tiny(pages, 4).unwrap();
-        let (bytes, owners) =
-            (Arc::new(Bytes(vec![0; layout.bytes()].into())), vec![None; layout.bytes()]);
-        let (pool, stages) = (
-            KvCache::new(layout, Replicas::single(bytes.clone()), 0xFF, Tiers::default(), drop).0,
-            vec![Stage::Gone; 64].into(),
-        );
-        Arc::new(Self {
-            world: world.clone(),
-            pool,
-            bytes,
-            owners: owners.into(),
-            stages,
-            abandoned: false.into(),
-        })
+    pub fn new(world: &Arc<World>, pages: usize, slots: usize) -> Arc<Self> {
+        let layout = Layout::tiny(pages as u8, slots as u8).unwrap();
+        let bytes = Arc::new(Bytes(vec![0; layout.bytes()].into()));
+        let replicas = Replicas::single(bytes.clone());
+        let (cache, ..) = KvCache::new(layout, replicas, 0xFF, Tiers::default(), drop);
+        let rooms = Mutex::default();
+        Arc::new(Self { world: world.clone(), cache, bytes, pages, rooms, abandoned: false.into() })
     }
 
-    /// Waits for pages, as the scheduler would.
-    pub async fn reserve(
-        self: &Arc<Self>,
-        request: u32,
-        tokens: usize,
-    ) -> Option<(Reserved, Claim)> {
-        let need = AllocationRequest {
-            root: baton_prefix::Key([request as u8; 32]),
-            keys: [].into(),
-            tokens,
-            purpose: Purpose::Compute,
-        };
-        for _ in 0..60 {
-            if let Some(reserved) =
-                self.pool.allocate(&need, 0, Lookup::Nothing).ok().and_then(|claim| claim.load())
-            {
-                let mut owners = self.owners.lock();
-                for Extent { bytes, .. } in reserved.extents() {
-                    let held = |owner: &Option<u32>| {
-                        owner.is_some_and(|owner| self.stage(owner) != Stage::Gone)
-                    };
-                    self.world
-                        .require(!owners[bytes.clone()].iter().any(held), "a page has two owners");
-                    owners[bytes].fill(Some(request));
-                }
-                let claim = Claim { memory: self.clone(), request };
-                claim.enter(Stage::Reserved);
-                return Some((reserved, claim));
-            }
-            tokio::time::sleep(Duration::from_millis(500)).await;
-        }
-        None
+    pub fn watch(self: &Arc<Self>, room: u64, pages: Reserved) -> Watched {
+        let ranges = Extent::ranges(pages.extents());
+        let is_free = ranges.iter().all(|range| !self.is_in_a_room(range));
+        self.world.require(is_free, "a page has two owners");
+        self.rooms.lock().insert(room, Room { stage: Stage::Reserved, ranges });
+        Watched(Incoming(pages), Lease { memory: self.clone(), room })
     }
 
     /// Its process has died, so what a peer still writes into it harms nobody.
@@ -108,70 +76,55 @@ impl Memory {
     }
 
     pub fn len(&self) -> usize {
-        self.owners.lock().len()
+        self.cache.layout().bytes()
     }
 
     pub fn is_all_free(&self) -> bool {
-        let usage = self.pool.usage();
-        usage.free + usage.cached == usage.total && usage.quarantined == 0
+        self.cache.available() == self.cache.capacity() && self.cache.usage().quarantined == 0
     }
 
-    pub fn compute(&self, request: u32, extent: &Extent) {
-        self.bytes.0.lock()[extent.bytes.clone()].copy_from_slice(&contents(request, extent));
-    }
-
-    pub fn holds_what_was_computed(&self, request: u32, extents: &[Extent]) -> bool {
-        extents
-            .iter()
-            .all(|part| self.bytes.0.lock()[part.bytes.clone()] == contents(request, part))
-    }
-
-    /// What the link reads.
-    pub fn read(&self, request: u32, range: Range<usize>) -> Vec<u8> {
-        self.world
-            .require(self.is_of(request, range.clone()), "a put read another request's pages");
+    pub fn read(&self, range: Range<usize>) -> Vec<u8> {
         self.bytes.0.lock()[range].into()
     }
 
+    pub fn words<const N: usize>(&self, start: usize) -> [u64; N] {
+        let bytes = self.bytes.0.lock();
+        let (words, _) = bytes[start..].as_chunks();
+        std::array::from_fn(|at| u64::from_le_bytes(words[at]))
+    }
+
+    /// What a step writes.
+    pub fn write(&self, at: usize, bytes: &[u8]) {
+        let is_in_a_room = self.is_in_a_room(&(at..at + bytes.len()));
+        self.world.require(!is_in_a_room, "a step wrote a room's pages");
+        self.bytes.copy_in(&[(at, bytes)]);
+    }
+
     /// What the link writes.
-    pub fn land(&self, request: u32, at: usize, bytes: &[u8]) {
+    pub fn land(&self, room: u64, at: usize, bytes: &[u8]) {
         if self.abandoned.load(Relaxed) {
             return;
         }
-        let range = at..at + bytes.len();
-        self.world.require(
-            self.is_of(request, range.clone()),
-            "a write landed on another request's pages",
-        );
-        match self.stage(request) {
-            Stage::Exposed => {}
-            Stage::Quarantined => {
-                self.world.tell("a late write landed in quarantine", Some(request))
+        let violation = match self.rooms.lock().get(&room).map(|room| room.stage) {
+            Some(Stage::Exposed) => None,
+            Some(Stage::Quarantined) => {
+                self.world.tell("a late write landed in quarantine", None);
+                None
             }
-            Stage::Verified => {
-                self.world.require(false, "a write landed after its room's pages were verified")
-            }
-            Stage::Reserved | Stage::Gone => {
-                self.world.require(false, "a write landed on unexposed pages")
-            }
+            Some(Stage::Verified) => Some("a write landed after its room's pages were verified"),
+            Some(Stage::Reserved) => Some("a write landed on unexposed pages"),
+            None => Some("a write landed on pages that had been given back"),
+        };
+        if let Some(violation) = violation {
+            self.world.require(false, violation);
         }
-        self.bytes.0.lock()[range].copy_from_slice(bytes);
+        self.bytes.copy_in(&[(at, bytes)]);
     }
 
-    fn is_of(&self, request: u32, range: Range<usize>) -> bool {
-        self.owners.lock()[range].iter().all(|&owner| owner == Some(request))
+    fn is_in_a_room(&self, range: &Range<usize>) -> bool {
+        let overlaps = |other: &Range<usize>| other.start < range.end && range.start < other.end;
+        self.rooms.lock().values().any(|room| room.ranges.iter().any(overlaps))
     }
-
-    fn stage(&self, request: u32) -> Stage {
-        self.stages.lock()[request as usize]
-    }
-}
-
-fn contents(request: u32, Extent { pool, page, bytes }: &Extent) -> Vec<u8> {
-    let seed = u64::from(request) << 40 | u64::from(*pool) << 32 | u64::from(*page) << 16;
-    (0..bytes.len() as u64)
-        .map(|at| ((seed | at).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
-        .collect()
 }
 
 impl CacheMemory for Bytes {
@@ -204,9 +157,9 @@ impl CacheMemory for Bytes {
     }
 }
 
-impl Claim {
+impl Lease {
     fn enter(&self, stage: Stage) {
-        self.memory.stages.lock()[self.request as usize] = stage;
+        self.memory.rooms.lock().entry(self.room).and_modify(|room| room.stage = stage);
     }
 
     fn has(&self, defect: Defect) -> bool {
@@ -214,19 +167,23 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for Lease {
     fn drop(&mut self) {
-        self.enter(Stage::Gone);
+        let mut rooms = self.memory.rooms.lock();
+        match rooms.get_mut(&self.room) {
+            Some(Room { stage: Stage::Verified, ranges }) => ranges.clear(),
+            _ => drop(rooms.remove(&self.room)),
+        }
     }
 }
 
 /// The decode worker's own [`Incoming`], with each change of stage noted.
-pub struct Watched(pub Incoming, pub Claim);
+pub struct Watched(Incoming, Lease);
 
 impl Landing for Watched {
-    type Exposed = (Exposed, Vec<Part>, Claim);
-    type Verified = (Verified, Claim);
-    type Quarantined = Option<(Quarantined, Claim)>;
+    type Exposed = (Exposed, Vec<Part>, Lease);
+    type Verified = Verified;
+    type Quarantined = Option<(Quarantined, Lease)>;
 
     fn parts(&self) -> Vec<Part> {
         self.0.parts()
@@ -239,32 +196,32 @@ impl Landing for Watched {
     }
 
     fn check(
-        (pages, parts, claim): Self::Exposed,
+        (pages, parts, lease): Self::Exposed,
         expected: &[u32],
     ) -> (Vec<u32>, Result<Self::Verified, Self::Exposed>) {
         let mut expected = expected.to_vec();
         for (part, expected) in parts.iter().zip(&mut expected) {
-            if part.pool == INDEX_K && claim.has(Defect::IndexKeysUnchecked) {
-                *expected = claim.memory.bytes.checksums(std::slice::from_ref(&part.bytes))[0];
+            if part.pool == INDEX_K && lease.has(Defect::IndexKeysUnchecked) {
+                *expected = lease.memory.bytes.checksums(std::slice::from_ref(&part.bytes))[0];
             }
         }
         match Incoming::check(pages, &expected) {
             (found, Ok(verified)) => {
-                claim.enter(Stage::Verified);
-                (found, Ok((verified, claim)))
+                lease.enter(Stage::Verified);
+                (found, Ok(verified))
             }
-            (found, Err(exposed)) => (found, Err((exposed, parts, claim))),
+            (found, Err(exposed)) => (found, Err((exposed, parts, lease))),
         }
     }
 
-    fn quarantine((pages, _, claim): Self::Exposed) -> Self::Quarantined {
-        claim.enter(Stage::Quarantined);
-        if !claim.has(Defect::QuarantineEndsOnTimer) {
-            return Some((Incoming::quarantine(pages), claim));
+    fn quarantine((pages, _, lease): Self::Exposed) -> Self::Quarantined {
+        lease.enter(Stage::Quarantined);
+        if !lease.has(Defect::QuarantineEndsOnTimer) {
+            return Some((Incoming::quarantine(pages), lease));
         }
         tokio::spawn(async {
             tokio::time::sleep(Duration::from_secs(5)).await;
-            Self::release(Some((Incoming::quarantine(pages), claim)));
+            Self::release(Some((Incoming::quarantine(pages), lease)));
         });
         None
     }

@@ -1,14 +1,12 @@
 //! A set of tasks that freeze and die together.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, task::ready};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::ready, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
     task::{AbortHandle, JoinHandle},
     time::{Instant, sleep_until},
 };
-
-use crate::world::World;
 
 pub struct Process {
     frozen_until: Arc<Mutex<Instant>>,
@@ -42,9 +40,8 @@ impl Process {
         task
     }
 
-    pub fn freeze(&self, world: &World, event: &'static str) {
-        world.tell(event, None);
-        *self.frozen_until.lock() = Instant::now() + world.up_to(25_000);
+    pub fn freeze(&self, time: Duration) {
+        *self.frozen_until.lock() = Instant::now() + time;
     }
 
     pub fn crash(&self) {

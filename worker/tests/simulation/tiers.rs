@@ -5,7 +5,8 @@
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
-use baton_engine::*;
+use baton_engine::{parts::*, *};
+use baton_kernels::{CacheMemory, Edit, Replicas};
 use baton_prefix::Key;
 use parking_lot::Mutex;
 use rand::{Rng, SeedableRng};
@@ -43,12 +44,12 @@ struct Device {
 }
 
 #[derive(Clone)]
-struct Shelf(Arc<Fate>, &'static str, Arc<Mutex<BTreeMap<Name, Vec<u8>>>>);
+struct FlakyStore(Arc<Fate>, &'static str, Arc<Mutex<BTreeMap<Name, Vec<u8>>>>);
 
 enum Stage {
     Waiting,
-    Claimed(PrefixMatch),
-    Running(BlockTable, Extent),
+    Matched(PrefixMatch),
+    Running(Box<BlockTable>, Extent),
 }
 
 struct Request {
@@ -58,7 +59,7 @@ struct Request {
 }
 
 struct Node {
-    pool: KvCache,
+    cache: KvCache,
     device: Arc<Device>,
     copier: Copier,
     writer: Writer,
@@ -100,7 +101,7 @@ pub fn simulate(seed: u64, skips_index_keys: bool) -> Tale {
         skips_index_keys,
         tale: Mutex::default(),
     });
-    let disk = Shelf(fate.clone(), "a page came from disk", Arc::default());
+    let disk = FlakyStore(fate.clone(), "a page came from disk", Arc::default());
     let mut node = Node::start(&disk);
     for _ in 0..250 {
         match fate.below(100) {
@@ -123,11 +124,11 @@ pub fn simulate(seed: u64, skips_index_keys: bool) -> Tale {
     }
     node.requests.clear();
     while node.copier.turn(false) {}
-    fate.require(node.pool.usage().in_use == 0, "pages have leaked");
-    node.pool.clear(std::time::Duration::ZERO);
+    fate.require(node.cache.usage().in_use == 0, "pages have leaked");
+    node.cache.clear(std::time::Duration::ZERO);
     while node.copier.turn(false) || node.writer.turn(false) {}
     fate.require(
-        node.pool.usage().cached == 0 && node.pool.follow().0.is_empty(),
+        node.cache.usage().cached == 0 && node.cache.follow().0.is_empty(),
         "an emptied cache lists pages",
     );
     std::mem::take(&mut *fate.tale.lock())
@@ -153,7 +154,7 @@ impl Request {
 
 impl Node {
     /// All but the disk is new, as after a crash.
-    fn start(disk: &Shelf) -> Self {
+    fn start(disk: &FlakyStore) -> Self {
         let (fate, layout) = (disk.0.clone(), Layout::tiny(12, 3).unwrap());
         let bytes = Bytes(vec![0; layout.bytes()].into());
         let device = Arc::new(Device {
@@ -162,7 +163,7 @@ impl Node {
             index_keys: 12 * 64..24 * 64,
             late: Mutex::default(),
         });
-        let host = Shelf(fate.clone(), "a page came from host memory", Arc::default());
+        let host = FlakyStore(fate.clone(), "a page came from host memory", Arc::default());
         let tiers =
             Tiers::default().with_host(host, HOST_BYTES).with_disk(disk.clone(), DISK_BYTES);
         let on_damage = move |Damage { tier, .. }| {
@@ -179,38 +180,43 @@ impl Node {
                     .1,
             );
         };
-        let (pool, copier, writer) =
+        let (cache, copier, writer) =
             KvCache::new(layout, Replicas::single(device.clone()), 0xFF, tiers, on_damage);
-        Self { pool, device, copier, writer, requests: Vec::new() }
+        Self { cache, device, copier, writer, requests: Vec::new() }
     }
 
     fn advance(&self, request: Request) -> Option<Request> {
         let Request { tokens, need, stage } = request;
         let stage = match stage {
             Stage::Waiting => self
-                .pool
+                .cache
                 .allocate(&need, 0, Lookup::AllTiers)
-                .map_or(Stage::Waiting, Stage::Claimed),
-            Stage::Claimed(claim) => {
-                claim.load().map_or(Stage::Waiting, |pages| self.begin(pages, &tokens, &need))
+                .map_or(Stage::Waiting, Stage::Matched),
+            Stage::Matched(prefix) => {
+                prefix.load().map_or(Stage::Waiting, |pages| self.begin(pages, &tokens, &need))
             }
-            Stage::Running(context, _) if context.tokens() == tokens.len() => return None,
-            Stage::Running(mut context, state) => {
-                let fed = (PAGE_TOKENS - context.tokens() % PAGE_TOKENS)
-                    .min(tokens.len() - context.tokens());
-                context.prepare(fed).then_some(())?;
-                let (known, id) = (
-                    &tokens[..context.tokens() + fed],
-                    context.page_table().nth(context.sealed().len())?,
-                );
+            Stage::Running(mut table, _) if table.computed() == tokens.len() => {
+                table.publish_last_snapshot();
+                return None;
+            }
+            Stage::Running(mut table, state) => {
+                let fed = (PAGE_TOKENS - table.computed() % PAGE_TOKENS)
+                    .min(tokens.len() - table.computed());
+                table.grow(fed).then_some(())?;
+                let known = &tokens[..table.computed() + fed];
+                let id = table.page_ids()[table.sealed().len()];
                 let part = |pool: u32| Extent {
                     pool,
                     page: 0,
                     bytes: 64 * (12 * pool + id) as usize..64 * (12 * pool + id + 1) as usize,
                 };
+                let mut plan = StepPlan::default();
+                let step = table.schedule(fed, &mut plan);
+                plan.before.into_iter().for_each(|edit| self.edit(edit));
                 [part(0), part(1), state.clone()].iter().for_each(|part| self.write(known, part));
-                context.commit(known);
-                Stage::Running(context, state)
+                plan.after.into_iter().for_each(|edit| self.edit(edit));
+                table.commit(step, known, &self.device.checksums(&plan.seal));
+                Stage::Running(table, state)
             }
         };
         Some(Request { tokens, need, stage })
@@ -224,7 +230,7 @@ impl Node {
             (2, pages) => &tokens[..pages * PAGE_TOKENS],
             (_, page) => &tokens[..need.tokens.min((page + 1) * PAGE_TOKENS)],
         };
-        let context = if need.purpose == Purpose::Compute {
+        let table = if need.purpose == Purpose::Compute {
             BlockTable::from(pages)
         } else {
             parts.iter().for_each(|part| self.write(through(part), part));
@@ -234,10 +240,10 @@ impl Node {
         let holds = |known: &[u32], part: &Extent| {
             self.device.bytes.0.lock()[part.bytes.clone()] == contents(known, part)
         };
-        let prefix = Vec::from_iter(context.sealed().iter().flat_map(Sealed::parts));
+        let prefix = Vec::from_iter(table.sealed().iter().flat_map(Sealed::parts));
         fate.require(prefix.iter().all(|(part, _)| holds(through(part), part)), WRONG_PAGES);
         fate.require(
-            context.tokens() == 0 || holds(&tokens[..context.tokens()], &state),
+            table.computed() == 0 || holds(&tokens[..table.computed()], &state),
             "a request was given the wrong state",
         );
         if cached > 0 {
@@ -247,7 +253,14 @@ impl Node {
                 "a room carried a delta"
             });
         }
-        Stage::Running(context, state)
+        Stage::Running(table.into(), state)
+    }
+
+    fn edit(&self, edit: Edit) {
+        match edit {
+            Edit::Fill { bytes, byte } => self.device.fill(bytes, byte),
+            Edit::Copy { from, to } => self.device.copy_within(from, to),
+        }
     }
 
     fn write(&self, tokens: &[u32], part: &Extent) {
@@ -308,7 +321,7 @@ impl CacheMemory for Device {
     }
 }
 
-impl Store for Shelf {
+impl Store for FlakyStore {
     /// It may flip a bit, lose the item, or give another that is sound in itself.
     fn read(&self, name: &Name) -> io::Result<Arc<Vec<u8>>> {
         let (Self(fate, event, _), items) = (self, self.2.lock());

@@ -8,18 +8,28 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::nodes::{Decode, Prefill};
+use crate::{
+    client::Client,
+    node::Node,
+    workers::{Decode, Prefill},
+};
 
 const REQUESTS: u32 = 10;
 /// Longer than any chain of delays and deadlines.
-const SETTLING: Duration = Duration::from_secs(600);
+const SETTLING: Duration = Duration::from_secs(1000);
+/// Far longer than a request may be held up.
+const LONG_FREEZE: Duration = Duration::from_secs(400);
 
-/// A mistake that is put between the room code and the world, to show that it would be noticed.
+/// A mistake that is planted, to show that it would be noticed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Defect {
     SentinelBeforeFlush,
     IndexKeysUnchecked,
     QuarantineEndsOnTimer,
+    /// The budget counts only pages.
+    SlotsUnbudgeted,
+    /// A prompt waits for the budget without a deadline, and only silence shuns a peer.
+    BudgetWaitUnbounded,
 }
 
 /// The chance of each fault, per packet or frame. Many worlds lack any given one.
@@ -46,6 +56,7 @@ pub struct Report {
     pub violations: Vec<&'static str>,
     rooms: Rooms,
     used_rooms: usize,
+    failed_rooms: usize,
 }
 
 pub fn simulate(seed: u64, defect: Option<Defect>) -> Report {
@@ -71,19 +82,23 @@ pub fn simulate(seed: u64, defect: Option<Defect>) -> Report {
 
 impl World {
     async fn run(self: &Arc<Self>) {
-        let mut decode = Decode::start(self);
-        let mut prefills = [0, 1].map(|place| Prefill::start(self, place, self.chance(0.5)));
-        let (upheaval, mut requests) = (self.below(3) as f64 * 0.2, Vec::new());
+        let prefills = [0, 1].map(|place| Prefill::start(self, place, self.chance(0.5)));
+        let prefills = Arc::new(Mutex::new(prefills));
+        let mut decode = Decode::start(self, &prefills);
+        let upheaval = self.below(3) as f64 * 0.2;
+        let mut requests = Vec::new();
         for request in 0..REQUESTS {
-            let patience = self.chance(upheaval / 2.0).then(|| self.up_to(1500));
-            requests.push(decode.request(request, prefills[self.below(2)].clone(), patience));
+            let client = Client::new(self, request, upheaval);
+            requests.push(decode.node.process.spawn(client.run(decode.node.clone())));
             sleep(self.up_to(if self.chance(0.3) { 6000 } else { 300 })).await;
-            let prefill = &mut prefills[self.below(2)];
-            match self.chance(upheaval).then(|| self.below(8)) {
+            let place = self.below(2);
+            let prefill = prefills.lock()[place].clone();
+            match self.chance(upheaval).then(|| self.below(9)) {
                 Some(0) => decode = decode.crash_and_restart(),
-                Some(1) => decode.process.freeze(self, "decode froze"),
-                Some(2..=3) => *prefill = prefill.crash_and_restart(),
-                Some(4..=5) => prefill.process.freeze(self, "prefill froze"),
+                Some(1) => self.freeze(&decode.node, "decode froze", self.up_to(25_000)),
+                Some(2..=3) => prefills.lock()[place] = prefill.crash_and_restart(),
+                Some(4) => self.freeze(&prefill.node, "prefill froze", self.up_to(25_000)),
+                Some(5..=6) => self.freeze(&prefill.node, "prefill froze for long", LONG_FREEZE),
                 Some(_) => prefill.partition(),
                 None => {}
             }
@@ -92,30 +107,35 @@ impl World {
         self.require(ended.is_ok(), "a request hangs");
         sleep(SETTLING).await;
 
-        for prefill in &prefills {
-            self.require(prefill.memory.is_all_free(), "prefill has leaked pages");
+        let prefills = prefills.lock().clone();
+        for prefill in prefills {
+            self.require(prefill.node.memory.is_all_free(), "prefill has leaked blocks");
             // A writer that shares memory and cannot be heard is fenced only by its exit.
             if prefill.may_be_unheard() {
-                prefill.crash_and_restart();
+                prefill.node.process.crash();
             }
         }
         sleep(Duration::from_secs(1)).await;
-        self.require(decode.memory.is_all_free(), "decode has leaked pages");
+        self.require(decode.node.memory.is_all_free(), "decode has leaked blocks");
         self.check_audit(upheaval == 0.0);
+    }
+
+    fn freeze(&self, node: &Node, event: &'static str, time: Duration) {
+        self.tell(event, None);
+        node.process.freeze(time);
     }
 
     fn check_audit(&self, without_upheaval: bool) {
         let report = self.report.lock();
-        let (summary, used_rooms) = (report.rooms.summary(), report.used_rooms);
+        let summary = report.rooms.summary();
+        let Report { used_rooms, failed_rooms, .. } = *report;
         drop(report);
         self.require(summary.mismatched == 0, "the audit log's sides disagree");
-        self.require(
-            summary.matched + summary.repaired >= used_rooms,
-            "a used room is not in the log",
-        );
+        let logged = summary.matched + summary.repaired;
+        self.require(logged >= used_rooms, "a used room is not in the log");
         let Weather { long_delay, loss, bit_flip, broken_line, .. } = self.weather;
         if without_upheaval && long_delay + loss + bit_flip + broken_line == 0.0 {
-            self.require(summary.matched == REQUESTS as usize, "a room failed in a calm world");
+            self.require(failed_rooms + summary.repaired == 0, "a room failed in a calm world");
         }
     }
 
@@ -151,8 +171,14 @@ impl World {
         }
     }
 
-    pub fn note_use(&self) {
-        self.report.lock().used_rooms += 1;
+    pub fn note_room(&self, failure: Option<&'static str>) {
+        match failure {
+            None => self.report.lock().used_rooms += 1,
+            Some(event) => {
+                self.tell(event, None);
+                self.report.lock().failed_rooms += 1;
+            }
+        }
     }
 }
 

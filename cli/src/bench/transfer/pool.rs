@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use baton_engine::{CacheMemory, HostMemory};
+use baton_kernels::{CacheMemory, HostMemory};
 use baton_transfer::room::{Landing, Parcel, Part};
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 

@@ -3,6 +3,7 @@
 mod faults;
 mod instruments;
 mod memory;
+mod overlap;
 
 use baton_tests::*;
 use serde_json::Value;

@@ -1,0 +1,68 @@
+//! The seam between the scheduler and the devices: plain data goes in, and plain data comes out.
+//!
+//! With two steps in flight the calls go as below. A step's draws are given only once the step
+//! before it has ended, so grammars and penalties know every earlier token, while the device
+//! already has the forward pass to work on.
+//!
+//! ```text
+//!  host     submit 1, sample 1, submit 2, wait 1 ...... sample 2, submit 3, wait 2 ......
+//!  device   | forward 1                     | sample 1 | forward 2             | sample 2 |
+//! ```
+
+mod rank_runner;
+mod tp_group;
+
+use std::ops::Range;
+
+use baton_kernels::{BackendError, Batch, Draw, Edit, NotFinite, Profiling, Sampled, Timing};
+pub(crate) use rank_runner::RankRunner;
+pub(crate) use tp_group::TpGroup;
+
+/// One forward pass, and all that is done to the cache around it, in the order of the fields.
+#[derive(Clone, Debug, Default)]
+pub struct StepPlan {
+    pub before: Vec<Edit>,
+    pub batch: Batch,
+    pub after: Vec<Edit>,
+    /// The bytes of the cache whose CRCs are wanted. No later step writes them.
+    pub seal: Vec<Range<usize>>,
+}
+
+/// A token for each draw.
+pub type Drawn = Vec<Result<Sampled, NotFinite>>;
+
+#[derive(Debug, Default)]
+pub struct StepOutput {
+    pub drawn: Drawn,
+    /// One for each range of [`StepPlan::seal`].
+    pub checksums: Vec<u32>,
+}
+
+/// Runs steps in the order in which they are submitted.
+pub trait Executor: Send {
+    /// Starts a step. It may not be done with the plan's pages until its output has come.
+    fn submit(&mut self, plan: StepPlan) -> Result<(), BackendError>;
+
+    /// Says how the tokens of the step submitted last are chosen, one draw for each row of its
+    /// logits. It is called once for each step, when all earlier ones have been waited for.
+    fn sample(&mut self, draws: &[Draw]) -> Result<(), BackendError>;
+
+    /// Waits until every rank has finished the oldest step.
+    fn wait(&mut self) -> Result<StepOutput, BackendError>;
+}
+
+/// The executor of a real model.
+pub(crate) trait ModelRunner: Executor {
+    /// Keeps a decode step as a CUDA graph, and runs none of it.
+    fn capture(&mut self, batch: Batch) -> Result<(), BackendError>;
+
+    /// Sets what is timed from now on, and gives the first rank's timings since the last call.
+    fn profile(&mut self, profiling: Profiling) -> Result<Vec<Timing>, BackendError>;
+
+    /// Runs one step by itself.
+    fn step(&mut self, batch: Batch, draws: &[Draw]) -> Result<Drawn, BackendError> {
+        self.submit(StepPlan { batch, ..StepPlan::default() })?;
+        self.sample(draws)?;
+        Ok(self.wait()?.drawn)
+    }
+}

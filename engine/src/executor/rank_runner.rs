@@ -1,0 +1,42 @@
+//! One rank's model on its device.
+
+use baton_kernels::{Backend, BackendError, Batch, Draw, ModelPart};
+
+use super::StepPlan;
+use crate::models::{Model, Pass};
+
+pub struct RankRunner<'a, B: Backend> {
+    pub model: &'a mut Model<B>,
+    pub backend: &'a mut B,
+}
+
+impl<B: Backend> RankRunner<'_, B> {
+    /// Gives the device a step's edits and forward pass, and does not wait for them.
+    pub fn submit(&mut self, plan: &StepPlan) -> Result<(), BackendError> {
+        self.backend.edit(&plan.before)?;
+        self.backend.begin(&plan.batch);
+        if !self.backend.has_graph() {
+            self.forward(&plan.batch);
+        }
+        self.backend.launch()?;
+        self.backend.edit(&plan.after)
+    }
+
+    pub fn end_step(&mut self, draws: &[Draw]) -> Result<(), BackendError> {
+        self.backend.end_step(self.model.logits(), draws)
+    }
+
+    pub fn capture(&mut self, batch: &Batch) -> Result<(), BackendError> {
+        self.backend.begin(batch);
+        self.forward(batch);
+        self.backend.capture()
+    }
+
+    fn forward(&mut self, batch: &Batch) {
+        let pass = &mut Pass::new(self.backend, batch.wants_logits(), None);
+        match batch.part {
+            ModelPart::Main => self.model.forward(pass),
+            ModelPart::Draft => self.model.forward_mtp(pass),
+        };
+    }
+}

@@ -1,0 +1,228 @@
+//! Gives queued requests their blocks, and settles whether a peer computes their prompts.
+//!
+//! Requests are tried oldest first, and one that does not fit lets others pass. Once it has waited
+//! for [`Deadline::Overtaking`], the younger ones together may hold only what it will not need, so
+//! it runs when the older ones have ended.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{Action, Deadline, Phase, Request, RequestId, Scheduler, Ticket, budget::Verdict};
+use crate::cache::{AllocationRequest, Blocks, Lookup, Purpose, Wait};
+
+/// A request whose prefix has failed to load this often computes all of it.
+const MOST_FAILED_LOADS: u32 = 3;
+
+/// Where a request's prompt is to be computed.
+enum Place {
+    /// With the reason, if a peer might have done it.
+    Here(Option<&'static str>),
+    Room {
+        peer: Arc<str>,
+        need: AllocationRequest,
+        blocks: Blocks,
+    },
+}
+
+/// Why a request stays queued.
+#[derive(Clone, Copy, PartialEq)]
+enum Obstacle {
+    /// The budget cannot take its room yet.
+    Budget,
+    Cache(Wait),
+}
+
+/// A request's last try for blocks, with how things stood then.
+#[derive(Clone, Copy)]
+pub struct Blocked {
+    by: Obstacle,
+    at: Instant,
+    available: Blocks,
+    rooms: usize,
+}
+
+impl Scheduler {
+    pub(super) fn admit(&mut self, now: Instant) {
+        let is_ready = |request: &Request| !request.holds_blocks() && request.credit() > 0;
+        let queued = self.requests.iter().filter(|(_, request)| is_ready(request));
+        let queued = Vec::from_iter(queued.map(|(&id, request)| (id, self.pages_of(request))));
+        // The pages that younger requests may still take, once an older one has waited too long.
+        let mut surplus = None;
+        for (id, pages) in queued {
+            if surplus.is_some_and(|surplus| pages >= surplus) || self.has_its_share(id) {
+                continue;
+            }
+            match self.admit_or_evict(id, now) {
+                Ok(()) => surplus = surplus.map(|surplus: usize| surplus - pages - 1),
+                Err(Obstacle::Budget | Obstacle::Cache(Wait::ForSibling)) => {}
+                Err(Obstacle::Cache(Wait::ForSlot)) => return,
+                Err(Obstacle::Cache(wait)) => {
+                    surplus = surplus.or_else(|| self.surplus_beside(id, wait, now));
+                }
+            }
+        }
+    }
+
+    fn pages_of(&self, request: &Request) -> usize {
+        self.cache.layout().pages_for(request.tokens.len())
+    }
+
+    /// Whether it is a further choice of a running request, and the free slots are kept for others.
+    fn has_its_share(&self, id: RequestId) -> bool {
+        let name = &self.requests[&id].name;
+        !name.is_empty()
+            && self.cache.available().slots <= self.policy.slots_kept_for_others()
+            && self.requests.values().any(|other| other.holds_blocks() && other.name == *name)
+    }
+
+    /// The pages that would be left beside the request `id`, if all others had ended. `None` if a
+    /// peer pins so much that it cannot fit.
+    fn pages_left_beside(&self, id: RequestId, now: Instant) -> Option<usize> {
+        let usable = self.policy.capacity.pages - self.budget.stuck(&self.policy, now).pages;
+        usable.checked_sub(self.pages_of(&self.requests[&id]))
+    }
+
+    /// The pages that requests younger than the blocked `id` may take, if they are now limited.
+    fn surplus_beside(&self, id: RequestId, wait: Wait, now: Instant) -> Option<usize> {
+        let since = self.requests[&id].queued_since;
+        if !self.policy.deadlines.has_passed(Deadline::Overtaking, since, now) {
+            return None;
+        }
+        let left = self.pages_left_beside(id, now)?;
+        let younger = self.requests.range(id..).filter(|(_, request)| request.holds_blocks());
+        let held: usize = younger.map(|(_, request)| self.pages_of(request) + 1).sum();
+        Some(if wait == Wait::ForSnapshot { 0 } else { left.saturating_sub(held) })
+    }
+
+    /// Requests whose readers have stalled give up their blocks, until this one has its own.
+    fn admit_or_evict(&mut self, id: RequestId, now: Instant) -> Result<(), Obstacle> {
+        loop {
+            let outcome = self.try_admit(id, now);
+            let lacks_blocks =
+                matches!(outcome, Err(Obstacle::Cache(wait)) if wait != Wait::ForSibling);
+            if !lacks_blocks || self.stalled_readers.is_empty() {
+                return outcome;
+            }
+            match self.pages_left_beside(id, now).and_then(|_| self.stalled_readers.pop()) {
+                Some(stalled) => self.preempt(stalled, now),
+                None => return outcome,
+            }
+        }
+    }
+
+    /// A blocked request is not tried at every step, since looking up a long prefix takes a while.
+    fn try_admit(&mut self, id: RequestId, now: Instant) -> Result<(), Obstacle> {
+        let available = self.cache.available();
+        let rooms = self.budget.rooms();
+        if available.slots == 0 {
+            return Err(Obstacle::Cache(Wait::ForSlot));
+        }
+        if let Phase::Queued(Some(blocked)) = self.requests[&id].phase
+            && available.fits_in(blocked.available)
+            && rooms >= blocked.rooms
+            && !self.policy.deadlines.has_passed(Deadline::Retry, blocked.at, now)
+        {
+            return Err(blocked.by);
+        }
+        self.allocate(id, now).inspect_err(|&by| {
+            // A sibling's pages are wanted as soon as they are cached.
+            let is_lasting = by != Obstacle::Cache(Wait::ForSibling);
+            let blocked = is_lasting.then_some(Blocked { by, at: now, available, rooms });
+            self.requests.entry(id).and_modify(|request| request.phase = Phase::Queued(blocked));
+        })
+    }
+
+    fn allocate(&mut self, id: RequestId, now: Instant) -> Result<(), Obstacle> {
+        let place = self.place(id, now).ok_or(Obstacle::Budget)?;
+        let request = &self.requests[&id];
+        let need = match &place {
+            Place::Here(_) => &request.need,
+            Place::Room { need, .. } => need,
+        };
+        // A page is kept for each that is running, so that a newcomer is not preempted at once.
+        let spare_pages = self.requests.values().filter(|other| other.holds_blocks()).count();
+        let prefix = self.cache.allocate(need, spare_pages, self.lookup(request, now));
+        let prefix = prefix.map_err(Obstacle::Cache)?;
+
+        let Some(request) = self.requests.get_mut(&id) else { return Ok(()) };
+        request.attempts += 1;
+        let ticket = Ticket { request: id, attempt: request.attempts };
+        request.enter(Phase::LoadingPrefix(ticket), now);
+        match place {
+            Place::Room { peer, blocks, .. } => self.budget.open(ticket, peer, blocks),
+            Place::Here(None) => {}
+            Place::Here(Some(reason)) => {
+                metrics::counter!("baton_local_prefills_total", "reason" => reason).increment(1);
+                request.remote = None;
+                request.log_start(false);
+            }
+        }
+        if prefix.is_cold() {
+            self.prefix_loaded(ticket, prefix.load(), now);
+        } else {
+            self.tier_loads.extend(prefix.reads_tiers().then_some((ticket, now)));
+            self.actions.push_back(Action::LoadPrefix(ticket, Box::new(prefix)));
+        }
+        Ok(())
+    }
+
+    /// How much of the cache a request looks at.
+    fn lookup(&self, request: &Request, now: Instant) -> Lookup {
+        let deadlines = &self.policy.deadlines;
+        let is_late = |&since: &Instant| deadlines.has_passed(Deadline::PrefixLoad, since, now);
+        // Resuming a prefix takes a second snapshot, and a stuck peer may have left only one.
+        let lacks_snapshots = request.obstacle() == Some(Obstacle::Cache(Wait::ForSnapshot))
+            && self.budget.stuck(&self.policy, now).snapshots > 0;
+        if request.failed_loads >= MOST_FAILED_LOADS || lacks_snapshots {
+            Lookup::Nothing
+        } else if self.tier_loads.values().any(is_late) {
+            Lookup::Device
+        } else {
+            Lookup::AllTiers
+        }
+    }
+
+    /// `None` while the request should wait for the budget.
+    fn place(&mut self, id: RequestId, now: Instant) -> Option<Place> {
+        let Self { requests, cache, policy, budget, .. } = self;
+        let request = requests.get_mut(&id)?;
+        let history = request.history().len();
+        let Some(remote) = &mut request.remote else { return Some(Place::Here(None)) };
+        let missing = history - cache.cached_tokens(&request.need);
+        if missing < policy.local_prefill_below {
+            return Some(Place::Here(Some("short_prompt")));
+        }
+        let need = AllocationRequest {
+            tokens: history,
+            purpose: Purpose::Receive,
+            ..request.need.clone()
+        };
+        let blocks = Blocks {
+            pages: cache.layout().pages_for(history - cache.cached_tokens(&need)),
+            slots: 1,
+            snapshots: usize::from(cache.layout().has_state() && !need.keys.is_empty()),
+        };
+        while let Some(peer) = remote.peers.front().cloned() {
+            match budget.judge(&peer, blocks, policy, now) {
+                Verdict::Fits => return Some(Place::Room { peer, need, blocks }),
+                Verdict::Shunned => remote.give_up_peer(),
+                Verdict::TooLarge => return Some(Place::Here(Some("over_budget"))),
+                Verdict::Later => {
+                    let deadline = match missing <= policy.chunk_tokens {
+                        true => Deadline::ShortRoomBudget,
+                        false => Deadline::RoomBudget,
+                    };
+                    let since = *remote.refused_since.get_or_insert(now);
+                    let is_late = policy.deadlines.has_passed(deadline, since, now);
+                    return is_late.then_some(Place::Here(Some("over_budget")));
+                }
+            }
+        }
+        Some(Place::Here(Some(if remote.has_failed { "room_failed" } else { "no_prefill_worker" })))
+    }
+}
+
+impl Request {
+    fn obstacle(&self) -> Option<Obstacle> {
+        if let Phase::Queued(blocked) = &self.phase { blocked.map(|own| own.by) } else { None }
+    }
+}

@@ -1,0 +1,79 @@
+//! What the scheduler is told, and what it asks for.
+
+use std::sync::Arc;
+
+use super::Request;
+use crate::{
+    Chunk, RequestError, Token,
+    cache::{PrefixMatch, Reserved, Verified},
+};
+
+/// Ids rise with the order of arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestId(pub u64);
+
+/// Names one allocation of a request's blocks, with the load of its prefix and its room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket {
+    pub(super) request: RequestId,
+    pub(super) attempt: u32,
+}
+
+pub enum Event {
+    Arrived(RequestId, Box<Request>),
+    Cancelled(RequestId),
+    /// Its reader has taken so many more results.
+    Read(RequestId, usize),
+    /// Without pages if any of the prefix was damaged or had gone.
+    PrefixLoaded(Ticket, Option<Box<Reserved>>),
+    /// The peer found `reused_tokens` of the prompt in its own cache.
+    RoomFilled {
+        ticket: Ticket,
+        pages: Box<Verified>,
+        reused_tokens: usize,
+    },
+    RoomFailed(Ticket, RoomFailure),
+    /// Nobody can write the room's blocks any more. Every room ends with this.
+    RoomClosed(Ticket),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RoomFailure {
+    /// The peer stopped answering. It gets no further room until this one has closed.
+    Silence,
+    Other,
+}
+
+pub enum Action {
+    Send(RequestId, Update),
+    /// To be answered with [`Event::PrefixLoaded`].
+    LoadPrefix(Ticket, Box<PrefixMatch>),
+    OpenRoom(Ticket, Box<RoomOrder>),
+    WithdrawRoom(Ticket),
+}
+
+/// A prompt that a peer is to compute into `pages`.
+pub struct RoomOrder {
+    pub peer: Arc<str>,
+    pub request_id: Arc<str>,
+    pub tokens: Vec<u32>,
+    pub cache_salt: String,
+    pub pages: Reserved,
+}
+
+/// One result for a request's reader.
+pub enum Update {
+    Token(Token),
+    Chunk(Chunk),
+    Failed(RequestError),
+}
+
+impl Update {
+    pub fn is_last(&self) -> bool {
+        match self {
+            Self::Token(token) => token.finish.is_some(),
+            Self::Chunk(chunk) => chunk.is_last,
+            Self::Failed(_) => true,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Who gets what: the limits of rooms and of one request, a step's token budget, and the victim of
+//! a preemption. Requests rank by arrival, which is the order of their ids.
+
+use std::collections::BTreeMap;
+
+use super::{Deadlines, Phase, Request, RequestId};
+use crate::{KvCache, Options, Speculation, cache::Blocks};
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// The most prompt tokens in one step.
+    pub chunk_tokens: usize,
+    pub speculation: Option<Speculation>,
+    pub steps_in_flight: usize,
+    /// A prompt that lacks fewer tokens than this gets no room.
+    pub local_prefill_below: usize,
+    pub deadlines: Deadlines,
+    pub capacity: Blocks,
+    /// What the rooms of all peers, and those of one, may pin.
+    pub all_rooms: Blocks,
+    pub one_peer: Blocks,
+}
+
+impl Policy {
+    pub fn new(options: &Options, cache: &KvCache) -> Self {
+        let capacity = cache.capacity();
+        // A worker with one block of a kind could otherwise open no room at all.
+        let all_but = |count: usize, share: usize| (count - count.div_ceil(share)).max(1);
+        let Blocks { pages, slots, snapshots } = capacity;
+        Self {
+            chunk_tokens: options.chunk_tokens,
+            speculation: options.speculation,
+            steps_in_flight: options.steps_in_flight(),
+            local_prefill_below: options.local_prefill_below.max(1),
+            deadlines: Deadlines::new(options.queue_timeout),
+            capacity,
+            all_rooms: Blocks {
+                pages: all_but(pages, 8),
+                slots: all_but(slots, 8),
+                snapshots: all_but(snapshots, 8),
+            },
+            one_peer: Blocks {
+                pages: pages.div_ceil(2),
+                slots: all_but(slots, 4),
+                snapshots: snapshots.div_ceil(2),
+            },
+        }
+    }
+
+    /// A room that is larger than its peer's whole share counts as three quarters of that share, so
+    /// that it can open and short prompts can still pass it.
+    pub(super) fn charge_to_peer(&self, room: Blocks) -> Blocks {
+        let share = self.one_peer.pages;
+        if room.pages > share { Blocks { pages: share - share / 4, ..room } } else { room }
+    }
+
+    /// The last slots are not for the further choices of a request that has one running.
+    pub(super) fn slots_kept_for_others(&self) -> usize {
+        self.capacity.slots.div_ceil(4)
+    }
+
+    /// How many tokens each request may feed in the next step. A reply's one always rides along.
+    /// Prompts share the chunk oldest first, but half of it is for the one nearest its end.
+    pub(super) fn share_tokens(
+        &self,
+        requests: &BTreeMap<RequestId, Request>,
+    ) -> Vec<(RequestId, usize)> {
+        struct Prompt {
+            id: RequestId,
+            unscheduled: usize,
+            wanted: usize,
+            share: usize,
+        }
+        let mut shares = Vec::with_capacity(self.capacity.slots);
+        let mut prompts = Vec::new();
+        for (&id, request) in requests {
+            match (&request.phase, request.feedable()) {
+                (_, 0) => {}
+                (Phase::Prefill(table), unscheduled) => {
+                    let wanted = unscheduled.min(table.step_limit());
+                    prompts.push(Prompt { id, unscheduled, wanted, share: 0 });
+                }
+                _ => shares.push((id, 1)),
+            }
+        }
+        let mut budget = self.chunk_tokens;
+        let mut give = |prompt: &mut Prompt, most: usize| {
+            let more = (prompt.wanted - prompt.share).min(most).min(budget);
+            prompt.share += more;
+            budget -= more;
+        };
+        if let Some(shortest) = prompts.iter_mut().min_by_key(|prompt| prompt.unscheduled) {
+            give(shortest, self.chunk_tokens / 2);
+        }
+        for prompt in &mut prompts {
+            give(prompt, usize::MAX);
+        }
+        shares.extend(prompts.iter().filter(|own| own.share > 0).map(|own| (own.id, own.share)));
+        shares
+    }
+
+    /// How many draft tokens a step of these shares may add. They keep it within the rows that
+    /// have logits and a CUDA graph.
+    pub(super) fn draft_tokens(&self, shares: &[(RequestId, usize)]) -> usize {
+        let tokens: usize = shares.iter().map(|&(_, share)| share).sum();
+        let is_graph_sized = tokens <= self.capacity.slots;
+        let rows = if is_graph_sized { tokens } else { shares.len() };
+        self.capacity.slots.saturating_sub(rows).min(self.chunk_tokens.saturating_sub(tokens))
+    }
+}
+
+/// Who gives up its blocks when a reply needs a page and there is none: a request whose reader has
+/// stalled, or else the youngest. The oldest is thus always the last to go.
+pub fn victim(requests: &BTreeMap<RequestId, Request>) -> Option<RequestId> {
+    let youngest = |is_eligible: fn(&Request) -> bool| {
+        requests.iter().rfind(|(_, request)| is_eligible(request)).map(|(&id, _)| id)
+    };
+    youngest(|request| matches!(request.phase, Phase::Paused(_)))
+        .or(youngest(Request::holds_blocks))
+}

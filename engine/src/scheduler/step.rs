@@ -1,0 +1,353 @@
+//! Plans each step, and takes in its output.
+
+use std::{collections::btree_map::Entry, mem, time::Instant};
+
+use baton_kernels::{Draw, ModelPart, NotFinite, Sampled};
+
+use super::{
+    Goal, Phase, Request, RequestId, Scheduler, Update, drafter::propose_ngram_draft, policy,
+    reply::Draft,
+};
+use crate::{
+    Chunk, RequestError, Speculation, Token,
+    cache::Scheduled,
+    executor::{StepOutput, StepPlan},
+};
+
+/// A step whose output has not come.
+pub enum InFlight {
+    /// The MTP block drafts one token for each of these.
+    Draft(Vec<RequestId>),
+    Main(Vec<Sequence>),
+}
+
+/// One request's rows of a step.
+pub struct Sequence {
+    id: RequestId,
+    scheduled: Scheduled,
+    draft: Draft,
+    draws: usize,
+    /// If the step ends a prompt for a peer, where the CRCs of its last parts begin.
+    freeze_checksums: Option<usize>,
+}
+
+/// Whether every running reply has a page for its next token.
+#[derive(PartialEq)]
+enum Growth {
+    Complete,
+    /// Some must wait for blocks that are on their way back.
+    Starved,
+    /// A request must be preempted, which has to wait for the step in flight.
+    MustDrain,
+}
+
+impl Scheduler {
+    /// The next step, if anything can run and there is place for another step in flight.
+    pub fn plan(&mut self, now: Instant) -> Option<StepPlan> {
+        if self.in_flight.len() == self.policy.steps_in_flight {
+            return None;
+        }
+        self.enforce_deadlines(now);
+        match self.grow_replies(now) {
+            Growth::Complete => self.admit(now),
+            Growth::Starved => {}
+            Growth::MustDrain => return None,
+        }
+        let mut shares = self.policy.share_tokens(&self.requests);
+        shares.retain(|(id, share)| {
+            let table = self.requests.get_mut(id).and_then(|request| request.phase.table_mut());
+            table.is_some_and(|table| table.grow(*share))
+        });
+        let spare = self.policy.draft_tokens(&shares);
+        if self.policy.speculation == Some(Speculation::Mtp)
+            && !mem::take(&mut self.has_drafted)
+            && let Some(plan) = self.plan_drafts(&shares, spare)
+        {
+            return Some(plan);
+        }
+        (!shares.is_empty()).then(|| self.plan_main(&shares, spare, now))
+    }
+
+    fn grow_replies(&mut self, now: Instant) -> Growth {
+        loop {
+            let mut is_short = false;
+            for request in self.requests.values_mut() {
+                let more = request.feedable();
+                is_short |= request.phase.table_mut().is_some_and(|table| !table.grow(more));
+            }
+            if !is_short {
+                return Growth::Complete;
+            }
+            if !self.in_flight.is_empty() {
+                return Growth::MustDrain;
+            }
+            let Some(victim) = policy::victim(&self.requests) else { return Growth::Starved };
+            let is_loading = matches!(self.requests[&victim].phase, Phase::LoadingPrefix(_));
+            if is_loading || self.budget.expects_blocks(&self.policy, now) {
+                return Growth::Starved;
+            }
+            self.preempt(victim, now);
+        }
+    }
+
+    /// The MTP block is given each reply's next step, with the same draw. That makes its token
+    /// agree with the model's most often.
+    fn plan_drafts(&mut self, shares: &[(RequestId, usize)], spare: usize) -> Option<StepPlan> {
+        let mut plan = StepPlan::default();
+        plan.batch.part = ModelPart::Draft;
+        let mut ids = Vec::new();
+        for &(id, _) in shares {
+            let request = self.requests.get_mut(&id)?;
+            if ids.len() == spare || request.longest_draft() == 0 || request.drafter_rests() {
+                continue;
+            }
+            let table = request.phase.table_mut()?;
+            table.clean(1, &mut plan.before);
+            let position = table.scheduled();
+            plan.batch.push(&request.tokens[position..], position, table.slot(), table.page_ids());
+            plan.batch.want_logits();
+            request.steps_in_flight += 1;
+            ids.push(id);
+        }
+        if ids.is_empty() {
+            return None;
+        }
+        self.has_drafted = true;
+        self.in_flight.push_back(InFlight::Draft(ids));
+        Some(plan)
+    }
+
+    fn plan_main(
+        &mut self,
+        shares: &[(RequestId, usize)],
+        mut spare: usize,
+        now: Instant,
+    ) -> StepPlan {
+        let mut plan = StepPlan::default();
+        let mut sequences = Vec::with_capacity(shares.len());
+        for &(id, share) in shares {
+            let Some(request) = self.requests.get_mut(&id) else { continue };
+            let draft = self.policy.speculation.and_then(|kind| request.take_draft(kind, spare));
+            let draft = draft.unwrap_or_default();
+            spare -= draft.tokens.len();
+            sequences.extend(request.schedule(id, share, draft, &mut plan));
+            request.settle(now);
+        }
+        metrics::counter!("baton_steps_total").increment(1);
+        metrics::counter!("baton_computed_tokens_total").increment(plan.batch.tokens() as u64);
+        self.in_flight.push_back(InFlight::Main(sequences));
+        plan
+    }
+
+    /// The draws of the oldest step in flight.
+    pub fn draws(&self) -> Vec<Draw> {
+        let mut draws = Vec::with_capacity(self.requests.len().min(self.policy.capacity.slots));
+        let mut add = |id, draft: &Draft| {
+            if let Some(Request { goal: Goal::Reply(reply), tokens, .. }) = self.requests.get(id) {
+                reply.add_draws(tokens.len(), draft, &mut draws);
+            }
+        };
+        match self.in_flight.front() {
+            None => {}
+            Some(InFlight::Main(sequences)) => {
+                for sequence in sequences.iter().filter(|sequence| sequence.draws > 0) {
+                    add(&sequence.id, &sequence.draft);
+                }
+            }
+            Some(InFlight::Draft(ids)) => {
+                ids.iter().for_each(|id| add(id, &Draft::default()));
+                draws.iter_mut().for_each(|draw| draw.logprobs = None);
+            }
+        }
+        draws
+    }
+
+    /// Takes the output of the oldest step in flight.
+    pub fn commit(&mut self, StepOutput { drawn, checksums }: StepOutput, now: Instant) {
+        let mut drawn = drawn.into_iter();
+        match self.in_flight.pop_front() {
+            None => {}
+            Some(InFlight::Draft(ids)) => {
+                for (id, sampled) in ids.into_iter().zip(drawn) {
+                    if let Some(Request { goal: Goal::Reply(reply), .. }) = self.leave_step(id) {
+                        reply.mtp_draft = sampled.ok().map(|sampled| sampled.token);
+                    }
+                }
+            }
+            Some(InFlight::Main(sequences)) => {
+                let mut own = Vec::new();
+                for sequence in sequences {
+                    own.clear();
+                    own.extend(drawn.by_ref().take(sequence.draws));
+                    self.commit_sequence(sequence, &mut own, &checksums, now);
+                }
+            }
+        }
+    }
+
+    /// Gives the request, unless it had ended and only this step was keeping it.
+    fn leave_step(&mut self, id: RequestId) -> Option<&mut Request> {
+        let Entry::Occupied(mut entry) = self.requests.entry(id) else {
+            return None;
+        };
+        let request = entry.get_mut();
+        request.steps_in_flight -= 1;
+        if !matches!(request.phase, Phase::Ending(_)) {
+            return Some(entry.into_mut());
+        }
+        if request.steps_in_flight == 0 {
+            entry.remove();
+        }
+        None
+    }
+
+    fn commit_sequence(
+        &mut self,
+        sequence: Sequence,
+        drawn: &mut Vec<Result<Sampled, NotFinite>>,
+        checksums: &[u32],
+        now: Instant,
+    ) {
+        let id = sequence.id;
+        let mut updates = mem::take(&mut self.updates);
+        if let Some(request) = self.leave_step(id) {
+            request.commit(sequence, drawn, checksums, &mut updates);
+            request.settle(now);
+        }
+        self.send(id, updates.drain(..), now);
+        self.updates = updates;
+    }
+}
+
+impl Request {
+    /// The most tokens that could be drafted for its next step.
+    fn longest_draft(&self) -> usize {
+        let (Goal::Reply(reply), Phase::Decode(table)) = (&self.goal, &self.phase) else {
+            return 0;
+        };
+        let left = reply.most_tokens.saturating_sub(self.tokens.len());
+        table.step_limit().min(left).min(self.credit()).saturating_sub(1)
+    }
+
+    fn drafter_rests(&mut self) -> bool {
+        match &mut self.goal {
+            Goal::Reply(reply) => reply.drafter.rests(),
+            Goal::Pages { .. } => true,
+        }
+    }
+
+    /// A draft of at most `most` tokens for the next step, with the blocks that it takes.
+    fn take_draft(&mut self, kind: Speculation, most: usize) -> Option<Draft> {
+        let most = most.min(self.longest_draft());
+        let Goal::Reply(reply) = &mut self.goal else { return None };
+        let tokens = match kind {
+            Speculation::Mtp => reply.mtp_draft.take().into_iter().take(most).collect(),
+            Speculation::Ngram => {
+                if most == 0 || reply.drafter.rests() {
+                    return None;
+                }
+                propose_ngram_draft(&self.tokens).take(most).collect()
+            }
+        };
+        let draft = reply.vet(tokens);
+        let table = self.phase.table_mut().filter(|_| !draft.tokens.is_empty())?;
+        table.grow_for_draft(1 + draft.tokens.len()).then_some(draft)
+    }
+
+    /// Adds its next `share` tokens and the draft to `plan`.
+    fn schedule(
+        &mut self,
+        id: RequestId,
+        share: usize,
+        draft: Draft,
+        plan: &mut StepPlan,
+    ) -> Option<Sequence> {
+        let is_last = share == self.feedable();
+        let table = self.phase.table_mut()?;
+        let position = table.scheduled();
+        match self.pending_draw.take() {
+            Some(draw) => plan.batch.push_sampled(draw, position, table.slot(), table.page_ids()),
+            None => {
+                let tokens = self.tokens[position..][..share].iter().chain(&draft.tokens);
+                plan.batch.push(tokens, position, table.slot(), table.page_ids());
+            }
+        }
+        let scheduled = table.schedule(share + draft.tokens.len(), plan);
+        let mut sequence = Sequence { id, scheduled, draft, draws: 0, freeze_checksums: None };
+        match self.goal {
+            _ if !is_last => {}
+            Goal::Pages { .. } => sequence.freeze_checksums = Some(table.schedule_freeze(plan)),
+            Goal::Reply(_) => {
+                sequence.draws = 1 + sequence.draft.tokens.len();
+                self.pending_draw = Some(plan.batch.logit_rows());
+                plan.batch.want_logits_after_last(sequence.draws);
+            }
+        }
+        self.steps_in_flight += 1;
+        Some(sequence)
+    }
+
+    fn commit(
+        &mut self,
+        Sequence { scheduled, draft, freeze_checksums, .. }: Sequence,
+        drawn: &mut Vec<Result<Sampled, NotFinite>>,
+        checksums: &[u32],
+        updates: &mut Vec<Update>,
+    ) {
+        if self.steps_in_flight == 0 {
+            self.pending_draw = None;
+        }
+        let is_right = |(token, drawn): &(&u32, &Result<Sampled, _>)| {
+            drawn.as_ref().is_ok_and(|sampled| sampled.token == **token)
+        };
+        let drafted = draft.tokens.len();
+        let accepted = draft.tokens.iter().zip(&*drawn).take_while(is_right).count();
+        for drawn in drawn.drain(..).take(accepted + 1) {
+            if updates.last().is_none_or(|update| !update.is_last()) {
+                self.emit(drawn, updates);
+            }
+        }
+        if let (Goal::Reply(reply), 1..) = (&mut self.goal, drafted) {
+            reply.drafter.learn(drafted, accepted);
+        }
+        let right = self.tokens.len().min(scheduled.end - drafted + accepted);
+        if let Some(table) = self.phase.table_mut() {
+            table.commit(scheduled, &self.tokens[..right], checksums);
+        }
+        updates.extend(self.next_chunk(freeze_checksums.and_then(|first| checksums.get(first..))));
+    }
+
+    /// Adds a token to a reply.
+    fn emit(&mut self, drawn: Result<Sampled, NotFinite>, updates: &mut Vec<Update>) {
+        let Goal::Reply(reply) = &mut self.goal else { return };
+        let Ok(sampled) = drawn else {
+            return updates.push(Update::Failed(RequestError::NotFinite(self.tokens.len() - 1)));
+        };
+        if let Some(table) = self.phase.table_mut() {
+            table.will_not_freeze();
+        }
+        let token = sampled.token;
+        self.tokens.push(token);
+        let finish = reply.finish(token, self.tokens.len());
+        let reused_tokens = self.reused_tokens.replace(0).unwrap_or(0);
+        updates.push(Update::Token(Token { sampled, finish, reused_tokens }));
+        if finish.is_none() {
+            updates.extend(reply.observe(token).err().map(Update::Failed));
+        }
+    }
+
+    /// What a prompt for a peer has sealed since its last chunk. `freeze_checksums` are those of
+    /// the step that ended the prompt, if one just has.
+    pub(super) fn next_chunk(&mut self, freeze_checksums: Option<&[u32]>) -> Option<Update> {
+        let Goal::Pages { sent } = &mut self.goal else { return None };
+        let table = self.phase.table()?;
+        let mut sealed = table.sealed().get(*sent..).unwrap_or_default().to_vec();
+        *sent += sealed.len();
+        let is_last = table.computed() == self.tokens.len();
+        if is_last {
+            sealed.extend(self.take_table()?.freeze(freeze_checksums));
+        }
+        let reused_tokens = self.reused_tokens.unwrap_or(0);
+        (!sealed.is_empty()).then_some(Update::Chunk(Chunk { sealed, reused_tokens, is_last }))
+    }
+}

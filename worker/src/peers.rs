@@ -1,0 +1,129 @@
+//! A decode worker's connections to prefill workers, which last as long as those answer.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use baton_engine::{Reserved, Transfers, Verified};
+use baton_proto::{
+    Connection, MESSAGE_BYTES, Open, RoomRequest, StatusRequest, prefill_client::PrefillClient,
+    room_request::Message, worker_client::WorkerClient,
+};
+use baton_transfer::{
+    Link, UcxInlet,
+    room::{Arrival, Line, RoomError, RoomId, SILENCE, Station},
+};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{RwLock, mpsc},
+    time::{sleep, timeout},
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Response;
+
+use crate::{Incoming, Network, Worker, rooms};
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Peers {
+    worker: Arc<Worker>,
+    link: Link,
+    /// Every peer that has a door, by address. A connection that may lead nowhere is dropped.
+    connections: Mutex<HashMap<String, Option<Connection>>>,
+    /// Rooms are opened under the read lock, and peers forgotten under the write lock.
+    opening: RwLock<()>,
+}
+
+/// Runs each room in a task of its own, for as long as the engine lives.
+pub async fn serve_rooms(worker: Arc<Worker>, link: Link, mut transfers: Transfers) {
+    let peers =
+        Arc::new(Peers { worker, link, connections: Mutex::default(), opening: RwLock::default() });
+    tokio::spawn(peers.clone().forget_the_departed());
+    let mut opened = 0;
+    while let Some(transfer) = transfers.recv().await {
+        let peers = peers.clone();
+        tokio::spawn(async move { rooms::receive(&*peers, opened, transfer).await });
+        opened += 1;
+    }
+}
+
+impl Peers {
+    fn connection(&self, address: &str) -> Result<Connection, RoomError> {
+        let mut connections = self.connections.lock();
+        if let Some(Some(connection)) = connections.get(address) {
+            return Ok(connection.clone());
+        }
+        let connection = baton_proto::connect(address, &self.worker.credentials)
+            .map_err(|status| RoomError::HungUp(status.message().into()))?;
+        connections.insert(address.into(), Some(connection.clone()));
+        Ok(connection)
+    }
+
+    /// A door costs descriptors and megabytes, and rollouts bring new addresses without end.
+    async fn forget_the_departed(self: Arc<Self>) {
+        loop {
+            sleep(PROBE_INTERVAL).await;
+            let addresses = Vec::from_iter(self.connections.lock().keys().cloned());
+            join_all(addresses.iter().map(|address| self.forget_unless_it_answers(address))).await;
+        }
+    }
+
+    async fn forget_unless_it_answers(&self, address: &str) {
+        let Ok(connection) = self.connection(address) else { return };
+        let mut client = WorkerClient::new(connection);
+        if let Ok(Ok(_)) = timeout(SILENCE, client.get_status(StatusRequest {})).await {
+            return;
+        }
+        let _alone = self.opening.write().await;
+        if self.link.close_door_if_idle(address).await {
+            self.connections.lock().remove(address);
+        }
+    }
+}
+
+impl Network for Peers {
+    type Inlet = UcxInlet;
+    type Landing = Incoming;
+
+    fn station(&self) -> &Station {
+        &self.worker.station
+    }
+
+    async fn connect(
+        &self,
+        peer: &str,
+        room: RoomId,
+        open: Open,
+    ) -> Result<(Line, UcxInlet), RoomError> {
+        let _opening = self.opening.read().await;
+        let connection = self.connection(peer)?;
+        let inlet = self.link.inlet(peer, room).await?;
+        let fingerprint = self.worker.engine.bounds().fingerprint.0.clone();
+        Ok((line(connection, Open { fingerprint, ..open }), inlet))
+    }
+
+    fn landing(&self, _: RoomId, pages: Reserved) -> Incoming {
+        Incoming(pages)
+    }
+
+    fn note(&self, peer: &str, outcome: Result<&Arrival<Verified>, &RoomError>) {
+        match outcome {
+            Ok(arrival) => self.link.note_transport(arrival.transport.clone()),
+            // Rooms that are on the connection keep it, to hear of a drain.
+            Err(RoomError::Silent) => drop(self.connections.lock().insert(peer.into(), None)),
+            Err(_) => {}
+        }
+    }
+}
+
+/// The call is made when the line is first listened to.
+fn line(connection: Connection, open: Open) -> Line {
+    let mut client = PrefillClient::new(connection).max_decoding_message_size(MESSAGE_BYTES);
+    let (outgoing, frames) = mpsc::channel(Line::CAPACITY);
+    let requests = stream::iter([Message::Open(open)])
+        .chain(ReceiverStream::new(frames).map(Message::Frame))
+        .map(|message| RoomRequest { message: Some(message) });
+    let call = async move { client.open_room(requests).await.map(Response::into_inner) };
+    let replies = stream::once(call).try_flatten().map_ok(|reply| reply.frame);
+    let incoming = replies.map_err(|status| baton_proto::describe(&status)).boxed();
+    Line { outgoing, incoming: Box::new(incoming) }
+}

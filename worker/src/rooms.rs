@@ -1,0 +1,76 @@
+//! Runs the rooms that a decode worker's scheduler asks for, and tells it how each went.
+
+use baton_engine::{Reserved, RoomFailure, RoomOrder, Transfer, Verified};
+use baton_proto::Open;
+use baton_transfer::room::{Arrival, Inlet, Landing, Line, Receiver, RoomError, RoomId, Station};
+use tokio::sync::oneshot;
+
+/// How a decode worker reaches its peers: by gRPC and UCX, or in a simulation.
+pub trait Network: Sync {
+    type Inlet: Inlet;
+    type Landing: Landing<Verified = Verified>;
+
+    fn station(&self) -> &Station;
+
+    /// Asks `peer` to fill `room` with `open`'s prompt. The fingerprint is the network's to add.
+    fn connect(
+        &self,
+        peer: &str,
+        room: RoomId,
+        open: Open,
+    ) -> impl Future<Output = Result<(Line, Self::Inlet), RoomError>> + Send;
+
+    fn landing(&self, room: RoomId, pages: Reserved) -> Self::Landing;
+
+    /// Told how each room ended that was not withdrawn.
+    fn note(&self, peer: &str, outcome: Result<&Arrival<Verified>, &RoomError>);
+}
+
+/// Runs a room until nobody can write its pages any more, which may be long after its request has
+/// gone on without it. No other room of this worker may have `number`.
+pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
+    let Transfer { order, mut report } = transfer;
+    let RoomOrder { peer, request_id, tokens, cache_salt, pages } = order;
+    let room = RoomId { incarnation: network.station().identity.incarnation, number };
+    let open = Open {
+        tokens,
+        cache_salt,
+        request_id: request_id.to_string(),
+        skipped_pages: pages.cached_pages() as u32,
+        ..Open::default()
+    };
+    let (answer, answered) = oneshot::channel();
+    let run = async {
+        match network.connect(&peer, room, open).await {
+            Ok((line, inlet)) => {
+                let receiver = Receiver::invite(network.station(), line, inlet, room, &request_id);
+                receiver.receive(network.landing(room, pages), answer).await;
+            }
+            Err(error) => drop(answer.send(Err(error))),
+        }
+    };
+    let relay = async {
+        // Dropping `answered` withdraws the room.
+        let outcome = tokio::select! {
+            biased;
+            Ok(outcome) = answered => outcome,
+            () = report.withdrawn() => return,
+        };
+        network.note(&peer, outcome.as_ref());
+        match outcome {
+            Ok(arrival) => report.filled(arrival.pages, arrival.reused_tokens as usize),
+            Err(error) => {
+                let request_id = &*request_id;
+                tracing::warn!(
+                    request_id,
+                    prefill = &*peer,
+                    error = error.to_string(),
+                    "a room failed"
+                );
+                let is_silent = error == RoomError::Silent;
+                report.failed(if is_silent { RoomFailure::Silence } else { RoomFailure::Other });
+            }
+        }
+    };
+    tokio::join!(biased; run, relay);
+}

@@ -1,0 +1,163 @@
+//! A toy model, whose every token depends on every byte that its sequence has cached.
+//!
+//! Its executor runs each step as late as it may, so a page that is reused while a step is in
+//! flight spoils a reply.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc};
+
+use baton_engine::{
+    Constraint, Generation, Sampled,
+    parts::{Executor, StepOutput, StepPlan},
+};
+use baton_kernels::{BackendError, BatchRow, CacheMemory, Draw, Edit, Input, ModelPart};
+
+use crate::memory::Memory;
+
+pub const VOCABULARY: u32 = 5;
+pub const PAGE_TOKENS: usize = 4;
+/// Of one token in each of the two pools of `Layout::tiny`, and of its state.
+const ROW_BYTES: usize = 16;
+const STATE_BYTES: usize = 24;
+
+/// A constraint: no token comes twice in a row.
+#[derive(Clone, Default)]
+pub struct NoRepeats(Option<u32>);
+
+pub struct ToyExecutor {
+    memory: Arc<Memory>,
+    steps: VecDeque<(StepPlan, Vec<Draw>)>,
+    last_tokens: Vec<u32>,
+}
+
+fn mix(hash: u64, more: u64) -> u64 {
+    let mixed = (hash ^ more).wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_add(1);
+    mixed ^ mixed >> 29
+}
+
+fn row(state: u64, pool: usize) -> [u64; 2] {
+    [0, 1].map(|half| mix(state, (2 * pool + half) as u64))
+}
+
+/// `penalized` is the number of tokens that the reply has used, if it has a penalty.
+fn choose(logits: u64, penalized: usize, is_allowed: impl Fn(u32) -> bool) -> u32 {
+    let first = (mix(logits, penalized as u64) % u64::from(VOCABULARY)) as u32;
+    (first..).map(|token| token % VOCABULARY).find(|&token| is_allowed(token)).unwrap()
+}
+
+/// The reply that an undisturbed run gives, worked out without a cache.
+pub fn expected_reply(generation: &Generation, is_constrained: bool) -> Vec<u32> {
+    let mut tokens = generation.prompt.clone();
+    let mut state = 0;
+    let mut cached = 0;
+    for position in 0.. {
+        state = mix(state, tokens[position].into());
+        cached = [0, 1].into_iter().flat_map(|pool| row(state, pool)).fold(cached, mix);
+        if position + 1 < generation.prompt.len() {
+            continue;
+        }
+        let reply = &tokens[generation.prompt.len()..];
+        let has_penalty = generation.sampling.presence_penalty != 0.0;
+        let penalized = (0..VOCABULARY).filter(|own| has_penalty && reply.contains(own)).count();
+        let banned = reply.last().copied().filter(|_| is_constrained);
+        let token = choose(mix(cached, state), penalized, |token| Some(token) != banned);
+        let is_last = reply.len() + 1 == generation.max_tokens;
+        tokens.push(token);
+        if is_last || generation.stop_tokens.contains(&token) {
+            break;
+        }
+    }
+    tokens.split_off(generation.prompt.len())
+}
+
+impl Constraint for NoRepeats {
+    fn allowed(&mut self) -> Result<Vec<u32>, String> {
+        Ok(vec![self.0.map_or(u32::MAX, |last| !(1 << last))])
+    }
+
+    fn observe(&mut self, token: u32) -> Result<(), String> {
+        self.0 = Some(token);
+        Ok(())
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
+}
+
+impl ToyExecutor {
+    pub fn new(memory: Arc<Memory>) -> Self {
+        Self { memory, steps: VecDeque::new(), last_tokens: Vec::new() }
+    }
+
+    fn edit(&self, edit: Edit) {
+        match edit {
+            Edit::Fill { bytes, byte } => self.memory.write(bytes.start, &vec![byte; bytes.len()]),
+            Edit::Copy { from, to } => self.memory.write(to, &self.memory.read(from)),
+        }
+    }
+
+    fn row_bytes(&self, pages: &[u32], position: usize, pool: usize) -> Range<usize> {
+        let page = pool * self.memory.pages + pages[position / PAGE_TOKENS] as usize;
+        let start = (page * PAGE_TOKENS + position % PAGE_TOKENS) * ROW_BYTES;
+        start..start + ROW_BYTES
+    }
+
+    /// Gives the row's logits, if it wants them. A draft leaves the state as it is.
+    fn forward(&self, token: &BatchRow<'_>, part: ModelPart) -> Option<u64> {
+        let id = match token.input {
+            Input::Token(id) => id,
+            Input::Sampled(draw) => {
+                self.memory.world.tell("a token stayed on the device", None);
+                self.last_tokens[draw]
+            }
+        };
+        let pools = 2 * self.memory.pages * PAGE_TOKENS * ROW_BYTES;
+        let slot = pools + token.slot as usize * STATE_BYTES;
+        let [before] = if token.position == 0 { [0] } else { self.memory.words(slot) };
+        let state = mix(before, id.into());
+        if part == ModelPart::Main {
+            self.memory.write(slot, &state.to_le_bytes());
+        }
+        for pool in 0..2 {
+            let start = self.row_bytes(token.pages, token.position, pool).start;
+            self.memory.write(start, row(state, pool).map(u64::to_le_bytes).as_flattened());
+        }
+        token.wants_logits.then(|| {
+            let rows = (0..=token.position).flat_map(|position| [(position, 0), (position, 1)]);
+            let starts = rows.map(|(at, pool)| self.row_bytes(token.pages, at, pool).start);
+            mix(starts.flat_map(|start| self.memory.words::<2>(start)).fold(0, mix), state)
+        })
+    }
+}
+
+impl Executor for ToyExecutor {
+    fn submit(&mut self, plan: StepPlan) -> Result<(), BackendError> {
+        self.steps.push_back((plan, Vec::new()));
+        Ok(())
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<(), BackendError> {
+        assert_eq!(self.steps.len(), 1, "draws must come after all earlier outputs");
+        self.steps[0].1 = draws.into();
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<StepOutput, BackendError> {
+        let (StepPlan { before, batch, after, seal }, draws) = self.steps.pop_front().unwrap();
+        before.into_iter().for_each(|edit| self.edit(edit));
+        let logits = Vec::from_iter(batch.rows().filter_map(|row| self.forward(&row, batch.part)));
+        after.into_iter().for_each(|edit| self.edit(edit));
+
+        assert_eq!(logits.len(), draws.len());
+        let world = &self.memory.world;
+        let draw = |(logits, draw): (u64, Draw)| {
+            let is_wrong = batch.part == ModelPart::Draft && world.chance(0.3);
+            let is_allowed = |token| draw.allowed.as_ref().is_none_or(|m| m[0] >> token & 1 == 1);
+            choose(logits + u64::from(is_wrong), draw.adjustments.len(), is_allowed)
+        };
+        self.last_tokens = logits.into_iter().zip(draws).map(draw).collect();
+        let sampled = |&token| Ok(Sampled { token, logprob: None, top: Vec::new() });
+        let drawn = self.last_tokens.iter().map(sampled).collect();
+        Ok(StepOutput { drawn, checksums: self.memory.bytes.checksums(&seal) })
+    }
+}
