@@ -35,7 +35,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(world: &Arc<World>, number: u32, upheaval: f64) -> Self {
+    pub fn new(world: &Arc<World>, number: u32, first_peer: usize, upheaval: f64) -> Self {
         // Most pages are of one kind, so that prompts share prefixes and drafts find matches.
         let page = |_| [world.below(6).saturating_sub(2) as u32; PAGE_TOKENS];
         let prompt = (0..).flat_map(page).take(1 + world.below(LONGEST_PROMPT)).collect();
@@ -48,7 +48,6 @@ impl Client {
             stop_tokens: Vec::from_iter(world.chance(0.3).then_some(VOCABULARY - 1)),
             sampling: Sampling { presence_penalty, ..Sampling::default() },
         };
-        let first_peer = world.below(2);
         let peers = [first_peer, 1 - first_peer].into_iter().take(1 + world.below(2));
         let hangs_up = world.chance(upheaval / 2.0);
         Self {

@@ -40,8 +40,10 @@ impl Process {
         task
     }
 
+    /// A freeze is never shortened, since the frozen tasks sleep until its end.
     pub fn freeze(&self, time: Duration) {
-        *self.frozen_until.lock() = Instant::now() + time;
+        let mut until = self.frozen_until.lock();
+        *until = (Instant::now() + time).max(*until);
     }
 
     pub fn crash(&self) {

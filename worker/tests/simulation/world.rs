@@ -86,11 +86,19 @@ impl World {
         let prefills = Arc::new(Mutex::new(prefills));
         let mut decode = Decode::start(self, &prefills);
         let upheaval = self.below(3) as f64 * 0.2;
+        // In a burst, all requests come at once and prefer one peer, which fills its budget.
+        let is_burst = self.chance(0.25);
         let mut requests = Vec::new();
         for request in 0..REQUESTS {
-            let client = Client::new(self, request, upheaval);
+            let first_peer = if is_burst { 0 } else { self.below(2) };
+            let client = Client::new(self, request, first_peer, upheaval);
             requests.push(decode.node.process.spawn(client.run(decode.node.clone())));
-            sleep(self.up_to(if self.chance(0.3) { 6000 } else { 300 })).await;
+            let longest_gap_ms = match (is_burst, self.chance(0.3)) {
+                (true, _) => 40,
+                (false, false) => 300,
+                (false, true) => 6000,
+            };
+            sleep(self.up_to(longest_gap_ms)).await;
             let place = self.below(2);
             let prefill = prefills.lock()[place].clone();
             match self.chance(upheaval).then(|| self.below(9)) {
