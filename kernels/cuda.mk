@@ -1,4 +1,4 @@
-# The emulated card, and the checks of the CUDA sources. The Makefile at the root includes this.
+# The emulated GPU, and the checks of the CUDA sources. The Makefile at the root includes this.
 CUDA := $(TARGET)/cuda/nvidia/cu13
 EMULATOR := $(TARGET)/emulator
 CUDA_SOURCES := $(wildcard kernels/cuda/*.cu)

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, thread};
 
 use baton_engine::Target;
-use baton_kernels::Cards;
+use baton_kernels::Gpus;
 use baton_service::Device;
 
 use crate::Failure;
@@ -14,7 +14,7 @@ pub struct Arguments {
     /// What computes
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
-    /// The CUDA cards to use, one for each rank [default: the first ones]
+    /// The CUDA GPUs to use, one for each rank [default: the first ones]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     cards: Vec<u16>,
     /// Use the products that round activations to FP8 or FP4
@@ -26,9 +26,9 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// As many ranks as there are cards named, unless `ranks` says.
+    /// As many ranks as there are GPUs named, unless `ranks` says.
     pub fn target(&self, ranks: Option<u16>) -> Result<Target, Failure> {
-        if baton_worker::usable_cards(self.device)? == 0 {
+        if baton_worker::usable_gpus(self.device)? == 0 {
             if self.block_scaled_mma {
                 return Err("--block-scaled-mma needs --device cuda".into());
             }
@@ -46,6 +46,6 @@ impl Arguments {
         let kernel_cache =
             kernel_cache.unwrap_or(baton_service::default_state_dir().join("kernels"));
         let block_scaled = self.block_scaled_mma;
-        Ok(Target::Cuda(Cards { block_scaled, ..Cards::new(ordinals, kernel_cache) }))
+        Ok(Target::Cuda(Gpus { block_scaled, ..Gpus::new(ordinals, kernel_cache) }))
     }
 }

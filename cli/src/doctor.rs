@@ -9,9 +9,9 @@ use std::{
 };
 
 use baton_engine::{Blueprint, LoadError, Options, Provision, Target};
-use baton_kernels::{Backend, Cards, Cuda, Finding, SelfTest};
+use baton_kernels::{Backend, Cuda, Finding, Gpus, SelfTest};
 use baton_service::{ModelFolder, ROUTER_PORT, Sourced};
-use baton_transfer::{Reach, Ucx};
+use baton_transfer::{NetworkScope, Ucx};
 use rustix::{fs::Access, process::Resource};
 
 use crate::printable;
@@ -52,8 +52,12 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
         let _ = writeln!(io::stdout(), "{mark:<5}{subject:<10}{}{remedy}", printable(&finding));
     };
     // UCX must start before any thread does.
-    let reach = if settings.process.host.is_loopback() { Reach::ThisHost } else { Reach::Network };
-    let ucx = Ucx::start(reach);
+    let scope = if settings.process.host.is_loopback() {
+        NetworkScope::ThisHost
+    } else {
+        NetworkScope::Network
+    };
+    let ucx = Ucx::start(scope);
 
     report_check("config", config(&settings));
     report_check("state", Ok(state(&settings.process.state_dir())));
@@ -154,22 +158,22 @@ fn memlock(has_rdma: bool) -> Verdict {
 fn driver(settings: &Sourced, ucx: Option<&Ucx>) -> Result<(String, Options), Verdict> {
     let mut options = baton_worker::options(settings)
         .map_err(broken("install or mend NVIDIA's driver, or set --device cpu"))?;
-    let Target::Cuda(cards) = &options.target else {
+    let Target::Cuda(gpus) = &options.target else {
         return Ok(("the CPU is used".into(), options));
     };
     let remedy = "do what it says, or change --cards, --tp or --device";
     let scratch = tempfile::tempdir().map_err(broken(TEMPORARY_REMEDY))?;
-    let cards = Cards { kernel_cache: scratch.path().into(), ..cards.clone() };
-    let mut ranks = Cuda::ranks(&cards).map_err(broken(remedy))?;
+    let gpus = Gpus { kernel_cache: scratch.path().into(), ..gpus.clone() };
+    let mut ranks = Cuda::ranks(&gpus).map_err(broken(remedy))?;
     let is_wrong = AtomicBool::new(false);
     let report = |_, found: Finding| _ = is_wrong.fetch_or(!found.passed(), Ordering::Relaxed);
-    SelfTest::of_exchange().on_cards(&mut ranks, &report).map_err(broken(remedy))?;
+    SelfTest::of_exchange().on_gpus(&mut ranks, &report).map_err(broken(remedy))?;
     if is_wrong.into_inner() {
         let remedy = "turn off ACS and the IOMMU, or set NCCL_P2P_DISABLE=1";
         return Err(Broken("the cards' sum over NCCL is wrong".into(), remedy));
     }
     let staging =
-        ucx.map(|ucx| baton_worker::reason_to_stage(settings.compute.gpudirect, &cards, ucx));
+        ucx.map(|ucx| baton_worker::reason_to_stage(settings.compute.gpudirect, &gpus, ucx));
     let staging = staging.transpose().map_err(broken(remedy))?.flatten();
     options.is_staged = staging.is_some();
     let staging = staging.map(|why| format!("; rooms are staged, as {why}")).unwrap_or_default();
@@ -191,12 +195,12 @@ fn model(settings: &Sourced, mut options: Options) -> Result<Provision, (&'stati
         scratch.path(),
     )
     .map_err(|error| ("model", broken(remedy)(error)))?;
-    if let Target::Cuda(cards) = &mut options.target {
-        cards.kernel_cache = scratch.path().join("kernels");
+    if let Target::Cuda(gpus) = &mut options.target {
+        gpus.kernel_cache = scratch.path().join("kernels");
     }
     let blueprint = Blueprint::read(folder.path(), Options { self_test: false, ..options });
     blueprint.and_then(Blueprint::provision).map_err(|error| match error {
-        LoadError::CardTooSmall { .. } | LoadError::CacheDoesNotFit { .. } => {
+        LoadError::GpuTooSmall { .. } | LoadError::CacheDoesNotFit { .. } => {
             ("memory", broken(MEMORY_REMEDY)(error))
         }
         _ => ("model", broken(remedy)(error)),

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::Failure;
 
-/// The share of a card that is left for activations and the driver.
+/// The share of a GPU that is left for activations and the driver.
 const HEADROOM: f64 = 0.1;
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -30,10 +30,10 @@ pub struct Arguments {
     /// The format of cached index keys [default: bf16, or f32 if the cache is f32]
     #[arg(long, value_enum, value_name = "FORMAT")]
     index_dtype: Option<Dtype>,
-    /// The cards of one worker
+    /// The GPUs of one worker
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
     cards: u16,
-    /// The memory of each card, in GiB
+    /// The memory of each GPU, in GiB
     #[arg(long, value_name = "N", default_value_t = 96, value_parser = value_parser!(u16).range(1..))]
     card_gb: u16,
     /// The requests that run at once
@@ -62,7 +62,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
 }
 
 impl Arguments {
-    /// The tokens of cache that fit, if the weights do. Cards share the weights, and each has all
+    /// The tokens of cache that fit, if the weights do. GPUs share the weights, and each has all
     /// of the cache.
     fn tokens_that_fit(&self, model: &Inspection) -> Option<u64> {
         let weights = model.formats.values().sum::<u64>() as f64 / f64::from(self.cards);

@@ -57,7 +57,8 @@ impl Tally {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
-    let (target, tally) = (arguments.devices.target(None)?, Tally::default());
+    let target = arguments.devices.target(None)?;
+    let tally = Tally::default();
     match &arguments.model {
         Some(model) => arguments.check_invariance(model, target, &tally)?,
         None => arguments.check_kernels(&target, &tally)?,
@@ -80,8 +81,8 @@ impl Arguments {
             _ => Effort::Timed,
         };
         let test = SelfTest { shapes: Shapes::of_real_models(), effort, filter: self.only.clone() };
-        let cards = match target {
-            Target::Cuda(cards) => cards,
+        let gpus = match target {
+            Target::Cuda(gpus) => gpus,
             Target::Cpu { threads, .. } => {
                 let mut cpu = Cpu::new(*threads)?;
                 writeln!(io::stdout(), "cpu: {}", cpu.device().kernels)?;
@@ -89,16 +90,16 @@ impl Arguments {
                 return Ok(test.on_cpu(&mut cpu, &report)?);
             }
         };
-        let mut ranks = Cuda::ranks(cards)?;
+        let mut ranks = Cuda::ranks(gpus)?;
         let peaks = Vec::from_iter(ranks.iter().map(Cuda::peak));
-        for (card, rank) in cards.ordinals.iter().zip(&ranks) {
-            writeln!(io::stdout(), "card {card}: {}", rank.device().kernels)?;
+        for (gpu, rank) in gpus.ordinals.iter().zip(&ranks) {
+            writeln!(io::stdout(), "card {gpu}: {}", rank.device().kernels)?;
         }
         let report = |rank: usize, found: Finding| {
-            let line = format!("card {}  {}", cards.ordinals[rank], line(&found, peaks[rank]));
+            let line = format!("card {}  {}", gpus.ordinals[rank], line(&found, peaks[rank]));
             tally.report(found.passed(), &line);
         };
-        Ok(test.on_cards(&mut ranks, &report)?)
+        Ok(test.on_gpus(&mut ranks, &report)?)
     }
 
     fn check_invariance(&self, model: &str, target: Target, tally: &Tally) -> Result<(), Failure> {

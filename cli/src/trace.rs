@@ -6,9 +6,9 @@ use std::{
 };
 
 use baton_engine::{Blueprint, Observation, Options, Target};
-use baton_kernels::Cards;
+use baton_kernels::Gpus;
 use baton_service::{Device, Dtype, Files, LoadFormat, ModelFolder};
-use baton_worker::{cache_dtype, usable_cards};
+use baton_worker::{cache_dtype, usable_gpus};
 
 use crate::Failure;
 
@@ -58,7 +58,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let trace = |run| -> Result<_, Failure> {
         Ok(Blueprint::read(folder.path(), arguments.options(run, tokens.len())?)?.trace(&tokens)?)
     };
-    let (first, second) = (trace(0)?, (runs == 2).then(|| trace(1)).transpose()?);
+    let first = trace(0)?;
+    let second = (runs == 2).then(|| trace(1)).transpose()?;
     print(&first, second.as_deref(), arguments.tolerance)?;
     let spoilt = first.iter().chain(second.iter().flatten()).any(is_spoilt);
     Ok(if spoilt { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -71,9 +72,9 @@ impl Arguments {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let device = self.device.get(run).or(self.device.first()).copied().unwrap_or(Device::Auto);
         let kernel_cache = baton_service::default_state_dir().join("kernels");
-        let target = match usable_cards(device)? {
+        let target = match usable_gpus(device)? {
             0 => Target::Cpu { ranks: 1, threads },
-            _ => Target::Cuda(Cards::new(vec![0], kernel_cache)),
+            _ => Target::Cuda(Gpus::new(vec![0], kernel_cache)),
         };
         Ok(Options {
             dummy_weights: self.load_format == LoadFormat::Dummy,

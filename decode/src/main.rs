@@ -71,7 +71,8 @@ impl Decode for Replies {
             }
             None => None,
         };
-        let peers = if self.worker.link.is_some() { &request.prefill_workers[..] } else { &[] };
+        let peers =
+            if self.worker.data_plane.is_some() { &request.prefill_workers[..] } else { &[] };
         let tokens =
             intake.generate(&request.request_id, generation, mask, peers).map_err(status_of)?;
         Ok(Response::new(Box::pin(tokens.map(move |token| {

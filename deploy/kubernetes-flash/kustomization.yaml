@@ -1,4 +1,4 @@
-# DeepSeek-V4-Flash on one node with eight cards. The image needs a CUDA base.
+# DeepSeek-V4-Flash on one node with eight GPUs. The image needs a CUDA base.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../kubernetes]
@@ -13,7 +13,7 @@ patches:
         BATON_TP: "4"
         BATON_CACHE_TOKENS: "4194304"
         BATON_DISK_CACHE_MB: "131072"
-  # Over TCP rooms are staged, so each worker pins a copy of its pool, 31 GB here. Its volume holds
+  # Over TCP rooms are staged, so each worker pins a copy of its KV cache, 31 GB here. Its volume holds
   # 160 GB of weights and the disk cache.
   - target: {kind: StatefulSet}
     patch: |

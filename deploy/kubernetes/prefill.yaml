@@ -60,7 +60,7 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - {name: scratch, emptyDir: {}}
-        # NCCL goes through it where cards cannot reach each other, and outgrows the default 64 MB.
+        # NCCL goes through it where GPUs cannot reach each other, and outgrows the default 64 MB.
         - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
   volumeClaimTemplates:
     - metadata: {name: state}

@@ -146,14 +146,16 @@ impl Bench {
         context: usize,
     ) -> Result<(), BenchError> {
         let blueprint = &self.loaded.blueprint;
-        let (tokens, limit) = (context.max(first_position + count), blueprint.max_context);
+        let tokens = context.max(first_position + count);
+        let limit = blueprint.max_context;
         if tokens > limit {
             return Err(BenchError::TooLong { tokens, limit });
         }
         let vocabulary = blueprint.architecture.outline.vocab_size as u32;
         let ids = Vec::from_iter((0..count).map(|_| self.random.random_range(0..vocabulary)));
         let layout = &blueprint.layout;
-        let (own, all) = (layout.pages_for(tokens), layout.pages_for(layout.tokens()));
+        let own = layout.pages_for(tokens);
+        let all = layout.pages_for(layout.tokens());
         let pages = (0..own).map(|page| ((stream * own + page) % all) as u32);
         batch.push(&ids, first_position, stream as u32, &Vec::from_iter(pages));
         Ok(())

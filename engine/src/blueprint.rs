@@ -20,7 +20,7 @@ pub struct Blueprint {
     pub(crate) options: Options,
     pub(crate) architecture: Architecture,
     pub(crate) source: Source,
-    /// A GPU's has one page until the cards have been provisioned, unless its size was given.
+    /// A GPU's has one page until the GPUs have been provisioned, unless its size was given.
     pub(crate) layout: Layout,
     pub(crate) max_context: usize,
     config: JsonFile,

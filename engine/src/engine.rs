@@ -23,7 +23,7 @@ const UNREAD_RESULTS: usize = 256;
 /// What a worker gives its engine.
 pub struct Dependencies<'a> {
     /// [`Provision::cache_bytes`] of memory that peers read and write.
-    pub link: Option<HostMemory>,
+    pub data_plane: Option<HostMemory>,
     pub tiers: Tiers,
     /// With it, a CPU computes on half of its threads while the other role is busy too.
     pub cores: Option<Arc<Cores>>,
@@ -49,8 +49,8 @@ impl Engine {
         provision: Provision,
         dependencies: Dependencies<'_>,
     ) -> Result<(Self, Transfers), LoadError> {
-        let Dependencies { link, tiers, cores, on_damage, progress } = dependencies;
-        let mut loaded = provision.load(link, cores.clone(), progress)?;
+        let Dependencies { data_plane, tiers, cores, on_damage, progress } = dependencies;
+        let mut loaded = provision.load(data_plane, cores.clone(), progress)?;
         loaded.capture_graphs()?;
         let Loaded { blueprint, executor, cache: memory, device, fingerprint } = loaded;
         let Blueprint { options, architecture, layout, max_context, .. } = &blueprint;

@@ -24,7 +24,7 @@ pub enum LoadError {
     #[error(
         "a card has {free} bytes free, and its share of the model needs {needed} before any cache; raise --tp, or lower --chunk-tokens or --max-running"
     )]
-    CardTooSmall { free: usize, needed: usize },
+    GpuTooSmall { free: usize, needed: usize },
     #[error("the cache needs {bytes} bytes, and {place} has {free} for it; lower --cache-tokens")]
     CacheDoesNotFit { bytes: usize, free: usize, place: &'static str },
     #[error(transparent)]

@@ -47,15 +47,16 @@ pub struct Survey {
 
 impl Blueprint {
     pub(crate) fn survey(&self) -> Result<Survey, LoadError> {
-        let (mut survey, rank) =
-            (Survey::default(), Rank { index: 0, count: self.options.tensor_parallelism() });
+        let mut survey = Survey::default();
+        let rank = Rank { index: 0, count: self.options.tensor_parallelism() };
         let mut loader = Loader::new(&self.source, &mut survey, rank, None);
         self.architecture.survey(&mut loader, &self.layout, self.options.capacity())?;
         Ok(Survey { formats: loader.formats, tensors: loader.tensors, ..survey })
     }
 
     pub fn inspect(&self) -> Result<Inspection, LoadError> {
-        let (outline, cache) = (&self.architecture.outline, self.architecture.cache(&self.options));
+        let outline = &self.architecture.outline;
+        let cache = self.architecture.cache(&self.options);
         let per_token = cache.pools.iter().map(|pool| Holding {
             name: pool.name,
             format: Some(pool.row.dtype.to_string()),
@@ -105,7 +106,7 @@ impl Allocator for Survey {
     type TopkIndices = ();
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
-        // A card widens F16.
+        // A GPU widens F16.
         self.count(weights.bytes() << u8::from(weights.encoding() == Encoding::F16))
     }
 

@@ -63,7 +63,8 @@ impl Provision {
         let length = loaded.blueprint.options.chunk_tokens.max(COMPARED_TOKENS);
         let tokens = Vec::from_iter((0..length).map(|_| random.random_range(0..vocabulary)));
         let run = |loaded: &mut crate::provision::Loaded, way| {
-            let (cache, layout) = (&loaded.cache, &loaded.blueprint.layout);
+            let cache = &loaded.cache;
+            let layout = &loaded.blueprint.layout;
             Trial { executor: &mut *loaded.executor, cache, layout, tokens: &tokens }.run(way)
         };
         let expected = run(&mut loaded, Way::Chunks(length))?;
@@ -102,7 +103,8 @@ impl Trial<'_> {
     /// Gives the logprobs after the last tokens, and the CRC of each of the sequence's pages.
     fn run(mut self, way: Way) -> Result<(Drawn, Vec<u32>), BackendError> {
         self.cache.fill(0..self.layout.bytes(), 0xFF);
-        let (length, mut drawn) = (self.tokens.len(), Drawn::new());
+        let length = self.tokens.len();
+        let mut drawn = Drawn::new();
         match way {
             Way::Chunks(chunk) => {
                 for first in (0..length).step_by(chunk) {

@@ -102,8 +102,8 @@ impl Target {
     /// Each chunk reads every expert, so a GPU wants one as large as its memory allows. On a CPU
     /// a large one would only hold up the replies that ride along.
     pub fn default_chunk_tokens(&self) -> Result<usize, BackendError> {
-        let Self::Cuda(cards) = self else { return Ok(256) };
-        Ok(match cards.total_bytes()? >> 30 {
+        let Self::Cuda(gpus) = self else { return Ok(256) };
+        Ok(match gpus.total_bytes()? >> 30 {
             ..12 => 512,
             12..36 => 2048,
             _ => 4096,

@@ -2,12 +2,12 @@
 //!
 //! On a GPU the order matters. NCCL, the kernels and the scratch of the largest step take their
 //! memory first. The weights and the graphs are then counted, and the cache gets what is left. Once
-//! the graphs are captured nothing more is allocated, so no traffic can exhaust the card.
+//! the graphs are captured nothing more is allocated, so no traffic can exhaust the GPU.
 
 use std::sync::Arc;
 
 use baton_kernels::{
-    Backend, BackendError, Cards, Cpu, Cuda, Device, Draw, Footprint, HostMemory, Replicas,
+    Backend, BackendError, Cpu, Cuda, Device, Draw, Footprint, Gpus, HostMemory, Replicas,
 };
 
 use crate::{
@@ -20,9 +20,9 @@ use crate::{
     target::{cpu_cache, cuda_cache, self_test},
 };
 
-/// What stays free on a card, for the driver's own use: a share of it, up to a limit.
-const CARD_MARGIN_SHARE: usize = 16;
-const CARD_MARGIN_BYTES: usize = 1 << 30;
+/// What stays free on a GPU, for the driver's own use: a share of it, up to a limit.
+const GPU_MARGIN_SHARE: usize = 16;
+const GPU_MARGIN_BYTES: usize = 1 << 30;
 /// The share of the host's memory that one worker's staging may pin by default.
 const STAGING_SHARE: u64 = 4;
 
@@ -55,32 +55,33 @@ impl Blueprint {
             Target::Cpu { ranks, threads } => {
                 (Devices::Cpu(Cpu::ranks(ranks, threads)?), model_bytes)
             }
-            Target::Cuda(cards) => {
-                let (ranks, footprint) = self.provision_cards(&cards, model_bytes)?;
+            Target::Cuda(gpus) => {
+                let (ranks, footprint) = self.provision_gpus(&gpus, model_bytes)?;
                 (Devices::Cuda(ranks), footprint.model_bytes)
             }
         };
         Ok(Provision { blueprint: self, devices, model_bytes })
     }
 
-    fn provision_cards(
+    fn provision_gpus(
         &mut self,
-        cards: &Cards,
+        gpus: &Gpus,
         estimated_model_bytes: usize,
     ) -> Result<(Vec<Cuda>, Footprint), LoadError> {
-        let mut ranks = Cuda::ranks(cards)?;
+        let mut ranks = Cuda::ranks(gpus)?;
         if let Some(count) = self.options.looped_ranks {
             ranks[0].loop_back(count);
         }
-        // This refuses a hopeless card at once, before any kernel is compiled.
+        // This refuses a hopeless GPU at once, before any kernel is compiled.
         let least_cache_bytes = self.layout_for(1)?.bytes();
         spare_bytes(ranks[0].free_bytes()?, estimated_model_bytes + least_cache_bytes)?;
         if self.options.self_test {
-            self_test(cards, &mut ranks, self.architecture.shapes(&self.options))?;
+            self_test(gpus, &mut ranks, self.architecture.shapes(&self.options))?;
         }
 
-        let margin = CARD_MARGIN_BYTES.min(cards.total_bytes()? / CARD_MARGIN_SHARE);
-        let (mut first, mut spare) = (None, usize::MAX);
+        let margin = GPU_MARGIN_BYTES.min(gpus.total_bytes()? / GPU_MARGIN_SHARE);
+        let mut first = None;
+        let mut spare = usize::MAX;
         for (index, cuda) in ranks.iter_mut().enumerate() {
             if self.options.decodes && self.options.steps_in_flight() > 1 {
                 cuda.keep_sampled_tokens(self.options.max_running)?;
@@ -114,9 +115,10 @@ impl Blueprint {
         Ok(self.graph_steps().try_for_each(|batch| runner.capture(&batch))?)
     }
 
-    /// Each card has `spare` bytes beyond the least cache, which has one page and all the state.
+    /// Each GPU has `spare` bytes beyond the least cache, which has one page and all the state.
     fn fit_cache(&mut self, spare: usize, least_cache_bytes: usize) -> Result<(), LoadError> {
-        let (host_bytes, is_staged) = (host_memory_bytes(), self.options.is_staged);
+        let host_bytes = host_memory_bytes();
+        let is_staged = self.options.is_staged;
         if self.options.cache_tokens.is_none() {
             let staged = ((host_bytes / STAGING_SHARE) as usize).saturating_sub(least_cache_bytes);
             if is_staged && self.tokens_in(staged) < self.tokens_in(spare) {
@@ -128,7 +130,8 @@ impl Blueprint {
             }
             return self.size_cache(self.tokens_in(spare));
         }
-        let (bytes, free) = (self.layout.bytes(), spare + least_cache_bytes);
+        let bytes = self.layout.bytes();
+        let free = spare + least_cache_bytes;
         if bytes > free {
             return Err(LoadError::CacheDoesNotFit { bytes, free, place: "a card" });
         }
@@ -141,7 +144,7 @@ impl Blueprint {
 }
 
 fn spare_bytes(free: usize, needed: usize) -> Result<usize, LoadError> {
-    free.checked_sub(needed).ok_or(LoadError::CardTooSmall { free, needed })
+    free.checked_sub(needed).ok_or(LoadError::GpuTooSmall { free, needed })
 }
 
 impl Provision {
@@ -159,25 +162,25 @@ impl Provision {
         self.model_bytes
     }
 
-    /// `link` is [`Self::cache_bytes`] of memory that peers read and write. `progress` is told what
+    /// `data_plane` is [`Self::cache_bytes`] of memory that peers read and write. `progress` is told what
     /// share of the weights has been loaded.
     pub(crate) fn load(
         self,
-        link: Option<HostMemory>,
+        data_plane: Option<HostMemory>,
         cores: Option<Arc<Cores>>,
         progress: &mut dyn FnMut(f64),
     ) -> Result<Loaded, LoadError> {
         let bytes = self.cache_bytes();
         match self.devices {
             Devices::Cpu(mut ranks) => {
-                let cache = cpu_cache(&mut ranks, bytes, link)?;
+                let cache = cpu_cache(&mut ranks, bytes, data_plane)?;
                 for (cpu, cores) in ranks.iter_mut().zip(cores.iter().cycle().cloned()) {
                     cpu.share_cores(move || cores.are_wanted());
                 }
                 Loaded::new(self.blueprint, ranks, cache, progress)
             }
             Devices::Cuda(mut ranks) => {
-                let cache = cuda_cache(&mut ranks, bytes, link)?;
+                let cache = cuda_cache(&mut ranks, bytes, data_plane)?;
                 Loaded::new(self.blueprint, ranks, cache, progress)
             }
         }

@@ -1,9 +1,9 @@
-//! A worker's devices, and how their memory is joined to the link's.
+//! A worker's devices, and how their memory is joined to the data plane's.
 
 use std::sync::Arc;
 
 use baton_kernels::{
-    BackendError, Cards, Cpu, Cuda, Finding, HostMemory, Replicas, SelfTest, Shapes,
+    BackendError, Cpu, Cuda, Finding, Gpus, HostMemory, Replicas, SelfTest, Shapes,
 };
 use parking_lot::Mutex;
 
@@ -16,27 +16,27 @@ const GPU_RELAY_BYTES: usize = 64 << 20;
 #[derive(Clone, Debug)]
 pub enum Target {
     Cpu { ranks: usize, threads: usize },
-    Cuda(Cards),
+    Cuda(Gpus),
 }
 
 impl Target {
     pub fn ranks(&self) -> usize {
         match self {
             Self::Cpu { ranks, .. } => *ranks,
-            Self::Cuda(cards) => cards.ordinals.len(),
+            Self::Cuda(gpus) => gpus.ordinals.len(),
         }
     }
 }
 
-/// The link's memory, if there is any, is the first rank's cache.
+/// The data plane's memory, if there is any, is the first rank's cache.
 #[allow(unsafe_code)]
 pub(crate) fn cpu_cache(
     ranks: &mut [Cpu],
     bytes: usize,
-    mut link: Option<HostMemory>,
+    mut data_plane: Option<HostMemory>,
 ) -> Result<Replicas, BackendError> {
     let cache = |cpu: &mut Cpu| {
-        let memory = link.take().map_or_else(|| HostMemory::private(bytes), Ok)?;
+        let memory = data_plane.take().map_or_else(|| HostMemory::private(bytes), Ok)?;
         // SAFETY: steps write only the open blocks of a block table, which no other thread is
         // given, and other threads write only blocks that are in no table.
         Ok(unsafe { cpu.adopt(memory) })
@@ -45,15 +45,15 @@ pub(crate) fn cpu_cache(
     Ok(Replicas::relayed(caches, HostMemory::private(CPU_RELAY_BYTES)?.into()))
 }
 
-/// Pages pass through the link's memory, if there is any.
+/// Pages pass through the data plane's memory, if there is any.
 pub(crate) fn cuda_cache(
     ranks: &mut [Cuda],
     bytes: usize,
-    link: Option<HostMemory>,
+    data_plane: Option<HostMemory>,
 ) -> Result<Replicas, BackendError> {
     let mut caches: Vec<_> =
         ranks.iter_mut().map(|cuda| cuda.new_cache(bytes)).collect::<Result<_, _>>()?;
-    if let Some(staging) = link.map(Arc::new) {
+    if let Some(staging) = data_plane.map(Arc::new) {
         ranks[0].pin(staging.clone())?;
         return Ok(Replicas::staged(caches, staging));
     }
@@ -67,20 +67,20 @@ pub(crate) fn cuda_cache(
 
 /// Fails with the name of the first kernel that is wrong.
 pub(crate) fn self_test(
-    cards: &Cards,
+    gpus: &Gpus,
     ranks: &mut [Cuda],
     shapes: Shapes,
 ) -> Result<(), BackendError> {
     let first_wrong = Mutex::new(None);
     let report = |rank: usize, found: Finding| {
         if !found.passed() {
-            let (Finding { name, error, tolerance, .. }, card) = (found, cards.ordinals[rank]);
+            let (Finding { name, error, tolerance, .. }, gpu) = (found, gpus.ordinals[rank]);
             let wrong = format!(
-                "{name} on card {card}, with an error of {error:.1e} where {tolerance:.0e} is allowed"
+                "{name} on card {gpu}, with an error of {error:.1e} where {tolerance:.0e} is allowed"
             );
             first_wrong.lock().get_or_insert(BackendError::SelfTest(wrong));
         }
     };
-    let ran = SelfTest::short(vec![shapes]).on_cards(ranks, &report);
+    let ran = SelfTest::short(vec![shapes]).on_gpus(ranks, &report);
     first_wrong.into_inner().map_or(ran, Err)
 }

@@ -48,8 +48,8 @@ impl Blueprint {
                 self.trace_on(ranks, cache, tokens)
             }
             // A wrong kernel is what a trace may be looking for, so it must not stop it.
-            Target::Cuda(cards) => {
-                let mut ranks = Cuda::ranks(cards)?;
+            Target::Cuda(gpus) => {
+                let mut ranks = Cuda::ranks(gpus)?;
                 let cache = cuda_cache(&mut ranks, self.layout.bytes(), None)?;
                 self.trace_on(ranks, cache, tokens)
             }

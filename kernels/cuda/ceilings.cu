@@ -1,4 +1,4 @@
-// Kernels that do one thing as fast as a card can, for others to be measured against.
+// Kernels that do one thing as fast as a GPU can, for others to be measured against.
 #include "common.cuh"
 
 KERNEL(ceiling_copy, 256, const Quad* from, Quad* to, u32 quads) {
@@ -6,7 +6,7 @@ KERNEL(ceiling_copy, 256, const Quad* from, Quad* to, u32 quads) {
   if (at < quads) to[at] = load_streaming(from + at);
 }
 
-// Each warp makes `8 * rounds` MMAs. Operands are not zeros, on which a card draws less power.
+// Each warp makes `8 * rounds` MMAs. Operands are not zeros, on which a GPU draws less power.
 KERNEL(ceiling_mma, 256, u32 rounds, float* out) {
   const u32 operand = 0x3C803C80 ^ (threadIdx.x * 0x9E3779B9 & 0x807F807F);
   const Quad rows = {{operand, operand ^ 0x00110022, operand ^ 0x80330044, operand ^ 0x00558066}};

@@ -83,7 +83,7 @@ KERNEL(rope, 256, float* rows, u32 width, const float* angles, u32 pairs, u32 he
   }
 }
 
-// Partial sums cross between cards as bf16, since PCIe bounds a prefill.
+// Partial sums cross between GPUs as bf16, since PCIe bounds a prefill.
 KERNEL(narrow, 256, const float* from, u16* to, u32 width) {
   EACH_CHANNEL(channel, width) {
     to[row_start(width) + channel] = u16(bf16_pair(from[row_start(width) + channel], 0.0F));

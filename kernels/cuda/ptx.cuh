@@ -1,4 +1,4 @@
-// Everything that only a card can do. The emulator has its own version of this file, and of no
+// Everything that only a GPU can do. The emulator has its own version of this file, and of no
 // other.
 #ifndef BATON_PTX
 #define BATON_PTX
@@ -85,7 +85,7 @@ DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
 #if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
 #else
-  // Older cards have only the fused form. Adding a negative zero changes no product.
+  // Older GPUs have only the fused form. Adding a negative zero changes no product.
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
 #endif
   return product;

@@ -1,4 +1,4 @@
-// What a kernel sees of the emulated card. It takes the place of `cuda/ptx.cuh`.
+// What a kernel sees of the emulated GPU. It takes the place of `cuda/ptx.cuh`.
 #ifndef BATON_PTX
 #define BATON_PTX
 

@@ -1,10 +1,10 @@
-// The driver's calls that find cards and make their contexts current.
+// The driver's calls that find GPUs and make their contexts current.
 #include <sys/mman.h>
 
 #include <cstdio>
 #include <cstring>
 
-#include "card.h"
+#include "gpu.h"
 
 using namespace emulator;
 
@@ -17,19 +17,18 @@ thread_local std::vector<CUcontext> pushed;
 CUresult cuInit(unsigned /*flags*/) {
   if (const CUresult planted = enter(__func__)) return planted;
   const Lock lock(everything);
-  while (cards.size() < setting("EMULATED_CARDS", 8)) {
-    CUctx_st& card = cards.emplace_back();
-    card.ordinal = int(cards.size() - 1);
-    card.free_bytes = card.bytes = setting("EMULATED_CARD_MB", 1024) << 20;
+  while (gpus.size() < setting("EMULATED_CARDS", 8)) {
+    CUctx_st& gpu = gpus.emplace_back();
+    gpu.ordinal = int(gpus.size() - 1);
+    gpu.free_bytes = gpu.bytes = setting("EMULATED_CARD_MB", 1024) << 20;
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    card.memory = static_cast<char*>(mmap(nullptr, card.bytes, PROT_NONE, flags, -1, 0));
-    if (card.memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+    gpu.memory = static_cast<char*>(mmap(nullptr, gpu.bytes, PROT_NONE, flags, -1, 0));
+    if (gpu.memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
     // Where few bytes are ever written, huge pages would back far more than those.
-    madvise(card.memory, card.bytes,
-            execution() == Execution::All ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-    card.free[card.memory] = card.bytes;
+    madvise(gpu.memory, gpu.bytes, execution() == Execution::All ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    gpu.free[gpu.memory] = gpu.bytes;
   }
-  return cards.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+  return gpus.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 
 CUresult cuDriverGetVersion(int* version) {
@@ -43,13 +42,13 @@ CUresult cuGetErrorString(CUresult /*error*/, const char** text) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  *count = int(cards.size());
+  *count = int(gpus.size());
   return enter(__func__);
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
-  return size_t(ordinal) < cards.size() ? enter(__func__) : CUDA_ERROR_INVALID_DEVICE;
+  return size_t(ordinal) < gpus.size() ? enter(__func__) : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
@@ -64,11 +63,11 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
-  *bytes = cards.at(device).bytes;
+  *bytes = gpus.at(device).bytes;
   return enter(__func__);
 }
 
-// Clocks are zero, so that no figure from here passes for a card's.
+// Clocks are zero, so that no figure from here passes for a GPU's.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   const std::map<CUdevice_attribute, size_t> known = {
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, setting("EMULATED_ARCH", 120) / 10},
@@ -90,7 +89,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  *context = &cards.at(device);
+  *context = &gpus.at(device);
   (*context)->is_retained = true;
   return enter(__func__);
 }
@@ -99,7 +98,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice /*device*/) { return enter(__func__)
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   *flags = 0;
-  *active = cards.at(device).is_retained;
+  *active = gpus.at(device).is_retained;
   return enter(__func__);
 }
 

@@ -79,7 +79,7 @@ void live() {
 thread_local sigjmp_buf* escape = nullptr;
 struct sigaction handlers_before[NSIG];
 
-// A kernel's fault fails its card. Any other is raised again, for whoever handled it before.
+// A kernel's fault fails its GPU. Any other is raised again, for whoever handled it before.
 void on_fault(int signal) {
   if (escape) siglongjmp(*escape, 1);
   sigaction(signal, &handlers_before[signal], nullptr);

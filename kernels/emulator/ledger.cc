@@ -7,7 +7,7 @@
 #include <sstream>
 #include <utility>
 
-#include "card.h"
+#include "gpu.h"
 
 namespace emulator {
 namespace {
@@ -15,23 +15,23 @@ namespace {
 constexpr size_t SECTOR_BYTES = 32;
 
 // One write to a line, since a cluster's processes share the file.
-void append(const CUctx_st& card, const char* event, const std::string& fields) {
+void append(const CUctx_st& gpu, const char* event, const std::string& fields) {
   static const char* path = std::getenv("EMULATED_LEDGER");
   static const int file = path ? open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644) : -1;
   if (!path) return;
-  const std::string line = R"({"event":")" + std::string(event) + R"(","card":)" +
-                           std::to_string(card.ordinal) + fields + "}\n";
+  const std::string line = R"({"event":")" + std::string(event) + R"(","gpu":)" +
+                           std::to_string(gpu.ordinal) + fields + "}\n";
   if (write(file, line.data(), line.size()) != ssize_t(line.size())) std::abort();
 }
 
 const CUctx_st* counted = nullptr;
-// A bit for each sector of the counted card.
+// A bit for each sector of the counted GPU.
 auto& is_loaded = *new std::vector<bool>;
 auto& loaded_sectors = *new std::vector<size_t>;
 
 }  // namespace
 
-void Ledger::note_launch(const CUctx_st& card, const std::string& kernel, size_t blocks_x,
+void Ledger::note_launch(const CUctx_st& gpu, const std::string& kernel, size_t blocks_x,
                          Loads loads) {
   if (kernel == "embed") {
     std::ostringstream fields;
@@ -49,23 +49,23 @@ void Ledger::note_launch(const CUctx_st& card, const std::string& kernel, size_t
     take("last_product_bytes", std::exchange(last_product_bytes, 0));
     take("allocations", std::exchange(allocations, 0));
     take("peak_bytes", peak_bytes);
-    append(card, "step", fields.str());
+    append(gpu, "step", fields.str());
   }
   ++launches;
   cache_bytes += loads.cache;
   if (kernel.starts_with("multiply")) last_product_bytes = loads.all;
 }
 
-void Ledger::note_allocation(const CUctx_st& card) {
+void Ledger::note_allocation(const CUctx_st& gpu) {
   ++allocations;
-  peak_bytes = std::max(peak_bytes, card.bytes - card.free_bytes);
+  peak_bytes = std::max(peak_bytes, gpu.bytes - gpu.free_bytes);
 }
 
-void Ledger::note_event(const CUctx_st& card, const char* event) { append(card, event, ""); }
+void Ledger::note_event(const CUctx_st& gpu, const char* event) { append(gpu, event, ""); }
 
-void start_counting_loads(const CUctx_st& card) {
-  counted = &card;
-  is_loaded.resize(card.bytes / SECTOR_BYTES);
+void start_counting_loads(const CUctx_st& gpu) {
+  counted = &gpu;
+  is_loaded.resize(gpu.bytes / SECTOR_BYTES);
 }
 
 void note_load(const void* address, size_t bytes) {

@@ -1,4 +1,4 @@
-// Counts what each step costs a card, and appends it to the file that EMULATED_LEDGER names.
+// Counts what each step costs a GPU, and appends it to the file that EMULATED_LEDGER names.
 #pragma once
 
 #include <cuda.h>
@@ -20,16 +20,16 @@ struct Ledger {
   std::atomic<size_t> driver_calls = 0;
   size_t waits = 0;
   size_t graph_launches = 0;
-  // What this card receives from the others.
+  // What this GPU receives from the others.
   size_t peer_bytes = 0;
-  // From one place on this card to another.
+  // From one place on this GPU to another.
   size_t copied_bytes = 0;
   const char* cache = nullptr;
   size_t cache_size = 0;
 
-  void note_launch(const CUctx_st& card, const std::string& kernel, size_t blocks_x, Loads loads);
-  void note_allocation(const CUctx_st& card);
-  static void note_event(const CUctx_st& card, const char* event);
+  void note_launch(const CUctx_st& gpu, const std::string& kernel, size_t blocks_x, Loads loads);
+  void note_allocation(const CUctx_st& gpu);
+  static void note_event(const CUctx_st& gpu, const char* event);
 
  private:
   size_t rows = 0;
@@ -41,7 +41,7 @@ struct Ledger {
 };
 
 // Between these two calls, kernels that were compiled for `Execution::Once` report their loads.
-void start_counting_loads(const CUctx_st& card);
+void start_counting_loads(const CUctx_st& gpu);
 Loads finish_counting_loads();
 void note_load(const void* address, size_t bytes);
 

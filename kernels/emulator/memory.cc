@@ -1,7 +1,7 @@
 // The driver's calls that allocate, pin, describe and copy memory.
 #include <cstring>
 
-#include "card.h"
+#include "gpu.h"
 
 using namespace emulator;
 
@@ -23,7 +23,7 @@ bool overlaps_pinned(const void* host, size_t bytes) {
 // A copy of pageable memory waits in the driver, which must not happen beside a step's gathers.
 CUresult check_pageable(const char* call, const void* host, CUstream stream) {
   const bool blocks = stream->has_gathers && !overlaps_pinned(host, 1);
-  return blocks ? stream->card->block(call) : CUDA_SUCCESS;
+  return blocks ? stream->gpu->block(call) : CUDA_SUCCESS;
 }
 
 CUresult allocate(CUdeviceptr* address, size_t bytes) {
@@ -73,7 +73,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
   return on(__func__, stream, [&](Lock&) {
     current->block("a free");
-    return stream->push({[=](Lock&) { stream->card->release(pointer(address)); }});
+    return stream->push({[=](Lock&) { stream->gpu->release(pointer(address)); }});
   });
 }
 
@@ -123,17 +123,17 @@ CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr add
 // Memory that the driver does not know has zeros for attributes.
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
                                 CUdeviceptr address) {
-  CUcontext card = card_at(pointer(address));
+  CUcontext gpu = gpu_at(pointer(address));
   for (unsigned at = 0; at < count; ++at) {
     switch (attributes[at]) {
       case CU_POINTER_ATTRIBUTE_CONTEXT:
-        *static_cast<CUcontext*>(values[at]) = card;
+        *static_cast<CUcontext*>(values[at]) = gpu;
         break;
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-        *static_cast<unsigned*>(values[at]) = card ? CU_MEMORYTYPE_DEVICE : 0;
+        *static_cast<unsigned*>(values[at]) = gpu ? CU_MEMORYTYPE_DEVICE : 0;
         break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-        *static_cast<int*>(values[at]) = card ? card->ordinal : CU_DEVICE_INVALID;
+        *static_cast<int*>(values[at]) = gpu ? gpu->ordinal : CU_DEVICE_INVALID;
         break;
       case CU_POINTER_ATTRIBUTE_IS_MANAGED:
       case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
@@ -152,18 +152,18 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
 }
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
-  if (!card_at(pointer(address))) return CUDA_ERROR_INVALID_VALUE;
+  if (!gpu_at(pointer(address))) return CUDA_ERROR_INVALID_VALUE;
   return cuPointerGetAttributes(1, &attribute, &value, address);
 }
 
 CUresult cuPointerSetAttribute(const void* /*value*/, CUpointer_attribute /*attribute*/,
                                CUdeviceptr address) {
-  return card_at(pointer(address)) ? enter(__func__) : CUDA_ERROR_INVALID_VALUE;
+  return gpu_at(pointer(address)) ? enter(__func__) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream stream) {
   const auto fill = [=](Lock&) {
-    if (!stream->card->check(pointer(to), bytes) || execution() != Execution::All) return;
+    if (!stream->gpu->check(pointer(to), bytes) || execution() != Execution::All) return;
     std::memset(pointer(to), byte, bytes);
   };
   return on(__func__, stream, [&](Lock&) { return stream->push({fill}); });
@@ -182,9 +182,9 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
         progress.notify_all();
         progress.wait(lock, [&] { return bytes != held_copy_bytes; });
         is_holding = false;
-        stream->card->open();
+        stream->gpu->open();
       }
-      if (!stream->card->check(pointer(to), bytes) || execution() == Execution::None) return;
+      if (!stream->gpu->check(pointer(to), bytes) || execution() == Execution::None) return;
       std::memcpy(pointer(to), is_late ? source : staged.data(), bytes);
     };
     return stream->push({copy});
@@ -193,7 +193,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
   const auto copy = [=](Lock&) {
-    if (!stream->card->check(pointer(from), bytes)) return;
+    if (!stream->gpu->check(pointer(from), bytes)) return;
     execution() == Execution::None ? std::memset(to, 0, bytes)
                                    : std::memcpy(to, pointer(from), bytes);
   };
@@ -205,17 +205,17 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   const auto copy = [=](Lock&) {
-    CUctx_st& card = *stream->card;
-    if (!card.check(pointer(from), bytes) || !card.check(pointer(to), bytes)) return;
-    card.ledger.copied_bytes += bytes;
+    CUctx_st& gpu = *stream->gpu;
+    if (!gpu.check(pointer(from), bytes) || !gpu.check(pointer(to), bytes)) return;
+    gpu.ledger.copied_bytes += bytes;
     if (execution() == Execution::All) std::memcpy(pointer(to), pointer(from), bytes);
   };
   return on(__func__, stream, [&](Lock&) { return stream->push({copy}); });
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  if (!card_at(pointer(to))) return cuMemcpyDtoHAsync(pointer(to), from, bytes, stream);
-  if (!card_at(pointer(from))) return cuMemcpyHtoDAsync(to, pointer(from), bytes, stream);
+  if (!gpu_at(pointer(to))) return cuMemcpyDtoHAsync(pointer(to), from, bytes, stream);
+  if (!gpu_at(pointer(from))) return cuMemcpyHtoDAsync(to, pointer(from), bytes, stream);
   return cuMemcpyDtoDAsync(to, from, bytes, stream);
 }
 

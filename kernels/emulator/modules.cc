@@ -10,20 +10,20 @@
 #include <sstream>
 #include <string>
 
-#include "card.h"
+#include "gpu.h"
 #include "grid.h"
 
 using namespace emulator;
 
 struct CUmod_st {
   void* library;
-  CUcontext card;
+  CUcontext gpu;
 };
 
 struct CUfunc_st {
   std::string name;
   const emulator::Kernel* kernel;
-  CUcontext card;
+  CUcontext gpu;
   bool is_broken;
   u32 most_shared_bytes = 48 * 1024;
   // Under `Execution::Once`, what the launch of each shape has read.
@@ -58,16 +58,16 @@ struct Launch {
       next += (kernel.argument_bytes[at] + 7) / 8;
     }
     const char* fault = run_grid(kernel, grid, threads, shared_bytes, places.data());
-    if (fault) function->card->fail(function->name.c_str(), fault);
+    if (fault) function->gpu->fail(function->name.c_str(), fault);
   }
 
   // Launches have one shape if they differ only in where their buffers are.
   Loads execute_once() const {
     std::vector<u64> shape = {grid.x, grid.y, grid.z, threads};
-    for (const u64 word : words) shape.push_back(card_at(reinterpret_cast<void*>(word)) ? 1 : word);
+    for (const u64 word : words) shape.push_back(gpu_at(reinterpret_cast<void*>(word)) ? 1 : word);
     const auto [known, is_new] = function->loads.try_emplace(shape);
     if (is_new) {
-      start_counting_loads(*function->card);
+      start_counting_loads(*function->gpu);
       execute();
       known->second = finish_counting_loads();
     }
@@ -78,7 +78,7 @@ struct Launch {
     const Execution wanted = function->is_broken ? Execution::None : execution();
     if (wanted == Execution::All) execute();
     const Loads loads = wanted == Execution::Once ? execute_once() : Loads{};
-    function->card->ledger.note_launch(*function->card, function->name, grid.x, loads);
+    function->gpu->ledger.note_launch(*function->gpu, function->name, grid.x, loads);
   }
 };
 
@@ -112,8 +112,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   const void* kernel = dlsym(module->library, ("kernel_" + std::string(name)).c_str());
-  *function =
-      new CUfunc_st{name, static_cast<const Kernel*>(kernel), module->card, is_broken(name)};
+  *function = new CUfunc_st{name, static_cast<const Kernel*>(kernel), module->gpu, is_broken(name)};
   // A driver loads each function when it is first asked for.
   return on(__func__, nullptr, [&](Lock&) {
     return kernel ? current->block("loading a kernel") : CUDA_ERROR_NOT_FOUND;
@@ -149,7 +148,7 @@ CUresult cuLaunchKernel(CUfunction function, u32 x, u32 y, u32 z, u32 threads, u
     std::memcpy(&launch->words[first], arguments[at], kernel.argument_bytes[at]);
   }
   return on(__func__, stream, [&](Lock&) {
-    if (current != function->card) return CUDA_ERROR_INVALID_CONTEXT;
+    if (current != function->gpu) return CUDA_ERROR_INVALID_CONTEXT;
     return stream->push({[launch](Lock&) { launch->run(); }});
   });
 }

@@ -1,4 +1,4 @@
-// A stand-in for the part of NCCL that Baton uses, between the cards of one process.
+// A stand-in for the part of NCCL that Baton uses, between the GPUs of one process.
 //
 // As with the real one, a gather waits for its peers until its communicator is aborted, and an
 // abort does not return while a graph that has captured the communicator exists.
@@ -7,7 +7,7 @@
 #include <memory>
 #include <set>
 
-#include "card.h"
+#include "gpu.h"
 
 using namespace emulator;
 
@@ -17,7 +17,7 @@ constexpr int SUCCESS = 0;
 constexpr int UNHANDLED_CUDA_ERROR = 1;
 constexpr int INVALID_ARGUMENT = 4;
 constexpr int BYTES = 1;
-// A communicator's buffers, which it allocates at its first gather: a share of the card, at most.
+// A communicator's buffers, which it allocates at its first gather: a share of the GPU, at most.
 constexpr size_t BUFFER_SHARE = 64;
 constexpr size_t BUFFER_BYTES = 512 << 20;
 
@@ -43,7 +43,7 @@ struct Group {
 struct Communicator {
   std::shared_ptr<Group> group;
   int rank;
-  CUcontext card;
+  CUcontext gpu;
   bool is_connected = false;
   bool is_aborted = false;
   // The captures that have had one of its gathers, by their numbers on the stream.
@@ -74,7 +74,7 @@ void gather(const Communicator& own, const char* from, char* to, Part part, Lock
   const size_t bytes = part.size;
   const size_t capture = part.capture;
   group.queued[own.rank].pop_front();
-  if (!own.card->check(from, bytes) || !own.card->check(to, ranks * bytes)) return;
+  if (!own.gpu->check(from, bytes) || !own.gpu->check(to, ranks * bytes)) return;
   if (execution() == Execution::All) part.bytes.assign(from, from + bytes);
   const std::shared_ptr<Round> round = group.open;
   round->emplace(own.rank, std::move(part));
@@ -86,12 +86,12 @@ void gather(const Communicator& own, const char* from, char* to, Part part, Lock
     if (!run_a_missing_rank(group, *round, lock)) progress.wait(lock);
   }
   if (own.is_aborted) return;
-  own.card->open();
-  own.card->ledger.peer_bytes += (ranks - 1) * bytes;
+  own.gpu->open();
+  own.gpu->ledger.peer_bytes += (ranks - 1) * bytes;
   for (const auto& [rank, other] : *round) {
-    if (other.size != bytes) return own.card->fail("an exchange", "the ranks' sizes differ");
+    if (other.size != bytes) return own.gpu->fail("an exchange", "the ranks' sizes differ");
     if (other.capture != capture) {
-      return own.card->fail("an exchange", "the ranks' graphs are not of one collective capture");
+      return own.gpu->fail("an exchange", "the ranks' graphs are not of one collective capture");
     }
     std::copy(other.bytes.begin(), other.bytes.end(), to + rank * bytes);
   }
@@ -106,13 +106,13 @@ extern "C" int ncclCommInitAll(void** communicators, int ranks, const int* devic
   group->queued.resize(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     if (std::count(devices, devices + ranks, devices[rank]) > 1) return INVALID_ARGUMENT;
-    CUctx_st& card = cards.at(devices[rank]);
-    card.is_mid_gather = [group] {
+    CUctx_st& gpu = gpus.at(devices[rank]);
+    gpu.is_mid_gather = [group] {
       const auto [least, most] =
           std::minmax_element(group->launched.begin(), group->launched.end());
       return *least != *most && !group->is_aborted;
     };
-    communicators[rank] = new Communicator{group, rank, &card};
+    communicators[rank] = new Communicator{group, rank, &gpu};
   }
   return SUCCESS;
 }
@@ -123,9 +123,9 @@ extern "C" int ncclAllGather(const char* from, char* to, size_t count, int type,
   if (enter(__func__) != CUDA_SUCCESS) return UNHANDLED_CUDA_ERROR;
   const Lock lock(everything);
   if (own.is_aborted) std::abort();
-  if (type != BYTES || own.card != stream->card) return INVALID_ARGUMENT;
+  if (type != BYTES || own.gpu != stream->gpu) return INVALID_ARGUMENT;
   if (!own.is_connected) {
-    own.is_connected = own.card->charge(std::min(BUFFER_BYTES, own.card->bytes / BUFFER_SHARE));
+    own.is_connected = own.gpu->charge(std::min(BUFFER_BYTES, own.gpu->bytes / BUFFER_SHARE));
     if (!own.is_connected) return UNHANDLED_CUDA_ERROR;
   }
   stream->has_gathers = true;

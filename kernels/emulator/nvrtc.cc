@@ -52,7 +52,7 @@ bool succeeds(std::vector<std::string> command, const fs::path& log) {
 
 }  // namespace
 
-// No real minor version is this large, so a cache never mixes this code with a card's.
+// No real minor version is this large, so a cache never mixes this code with a GPU's.
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   *major = int(emulator::setting("EMULATED_NVRTC", 0));
   *minor = int(1000 + REVISION % 1000000 * 2 + counts_loads());
@@ -74,7 +74,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   const fs::path folder = name;
   for (const auto& [file, text] : program->files) std::ofstream(folder / file) << text;
 
-  // A card faults on a load that is not aligned, and so must this.
+  // A GPU faults on a load that is not aligned, and so must this.
   std::string flags =
       "g++ -std=c++20 -O2 -march=x86-64-v3 -shared -fPIC -fvisibility-inlines-hidden "
       "-fno-gnu-unique -Wl,-Bsymbolic -fno-strict-aliasing -ffp-contract=off -fno-math-errno "

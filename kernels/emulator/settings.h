@@ -1,4 +1,4 @@
-// The environment variables that shape the emulated cards. docs/emulator.md lists them.
+// The environment variables that shape the emulated GPUs. docs/emulator.md lists them.
 #pragma once
 
 #include <cstdlib>

@@ -2,7 +2,7 @@
 #include <chrono>
 #include <memory>
 
-#include "card.h"
+#include "gpu.h"
 
 using namespace emulator;
 using Clock = std::chrono::steady_clock;
@@ -21,7 +21,7 @@ struct CUgraph_st {
 struct CUgraphExec_st {
   std::vector<Node> nodes;
   size_t bytes;
-  CUcontext card;
+  CUcontext gpu;
 };
 
 namespace {
@@ -34,7 +34,7 @@ constexpr size_t NODE_BYTES = 10240;
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
   return on(__func__, nullptr, [&](Lock&) {
     *stream = current->streams.emplace_back(new CUstream_st);
-    (*stream)->card = current;
+    (*stream)->gpu = current;
     return CUDA_SUCCESS;
   });
 }
@@ -160,7 +160,7 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   return on(__func__, stream, [&](Lock&) {
     ++current->ledger.graph_launches;
     for (const Node& node : graph->nodes) stream->push(node);
-    return stream->card->failure;
+    return stream->gpu->failure;
   });
 }
 
@@ -171,7 +171,7 @@ CUresult cuGraphDestroy(CUgraph graph) {
 
 CUresult cuGraphExecDestroy(CUgraphExec graph) {
   const Lock lock(everything);
-  graph->card->free_bytes += graph->bytes;
+  graph->gpu->free_bytes += graph->bytes;
   delete graph;
   progress.notify_all();
   return CUDA_SUCCESS;

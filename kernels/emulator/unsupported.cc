@@ -1,4 +1,4 @@
-// Calls that a CUDA-aware UCX links against, for features that the emulated card lacks.
+// Calls that a CUDA-aware UCX links against, for features that the emulated GPU lacks.
 
 namespace {
 

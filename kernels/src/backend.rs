@@ -16,7 +16,7 @@ pub enum BackendError {
     #[error("there is no CUDA card: libcuda.so.1 is not there; install NVIDIA's driver")]
     NoDriver,
     #[error("there is no CUDA card: the driver lists none")]
-    NoCard,
+    NoGpu,
     #[error("the self-test failed at {0}")]
     SelfTest(String),
     #[error("{0}")]

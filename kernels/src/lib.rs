@@ -25,7 +25,7 @@ pub use backend::{Backend, BackendError, Device};
 pub use batch::{Batch, BatchRow, Input, ModelPart};
 pub use cache::{CacheDtype, Carry, Paged, RowFormat, Slotted, Window};
 pub use cpu::Cpu;
-pub use cuda::{Bucket, Cards, Cuda, Footprint, compile_products, count_cards};
+pub use cuda::{Bucket, Cuda, Footprint, Gpus, compile_products, count_gpus};
 pub use memory::{CacheMemory, Edit, HostMemory};
 pub use operands::{
     ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Rope, Routing, Scoring,

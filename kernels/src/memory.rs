@@ -48,10 +48,10 @@ pub trait CacheMemory: Send + Sync {
     /// Copies `from` to the offset `to`. The two must not overlap.
     fn copy_within(&self, from: Range<usize>, to: usize);
 
-    /// Makes what a network card has written visible to the device.
+    /// Makes what a NIC has written visible to the device.
     fn acquire(&self) {}
 
-    /// Where a network card may find the memory, if that is on a device.
+    /// Where a NIC may find the memory, if that is on a device.
     fn device_address(&self) -> Option<NonNull<u8>> {
         None
     }

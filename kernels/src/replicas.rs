@@ -1,4 +1,4 @@
-//! A worker's cache memory as a whole: a copy on each rank, and the way to and from the link.
+//! A worker's cache memory as a whole: a copy on each rank, and the way to and from the data plane.
 
 use std::{ops::Range, ptr::NonNull, sync::Arc};
 
@@ -8,12 +8,12 @@ use crate::{CacheMemory, HostMemory};
 
 pub struct Replicas {
     ranks: Vec<Arc<dyn CacheMemory>>,
-    link: Route,
+    data_plane: Route,
 }
 
-/// How pages get between the ranks and the link.
+/// How pages get between the ranks and the data plane.
 enum Route {
-    /// The link reads and writes the only rank's memory.
+    /// The data plane reads and writes the only rank's memory.
     Direct,
     /// It has the first rank's memory, from which the others are written through this buffer.
     Relayed(Mutex<Arc<HostMemory>>),
@@ -23,20 +23,21 @@ enum Route {
 
 impl Replicas {
     pub fn single(memory: Arc<dyn CacheMemory>) -> Self {
-        Self { ranks: vec![memory], link: Route::Direct }
+        Self { ranks: vec![memory], data_plane: Route::Direct }
     }
 
-    /// For a link that has the first rank's memory. There must be a rank, and a byte of `buffer`.
+    /// For a data plane that has the first rank's memory. There must be a rank, and a byte of `buffer`.
     pub fn relayed(ranks: Vec<Arc<dyn CacheMemory>>, buffer: Arc<HostMemory>) -> Self {
         assert!(!ranks.is_empty() && buffer.len() > 0);
-        let link = if ranks.len() == 1 { Route::Direct } else { Route::Relayed(buffer.into()) };
-        Self { ranks, link }
+        let data_plane =
+            if ranks.len() == 1 { Route::Direct } else { Route::Relayed(buffer.into()) };
+        Self { ranks, data_plane }
     }
 
-    /// For a link that has `staging`, which is as large as each rank's memory.
+    /// For a data plane that has `staging`, which is as large as each rank's memory.
     pub fn staged(ranks: Vec<Arc<dyn CacheMemory>>, staging: Arc<HostMemory>) -> Self {
         assert!(!ranks.is_empty());
-        Self { ranks, link: Route::Staged(staging) }
+        Self { ranks, data_plane: Route::Staged(staging) }
     }
 
     /// The CRCs of what rank 0 has computed.
@@ -76,16 +77,16 @@ impl Replicas {
         self.ranks.iter().for_each(|rank| rank.copy_within(from.clone(), to));
     }
 
-    /// Puts the ranges, which must not overlap, where the link reads them.
+    /// Puts the ranges, which must not overlap, where the data plane reads them.
     pub fn export(&self, ranges: &[Range<usize>]) {
-        if let Route::Staged(staging) = &self.link {
+        if let Route::Staged(staging) = &self.data_plane {
             staging.write_each(ranges, |copies| self.copy_out(copies));
         }
     }
 
-    /// Gives every rank what the link has written to the ranges.
+    /// Gives every rank what the data plane has written to the ranges.
     pub fn import(&self, ranges: &[Range<usize>]) {
-        match &self.link {
+        match &self.data_plane {
             Route::Direct => self.ranks[0].acquire(),
             Route::Relayed(buffer) => {
                 self.ranks[0].acquire();
@@ -99,7 +100,7 @@ impl Replicas {
         }
     }
 
-    /// Copies a bufferful at a time, since a card is waited for once for each call.
+    /// Copies a bufferful at a time, since a GPU is waited for once for each call.
     fn relay(&self, ranges: &[Range<usize>], buffer: &HostMemory) {
         let cut = |range: &Range<usize>| {
             let end = range.end;
@@ -107,7 +108,9 @@ impl Replicas {
         };
         let mut pieces = ranges.iter().flat_map(cut).peekable();
         while pieces.peek().is_some() {
-            let (mut offsets, mut places, mut used) = (Vec::new(), Vec::new(), 0);
+            let mut offsets = Vec::new();
+            let mut places = Vec::new();
+            let mut used = 0;
             while let Some(piece) = pieces.next_if(|piece| used + piece.len() <= buffer.len()) {
                 offsets.push(piece.start);
                 places.push(used..used + piece.len());
@@ -124,7 +127,7 @@ impl Replicas {
         }
     }
 
-    /// Where a network card may find rank 0's memory, if that is on a device.
+    /// Where a NIC may find rank 0's memory, if that is on a device.
     pub fn device_address(&self) -> Option<NonNull<u8>> {
         self.ranks[0].device_address()
     }
@@ -134,7 +137,7 @@ impl Replicas {
 mod tests {
     use super::*;
 
-    /// Counts the calls that a card would be waited for in.
+    /// Counts the calls that a GPU would be waited for in.
     struct Waits(HostMemory, Mutex<usize>);
 
     impl CacheMemory for Waits {
@@ -176,19 +179,20 @@ mod tests {
     }
 
     #[test]
-    fn what_the_link_wrote_reaches_every_rank_and_damage_on_any_is_found() {
+    fn what_the_data_plane_wrote_reaches_every_rank_and_damage_on_any_is_found() {
         for staged in [false, true] {
-            let [link, first, second] = [(); 3].map(|()| Arc::new(HostMemory::private(8).unwrap()));
+            let [data_plane, first, second] =
+                [(); 3].map(|()| Arc::new(HostMemory::private(8).unwrap()));
             let replicas = match staged {
-                true => Replicas::staged(vec![first, second.clone()], link.clone()),
+                true => Replicas::staged(vec![first, second.clone()], data_plane.clone()),
                 false => {
                     let buffer = Arc::new(HostMemory::private(3).unwrap());
-                    Replicas::relayed(vec![link.clone(), second.clone()], buffer)
+                    Replicas::relayed(vec![data_plane.clone(), second.clone()], buffer)
                 }
             };
             let ranges = [0..4, 4..8];
-            link.copy_in(&[(0, b"abcdefgh")]);
-            let expected = link.checksums(&ranges);
+            data_plane.copy_in(&[(0, b"abcdefgh")]);
+            let expected = data_plane.checksums(&ranges);
             assert_ne!(replicas.verify(&ranges, &expected), expected);
             replicas.import(&ranges);
             assert_eq!(replicas.verify(&ranges, &expected), expected);
@@ -198,7 +202,7 @@ mod tests {
             assert!(found[0] == expected[0] && found[1] != expected[1]);
             replicas.fill(0..1, b'z');
             replicas.export(&ranges);
-            assert_eq!(link.read(0..8), b"zbcdefgh");
+            assert_eq!(data_plane.read(0..8), b"zbcdefgh");
         }
     }
 }

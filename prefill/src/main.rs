@@ -1,4 +1,4 @@
-//! Computes prompts, and writes their pages into the pools of the decode workers that ask.
+//! Computes prompts, and writes their pages into the KV caches of the decode workers that ask.
 
 use std::{pin::Pin, process::ExitCode, sync::Arc, time::Duration};
 
@@ -8,8 +8,8 @@ use baton_proto::{
     prefill_server::{Prefill, PrefillServer},
     room_request::Message,
 };
-use baton_transfer::room::{Line, Parcel, SILENCE, Sender};
-use baton_worker::{Worker, parcel_of, status_of};
+use baton_transfer::room::{ControlStream, SILENCE, SealedChunk, Sender};
+use baton_worker::{Worker, sealed_chunk_of, status_of};
 use futures::{Stream, StreamExt, stream};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -44,20 +44,21 @@ impl Prefill for Rooms {
         {
             return Err(Status::failed_precondition(difference));
         }
-        let link = worker.link.clone().ok_or_else(|| Status::internal("there is no link"))?;
+        let data_plane =
+            worker.data_plane.clone().ok_or_else(|| Status::internal("there is no data plane"))?;
         let chunks = worker
             .engine
             .intake()
             .prefill(&request_id, tokens, &cache_salt, skipped_pages as usize)
             .map_err(status_of)?;
 
-        let (outgoing, frames) = mpsc::channel(Line::CAPACITY);
-        let line = Line { outgoing, incoming: Box::new(requests.map(frame_of)) };
+        let (outgoing, frames) = mpsc::channel(ControlStream::CAPACITY);
+        let control = ControlStream { outgoing, incoming: Box::new(requests.map(frame_of)) };
         // In a task of its own, the room drains its puts even if the call is cancelled.
         let room = tokio::spawn(async move {
             let _held = call;
-            let sender = Sender::accept(&worker.station, line, &link).await?;
-            sender.send(parcels(&worker, chunks)).await
+            let sender = Sender::accept(&worker.local, control, &data_plane).await?;
+            sender.send(sealed_chunks(&worker, chunks)).await
         });
         let failure = stream::once(room)
             .filter_map(async |ended| Some(Err(Status::aborted(ended.ok()?.err()?.to_string()))));
@@ -82,17 +83,20 @@ fn frame_of(request: Result<RoomRequest>) -> Result<Vec<u8>, String> {
 }
 
 /// Ends in an error if the engine stalls, since the room's heartbeats would hide that.
-fn parcels(worker: &Worker, chunks: Updates<Chunk>) -> impl Stream<Item = Result<Parcel, String>> {
+fn sealed_chunks(
+    worker: &Worker,
+    chunks: Updates<Chunk>,
+) -> impl Stream<Item = Result<SealedChunk, String>> {
     stream::unfold(chunks, async |mut chunks| {
-        let parcel = loop {
+        let chunk = loop {
             match (timeout(STALL_CHECK, chunks.next()).await, worker.fault()) {
                 (Ok(chunk), _) => {
-                    break chunk?.map(parcel_of).map_err(|error| error.to_string());
+                    break chunk?.map(sealed_chunk_of).map_err(|error| error.to_string());
                 }
                 (Err(_), Some(fault)) => break Err(fault),
                 (Err(_), None) => {}
             }
         };
-        Some((parcel, chunks))
+        Some((chunk, chunks))
     })
 }

@@ -86,7 +86,7 @@ costliest_kernels() {
 stage_ncu() {
   local kernels work
   kernels=$(costliest_kernels)
-  # So few counters are read in one pass, which spares saving the card's memory for each launch.
+  # So few counters are read in one pass, which spares saving the GPU's memory for each launch.
   local ncu=(ncu --clock-control none --print-summary per-kernel --kernel-name "regex:^($kernels)$"
     --metrics 'gpu__time_duration.sum,dram__bytes_read.sum,dram__bytes_write.sum')
   for work in "--rows ${rows[0]} --prefill 0" "--rows 80 --prefill 0" "--rows 0 --prefill ${prompts[0]}"; do

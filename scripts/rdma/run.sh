@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the room tests over real verbs: Soft-RoCE in an emulated guest that has no network card.
+# Runs the room tests over real verbs: Soft-RoCE in an emulated guest that has no NIC.
 #
 #   scripts/rdma/run.sh TARGET_DIR
 #

@@ -1,4 +1,4 @@
-//! Serves a fixture through rooms on the first card, and checks it against its goldens.
+//! Serves a fixture through rooms on the first GPU, and checks it against its goldens.
 
 use baton_tests::*;
 

@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 
 use crate::eventually;
 
-/// What the emulated cards write down, as `kernels/emulator/ledger.cc` says.
+/// What the emulated GPUs write down, as `kernels/emulator/ledger.cc` says.
 pub struct Ledger {
     file: NamedTempFile,
     reader: BufReader<File>,
@@ -20,7 +20,7 @@ pub struct Ledger {
 pub struct Entry {
     /// `step`, `capture` or `module`.
     pub event: String,
-    pub card: usize,
+    pub gpu: usize,
     /// With the idle ones that fill up a graph.
     pub rows: u64,
     pub launches: u64,
@@ -73,12 +73,12 @@ impl Ledger {
     }
 }
 
-/// How often memory was taken, a module loaded or a graph captured after each card's first step.
+/// How often memory was taken, a module loaded or a graph captured after each GPU's first step.
 /// `entries` must begin when the cluster was ready.
 pub fn late_setup(entries: &[Entry]) -> [u64; 3] {
     let mut seen = std::collections::BTreeSet::new();
     let steps = entries.iter().filter(|entry| entry.event == "step");
-    let allocations = steps.filter(|step| !seen.insert(step.card)).map(|step| step.allocations);
+    let allocations = steps.filter(|step| !seen.insert(step.gpu)).map(|step| step.allocations);
     let count = |event| entries.iter().filter(|entry| entry.event == event).count() as u64;
     [allocations.sum(), count("module"), count("capture")]
 }

@@ -1,12 +1,14 @@
-//! Moves numbered byte ranges from one process's pool to another's, and proves that they arrived.
+//! Moves numbered byte ranges from one worker's KV cache to another's, and proves that they arrived.
 //!
-//! A *room* is one such handover. [`room`] is its protocol, written against traits so that a
-//! simulation can run it; [`Link`] implements those traits on UCX; [`audit`] keeps the record.
+//! A *room* is one such transfer. [`room`] is its protocol, written against traits so that a
+//! simulation can run it; [`DataPlane`] implements those traits on UCX; [`audit`] keeps the record.
 
 pub mod audit;
+mod data_plane;
 mod identity;
-mod link;
 pub mod room;
 
+pub use data_plane::{
+    DataPlane, DataPlaneError, Environment, Mapping, NetworkScope, Ucx, UcxReceiveHandle,
+};
 pub use identity::Identity;
-pub use link::{Environment, Link, LinkError, Mapping, Reach, Ucx, UcxInlet};

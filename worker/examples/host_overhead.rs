@@ -27,7 +27,7 @@ async fn main() {
     let options = baton_worker::options(&settings).unwrap();
     let provision = Blueprint::read(model.path(), options).unwrap().provision().unwrap();
     let dependencies = Dependencies {
-        link: None,
+        data_plane: None,
         tiers: Tiers::default(),
         cores: None,
         on_damage: Box::new(|damage| panic!("{damage:?}")),

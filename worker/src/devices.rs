@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use baton_engine::Target;
-use baton_kernels::{BackendError, Cards, count_cards};
+use baton_kernels::{BackendError, Gpus, count_gpus};
 use baton_service::{Device, Settings};
 
 use crate::StartError;
 
-/// How many CUDA cards `device` lets a process use. With none, it uses the CPU.
-pub fn usable_cards(device: Device) -> Result<usize, BackendError> {
+/// How many CUDA GPUs `device` lets a process use. With none, it uses the CPU.
+pub fn usable_gpus(device: Device) -> Result<usize, BackendError> {
     if device == Device::Cpu {
         return Ok(0);
     }
-    match (device, count_cards()) {
+    match (device, count_gpus()) {
         (Device::Auto, Err(BackendError::NoDriver)) => Ok(0),
-        (Device::Auto, Err(BackendError::NoCard)) => {
+        (Device::Auto, Err(BackendError::NoGpu)) => {
             tracing::warn!("the CUDA driver lists no card, so the CPU is used");
             Ok(0)
         }
@@ -25,7 +25,7 @@ pub fn usable_cards(device: Device) -> Result<usize, BackendError> {
 
 pub fn target(settings: &Settings) -> Result<Target, StartError> {
     let ranks = usize::from(settings.compute.tp);
-    if usable_cards(settings.compute.device)? == 0 {
+    if usable_gpus(settings.compute.device)? == 0 {
         if settings.compute.block_scaled_mma {
             return Err(StartError::Unsupported("--block-scaled-mma needs --device cuda"));
         }
@@ -36,7 +36,7 @@ pub fn target(settings: &Settings) -> Result<Target, StartError> {
         named if named == ranks => settings.compute.cards.clone(),
         _ => return Err(StartError::Unsupported("--cards must name as many cards as --tp says")),
     };
-    Ok(Target::Cuda(Cards {
+    Ok(Target::Cuda(Gpus {
         ordinals,
         block_scaled: settings.compute.block_scaled_mma,
         kernel_cache: settings.kernel_cache(),

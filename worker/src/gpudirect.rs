@@ -1,12 +1,12 @@
-//! Whether rooms go straight into a card's memory, or are staged in the host's.
+//! Whether rooms go straight into a GPU's memory, or are staged in the host's.
 
 use std::path::Path;
 
-use baton_kernels::{BackendError, Cards};
+use baton_kernels::{BackendError, Gpus};
 use baton_service::GpuDirect;
 use baton_transfer::Ucx;
 
-/// Any of these shows a kernel module that lets a network card register a GPU's memory.
+/// Any of these shows a kernel module that lets a NIC register a GPU's memory.
 const PEER_MEMORY_MODULES: [&str; 3] = [
     "/sys/module/nvidia_peermem/version",
     "/sys/module/nv_peer_mem/version",
@@ -17,18 +17,18 @@ const FIRST_UCX_WITH_DMA_BUF: [u32; 2] = [1, 14];
 struct Host {
     ucx_knows_cuda: bool,
     ucx_has_rdma: bool,
-    card_has_gpudirect: bool,
+    gpu_has_gpudirect: bool,
     has_peer_memory: bool,
     has_dma_buf: bool,
 }
 
 impl Host {
-    /// Without all it needs UCX would still take the card's memory, and copy it piece by piece.
+    /// Without all it needs UCX would still take the GPU's memory, and copy it piece by piece.
     fn obstacle(&self) -> Option<&'static str> {
         let needs = [
             (self.ucx_knows_cuda, "this UCX has no CUDA modules"),
             (self.ucx_has_rdma, "UCX has no RDMA device to use"),
-            (self.card_has_gpudirect, "the card does not support GPUDirect RDMA"),
+            (self.gpu_has_gpudirect, "the card does not support GPUDirect RDMA"),
             (
                 self.has_peer_memory || self.has_dma_buf,
                 "there is neither nvidia-peermem nor dma-buf",
@@ -41,7 +41,7 @@ impl Host {
 /// Why pages must be staged, if they must.
 pub fn reason_to_stage(
     mode: GpuDirect,
-    cards: &Cards,
+    gpus: &Gpus,
     ucx: &Ucx,
 ) -> Result<Option<&'static str>, BackendError> {
     Ok(match mode {
@@ -50,9 +50,9 @@ pub fn reason_to_stage(
         GpuDirect::Auto => Host {
             ucx_knows_cuda: ucx.knows_cuda_memory(),
             ucx_has_rdma: ucx.has_rdma(),
-            card_has_gpudirect: cards.have_gpudirect()?,
+            gpu_has_gpudirect: gpus.have_gpudirect()?,
             has_peer_memory: PEER_MEMORY_MODULES.iter().any(|path| Path::new(path).exists()),
-            has_dma_buf: cards.have_dma_buf()? && ucx.version() >= FIRST_UCX_WITH_DMA_BUF,
+            has_dma_buf: gpus.have_dma_buf()? && ucx.version() >= FIRST_UCX_WITH_DMA_BUF,
         }
         .obstacle(),
     })
@@ -63,11 +63,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_network_card_must_be_in_use_and_able_to_register_the_memory() {
+    fn a_nic_must_be_in_use_and_able_to_register_the_memory() {
         let ready = Host {
             ucx_knows_cuda: true,
             ucx_has_rdma: true,
-            card_has_gpudirect: true,
+            gpu_has_gpudirect: true,
             has_peer_memory: true,
             has_dma_buf: false,
         };

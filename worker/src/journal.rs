@@ -9,7 +9,7 @@ use std::{
 
 use baton_transfer::audit::{Journal, Record};
 
-use crate::landing::blocking;
+use crate::incoming::blocking;
 
 /// A room waits so long for its record, which is thus on disk before the reply unless that stalls.
 const WRITE_PATIENCE: Duration = Duration::from_millis(250);

@@ -1,11 +1,11 @@
-//! What a prefill worker and a decode worker have in common: an engine whose pool is on a link,
+//! What a prefill worker and a decode worker have in common: an engine whose KV cache is on a data plane,
 //! and a gRPC server that reports on both.
 
 mod devices;
 mod drain;
 mod gpudirect;
+mod incoming;
 mod journal;
-mod landing;
 mod mapping;
 mod peers;
 mod rooms;
@@ -20,12 +20,12 @@ use baton_engine::{Chunk, Engine, Extent, RequestError, Sealed};
 use baton_proto::{Credentials, Role};
 use baton_service::{Metrics, ModelFolder, Sourced};
 use baton_transfer::{
-    Link,
-    room::{Parcel, Part, Station},
+    DataPlane,
+    room::{LocalPeer, Part, SealedChunk},
 };
-pub use devices::{target, usable_cards};
+pub use devices::{target, usable_gpus};
 pub use gpudirect::reason_to_stage;
-pub use landing::Incoming;
+pub use incoming::Incoming;
 pub use mapping::memory_of;
 pub use rooms::{Network, receive};
 pub use serve::run;
@@ -40,10 +40,10 @@ pub struct Worker {
     pub model: ModelFolder,
     pub engine: Engine,
     /// `None` in a cluster without prefill workers.
-    pub link: Option<Link>,
-    /// Whether pages pass through host memory on their way to and from a card.
+    pub data_plane: Option<DataPlane>,
+    /// Whether pages pass through host memory on their way to and from a GPU.
     staged: bool,
-    pub station: Station,
+    pub local: LocalPeer,
     pub credentials: Credentials,
     pub drain: drain::Drain,
     role: Role,
@@ -63,11 +63,11 @@ impl Worker {
     }
 }
 
-pub fn parcel_of(Chunk { sealed, reused_tokens, .. }: Chunk) -> Parcel {
-    landing::blocking(|| Sealed::export(&sealed));
+pub fn sealed_chunk_of(Chunk { sealed, reused_tokens, .. }: Chunk) -> SealedChunk {
+    incoming::blocking(|| Sealed::export(&sealed));
     let parts = sealed.iter().flat_map(Sealed::parts);
     let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
-    Parcel { parts, hold: Arc::new(sealed), reused_tokens: reused_tokens as u64 }
+    SealedChunk { parts, hold: Arc::new(sealed), reused_tokens: reused_tokens as u64 }
 }
 
 fn part_of(Extent { pool, page, bytes }: Extent) -> Part {

@@ -8,8 +8,8 @@ use baton_proto::{
     room_request::Message, worker_client::WorkerClient,
 };
 use baton_transfer::{
-    Link, UcxInlet,
-    room::{Arrival, Line, RoomError, RoomId, SILENCE, Station},
+    DataPlane, UcxReceiveHandle,
+    room::{Arrival, ControlStream, LocalPeer, RoomError, RoomId, SILENCE},
 };
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use parking_lot::Mutex;
@@ -26,17 +26,21 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Peers {
     worker: Arc<Worker>,
-    link: Link,
-    /// Every peer that has a door, by address. A connection that may lead nowhere is dropped.
+    data_plane: DataPlane,
+    /// Every peer that has an RMA target, by address. A connection that may lead nowhere is dropped.
     connections: Mutex<HashMap<String, Option<Connection>>>,
     /// Rooms are opened under the read lock, and peers forgotten under the write lock.
     opening: RwLock<()>,
 }
 
 /// Runs each room in a task of its own, for as long as the engine lives.
-pub async fn serve_rooms(worker: Arc<Worker>, link: Link, mut transfers: Transfers) {
-    let peers =
-        Arc::new(Peers { worker, link, connections: Mutex::default(), opening: RwLock::default() });
+pub async fn serve_rooms(worker: Arc<Worker>, data_plane: DataPlane, mut transfers: Transfers) {
+    let peers = Arc::new(Peers {
+        worker,
+        data_plane,
+        connections: Mutex::default(),
+        opening: RwLock::default(),
+    });
     tokio::spawn(peers.clone().forget_the_departed());
     let mut opened = 0;
     while let Some(transfer) = transfers.recv().await {
@@ -58,7 +62,7 @@ impl Peers {
         Ok(connection)
     }
 
-    /// A door costs descriptors and megabytes, and rollouts bring new addresses without end.
+    /// An RMA target costs descriptors and megabytes, and rollouts bring new addresses without end.
     async fn forget_the_departed(self: Arc<Self>) {
         loop {
             sleep(PROBE_INTERVAL).await;
@@ -74,18 +78,18 @@ impl Peers {
             return;
         }
         let _alone = self.opening.write().await;
-        if self.link.close_door_if_idle(address).await {
+        if self.data_plane.close_rma_target_if_idle(address).await {
             self.connections.lock().remove(address);
         }
     }
 }
 
 impl Network for Peers {
-    type Inlet = UcxInlet;
-    type Landing = Incoming;
+    type ReceiveHandle = UcxReceiveHandle;
+    type ReceiveBuffer = Incoming;
 
-    fn station(&self) -> &Station {
-        &self.worker.station
+    fn local(&self) -> &LocalPeer {
+        &self.worker.local
     }
 
     async fn connect(
@@ -93,21 +97,21 @@ impl Network for Peers {
         peer: &str,
         room: RoomId,
         open: Open,
-    ) -> Result<(Line, UcxInlet), RoomError> {
+    ) -> Result<(ControlStream, UcxReceiveHandle), RoomError> {
         let _opening = self.opening.read().await;
         let connection = self.connection(peer)?;
-        let inlet = self.link.inlet(peer, room).await?;
+        let receive_handle = self.data_plane.receive_handle(peer, room).await?;
         let fingerprint = self.worker.engine.bounds().fingerprint.0.clone();
-        Ok((line(connection, Open { fingerprint, ..open }), inlet))
+        Ok((control(connection, Open { fingerprint, ..open }), receive_handle))
     }
 
-    fn landing(&self, _: RoomId, pages: Reserved) -> Incoming {
+    fn receive_buffer(&self, _: RoomId, pages: Reserved) -> Incoming {
         Incoming(pages)
     }
 
     fn note(&self, peer: &str, outcome: Result<&Arrival<Verified>, &RoomError>) {
         match outcome {
-            Ok(arrival) => self.link.note_transport(arrival.transport.clone()),
+            Ok(arrival) => self.data_plane.note_transport(arrival.transport.clone()),
             // Rooms that are on the connection keep it, to hear of a drain.
             Err(RoomError::Silent) => drop(self.connections.lock().insert(peer.into(), None)),
             Err(_) => {}
@@ -115,15 +119,15 @@ impl Network for Peers {
     }
 }
 
-/// The call is made when the line is first listened to.
-fn line(connection: Connection, open: Open) -> Line {
+/// The call is made when the control stream is first listened to.
+fn control(connection: Connection, open: Open) -> ControlStream {
     let mut client = PrefillClient::new(connection).max_decoding_message_size(MESSAGE_BYTES);
-    let (outgoing, frames) = mpsc::channel(Line::CAPACITY);
+    let (outgoing, frames) = mpsc::channel(ControlStream::CAPACITY);
     let requests = stream::iter([Message::Open(open)])
         .chain(ReceiverStream::new(frames).map(Message::Frame))
         .map(|message| RoomRequest { message: Some(message) });
     let call = async move { client.open_room(requests).await.map(Response::into_inner) };
     let replies = stream::once(call).try_flatten().map_ok(|reply| reply.frame);
     let incoming = replies.map_err(|status| baton_proto::describe(&status)).boxed();
-    Line { outgoing, incoming: Box::new(incoming) }
+    ControlStream { outgoing, incoming: Box::new(incoming) }
 }

@@ -2,15 +2,17 @@
 
 use baton_engine::{Reserved, RoomFailure, RoomOrder, Transfer, Verified};
 use baton_proto::Open;
-use baton_transfer::room::{Arrival, Inlet, Landing, Line, Receiver, RoomError, RoomId, Station};
+use baton_transfer::room::{
+    Arrival, ControlStream, LocalPeer, ReceiveBuffer, ReceiveHandle, Receiver, RoomError, RoomId,
+};
 use tokio::sync::oneshot;
 
 /// How a decode worker reaches its peers: by gRPC and UCX, or in a simulation.
 pub trait Network: Sync {
-    type Inlet: Inlet;
-    type Landing: Landing<Verified = Verified>;
+    type ReceiveHandle: ReceiveHandle;
+    type ReceiveBuffer: ReceiveBuffer<Verified = Verified>;
 
-    fn station(&self) -> &Station;
+    fn local(&self) -> &LocalPeer;
 
     /// Asks `peer` to fill `room` with `open`'s prompt. The fingerprint is the network's to add.
     fn connect(
@@ -18,9 +20,9 @@ pub trait Network: Sync {
         peer: &str,
         room: RoomId,
         open: Open,
-    ) -> impl Future<Output = Result<(Line, Self::Inlet), RoomError>> + Send;
+    ) -> impl Future<Output = Result<(ControlStream, Self::ReceiveHandle), RoomError>> + Send;
 
-    fn landing(&self, room: RoomId, pages: Reserved) -> Self::Landing;
+    fn receive_buffer(&self, room: RoomId, pages: Reserved) -> Self::ReceiveBuffer;
 
     /// Told how each room ended that was not withdrawn.
     fn note(&self, peer: &str, outcome: Result<&Arrival<Verified>, &RoomError>);
@@ -31,7 +33,7 @@ pub trait Network: Sync {
 pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
     let Transfer { order, mut report } = transfer;
     let RoomOrder { peer, request_id, tokens, cache_salt, pages } = order;
-    let room = RoomId { incarnation: network.station().identity.incarnation, number };
+    let room = RoomId { incarnation: network.local().identity.incarnation, number };
     let open = Open {
         tokens,
         cache_salt,
@@ -42,9 +44,10 @@ pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
     let (answer, answered) = oneshot::channel();
     let run = async {
         match network.connect(&peer, room, open).await {
-            Ok((line, inlet)) => {
-                let receiver = Receiver::invite(network.station(), line, inlet, room, &request_id);
-                receiver.receive(network.landing(room, pages), answer).await;
+            Ok((control, receive_handle)) => {
+                let receiver =
+                    Receiver::invite(network.local(), control, receive_handle, room, &request_id);
+                receiver.receive(network.receive_buffer(room, pages), answer).await;
             }
             Err(error) => drop(answer.send(Err(error))),
         }

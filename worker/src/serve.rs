@@ -49,8 +49,8 @@ fn serve(
             .layer(InterceptorLayer::new(worker.credentials.token.guard()))
             .add_routes(routes)
             .serve_with_incoming(incoming);
-        if let Some(link) = worker.link.clone().filter(|_| role == Role::Decode) {
-            tokio::spawn(serve_rooms(worker.clone(), link, transfers));
+        if let Some(data_plane) = worker.data_plane.clone().filter(|_| role == Role::Decode) {
+            tokio::spawn(serve_rooms(worker.clone(), data_plane, transfers));
         }
         tokio::spawn(worker.metrics.clone().keep_up());
         let termination = baton_service::termination()?;

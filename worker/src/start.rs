@@ -12,14 +12,15 @@ use std::{
 use baton_engine::{
     Blueprint, Cores, Dependencies, Engine, LoadError, Options, Speculation, Target, Transfers,
 };
-use baton_kernels::{CacheDtype, Cards};
+use baton_kernels::{CacheDtype, Gpus};
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
     Dtype, Files, LoadFormat, Metrics, ModelError, ServiceError, Settings, Sourced, Speculate,
     TlsError, systemd,
 };
 use baton_transfer::{
-    Environment, Identity, Link, LinkError, Reach, Ucx, audit::AuditLog, room::Station,
+    DataPlane, DataPlaneError, Environment, Identity, NetworkScope, Ucx, audit::AuditLog,
+    room::LocalPeer,
 };
 
 use crate::{Worker, journal::BackgroundJournal, mapping, tiers};
@@ -35,7 +36,7 @@ pub enum StartError {
     #[error(transparent)]
     Load(#[from] LoadError),
     #[error(transparent)]
-    Link(#[from] LinkError),
+    DataPlane(#[from] DataPlaneError),
     #[error(transparent)]
     Backend(#[from] baton_kernels::BackendError),
     #[error(transparent)]
@@ -62,23 +63,24 @@ impl Worker {
         role: Role,
         address: SocketAddr,
     ) -> Result<(Self, Transfers), StartError> {
-        let reach = if address.ip().is_loopback() { Reach::ThisHost } else { Reach::Network };
+        let scope =
+            if address.ip().is_loopback() { NetworkScope::ThisHost } else { NetworkScope::Network };
         let has_rooms = role == Role::Prefill || settings.cluster.prefill > 0;
         // Before CUDA, which starts threads.
-        let environment = has_rooms.then(|| Environment::prepare(reach)).transpose()?;
+        let environment = has_rooms.then(|| Environment::prepare(scope)).transpose()?;
         let mut options = Options { decodes: role == Role::Decode, ..options(&settings)? };
         settings.settle("chunk-tokens", options.chunk_tokens);
-        let cards = match &options.target {
-            Target::Cuda(cards) => Some(cards.clone()),
+        let gpus = match &options.target {
+            Target::Cuda(gpus) => Some(gpus.clone()),
             Target::Cpu { .. } => None,
         };
         // A CUDA-aware UCX works in whatever context its calling thread has.
-        let bind_card = move || cards.iter().try_for_each(Cards::bind_first);
-        bind_card()?;
+        let bind_gpu = move || gpus.iter().try_for_each(Gpus::bind_first);
+        bind_gpu()?;
         let ucx = environment.map(Ucx::start_in).transpose()?;
         let mut direct = false;
-        if let (Target::Cuda(cards), Some(ucx)) = (&options.target, &ucx) {
-            match crate::reason_to_stage(settings.compute.gpudirect, cards, ucx)? {
+        if let (Target::Cuda(gpus), Some(ucx)) = (&options.target, &ucx) {
+            match crate::reason_to_stage(settings.compute.gpudirect, gpus, ucx)? {
                 Some(why) => {
                     tracing::info!("rooms are staged in host memory, as {why}");
                     options.is_staged = true;
@@ -97,7 +99,8 @@ impl Worker {
         let audit =
             AuditLog::open(folder.clone(), settings.process.audit_mb.get().saturating_mul(1 << 20))
                 .map_err(|source| StartError::Audit { folder, source })?;
-        let (audit, identity) = (Arc::new(audit), Identity::of_this_process(id.clone()));
+        let audit = Arc::new(audit);
+        let identity = Identity::of_this_process(id.clone());
         let (tiers, on_damage) =
             (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), role, identity.clone()));
 
@@ -119,46 +122,47 @@ impl Worker {
         systemd::status("testing the kernels");
         let provision = blueprint.provision()?;
         let bytes = provision.cache_bytes();
-        let load = |link| {
+        let load = |data_plane| {
             let (engine, transfers) = Engine::start(
                 provision,
-                Dependencies { link, tiers, cores, on_damage, progress: &mut progress(&id) },
+                Dependencies { data_plane, tiers, cores, on_damage, progress: &mut progress(&id) },
             )?;
             let kernels = &engine.device().kernels;
             let context = engine.bounds().max_context;
             tracing::info!(kernels, context, pages = engine.cache().usage().total, "{id} is ready");
             Ok::<_, LoadError>((engine, transfers))
         };
-        let start_link = |mapping| {
-            let bind_card = bind_card.clone();
-            Link::start_with(mapping, move || {
-                bind_card().unwrap_or_else(|error| tracing::error!("the link has no card: {error}"))
+        let start_data_plane = |mapping| {
+            let bind_gpu = bind_gpu.clone();
+            DataPlane::start_with(mapping, move || {
+                bind_gpu()
+                    .unwrap_or_else(|error| tracing::error!("the data plane has no card: {error}"))
             })
         };
-        let ((engine, transfers), link) = match ucx {
+        let ((engine, transfers), data_plane) = match ucx {
             None => (load(None)?, None),
             Some(ucx) if direct => {
                 let (engine, transfers) = load(None)?;
-                bind_card()?;
-                let link = start_link(mapping::register(engine.cache(), ucx)?)?;
-                ((engine, transfers), Some(link))
+                bind_gpu()?;
+                let data_plane = start_data_plane(mapping::register(engine.cache(), ucx)?)?;
+                ((engine, transfers), Some(data_plane))
             }
             Some(ucx) => {
-                let link = start_link(ucx.allocate(bytes)?)?;
-                (load(Some(mapping::memory_of(&link)))?, Some(link))
+                let data_plane = start_data_plane(ucx.allocate(bytes)?)?;
+                (load(Some(mapping::memory_of(&data_plane)))?, Some(data_plane))
             }
         };
 
         let pools = engine.cache().layout().names().into_iter().map(String::from).collect();
         let journal = Arc::new(BackgroundJournal::start(audit).map_err(ServiceError::from)?);
-        let station = Station { identity, pools, journal };
+        let local = LocalPeer { identity, pools, journal };
         let worker = Self {
             settings,
             model,
             engine,
-            link,
+            data_plane,
             staged,
-            station,
+            local,
             credentials,
             drain: Default::default(),
             role,
@@ -176,10 +180,8 @@ fn shared_cores(
     role: Role,
 ) -> Result<Option<Arc<Cores>>, StartError> {
     let other = if role == Role::Prefill { Role::Decode } else { Role::Prefill };
-    let (folder, shares) = (
-        settings.process.state_dir().join("busy"),
-        matches!(target, Target::Cpu { .. }) && settings.compute.threads.is_none(),
-    );
+    let folder = settings.process.state_dir().join("busy");
+    let shares = matches!(target, Target::Cpu { .. }) && settings.compute.threads.is_none();
     let cores = shares.then(|| Cores::open(&folder, [role.name(), other.name()]).map(Arc::new));
     cores.transpose().map_err(|source| StartError::Cores { folder, source })
 }

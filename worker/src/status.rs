@@ -9,7 +9,7 @@ use baton_service::Effective;
 use futures::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Result, Status};
 
-use crate::{FLUSH_PATIENCE, Worker, landing::blocking, tiers};
+use crate::{FLUSH_PATIENCE, Worker, incoming::blocking, tiers};
 
 #[tonic::async_trait]
 impl worker_server::Worker for Worker {
@@ -44,7 +44,7 @@ impl worker_server::Worker for Worker {
     }
 
     async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<WorkerStatus>> {
-        let identity = &self.station.identity;
+        let identity = &self.local.identity;
         let device = self.engine.device();
         let bounds = self.engine.bounds();
         let load = self.engine.load();
@@ -59,10 +59,9 @@ impl worker_server::Worker for Worker {
             fault: self.fault(),
             device: device.kind.into(),
             kernels: format!("{}{}", device.kernels, if self.staged { ", staged" } else { "" }),
-            transport: self
-                .link
-                .as_ref()
-                .map_or("none".into(), |link| link.transport().unwrap_or("ucx/pending".into())),
+            transport: self.data_plane.as_ref().map_or("none".into(), |data_plane| {
+                data_plane.transport().unwrap_or("ucx/pending".into())
+            }),
             pages: Some(self.pages()),
             max_context: bounds.max_context as u64,
             vocabulary: bounds.vocabulary as u32,

@@ -58,7 +58,8 @@ pub fn changes(pool: KvCache) -> impl Stream<Item = CacheChanges> {
 }
 
 async fn next_changes(news: &mut Receiver<Change>) -> Option<CacheChanges> {
-    let (mut next, mut latest) = (Ok(news.recv().await.ok()?), HashMap::new());
+    let mut next = Ok(news.recv().await.ok()?);
+    let mut latest = HashMap::new();
     loop {
         match next {
             Ok(Change::Added(tag)) => latest.insert(tag, true),

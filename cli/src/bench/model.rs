@@ -88,8 +88,8 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
 
     let ceilings = ceilings(&options.target)?;
     let max_context = prompts.iter().copied().chain([context]).max();
-    let (chunk_tokens, blueprint) =
-        (options.chunk_tokens, Blueprint::read(folder.path(), Options { max_context, ..options })?);
+    let chunk_tokens = options.chunk_tokens;
+    let blueprint = Blueprint::read(folder.path(), Options { max_context, ..options })?;
     let layers = blueprint.inspect()?.layers;
     let mut bench = blueprint.provision()?.bench()?;
     let mut report = json!({
@@ -164,8 +164,8 @@ impl Case {
 fn ceilings(target: &Target) -> Result<Ceilings, Failure> {
     Ok(match target {
         Target::Cpu { threads, .. } => Cpu::new(*threads)?.ceilings(),
-        Target::Cuda(cards) => {
-            let mut first = cards.clone();
+        Target::Cuda(gpus) => {
+            let mut first = gpus.clone();
             first.ordinals.truncate(1);
             Cuda::ranks(&first)?[0].ceilings()?
         }

@@ -39,7 +39,8 @@ pub fn of_case(
         true => format!("decode, {tokens} rows at {context} tokens"),
         false => format!("prefill, {tokens} tokens"),
     };
-    let (seconds, kernels) = (measured.seconds, &measured.kernels);
+    let seconds = measured.seconds;
+    let kernels = &measured.kernels;
     let idle = measured.busy_seconds.map(|busy| format!(", idle {:.3} ms", (seconds - busy) * 1e3));
     let sharing = if measured.shares_pages { " (streams share pages)" } else { "" };
     let mut lines = vec![
@@ -67,7 +68,8 @@ fn least_seconds(cost: &KernelCost, ceilings: &Ceilings) -> f64 {
 
 fn line(cost: &KernelCost, ceilings: &Ceilings) -> String {
     let KernelCost { name, shape, launches, seconds, bytes, flop } = cost;
-    let (total_ms, each_us) = (seconds * 1e3, seconds * 1e6 / *launches as f64);
+    let total_ms = seconds * 1e3;
+    let each_us = seconds * 1e6 / *launches as f64;
     let timed = format!("  {name:<18}{shape:<27}{launches:>9}{total_ms:>11.3}{each_us:>11.1}");
     if *bytes == 0.0 {
         return timed;

@@ -9,7 +9,7 @@ pub fn assign(settings: &Settings) -> Result<Vec<Vec<String>>, Error> {
     let workers = usize::from(settings.cluster.prefill + settings.cluster.decode);
     let ranks = usize::from(settings.compute.tp);
     let needed = workers * ranks;
-    let present = baton_worker::usable_cards(settings.compute.device)?;
+    let present = baton_worker::usable_gpus(settings.compute.device)?;
     let gpus = if settings.compute.cards.is_empty() {
         (0..present as u16).collect()
     } else {

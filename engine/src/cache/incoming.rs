@@ -33,7 +33,8 @@ impl Exposed {
     /// The writer must have flushed, and must not write again unless it is asked to.
     pub fn check(mut self, expected: &[u32]) -> Checked {
         let measure = |pages: &Reserved| {
-            let (memory, ranges) = (pages.state.cache.memory(), Extent::ranges(pages.extents()));
+            let memory = pages.state.cache.memory();
+            let ranges = Extent::ranges(pages.extents());
             memory.import(&ranges);
             memory.verify(&ranges, expected)
         };

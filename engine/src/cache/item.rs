@@ -23,8 +23,8 @@ impl<'a> Item<'a> {
 
     /// Copies it from the device. It also gives the CRCs of what was copied.
     pub fn of(name: Name, sealed: &Sealed) -> (Vec<u8>, Vec<u32>) {
-        let (mut bytes, ranges) =
-            (Self::header(name, &sealed.checksums), Extent::ranges(sealed.block.extents()));
+        let mut bytes = Self::header(name, &sealed.checksums);
+        let ranges = Extent::ranges(sealed.block.extents());
         let start = bytes.len();
         bytes.resize(start + ranges.iter().map(|range| range.len()).sum::<usize>(), 0);
         let mut rest = &mut bytes[start..];

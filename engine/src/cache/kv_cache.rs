@@ -255,7 +255,8 @@ mod tests {
     #[test]
     fn no_byte_has_two_owners_and_every_page_comes_back() {
         let (cache, _) = KvCache::tiny(20, 6);
-        let (mut random, mut held) = (rand_chacha::ChaCha8Rng::seed_from_u64(1), Vec::new());
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+        let mut held = Vec::new();
         for _ in 0..2000 {
             match cache.reserve(random.random_range(0..30)) {
                 Some(reserved) => held.push(reserved),

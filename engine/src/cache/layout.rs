@@ -44,7 +44,7 @@ impl CacheSpec {
     }
 }
 
-/// What the pool hands out.
+/// What the allocator hands out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Kind {
     Page,
@@ -103,12 +103,14 @@ impl Layout {
 
     fn place(spec: CacheSpec, tokens: usize, slots: usize, snapshots: usize) -> Option<Self> {
         let pages = u32::try_from(tokens.div_ceil(spec.page_tokens)).ok()?;
-        let (slots, snapshots) = (u32::try_from(slots).ok()?, u32::try_from(snapshots).ok()?);
+        let slots = u32::try_from(slots).ok()?;
+        let snapshots = u32::try_from(snapshots).ok()?;
         let copies = slots.checked_add(snapshots)?;
         let pools =
             spec.pools.iter().map(|p| (p.name, Kind::Page, p.layers * spec.layer_bytes(p), pages));
         let state = spec.state.iter().map(|state| (state.name, Kind::State, state.bytes, copies));
-        let (mut regions, mut offset) = (Vec::new(), 0usize);
+        let mut regions = Vec::new();
+        let mut offset = 0usize;
         for (name, kind, block_bytes, count) in pools.chain(state) {
             regions.push(Region { name, kind, offset, block_bytes });
             let end = offset.checked_add(block_bytes.checked_mul(count as usize)?)?;
@@ -183,7 +185,8 @@ impl Layout {
 
     /// Where the kernels find one layer of the pool declared at `pool`.
     pub(crate) fn paged(&self, pool: usize, layer: usize) -> Paged {
-        let (spec, region) = (&self.spec.pools[pool], &self.regions[pool]);
+        let spec = &self.spec.pools[pool];
+        let region = &self.regions[pool];
         assert!(layer < spec.layers);
         Paged {
             offset: region.offset + layer * self.spec.layer_bytes(spec),
@@ -196,7 +199,7 @@ impl Layout {
     }
 }
 
-/// What two workers must agree on; the size of the pool is no part of it.
+/// What two workers must agree on; the size of the KV cache is no part of it.
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} tokens", self.page_tokens())?;

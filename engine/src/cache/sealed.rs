@@ -46,7 +46,7 @@ impl Sealed {
         cache.offer(name, self, allocation_number);
     }
 
-    /// Puts the bytes where the link reads them.
+    /// Puts the bytes where the data plane reads them.
     pub fn export(all: &[Self]) {
         if let Some(first) = all.first() {
             let extents = all.iter().flat_map(|sealed| sealed.block.extents());

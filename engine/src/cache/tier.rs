@@ -142,8 +142,8 @@ impl Tier {
     fn make_room(&self, bytes: u64, newcomer: LruKey) -> bool {
         loop {
             let index = self.index.lock();
-            let (fits, first) =
-                (index.bytes + bytes <= self.capacity, index.order.first().copied());
+            let fits = index.bytes + bytes <= self.capacity;
+            let first = index.order.first().copied();
             drop(index);
             match first.filter(|(lru_key, _)| !fits && *lru_key < newcomer) {
                 Some((_, name)) => self.remove(&name),
@@ -153,7 +153,8 @@ impl Tier {
     }
 
     fn enter(&self, name: Name, allocation_number: u64, bytes: u64) {
-        let (mut index, lru_key) = (self.index.lock(), (allocation_number, Reverse(name.ordinal)));
+        let mut index = self.index.lock();
+        let lru_key = (allocation_number, Reverse(name.ordinal));
         index.entries.insert(name, (lru_key, bytes));
         index.order.insert((lru_key, name));
         index.bytes += bytes;

@@ -90,7 +90,7 @@ impl KvCache {
 }
 
 impl Copier {
-    /// Does one errand, and says whether there was one. If it waits, that is until the pool has gone.
+    /// Does one errand, and says whether there was one. If it waits, that is until the allocator has gone.
     pub fn turn(&self, waits: bool) -> bool {
         let Some(errand) = next(&self.offers, waits) else { return false };
         match errand {

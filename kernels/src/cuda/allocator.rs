@@ -3,7 +3,7 @@
 use super::{
     Cuda,
     bucket::padded_rows,
-    card::Result,
+    gpu::Result,
     matrix::{Matrix, Stack},
     step::{Rows, TopkIndices},
     stream::Buffer,

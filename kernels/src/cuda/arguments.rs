@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub const NOWHERE: u32 = u32::MAX;
 
-/// A place in a card's memory. The default is null.
+/// A place in a GPU's memory. The default is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Address(pub u64);
@@ -19,7 +19,7 @@ impl Add<usize> for Address {
     }
 }
 
-/// How a matrix is packed on a card.
+/// How a matrix is packed on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Format {
     F32,

@@ -11,8 +11,8 @@ use crate::{Batch, MlaInputs, Paged, Work};
 
 /// The most scratch memory for split-KV attention's partial results, or for the indexer's scores.
 const SCRATCH_BYTES: usize = 128 << 20;
-/// This many blocks fill a card, so attention need not be split along the context.
-const FULL_CARD_BLOCKS: usize = 384;
+/// This many blocks fill a GPU, so attention need not be split along the context.
+const FULL_GPU_BLOCKS: usize = 384;
 /// The most blocks that a grid may have along y or z.
 const MAX_BLOCKS: usize = 65_535;
 
@@ -87,7 +87,7 @@ impl Cuda {
         let max_parts = max_visible.div_ceil(ATTENTION_ROWS);
         let part_bytes = 4 * rows * heads * max_parts * (value_width + 2);
         let splits = self.step.graph.is_some()
-            && rows * tiles < FULL_CARD_BLOCKS
+            && rows * tiles < FULL_GPU_BLOCKS
             && (2..=MAX_BLOCKS).contains(&max_parts)
             && part_bytes <= SCRATCH_BYTES;
         let new_row_bytes = new_rows.map_or(0, |_| rows * source.keys.row.bytes as usize);

@@ -5,8 +5,8 @@ use std::{ops::Range, sync::Arc};
 use super::{
     Bucket, Cuda,
     arguments::NOWHERE,
-    card::Result,
-    memory::CardMemory,
+    gpu::Result,
+    memory::GpuMemory,
     step::{Rows, TopkIndices},
 };
 use crate::{
@@ -16,13 +16,14 @@ use crate::{
 
 impl Backend for Cuda {
     fn device(&self) -> Device {
-        let (card, compiler) = (&self.queue.stream.card, &self.compiler.version);
+        let gpu = &self.queue.stream.gpu;
+        let compiler = &self.compiler.version;
         let operands = if self.block_scaled { "block-scaled" } else { "bf16" };
-        let target = format!("sm_{} {operands} nvrtc-{compiler}", card.architecture);
+        let target = format!("sm_{} {operands} nvrtc-{compiler}", gpu.architecture);
         Device {
             kind: "cuda",
             arithmetic: format!("cuda {target}"),
-            kernels: format!("{target} on {}", card.name),
+            kernels: format!("{target} on {}", gpu.name),
         }
     }
 
@@ -130,7 +131,7 @@ impl Cuda {
     /// Makes the cache. The host never reads it as a Rust value, so any thread may use the handle.
     pub fn new_cache(&mut self, bytes: usize) -> Result<Arc<dyn CacheMemory>> {
         self.cache = None;
-        let memory = CardMemory::new(bytes, &self.queue.stream.card, &self.compiler)?;
+        let memory = GpuMemory::new(bytes, &self.queue.stream.gpu, &self.compiler)?;
         Ok(self.cache.insert(Arc::new(memory)).clone())
     }
 

@@ -1,12 +1,12 @@
-//! Measures what a card can do at best.
+//! Measures what a GPU can do at best.
 
 use super::{
-    Cuda, arguments::Argument, card::Result, graph::Graph, kernel::Grid, module::Module,
+    Cuda, arguments::Argument, gpu::Result, graph::Graph, kernel::Grid, module::Module,
     stream::Stream,
 };
 use crate::{Ceilings, Profiling};
 
-/// For each multiprocessor. On a real card that is several times its L2 in all.
+/// For each multiprocessor. On a real GPU that is several times its L2 in all.
 const COPIED_BYTES: usize = 4 << 20;
 const CHAINED_LAUNCHES: usize = 2000;
 const FLOP_PER_MMA: usize = 2 * 16 * 8 * 16;
@@ -16,7 +16,7 @@ const REPEATS: usize = 5;
 
 impl Cuda {
     pub fn ceilings(&mut self) -> Result<Ceilings> {
-        let can_overlap = self.queue.stream.card.architecture >= 90;
+        let can_overlap = self.queue.stream.gpu.architecture >= 90;
         Ok(Ceilings {
             bytes_per_second: self.copy_rate()?,
             flop_per_second: Some(self.mma_rate()?),
@@ -27,7 +27,7 @@ impl Cuda {
 
     fn copy_rate(&mut self) -> Result<f64> {
         let stream = self.queue.stream.clone();
-        let bytes = COPIED_BYTES * stream.card.multiprocessors;
+        let bytes = COPIED_BYTES * stream.gpu.multiprocessors;
         let [from, to] = [stream.allocate(bytes)?, stream.allocate(bytes)?];
         stream.fill(from.start, bytes, 0x5A)?;
         let quads = bytes / 16;
@@ -36,7 +36,7 @@ impl Cuda {
     }
 
     fn mma_rate(&mut self) -> Result<f64> {
-        let grid = Grid::new([4 * self.queue.stream.card.multiprocessors, 1, 1], 256);
+        let grid = Grid::new([4 * self.queue.stream.gpu.multiprocessors, 1, 1], 256);
         let threads = grid.blocks[0] * grid.threads;
         let out = self.queue.stream.allocate(4 * threads)?;
         let mut rate = 0.0;

@@ -12,7 +12,7 @@ use std::{
 use cudarc::nvrtc::{result, sys};
 
 use super::{
-    card::Result,
+    gpu::Result,
     module::{FILES, Module},
 };
 use crate::BackendError;

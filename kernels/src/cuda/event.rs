@@ -3,7 +3,7 @@
 
 use cudarc::driver::{result::event, sys};
 
-use super::{card::Result, stream::Stream};
+use super::{gpu::Result, stream::Stream};
 
 pub struct Event(sys::CUevent);
 

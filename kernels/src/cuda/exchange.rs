@@ -1,6 +1,6 @@
 //! How a rank gets the other ranks' parts of a sum.
 
-use super::{arguments::Address, card::Result, group::GroupRank, stream::Stream};
+use super::{arguments::Address, gpu::Result, group::GroupRank, stream::Stream};
 use crate::BackendError;
 
 pub enum Exchange {

@@ -6,7 +6,7 @@ use cudarc::driver::{
     sys,
 };
 
-use super::{card::Result, stream::Stream};
+use super::{gpu::Result, stream::Stream};
 use crate::BackendError;
 
 pub struct Graph(sys::CUgraphExec);
@@ -16,7 +16,7 @@ unsafe impl Send for Graph {}
 
 impl Graph {
     /// Makes a graph of what `issue` gives the stream, and runs none of it. The graph has taken
-    /// its memory on the card by the time that the stream is next waited for.
+    /// its memory on the GPU by the time that the stream is next waited for.
     pub fn capture(on: &Stream, issue: impl FnOnce() -> Result<()>) -> Result<Self> {
         let handle = on.bind()?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
@@ -24,7 +24,8 @@ impl Graph {
         // destroyed once.
         let ready = unsafe {
             stream::begin_capture(handle, mode)?;
-            let (issued, template) = (issue(), stream::end_capture(handle));
+            let issued = issue();
+            let template = stream::end_capture(handle);
             let template = issued.and(Ok(template?))?;
             let ready = graph::instantiate(template, std::mem::zeroed()).map(Self);
             graph::destroy(template)?;

@@ -12,11 +12,11 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{arguments::Address, card::Result, nccl::Communicator, stream::Stream};
+use super::{arguments::Address, gpu::Result, nccl::Communicator, stream::Stream};
 use crate::BackendError;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
-/// NCCL may take this many times a step's deadline to find its way between the cards.
+/// NCCL may take this many times a step's deadline to find its way between the GPUs.
 const SETUP_FACTOR: u32 = 3;
 const ADVICE: &str = "if the cards cannot reach each other over PCIe, turn off ACS and the IOMMU \
                       (or boot with iommu=pt), or set NCCL_P2P_DISABLE=1";
@@ -47,7 +47,7 @@ struct State {
 }
 
 impl GroupRank {
-    /// One for each card. A step with gathers may last as long as `deadline`.
+    /// One for each GPU. A step with gathers may last as long as `deadline`.
     pub fn among(ordinals: Vec<i32>, deadline: Duration) -> Result<Vec<Self>> {
         let ranks = ordinals.len();
         let communicators = connect(ordinals.clone(), deadline.saturating_mul(SETUP_FACTOR))?;
@@ -70,7 +70,7 @@ impl GroupRank {
         self.group.ordinals.len()
     }
 
-    /// Waits for all ranks. A driver call that allocates or loads may wait for another card's
+    /// Waits for all ranks. A driver call that allocates or loads may wait for another GPU's
     /// gather, which waits for this rank's, so none may be under way once a gather is launched.
     pub fn meet(&self) -> Result<()> {
         let group = &self.group;
@@ -82,8 +82,9 @@ impl GroupRank {
         let must_wait = |state: &mut State| state.failure.is_none() && absent(state).is_some();
         group.changed.wait_while_for(&mut state, must_wait, group.deadline);
         if let Some(rank) = absent(&state) {
-            let (card, deadline) = (group.ordinals[rank], group.deadline);
-            group.fail(&mut state, format!("card {card} did not reach a gather in {deadline:?}"));
+            let gpu = group.ordinals[rank];
+            let deadline = group.deadline;
+            group.fail(&mut state, format!("card {gpu} did not reach a gather in {deadline:?}"));
         }
         state.check()
     }
@@ -113,8 +114,8 @@ impl GroupRank {
     /// Aborts all ranks, and gives the first reason that any of them had.
     pub fn fail(&self, error: &BackendError) -> BackendError {
         let mut state = self.group.state.lock();
-        let card = self.group.ordinals[self.rank];
-        self.group.fail(&mut state, format!("card {card} failed: {error}"));
+        let gpu = self.group.ordinals[self.rank];
+        self.group.fail(&mut state, format!("card {gpu} failed: {error}"));
         state.check().err().unwrap_or(BackendError::RankLost)
     }
 }
@@ -155,8 +156,9 @@ impl Group {
             let _ = writeln!(io::stderr(), "NCCL cannot be aborted, so the process ends: {why}");
             std::process::abort();
         }
-        let (cards, deadline) = (&self.ordinals, self.deadline);
-        let why = format!("a step on cards {cards:?} did not end in {deadline:?}; {ADVICE}");
+        let gpus = &self.ordinals;
+        let deadline = self.deadline;
+        let why = format!("a step on cards {gpus:?} did not end in {deadline:?}; {ADVICE}");
         self.fail(&mut state, why);
     }
 }

@@ -12,8 +12,8 @@ use cudarc::driver::{result, sys};
 use smallvec::SmallVec;
 
 use super::{
-    card::{Card, Result},
     compiler::Compiler,
+    gpu::{Gpu, Result},
     module::{MOST_SHARED_BYTES, Module},
     stream::Stream,
 };
@@ -37,9 +37,9 @@ pub struct Kernel {
     pub argument_bytes: Vec<usize>,
 }
 
-/// The modules of one card, which stay loaded for good.
+/// The modules of one GPU, which stay loaded for good.
 pub struct Kernels {
-    card: Arc<Card>,
+    gpu: Arc<Gpu>,
     compiler: Arc<Compiler>,
     modules: HashMap<Module, sys::CUmodule>,
     /// Each with the most dynamic shared memory that it may be launched with.
@@ -59,15 +59,15 @@ impl Grid {
         Self { blocks, threads: items.next_multiple_of(32).clamp(32, 256), shared_bytes: 0 }
     }
 
-    /// For kernels that visit each channel of each row. Few rows are cut finer, to fill the card.
+    /// For kernels that visit each channel of each row. Few rows are cut finer, to fill the GPU.
     pub fn channels(rows: usize, width: usize) -> Self {
         Self::new([rows, width.div_ceil(if rows < 64 { 256 } else { 2048 }).min(1024), 1], width)
     }
 }
 
 impl Kernels {
-    pub fn new(card: Arc<Card>, compiler: Arc<Compiler>) -> Self {
-        Self { card, compiler, modules: HashMap::new(), kernels: HashMap::new() }
+    pub fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>) -> Self {
+        Self { gpu, compiler, modules: HashMap::new(), kernels: HashMap::new() }
     }
 
     /// The kernel, ready to be launched with `shared_bytes` of dynamic shared memory.
@@ -83,7 +83,7 @@ impl Kernels {
             None => Arc::new(self.load(module, name)?),
         };
         if shared_bytes > DEFAULT_SHARED_BYTES {
-            self.card.bind().and_then(|()| kernel.allow_shared_bytes(shared_bytes))?;
+            self.gpu.bind().and_then(|()| kernel.allow_shared_bytes(shared_bytes))?;
         }
         self.kernels
             .insert((module, name), (kernel.clone(), shared_bytes.max(DEFAULT_SHARED_BYTES)));
@@ -91,7 +91,7 @@ impl Kernels {
     }
 
     fn load(&mut self, module: Module, name: &'static str) -> Result<Kernel> {
-        self.card.bind()?;
+        self.gpu.bind()?;
         let loaded = match self.modules.entry(module) {
             Entry::Occupied(loaded) => *loaded.get(),
             Entry::Vacant(place) => {

@@ -2,12 +2,12 @@
 
 use super::{
     arguments::Format,
-    card::Result,
     compiler::Compiler,
+    gpu::Result,
     module::{Module, Tile},
 };
 
-/// The cubins of the medium and of the wide tile, for FP8 weights. It needs NVRTC, and no card.
+/// The cubins of the medium and of the wide tile, for FP8 weights. It needs NVRTC, and no GPU.
 pub fn compile_products(architecture: u32) -> Result<[Vec<u8>; 2]> {
     let compiler = Compiler::new(architecture, Default::default())?;
     let compile = |tile| {

@@ -1,10 +1,10 @@
-//! Packs weights as `cuda/weights.cuh` says, and puts them on a card.
+//! Packs weights as `cuda/weights.cuh` says, and puts them on a GPU.
 
 use std::{sync::Arc, thread};
 
 use super::{
     arguments::{self, Format},
-    card::Result,
+    gpu::Result,
     kernel::Grid,
     module::Module,
     queue::Queue,
@@ -25,7 +25,7 @@ pub struct Matrix {
 }
 
 pub struct Stack {
-    /// Each matrix's address and shape, on the card.
+    /// Each matrix's address and shape, on the GPU.
     pub(super) table: Buffer,
     /// The distinct formats of the matrices, each of which needs a launch.
     pub(super) formats: Vec<Format>,
@@ -62,7 +62,7 @@ impl Format {
 }
 
 impl Matrix {
-    /// Stored weights are packed on as many as `threads`, and random ones are made on the card.
+    /// Stored weights are packed on as many as `threads`, and random ones are made on the GPU.
     pub(super) fn new(weights: &Weights<'_>, queue: &mut Queue, threads: usize) -> Result<Self> {
         let format = Format::of(weights);
         let steps = weights.outputs().div_ceil(TILE) * weights.inputs().div_ceil(STEP);

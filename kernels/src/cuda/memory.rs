@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 
 use super::{
     arguments::Address,
-    card::{Card, Result},
     compiler::Compiler,
     exchange::Exchange,
+    gpu::{Gpu, Result},
     kernel::Grid,
     module::Module,
     queue::Queue,
@@ -29,10 +29,10 @@ use crate::{BackendError, CacheMemory, Edit};
 const SHARED_LANES: usize = 3;
 const CHECKSUMS_AT_ONCE: usize = 4096;
 
-pub struct CardMemory {
+pub struct GpuMemory {
     pub start: Address,
     bytes: usize,
-    card: Arc<Card>,
+    gpu: Arc<Gpu>,
     /// The step loop's own, so that sealing a page never waits for a room.
     sealing_lane: Mutex<Lane>,
     shared_lanes: Vec<Mutex<Lane>>,
@@ -47,8 +47,8 @@ struct Lane {
 
 impl Lane {
     /// It allocates and loads all that it will ever need.
-    fn new(card: Arc<Card>, compiler: Arc<Compiler>) -> Result<Self> {
-        let mut queue = Queue::new(card, compiler, Exchange::LoopedBack { ranks: 1 })?;
+    fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>) -> Result<Self> {
+        let mut queue = Queue::new(gpu, compiler, Exchange::LoopedBack { ranks: 1 })?;
         queue.kernels.get(Module::Checksum, "checksum", 0)?;
         let mut ranges = Upload::new(&queue.stream);
         let mut checksums = Readback::new(&queue.stream);
@@ -67,17 +67,17 @@ impl Lane {
     }
 }
 
-impl CardMemory {
-    pub fn new(bytes: usize, card: &Arc<Card>, compiler: &Arc<Compiler>) -> Result<Self> {
-        let lane = || Lane::new(card.clone(), compiler.clone()).map(Mutex::new);
+impl GpuMemory {
+    pub fn new(bytes: usize, gpu: &Arc<Gpu>, compiler: &Arc<Compiler>) -> Result<Self> {
+        let lane = || Lane::new(gpu.clone(), compiler.clone()).map(Mutex::new);
         let sealing_lane = lane()?;
         let shared_lanes = (0..SHARED_LANES).map(|_| lane()).collect::<Result<_>>()?;
         // SAFETY: nothing reads the memory as a Rust value. UCX would take memory that is ordered
         // by a stream for managed memory, so this is the plain kind.
         let start = unsafe { result::malloc_sync(bytes.max(1)) };
         let start = Address(start.map_err(|error| out_of_memory(error, bytes))?);
-        let card = card.clone();
-        Ok(Self { start, bytes, card, sealing_lane, shared_lanes, failure: OnceLock::new() })
+        let gpu = gpu.clone();
+        Ok(Self { start, bytes, gpu, sealing_lane, shared_lanes, failure: OnceLock::new() })
     }
 
     /// Gives `stream` the edit, and does not wait.
@@ -135,7 +135,7 @@ impl CardMemory {
     }
 }
 
-impl CacheMemory for CardMemory {
+impl CacheMemory for GpuMemory {
     fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
         self.on_a_lane(|lane| self.checksums_on(lane, ranges))
     }
@@ -144,7 +144,7 @@ impl CacheMemory for CardMemory {
         self.edit(&Edit::Fill { bytes, byte });
     }
 
-    /// A card's memory stays its pool's.
+    /// Unlike the host's, a GPU's memory is not given back while it is unused.
     fn discard(&self, _: Range<usize>) {}
 
     fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
@@ -163,7 +163,7 @@ impl CacheMemory for CardMemory {
     }
 
     fn acquire(&self) {
-        self.note(self.card.flush_remote_writes());
+        self.note(self.gpu.flush_remote_writes());
     }
 
     fn device_address(&self) -> Option<NonNull<u8>> {
@@ -171,9 +171,9 @@ impl CacheMemory for CardMemory {
     }
 }
 
-impl Drop for CardMemory {
+impl Drop for GpuMemory {
     fn drop(&mut self) {
-        if self.card.bind().is_ok() {
+        if self.gpu.bind().is_ok() {
             // SAFETY: it is freed once, and the driver waits for the kernels that use it.
             let _ = unsafe { result::free_sync(self.start.0) };
         }

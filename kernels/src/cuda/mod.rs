@@ -7,8 +7,6 @@ mod arguments;
 mod attention;
 mod backend;
 mod bucket;
-mod card;
-mod cards;
 mod ceilings;
 #[cfg(test)]
 mod compiled;
@@ -16,6 +14,8 @@ mod compiler;
 mod event;
 mod exchange;
 mod family_ops;
+mod gpu;
+mod gpus;
 mod graph;
 mod group;
 mod hyper_connections;
@@ -43,12 +43,12 @@ use std::{sync::Arc, thread};
 
 use self::{
     arguments::{Address, Argument},
-    card::{Card, Result},
     compiler::Compiler,
     exchange::Exchange,
+    gpu::{Gpu, Result},
     group::GroupRank,
     kernel::Grid,
-    memory::CardMemory,
+    memory::GpuMemory,
     module::Module,
     pinned::Pinned,
     queue::Queue,
@@ -56,8 +56,7 @@ use self::{
     step::Step,
 };
 pub use self::{
-    bucket::Bucket, card::count_cards, cards::Cards, machine_code::compile_products,
-    survey::Footprint,
+    bucket::Bucket, gpu::count_gpus, gpus::Gpus, machine_code::compile_products, survey::Footprint,
 };
 use crate::{BackendError, Batch, HostMemory, Peak};
 
@@ -70,7 +69,7 @@ pub struct Cuda {
     compiler: Arc<Compiler>,
     step: Step,
     sampler: Sampler,
-    cache: Option<Arc<CardMemory>>,
+    cache: Option<Arc<GpuMemory>>,
     staging: Option<Pinned>,
     block_scaled: bool,
     packing_threads: usize,
@@ -79,30 +78,25 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// A backend on each card. They sum with each other, and have already exchanged some bytes.
-    pub fn ranks(cards: &Cards) -> Result<Vec<Self>> {
-        let opened = cards.open()?;
-        let compiler = Arc::new(Compiler::new(opened[0].architecture, cards.kernel_cache.clone())?);
-        compiler.check_driver(card::driver_version()?)?;
-        if let [card] = &opened[..] {
+    /// A backend on each GPU. They sum with each other, and have already exchanged some bytes.
+    pub fn ranks(gpus: &Gpus) -> Result<Vec<Self>> {
+        let opened = gpus.open()?;
+        let compiler = Arc::new(Compiler::new(opened[0].architecture, gpus.kernel_cache.clone())?);
+        compiler.check_driver(gpu::driver_version()?)?;
+        if let [gpu] = &opened[..] {
             let alone = Exchange::LoopedBack { ranks: 1 };
-            return Ok(vec![Self::new(card.clone(), compiler, alone, cards)?]);
+            return Ok(vec![Self::new(gpu.clone(), compiler, alone, gpus)?]);
         }
-        let ordinals = opened.iter().map(|card| card.ordinal).collect();
-        let group = GroupRank::among(ordinals, cards.gather_deadline)?;
-        let rank = |(card, own)| Self::new(card, compiler.clone(), Exchange::Nccl(own), cards);
+        let ordinals = opened.iter().map(|gpu| gpu.ordinal).collect();
+        let group = GroupRank::among(ordinals, gpus.gather_deadline)?;
+        let rank = |(gpu, own)| Self::new(gpu, compiler.clone(), Exchange::Nccl(own), gpus);
         let mut ranks = opened.into_iter().zip(group).map(rank).collect::<Result<Vec<_>>>()?;
         Self::on_each(&mut ranks, |_, cuda| cuda.first_gather())?;
         Ok(ranks)
     }
 
-    fn new(
-        card: Arc<Card>,
-        compiler: Arc<Compiler>,
-        with: Exchange,
-        cards: &Cards,
-    ) -> Result<Self> {
-        let queue = Queue::new(card, compiler.clone(), with)?;
+    fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>, with: Exchange, gpus: &Gpus) -> Result<Self> {
+        let queue = Queue::new(gpu, compiler.clone(), with)?;
         let cores = thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             compiler,
@@ -111,8 +105,8 @@ impl Cuda {
             queue,
             cache: None,
             staging: None,
-            block_scaled: cards.block_scaled,
-            packing_threads: cores.div_ceil(cards.ordinals.len()),
+            block_scaled: gpus.block_scaled,
+            packing_threads: cores.div_ceil(gpus.ordinals.len()),
             profiled_batch: Batch::default(),
         })
     }
@@ -135,7 +129,7 @@ impl Cuda {
         })
     }
 
-    /// NCCL connects the cards and takes its memory only now, and here a bad link first shows.
+    /// NCCL connects the GPUs and takes its memory only now, and here a bad link first shows.
     fn first_gather(&mut self) -> Result<()> {
         let ranks = self.queue.exchange.ranks();
         let [own, all] = self.queue.scratch([FIRST_GATHER_BYTES, ranks * FIRST_GATHER_BYTES]);
@@ -149,9 +143,9 @@ impl Cuda {
         self.queue.exchange = Exchange::LoopedBack { ranks };
     }
 
-    /// Lets every card copy to and from `memory` directly, for as long as this backend lives.
+    /// Lets every GPU copy to and from `memory` directly, for as long as this backend lives.
     pub fn pin(&mut self, memory: Arc<HostMemory>) -> Result<()> {
-        self.staging = Some(Pinned::new(memory, self.queue.stream.card.clone())?);
+        self.staging = Some(Pinned::new(memory, self.queue.stream.gpu.clone())?);
         Ok(())
     }
 
@@ -163,11 +157,11 @@ impl Cuda {
 
     pub fn free_bytes(&self) -> Result<usize> {
         self.queue.stream.wait()?;
-        self.queue.stream.card.free_bytes()
+        self.queue.stream.gpu.free_bytes()
     }
 
     pub fn peak(&self) -> Option<Peak> {
-        self.queue.stream.card.peak()
+        self.queue.stream.gpu.peak()
     }
 
     pub(crate) fn is_block_scaled(&self) -> bool {

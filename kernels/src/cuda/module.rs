@@ -28,7 +28,7 @@ pub const FILES: [(&str, &str); 19] = sources!(
     "weights.cuh"
 );
 
-/// The shared memory that sm_86, sm_89 and sm_120 allow one block. Other cards allow more.
+/// The shared memory that sm_86, sm_89 and sm_120 allow one block. Other GPUs allow more.
 pub const MOST_SHARED_BYTES: usize = 99 << 10;
 pub const MOST_LOGPROBS: usize = 128;
 pub const MAX_HC_MULT: usize = 8;

@@ -10,7 +10,7 @@ use std::{
 use cudarc::driver::sys::CUstream;
 use libloading::Library;
 
-use super::{arguments::Address, card::Result, stream::Stream};
+use super::{arguments::Address, gpu::Result, stream::Stream};
 use crate::BackendError;
 
 const UINT8: c_int = 1;
@@ -31,7 +31,7 @@ pub struct Communicator {
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    /// One for each card, in the order of the ranks. On a faulty host this may never return.
+    /// One for each GPU, in the order of the ranks. On a faulty host this may never return.
     pub fn among(ordinals: &[i32]) -> Result<Vec<Self>> {
         let missing = |_| BackendError::Cuda("--tp on CUDA needs NCCL (libnccl.so.2)".into());
         let mut handles = vec![null_mut(); ordinals.len()];
@@ -49,7 +49,7 @@ impl Communicator {
 
     /// Puts each rank's `bytes` at `to`, in the order of the ranks.
     pub fn gather(&self, from: Address, to: Address, bytes: usize, stream: &Stream) -> Result<()> {
-        // SAFETY: the communicator and the stream are live, and both addresses are the card's.
+        // SAFETY: the communicator and the stream are live, and both addresses are the GPU's.
         check(unsafe { (self.all_gather)(from.0, to.0, bytes, UINT8, self.handle, stream.bind()?) })
     }
 

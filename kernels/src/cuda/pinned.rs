@@ -1,4 +1,4 @@
-//! Host memory that the cards can copy to and from directly.
+//! Host memory that the GPUs can copy to and from directly.
 #![allow(unsafe_code)]
 
 use std::{
@@ -10,27 +10,27 @@ use cudarc::driver::sys;
 
 use super::{
     arguments::Address,
-    card::{Card, Result},
+    gpu::{Gpu, Result},
     stream::Stream,
 };
 use crate::{BackendError, HostMemory};
 
 pub struct Pinned {
     memory: Arc<HostMemory>,
-    card: Arc<Card>,
+    gpu: Arc<Gpu>,
     /// A CUDA-aware UCX pins the memory that it maps, and unpins it itself.
     is_ours: bool,
 }
 
 impl Pinned {
-    pub fn new(memory: Arc<HostMemory>, card: Arc<Card>) -> Result<Self> {
-        card.bind()?;
+    pub fn new(memory: Arc<HostMemory>, gpu: Arc<Gpu>) -> Result<Self> {
+        gpu.bind()?;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the memory is live and is this long, and this keeps it until it is unregistered.
         match unsafe { sys::cuMemHostRegister_v2(memory.start().cast(), memory.len(), flags) } {
-            sys::CUresult::CUDA_SUCCESS => Ok(Self { memory, card, is_ours: true }),
+            sys::CUresult::CUDA_SUCCESS => Ok(Self { memory, gpu, is_ours: true }),
             sys::CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => {
-                Ok(Self { memory, card, is_ours: false })
+                Ok(Self { memory, gpu, is_ours: false })
             }
             error => Err(BackendError::Cuda(format!(
                 "cannot pin {} bytes of host memory ({error:?}); lower --cache-tokens",
@@ -51,7 +51,7 @@ impl Pinned {
 
     /// Where the GPU's kernels find it.
     pub fn device_address(&self) -> Result<Address> {
-        self.card.bind()?;
+        self.gpu.bind()?;
         let mut address = 0;
         // SAFETY: the memory is registered and mapped, and the pointer outlives the call.
         unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, self.start().cast(), 0) }
@@ -70,7 +70,7 @@ impl Deref for Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if self.is_ours && self.card.bind().is_ok() {
+        if self.is_ours && self.gpu.bind().is_ok() {
             // SAFETY: it was registered here, and is unregistered once.
             let _ = unsafe { sys::cuMemHostUnregister(self.memory.start().cast()) };
         }

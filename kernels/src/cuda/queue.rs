@@ -11,10 +11,10 @@ use std::{
 use super::{
     arguments::{Address, Argument},
     bucket::Bucket,
-    card::{Card, Result},
     compiler::Compiler,
     event::Event,
     exchange::Exchange,
+    gpu::{Gpu, Result},
     graph::Graph,
     group::GroupRank,
     kernel::{Grid, Kernels},
@@ -57,14 +57,14 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(card: Arc<Card>, compiler: Arc<Compiler>, exchange: Exchange) -> Result<Self> {
-        let stream = Stream::new(card.clone())?;
+    pub fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>, exchange: Exchange) -> Result<Self> {
+        let stream = Stream::new(gpu.clone())?;
         Ok(Self {
             graphs: HashMap::new(),
             scratch: Workspace::new(&stream),
             stream,
             exchange,
-            kernels: Kernels::new(card, compiler),
+            kernels: Kernels::new(gpu, compiler),
             timer: Timer::default(),
             record: Record::default(),
             begun_steps: 0,

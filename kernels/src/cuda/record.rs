@@ -4,8 +4,8 @@ use std::{ops::Range, sync::Arc};
 
 use super::{
     arguments::{Address, Argument},
-    card::Result,
     exchange::Exchange,
+    gpu::Result,
     kernel::{Grid, Kernel},
     stream::Stream,
 };

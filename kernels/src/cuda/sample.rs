@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{
     arguments::{Address, NOWHERE},
-    card::Result,
+    gpu::Result,
     kernel::Grid,
     module::{MOST_LOGPROBS, Module},
     queue::Queue,

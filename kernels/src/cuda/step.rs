@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     arguments::{self, Address, Argument, Token},
     bucket::{Bucket, MOST_ROWS},
-    card::Result,
+    gpu::Result,
     queue::GraphKey,
     sample::Sampler,
     stream::{Buffer, Stream},

@@ -1,4 +1,4 @@
-//! A card's streams, and the memory that is ordered by them.
+//! A GPU's streams, and the memory that is ordered by them.
 #![allow(unsafe_code)]
 
 use std::sync::{
@@ -16,13 +16,13 @@ use parking_lot::Mutex;
 
 use super::{
     arguments::Address,
-    card::{Card, Result},
+    gpu::{Gpu, Result},
     survey::Footprint,
 };
 use crate::BackendError;
 
 pub struct Stream {
-    pub card: Arc<Card>,
+    pub gpu: Arc<Gpu>,
     handle: sys::CUstream,
     /// How many buffers it has made. While that stays the same, no workspace has moved.
     allocations: AtomicU64,
@@ -46,11 +46,11 @@ unsafe impl Send for Stream {}
 unsafe impl Sync for Stream {}
 
 impl Stream {
-    pub fn new(card: Arc<Card>) -> Result<Arc<Self>> {
-        card.bind()?;
+    pub fn new(gpu: Arc<Gpu>) -> Result<Arc<Self>> {
+        gpu.bind()?;
         let handle = stream::create(stream::StreamKind::NonBlocking)?;
         Ok(Arc::new(Self {
-            card,
+            gpu,
             handle,
             allocations: AtomicU64::new(0),
             dropped: Mutex::default(),
@@ -58,9 +58,9 @@ impl Stream {
         }))
     }
 
-    /// The live handle, with its card made current.
+    /// The live handle, with its GPU made current.
     pub fn bind(&self) -> Result<sys::CUstream> {
-        self.card.bind().map(|()| self.handle)
+        self.gpu.bind().map(|()| self.handle)
     }
 
     pub fn start_survey(&self) {
@@ -169,7 +169,7 @@ pub fn out_of_memory(error: DriverError, bytes: usize) -> BackendError {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // A pool gives freed memory back to the card only at a wait.
+        // A CUDA memory pool gives freed memory back to the GPU only at a wait.
         if self.free_dropped().and_then(|()| self.wait()).is_ok() {
             // SAFETY: it is live until now.
             let _ = unsafe { stream::destroy(self.handle) };

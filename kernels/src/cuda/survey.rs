@@ -1,6 +1,6 @@
-//! Finds what a model will take of a card, by running the host code without the card.
+//! Finds what a model will take of a GPU, by running the host code without the GPU.
 
-use super::{Cuda, card::Result};
+use super::{Cuda, gpu::Result};
 use crate::BackendError;
 
 /// What NVIDIA's CCCL budgets for a node of an instantiated graph. No call tells the true size.
@@ -8,7 +8,7 @@ const GRAPH_NODE_BYTES: usize = 10_240;
 /// The driver aligns allocations to this, and may put as much between them.
 const ALLOCATION_GRAIN: usize = 512;
 
-/// What a rank has yet to take of its card after a survey, apart from its cache.
+/// What a rank has yet to take of its GPU after a survey, apart from its cache.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
     /// Weights as they are packed, and activations.

@@ -1,4 +1,4 @@
-//! The kernels and their host code on whatever driver is loaded: the emulator's, or a card's.
+//! The kernels and their host code on whatever driver is loaded: the emulator's, or a GPU's.
 
 use parking_lot::Mutex;
 use rand::{Rng, SeedableRng};
@@ -10,22 +10,19 @@ use crate::{
     RowFormat, ScaleEncoding, Scales, SelfTest, Shapes, Weights,
 };
 
-/// Tests run at once, and no other may allocate on a card while its ranks gather.
+/// Tests run at once, and no other may allocate on a GPU while its ranks gather.
 fn ranks(count: u16, block_scaled: bool) -> Vec<Cuda> {
     let first = if count == 1 { 0 } else { 1 };
     let kernel_cache = std::env::current_exe().unwrap().parent().unwrap().with_file_name("kernels");
-    Cuda::ranks(&Cards {
-        block_scaled,
-        ..Cards::new((first..first + count).collect(), kernel_cache)
-    })
-    .unwrap()
+    Cuda::ranks(&Gpus { block_scaled, ..Gpus::new((first..first + count).collect(), kernel_cache) })
+        .unwrap()
 }
 
 fn check(shapes: Vec<Shapes>, mut ranks: Vec<Cuda>) {
     let failed = Mutex::new(Vec::new());
     let report =
         |_, found: crate::Finding| failed.lock().extend(Some(found).filter(|f| !f.passed()));
-    SelfTest::short(shapes).on_cards(&mut ranks, &report).unwrap();
+    SelfTest::short(shapes).on_gpus(&mut ranks, &report).unwrap();
     assert!(failed.lock().is_empty(), "{:#?}", failed.lock());
 }
 
@@ -33,10 +30,8 @@ fn check(shapes: Vec<Shapes>, mut ranks: Vec<Cuda>) {
 #[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
 fn every_kernel_agrees_with_the_cpu_at_real_and_odd_sizes() {
     let odd = |dtype| {
-        let (keys, index) = (
-            RowFormat { dtype, width: 77, bf16_tail: 6 },
-            RowFormat { dtype, width: 42, bf16_tail: 0 },
-        );
+        let keys = RowFormat { dtype, width: 77, bf16_tail: 6 };
+        let index = RowFormat { dtype, width: 42, bf16_tail: 0 };
         Shapes { keys, value_width: 71, index_keys: Some(index) }
     };
     let odd = [CacheDtype::F32, CacheDtype::Bf16, CacheDtype::Fp8].map(odd);
@@ -86,8 +81,9 @@ fn any_view_of_any_weights_gives_the_right_product_and_the_same_bits_in_any_batc
         for (view, block_scaled) in
             views.iter().map(|view| (view, false)).chain([(&views[0], true)])
         {
-            let (outputs, inputs, cuda) =
-                (view.outputs(), view.inputs(), &mut ranks(1, block_scaled)[0]);
+            let outputs = view.outputs();
+            let inputs = view.inputs();
+            let cuda = &mut ranks(1, block_scaled)[0];
             // These are not bf16 numbers, so only a product that is taken twice gets them right.
             let input = Vec::from_iter(
                 input.iter().map(|x| x * if view.is_high_precision { 1.003 } else { 1.0 }),
@@ -122,8 +118,8 @@ fn any_view_of_any_weights_gives_the_right_product_and_the_same_bits_in_any_batc
 #[test]
 #[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
 fn a_nan_among_the_index_keys_spoils_the_choice_rather_than_losing_it() {
-    let (cuda, row) =
-        (&mut ranks(1, false)[0], RowFormat { dtype: CacheDtype::Bf16, width: 128, bf16_tail: 0 });
+    let cuda = &mut ranks(1, false)[0];
+    let row = RowFormat { dtype: CacheDtype::Bf16, width: 128, bf16_tail: 0 };
     let keys = Paged {
         offset: 0,
         page_bytes: 16 * 256,
@@ -132,7 +128,8 @@ fn a_nan_among_the_index_keys_spoils_the_choice_rather_than_losing_it() {
         heads: 1,
         row,
     };
-    let (cache, mut batch) = (cuda.new_cache(16 * 256).unwrap(), Batch::default());
+    let cache = cuda.new_cache(16 * 256).unwrap();
+    let mut batch = Batch::default();
     batch.push(&[0], 15, 0, &[0]);
     cuda.begin(&batch);
     let ([mut queries, mut weights], mut topk) =
@@ -163,8 +160,8 @@ fn a_compiled_kernel_is_kept_and_a_damaged_one_is_made_again() {
 #[test]
 #[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
 fn offsets_pass_two_to_the_thirty_second() {
-    let (cuda, row) =
-        (&mut ranks(1, false)[0], RowFormat { dtype: CacheDtype::Bf16, width: 128, bf16_tail: 0 });
+    let cuda = &mut ranks(1, false)[0];
+    let row = RowFormat { dtype: CacheDtype::Bf16, width: 128, bf16_tail: 0 };
     let offset = (1usize << 32).wrapping_neg();
     let pool = Paged {
         offset,
@@ -174,7 +171,8 @@ fn offsets_pass_two_to_the_thirty_second() {
         heads: 1,
         row,
     };
-    let (_cache, mut batch) = (cuda.new_cache(1 << 16).unwrap(), Batch::default());
+    let _cache = cuda.new_cache(1 << 16).unwrap();
+    let mut batch = Batch::default();
     batch.push(&[0], 0, 0, &[1 << 16]);
     cuda.begin(&batch);
     let [mut rows, mut out] = [128; 2].map(|width| cuda.rows(1, width).unwrap());
@@ -190,7 +188,8 @@ fn offsets_pass_two_to_the_thirty_second() {
 fn a_step_and_a_checksum_do_not_wait_for_a_room_that_is_being_copied() {
     const ROOM_BYTES: usize = 54_321;
     let cuda = &mut ranks(1, false)[0];
-    let (cache, mut rows) = (cuda.new_cache(1 << 16).unwrap(), cuda.rows(1, 4).unwrap());
+    let cache = cuda.new_cache(1 << 16).unwrap();
+    let mut rows = cuda.rows(1, 4).unwrap();
     // SAFETY: these are the emulator's declarations, and the backend keeps it loaded.
     let (hold_copies, await_held_copy) = unsafe {
         let emulator = libloading::Library::new("libcuda.so.1").unwrap();
@@ -224,7 +223,8 @@ fn a_step_and_a_checksum_do_not_wait_for_a_room_that_is_being_copied() {
 #[test]
 #[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
 fn a_mask_that_allows_nothing_fails_its_own_draw_under_any_filter() {
-    let (cuda, mut batch) = (&mut ranks(1, false)[0], Batch::default());
+    let cuda = &mut ranks(1, false)[0];
+    let mut batch = Batch::default();
     batch.push(&[0; 4], 0, 0, &[0]);
     cuda.begin(&batch);
     let mut logits = cuda.rows(4, 64).unwrap();

@@ -1,9 +1,9 @@
-//! Times steps and kernels with the card's own clock.
+//! Times steps and kernels with the GPU's own clock.
 
 use std::{collections::HashMap, mem};
 
 use super::{
-    card::Result, event::Event, exchange::Exchange, graph::Graph, record::Record, stream::Stream,
+    event::Event, exchange::Exchange, gpu::Result, graph::Graph, record::Record, stream::Stream,
 };
 use crate::{Profiling, Timing, Work};
 
@@ -53,7 +53,7 @@ impl Timer {
     }
 
     /// Runs the record with an event between each two commands, and waits. It does so in a graph,
-    /// since a host that launches more slowly than the card computes would be timed instead.
+    /// since a host that launches more slowly than the GPU computes would be timed instead.
     pub fn time_each(
         &mut self,
         record: &Record,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{
     arguments::Address,
-    card::Result,
+    gpu::Result,
     pinned::Pinned,
     stream::{Buffer, Stream},
 };
@@ -110,5 +110,5 @@ impl Readback {
 /// It waits for the stream, which may still be using the memory that this replaces.
 fn pin(bytes: usize, stream: &Stream) -> Result<Pinned> {
     stream.wait()?;
-    Pinned::new(Arc::new(HostMemory::private(bytes)?), stream.card.clone())
+    Pinned::new(Arc::new(HostMemory::private(bytes)?), stream.gpu.clone())
 }

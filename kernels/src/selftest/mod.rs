@@ -19,7 +19,7 @@ use crate::{
 const EXACT: f64 = 0.0;
 /// For f32 sums in another order. Tensor cores also drop the low bits of each partial sum.
 const SUMMED: f64 = 2e-4;
-/// Where a result on the way is rounded to bf16 on a card and not on the CPU.
+/// Where a result on the way is rounded to bf16 on a GPU and not on the CPU.
 const ROUNDED: f64 = 4e-2;
 
 /// A backend that has the operations of every family.
@@ -39,7 +39,7 @@ pub struct Shapes {
     pub index_keys: Option<RowFormat>,
 }
 
-/// What a card can do at best.
+/// What a GPU can do at best.
 #[derive(Clone, Copy, Debug)]
 pub struct Peak {
     pub bytes_per_second: f64,
@@ -132,8 +132,8 @@ impl SelfTest {
         Self { filter: rows::ALL_REDUCE_KERNELS.into(), ..Self::short(Vec::new()) }
     }
 
-    /// Checks the all-reduce, and then compares each card with the CPU. It replaces their caches.
-    pub fn on_cards(
+    /// Checks the all-reduce, and then compares each GPU with the CPU. It replaces their caches.
+    pub fn on_gpus(
         &self,
         ranks: &mut [Cuda],
         report: &(dyn Fn(usize, Finding) + Sync),

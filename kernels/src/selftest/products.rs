@@ -40,7 +40,7 @@ pub(super) fn products(
     encoding: Encoding,
     tokens: usize,
 ) -> Outcome {
-    // A few tokens are bound by memory, so their weights must not fit in a card's cache.
+    // A few tokens are bound by memory, so their weights must not fit in a GPU's cache.
     let streamed = if tokens < 64 { (2 << 30) / 8192 / encoding.bits() } else { 4096 };
     let [outputs, inputs] = rig.size([if tokens == 1 { 150 } else { 41 }, 608], [streamed, 8192]);
     rig.begin_tokens(tokens);

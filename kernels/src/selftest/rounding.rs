@@ -1,4 +1,4 @@
-//! How a card rounds the activations of a product, so that the CPU can be given the same.
+//! How a GPU rounds the activations of a product, so that the CPU can be given the same.
 
 use float8::F8E4M3;
 use half::bf16;

@@ -17,7 +17,8 @@ const FILTERS: [Filter; 6] = [
 
 /// Logits are multiples of a quarter, so that many tie. The last row has a NaN.
 pub fn sample(rig: &mut Rig<'_, impl Backend>) -> Outcome {
-    let (vocabulary, rows) = (rig.size(1_001, 129_280), 4 * FILTERS.len() + 1);
+    let vocabulary = rig.size(1_001, 129_280);
+    let rows = 4 * FILTERS.len() + 1;
     rig.begin_tokens(rows);
     let mut logits = Vec::from_iter(
         rig.noise(rows * vocabulary).iter().map(|x| (x.powi(3) * 8.0).round() / 4.0),
@@ -26,7 +27,8 @@ pub fn sample(rig: &mut Rig<'_, impl Backend>) -> Outcome {
     let logits = rig.rows_of(&logits, vocabulary)?;
     let draw = |row: usize| {
         let adjust = |token| Adjustment { token, bias: 1.5, repetition: 1.3, penalty: 0.25 };
-        let (variant, words) = (row / FILTERS.len(), 0..vocabulary.div_ceil(32));
+        let variant = row / FILTERS.len();
+        let words = 0..vocabulary.div_ceil(32);
         Draw {
             adjustments: (0..vocabulary as u32)
                 .step_by(3)

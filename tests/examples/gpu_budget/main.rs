@@ -1,7 +1,7 @@
 //! `make gpu-budget`: counts what a step costs a GPU, without one.
 //!
-//! Baton's own programs run at the real models' sizes on emulated cards that execute nothing, and
-//! the cards keep a ledger. Instructions are counted in what the real NVRTC compiles.
+//! Baton's own programs run at the real models' sizes on emulated GPUs that execute nothing, and
+//! the GPUs keep a ledger. Instructions are counted in what the real NVRTC compiles.
 
 #![allow(clippy::unwrap_used)]
 
@@ -38,7 +38,8 @@ fn main() -> ExitCode {
     let counts = BTreeMap::from_iter(counters.into_iter().flat_map(|count| count()));
     assert!(counts.keys().eq(budgets.keys()), "the budget must list exactly {:?}", counts.keys());
 
-    let (mut figures, mut exceeded) = (Vec::new(), 0);
+    let mut figures = Vec::new();
+    let mut exceeded = 0;
     println!("{:<36}{:>16}{:>16}{:>16}", "", "counted", "limit", "goal");
     for ((name, counted), Budget { limit, goal }) in counts.into_iter().zip(budgets.into_values()) {
         let verdict = if counted > limit { "  OVER ITS LIMIT" } else { "" };

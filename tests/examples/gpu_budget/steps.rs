@@ -1,4 +1,4 @@
-//! What single steps of V4-Flash cost, at 32k of context on four cards for each role.
+//! What single steps of V4-Flash cost, at 32k of context on four GPUs for each role.
 
 use baton_tests::*;
 use serde_json::{Value, json};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::Counts;
 
 /// What an RTX PRO 6000 reports.
-const CARD_MB: &str = "97887";
+const GPU_MB: &str = "97887";
 const CONTEXT: usize = 32_000;
 const STREAMS: u64 = 80;
 const STEPS: usize = 100;
@@ -18,13 +18,13 @@ fn emulator() -> String {
     programs().with_file_name("emulator").to_str().unwrap().into()
 }
 
-/// A cluster with dummy weights, on cards that execute nothing.
+/// A cluster with dummy weights, on GPUs that execute nothing.
 pub fn dry_cluster(model: &str, flags: &str) -> (Cluster, Ledger) {
     let ledger = Ledger::default();
     let flags = format!("--device cuda --load-format dummy --skip-self-test=true {flags}");
     let variables = [
         ("LD_LIBRARY_PATH", &*emulator()),
-        ("EMULATED_CARD_MB", CARD_MB),
+        ("EMULATED_CARD_MB", GPU_MB),
         ("EMULATED_EXECUTION", "none"),
         ledger.variable(),
     ];
@@ -47,7 +47,7 @@ fn counted_step(rows: u64, skipped_kernels: &str) -> Entry {
     bench.args(["--tp=4", "--one-rank", "--prefill=0", "--rounds=1", &format!("--rows={rows}")]);
     bench.envs([
         ("LD_LIBRARY_PATH", &*emulator()),
-        ("EMULATED_CARD_MB", CARD_MB),
+        ("EMULATED_CARD_MB", GPU_MB),
         ledger.variable(),
     ]);
     bench.env("EMULATED_EXECUTION", "once");
@@ -63,15 +63,15 @@ fn some(count: u64) -> f64 {
     count as f64
 }
 
-/// The worst card's median, which leaves out the few steps that also seal a page.
+/// The worst GPU's median, which leaves out the few steps that also seal a page.
 fn typical(steps: &[&Entry], count: fn(&Entry) -> u64) -> u64 {
-    let of_card = |card| {
-        let own = steps.iter().filter(|step| step.card == card);
+    let of_gpu = |gpu| {
+        let own = steps.iter().filter(|step| step.gpu == gpu);
         let mut counts = Vec::from_iter(own.map(|step| count(step)));
         counts.sort_unstable();
         counts[counts.len() / 2]
     };
-    steps.iter().map(|step| of_card(step.card)).max().unwrap()
+    steps.iter().map(|step| of_gpu(step.gpu)).max().unwrap()
 }
 
 pub fn one_stream() -> Counts {
@@ -88,18 +88,18 @@ pub fn cache_reads() -> Counts {
     vec![("decode.cache_bytes_per_card", some(step.cache_bytes))]
 }
 
-/// Through the router and rooms. The prefill worker has the first four cards.
+/// Through the router and rooms. The prefill worker has the first four GPUs.
 pub fn eighty_streams() -> Counts {
     let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --cache-tokens 262144");
     let prompt = prompt(0, CONTEXT);
     let mut replies = vec![endless_reply(&cluster, &prompt)];
     let first_reply = ledger.news();
-    let chunks = first_reply.iter().filter(|step| step.card < 4 && step.rows > 0);
+    let chunks = first_reply.iter().filter(|step| step.gpu < 4 && step.rows > 0);
     let per_token = chunks.map(|step| step.peer_bytes / step.rows).max().unwrap();
 
     replies.extend(at_once(1..STREAMS, |_| endless_reply(&cluster, &prompt)));
     ledger.news();
-    let is_full = |step: &Entry| step.card >= 4 && step.rows == STREAMS;
+    let is_full = |step: &Entry| step.gpu >= 4 && step.rows == STREAMS;
     let entries = ledger.until(4 * STEPS, is_full);
     let steps = Vec::from_iter(entries.iter().filter(|step| is_full(step)));
     let config = std::fs::read(shapes("dsv4-flash") + "/config.json").unwrap();
@@ -113,7 +113,7 @@ pub fn eighty_streams() -> Counts {
     ]
 }
 
-/// Cards that execute nothing always draw token 0, so every draft is made and accepted.
+/// GPUs that execute nothing always draw token 0, so every draft is made and accepted.
 pub fn speculation() -> Counts {
     let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --prefill 0 --speculate ngram");
     let _reply = endless_reply(&cluster, &prompt(0, CONTEXT));

@@ -1,4 +1,4 @@
-//! Sends a worker with its default pool through every size of step, and watches its memory.
+//! Sends a worker with its default KV cache through every size of step, and watches its memory.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::{
 const MOST_RUNNING: usize = 128;
 
 pub fn count() -> Counts {
-    let swept = [("dsv4-flash", 4), ("glm5-nvfp4", 8)].map(|(model, cards)| sweep(model, cards));
+    let swept = [("dsv4-flash", 4), ("glm5-nvfp4", 8)].map(|(model, gpus)| sweep(model, gpus));
     let peak = swept.iter().flatten().map(|entry| entry.peak_bytes).max().unwrap();
     let late = swept.map(|entries| late_setup(&entries));
     let worst = |at: usize| late.iter().map(|counts| counts[at]).max().unwrap() as f64;
@@ -26,15 +26,15 @@ pub fn count() -> Counts {
 
 /// Gives the ledger from when the worker was ready. One long reply sets each step's context, and
 /// short ones beside it set the rows.
-fn sweep(model: &str, cards: usize) -> Vec<Entry> {
-    let flags =
-        format!("--tp {cards} --prefill 0 --chunk-tokens 8192 --max-running {MOST_RUNNING}");
+fn sweep(model: &str, gpus: usize) -> Vec<Entry> {
+    let flags = format!("--tp {gpus} --prefill 0 --chunk-tokens 8192 --max-running {MOST_RUNNING}");
     let (cluster, mut ledger) = dry_cluster(model, &flags);
-    let is_capture = |entry: &&Entry| entry.event == "capture" && entry.card == 0;
+    let is_capture = |entry: &&Entry| entry.event == "capture" && entry.gpu == 0;
     let graphs = ledger.news().iter().filter(is_capture).count();
     let longest = cluster.get("/server_info")["workers"][0]["max_context"].as_u64().unwrap();
 
-    let (mut entries, mut replayed) = (Vec::new(), BTreeSet::new());
+    let mut entries = Vec::new();
+    let mut replayed = BTreeSet::new();
     let lengths = [1].into_iter().chain((0..).map(|power| 2048 << (2 * power)));
     for length in lengths.take_while(|&length| length < longest) {
         let mut replies = vec![endless_reply(&cluster, &prompt(0, length as usize))];
@@ -44,8 +44,8 @@ fn sweep(model: &str, cards: usize) -> Vec<Entry> {
             eventually("the others ended", || cluster.workers()[0]["jobs"] == running);
             entries.extend(ledger.news());
             // The first two may have been planned before that.
-            let news = ledger.until(3, |step| step.card == 0);
-            let last = news.iter().rfind(|step| step.card == 0).unwrap();
+            let news = ledger.until(3, |step| step.gpu == 0);
+            let last = news.iter().rfind(|step| step.gpu == 0).unwrap();
             assert_eq!(last.graph_launches, 1, "{model}: {last:?}");
             replayed.insert((length, last.rows));
             entries.extend(news);

@@ -27,8 +27,9 @@ pub fn request(name: &str, changes: Value) -> Value {
 
 /// Messages or deltas joined, in the shape of a case's `expect`. Arguments that are not JSON stay text.
 fn gather(choices: impl IntoIterator<Item = Value>) -> Value {
-    let (mut texts, mut calls, mut finish) =
-        ([String::new(), String::new()], Vec::<(Value, String)>::new(), Value::Null);
+    let mut texts = [String::new(), String::new()];
+    let mut calls = Vec::<(Value, String)>::new();
+    let mut finish = Value::Null;
     for choice in choices {
         let message = choice.get("delta").unwrap_or(&choice["message"]);
         for (text, name) in texts.iter_mut().zip(["reasoning_content", "content"]) {
@@ -61,7 +62,8 @@ pub fn ask(client: &Client, request: &Value) -> Value {
 
 #[test]
 fn every_golden_case_is_right_whole_and_streamed_and_more_than_80_at_once() {
-    let (cluster, cases) = (Cluster::up(&fixture(AGENT), ""), cases());
+    let cluster = Cluster::up(&fixture(AGENT), "");
+    let cases = cases();
     for case in &cases {
         assert_eq!(
             cluster.post("/tokenize", &case["request"])["tokens"],
@@ -129,7 +131,8 @@ fn each_api_makes_the_same_prompt_and_each_turn_extends_the_last() {
         cluster.post(CHAT, &json!({"messages": messages, "tools": tools, "return_token_ids": true, "temperature": 0, "max_tokens": 99}))
     };
     let ids = |list: &Value| list.as_array().unwrap().clone();
-    let (first, second) = (chat(2), ids(&chat(5)["prompt_token_ids"]));
+    let first = chat(2);
+    let second = ids(&chat(5)["prompt_token_ids"]);
     assert!(second.starts_with(
         &[ids(&first["prompt_token_ids"]), ids(&first["choices"][0]["token_ids"])].concat()
     ));

@@ -54,9 +54,10 @@ fn verify_joins_two_hosts_logs_and_names_a_bad_room_and_show_tells_its_story() {
 
 #[test]
 fn a_log_that_cannot_be_written_raises_a_metric_and_stops_nothing() {
-    let (cluster, request) =
-        (Cluster::up(&fixture(TINY_V4), ""), Output::request(&prompt(0, 9), 3, None));
-    let (wanted, folder) = (cluster.complete(&request), cluster.state().join("audit"));
+    let cluster = Cluster::up(&fixture(TINY_V4), "");
+    let request = Output::request(&prompt(0, 9), 3, None);
+    let wanted = cluster.complete(&request);
+    let folder = cluster.state().join("audit");
     fs::remove_dir_all(&folder).unwrap();
     fs::write(&folder, "in the way").unwrap();
     assert_eq!(cluster.complete(&request), wanted);

@@ -8,8 +8,8 @@ fn each_error_names_its_field_and_limit() {
     let cluster = Cluster::up(SMOLLM2, "--max-context 64");
     let refused = |path, body: &[u8], status, param: Value, words: &str| {
         let response = cluster.send(path, Some(body));
-        let (found, error) =
-            (response.status(), response.into_json::<Value>().unwrap()["error"].take());
+        let found = response.status();
+        let error = response.into_json::<Value>().unwrap()["error"].take();
         assert_eq!((found, &error["param"]), (status, &param), "{error}");
         assert_eq!(error["type"], "invalid_request_error");
         let message = error["message"].as_str().unwrap();

@@ -6,7 +6,7 @@ use baton_tests::*;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-/// One worker, whose pool holds little more than one prompt.
+/// One worker, whose KV cache holds little more than one prompt.
 pub struct Scene {
     pub cluster: Cluster,
     request: Value,
@@ -93,10 +93,12 @@ impl Scene {
         let pid = self.cluster.pid_of("decode-0");
         let memory =
             fs::File::options().read(true).write(true).open(format!("/proc/{pid}/mem")).unwrap();
-        let (maps, mut flipped) = (fs::read_to_string(format!("/proc/{pid}/maps")).unwrap(), 0);
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let mut flipped = 0;
         for line in maps.lines().filter(|line| line.contains(" rw-p ")) {
             let mut ends = line.split([' ', '-']).map(|hex| u64::from_str_radix(hex, 16).unwrap());
-            let (start, end) = (ends.next().unwrap(), ends.next().unwrap());
+            let start = ends.next().unwrap();
+            let end = ends.next().unwrap();
             let mut region = vec![0; (end - start) as usize];
             let read = memory.read_at(&mut region, start).unwrap_or(0);
             for at in memchr::memmem::find_iter(&region[..read], bytes) {
@@ -118,7 +120,8 @@ impl Scene {
         self.restart();
         self.hits("disk");
         self.restart();
-        let (files, first) = (self.files(), fs::read(&self.files()[0]).unwrap());
+        let files = self.files();
+        let first = fs::read(&self.files()[0]).unwrap();
         // V4's last 400 bytes or fewer are of its third pool.
         let telltale = first[first.len() - 1000..][..64].to_vec();
         fs::write(
@@ -167,7 +170,8 @@ fn a_request_waits_for_late_index_keys_and_others_do_not() {
     for model in TINY_MODELS.into_iter().chain([SMOLLM2]) {
         let scene = Scene::of(model, "--disk-cache-mb 64 --cache-tokens 1024");
         scene.restart();
-        let (path, page) = (scene.files().remove(1), fs::read(&scene.files()[1]).unwrap());
+        let path = scene.files().remove(1);
+        let page = fs::read(&scene.files()[1]).unwrap();
         fs::remove_file(&path).unwrap();
         assert!(Command::new("mkfifo").arg(&path).status().unwrap().success());
         thread::scope(|scope| {
@@ -210,8 +214,10 @@ fn a_session_that_grows_to_80_000_tokens_computes_and_ships_only_what_is_new() {
     let cluster = Cluster::up(&fixture(AGENT), "--max-context 90000 --local-prefill-below 300");
     let computed = |role: &str| cluster.metric("baton_computed_tokens_total", role) as usize;
     let mut before = [0; 2];
-    let (mut history, reply_tokens) = (Vec::new(), 150);
-    let (mut last_room_end, mut decode_end) = (0, 0);
+    let mut history = Vec::new();
+    let reply_tokens = 150;
+    let mut last_room_end = 0;
+    let mut decode_end = 0;
     for turn in 0.. {
         let new = [2000, 90, 6001, 4321][turn % 4];
         history.extend(prompt(turn, new));

@@ -35,7 +35,8 @@ fn no_reply_differs_and_no_page_leaks(variables: &[(&str, &str)]) {
         }
     });
     cluster.settle();
-    let (audit, failovers) = (cluster.audit(), cluster.metric("baton_failovers_total", ""));
+    let audit = cluster.audit();
+    let failovers = cluster.metric("baton_failovers_total", "");
     println!(
         "{replies} replies, {failovers} failovers, {} rooms, {} aborted",
         audit["rooms"], audit["aborted"]

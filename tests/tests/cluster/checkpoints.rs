@@ -28,7 +28,8 @@ pub fn flash(nvfp4: bool) -> Checkpoint {
 }
 
 fn flash_layer(layer: usize, ratio: u64, nvfp4: bool) -> Tensors {
-    let (drafts, mut tensors) = (layer == 43, Tensors::new());
+    let drafts = layer == 43;
+    let mut tensors = Tensors::new();
     let at = if drafts { "mtp.0".into() } else { format!("layers.{layer}") };
     let mut add = |name: &str, dtype, shape: &[u64]| {
         tensors.push((format!("{at}.{name}"), dtype, shape.into()))
@@ -105,7 +106,8 @@ fn outcome(arguments: &str) -> (i32, String) {
 
 #[test]
 fn the_flash_releases_pass_the_loaders_checks_and_have_their_published_sizes() {
-    let (native, nvfp4) = (flash(false), flash(true));
+    let native = flash(false);
+    let nvfp4 = flash(true);
     let (_, text) = outcome(&format!("inspect {}", native.path()));
     println!("{text}");
     for figure in [
@@ -148,7 +150,9 @@ fn a_damaged_checkpoint_is_refused_by_the_name_of_its_file_or_tensor() {
     const SCALE: &str = "layers.1.ffn.experts.2.w3.scale";
     const SINK: &str = "layers.3.attn.attn_sink";
     let copy = || Checkpoint::copy_of("dsv4-tiny-native");
-    let (truncated, incomplete, state) = (copy(), copy(), tempfile::tempdir().unwrap());
+    let truncated = copy();
+    let incomplete = copy();
+    let state = tempfile::tempdir().unwrap();
     fs::File::options()
         .write(true)
         .open(truncated.file(SHARD))
@@ -201,7 +205,8 @@ fn a_nan_fails_its_own_request_and_no_other_and_trace_finds_it() {
         // Token 7, which `prompt` never gives, gets a NaN in its embedding.
         let spoilt =
             Checkpoint::copy_of(model).edit(embedding, |_, bytes| bytes[7 * 256..][..2].fill(0xFF));
-        let (sound, cluster) = (Cluster::up(&fixture(model), ""), Cluster::up(spoilt.path(), ""));
+        let sound = Cluster::up(&fixture(model), "");
+        let cluster = Cluster::up(spoilt.path(), "");
         at_once(0..12, |at| {
             let mut request = Output::request(&prompt(at, 300), 8, None);
             request["logit_bias"] = json!({"7": -100});

@@ -29,8 +29,10 @@ fn the_sdks_run_a_tool_loop_on_all_three_apis() {
 #[ignore = "needs the clients that `make test-clients` installs"]
 fn opencode_runs_the_call_and_finishes() {
     let cluster = Cluster::up(&fixture(AGENT), "--served-model-name tiny");
-    let (installed, home) = (programs().with_file_name("opencode"), tempfile::tempdir().unwrap());
-    let (project, config) = (home.path().join("project"), home.path().join(".config/opencode"));
+    let installed = programs().with_file_name("opencode");
+    let home = tempfile::tempdir().unwrap();
+    let project = home.path().join("project");
+    let config = home.path().join(".config/opencode");
     [&project, &config].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
     fs::write(project.join("landmark.txt"), "").unwrap();
     // It would otherwise download its plugin package at start.

@@ -41,7 +41,7 @@ fn staging_memory_that_ucx_has_pinned_already_is_used_as_it_is() {
 
 #[test]
 #[ignore = "needs the emulator and UCX from conda-forge: run it with `make test-cuda-ucx`"]
-fn ucx_can_copy_a_cards_memory_on_the_links_thread() {
+fn ucx_can_copy_a_gpus_memory_on_the_data_planes_thread() {
     let wanted = reply_through_a_room("--cache-tokens 1024", &[]);
     for path in library_paths() {
         let variables = [("LD_LIBRARY_PATH", &*path), ("UCX_TLS", "tcp,cuda_copy")];

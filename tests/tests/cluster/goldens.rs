@@ -5,8 +5,8 @@ use serde_json::json;
 
 #[test]
 fn smollm2_gives_the_golden_prompts_tokens_and_text() {
-    let (cluster, cases) =
-        (Cluster::up(SMOLLM2, "--cache-dtype f32"), golden_cases("smollm2-135m"));
+    let cluster = Cluster::up(SMOLLM2, "--cache-dtype f32");
+    let cases = golden_cases("smollm2-135m");
     let differences = at_once(&cases, |case| {
         let chat = json!({
             "messages": case.messages, "temperature": 0, "max_tokens": 32, "return_token_ids": true,
@@ -34,8 +34,8 @@ fn smollm2_gives_the_golden_prompts_tokens_and_text() {
 #[test]
 fn with_f32_caches_each_tiny_model_gives_its_golden_tokens_and_logprobs() {
     for model in TINY_MODELS {
-        let (cluster, cases) =
-            (Cluster::up(&fixture(model), "--cache-dtype f32"), golden_cases(model));
+        let cluster = Cluster::up(&fixture(model), "--cache-dtype f32");
+        let cases = golden_cases(model);
         let differences = at_once(&cases, |case| {
             case.check(&cluster.complete(&Output::request(
                 &case.prompt_ids,

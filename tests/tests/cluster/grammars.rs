@@ -136,7 +136,8 @@ fn a_grammar_survives_failover() {
         json!({"type": "array", "items": {"type": "boolean"}, "minItems": 400, "maxItems": 400});
     let mut request = Output::request(&prompt(0, 20), 5000, Some(1));
     request["response_format"] = json!({"type": "json_schema", "json_schema": {"schema": schema}});
-    let (wanted, decode) = (cluster.complete(&request), cluster.pid_of("decode-0"));
+    let wanted = cluster.complete(&request);
+    let decode = cluster.pid_of("decode-0");
     let paused = cluster.pause_after("decode-0", 50);
     let mut events = cluster.stream("/v1/completions", &request);
     let begun = events.by_ref().take(10).fold(Output::default(), |sum, event| sum.with(&event));

@@ -25,7 +25,7 @@ fn complete_together(cluster: &Cluster, requests: &[Value]) -> Vec<Output> {
 
 #[test]
 fn smollm2_gives_the_same_bits_in_any_company_chunking_or_topology() {
-    // No two of the first six can finish together in a pool of 112 tokens.
+    // No two of the first six can finish together in a KV cache of 112 tokens.
     let requests = requests([15, 16, 17, 18, 66, 33].into_iter().chain(1..=26), 36);
     let watched = &requests[..6];
     let cluster = Cluster::up(SMOLLM2, &format!("--threads 2 {FAILPOINTS}"));

@@ -50,7 +50,8 @@ fn a_process_that_dies_is_restarted_and_none_outlives_its_supervisor() {
                 .map(|p| p["pid"].as_u64().unwrap())
         };
         if last_signal == Signal::INT {
-            let (request, before) = (Output::request(&prompt(0, 20), 4, None), pids(&cluster));
+            let request = Output::request(&prompt(0, 20), 4, None);
+            let before = pids(&cluster);
             let reply = cluster.complete(&request);
             before.iter().for_each(|&pid| signal(pid as u32, Signal::KILL));
             let health = format!("{}/health", cluster.url);

@@ -34,7 +34,8 @@ fn chat(cluster: &Cluster) {
 #[test]
 #[ignore = "needs Prometheus: run it with `make test-monitoring`"]
 fn every_query_of_the_dashboard_has_data_in_a_real_prometheus() {
-    let (cluster, folder) = (busy_cluster(), tempfile::tempdir().unwrap());
+    let cluster = busy_cluster();
+    let folder = tempfile::tempdir().unwrap();
     let config = include_str!("../../../deploy/monitoring/prometheus.yml").replace("15s", "200ms");
     fs::write(
         folder.path().join("prometheus.yml"),
@@ -96,7 +97,8 @@ fn every_query_of_the_dashboard_has_data_in_a_real_prometheus() {
 #[test]
 #[ignore = "needs Chromium: run it with `make test-monitoring`"]
 fn a_browser_shows_the_workers_and_the_plots() {
-    let (cluster, profile) = (busy_cluster(), tempfile::tempdir().unwrap());
+    let cluster = busy_cluster();
+    let profile = tempfile::tempdir().unwrap();
     chat(&cluster);
     let mut command = Command::new("chromium");
     command.args("--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --enable-logging=stderr --dump-dom".split(' '));

@@ -97,8 +97,8 @@ fn two_routers_follow_their_workers_through_a_real_dns_server() {
         return;
     }
     let (hosts, [(_, near), (_, far)]) = (Hosts::new(), HOSTS);
-    let (zone, resolver) =
-        (hosts.state.path().join("zone"), hosts.state.path().join("resolv.conf"));
+    let zone = hosts.state.path().join("zone");
+    let resolver = hosts.state.path().join("resolv.conf");
     fs::write(&resolver, "nameserver 127.0.0.1\n").and(fs::write(&zone, "")).unwrap();
     sh(&format!("mount --bind {} /etc/resolv.conf", resolver.display()));
     let flags = "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/test/ --bind-interfaces --listen-address=127.0.0.1";
@@ -202,8 +202,8 @@ fn across_a_partition_no_reply_differs_and_no_page_leaks() {
         far_are("ready", true);
     });
     client.settle();
-    let (audit, failovers) =
-        (audit([hosts.state.path().into()]), client.metric("baton_failovers_total", ""));
+    let audit = audit([hosts.state.path().into()]);
+    let failovers = client.metric("baton_failovers_total", "");
     let fences = client.metric("baton_fences_total", "");
     println!(
         "{replies} replies, {failovers} failovers, {} rooms, {} aborted, {fences} fenced",
@@ -218,10 +218,10 @@ fn a_full_disk_raises_a_metric_and_the_log_goes_on_when_there_is_room() {
     if !is_inside() {
         return;
     }
-    let (cluster, request) =
-        (Cluster::up(&fixture(TINY_V4), ""), Output::request(&prompt(0, 9), 3, None));
-    let (folder, failures) =
-        (cluster.state().join("audit"), || cluster.metric("baton_audit_write_failures_total", ""));
+    let cluster = Cluster::up(&fixture(TINY_V4), "");
+    let request = Output::request(&prompt(0, 9), 3, None);
+    let folder = cluster.state().join("audit");
+    let failures = || cluster.metric("baton_audit_write_failures_total", "");
     assert!(
         Command::new("mount")
             .args(["-t", "tmpfs", "-o", "size=32k", "disk"])
@@ -233,7 +233,8 @@ fn a_full_disk_raises_a_metric_and_the_log_goes_on_when_there_is_room() {
     fs::write(folder.join("ballast"), [0; 24 << 10]).unwrap();
     let wanted = cluster.complete(&request);
     (0..20).for_each(|_| assert_eq!(cluster.complete(&request), wanted));
-    let (lost, matched) = (failures(), cluster.audit()["matched"].as_u64().unwrap());
+    let lost = failures();
+    let matched = cluster.audit()["matched"].as_u64().unwrap();
     assert!(lost > 0.);
 
     fs::remove_file(folder.join("ballast")).unwrap();
@@ -244,7 +245,8 @@ fn a_full_disk_raises_a_metric_and_the_log_goes_on_when_there_is_room() {
 #[test]
 #[ignore = "needs user namespaces: run it with `make test-namespaces`"]
 fn a_containers_first_process_obeys_sigterm_while_it_downloads() {
-    let (hub, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let home = tempfile::tempdir().unwrap();
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--pid", "--kill-child"]).arg(programs().join("baton-decode"));
     command

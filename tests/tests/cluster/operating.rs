@@ -15,7 +15,8 @@ fn printed(ran: &Ran) -> String {
 /// Each action must move the reply.
 #[test]
 fn a_reply_keeps_its_bits_as_its_workers_are_drained_added_removed_and_stopped() {
-    let (model, flags) = (fixture(TINY_V4), "--prefill 0 --threads 1");
+    let model = fixture(TINY_V4);
+    let flags = "--prefill 0 --threads 1";
     let mut fleet = Fleet::plan(&model, &["decode-a", "decode-b"], flags);
     ["decode-a", "decode-b"]
         .iter()
@@ -185,9 +186,8 @@ fn the_doctor_says_what_is_wrong_and_how_to_mend_it() {
 
 #[test]
 fn the_docs_list_every_setting_metric_and_alert_and_the_examples_are_valid() {
-    let (folder, read) = (tempfile::tempdir().unwrap(), |path: &str| {
-        fs::read_to_string(format!("{ROOT}/{path}")).unwrap()
-    });
+    let folder = tempfile::tempdir().unwrap();
+    let read = |path: &str| fs::read_to_string(format!("{ROOT}/{path}")).unwrap();
     assert!(program("baton").arg("manuals").arg(folder.path()).status().unwrap().success());
     for (table, page) in
         [("settings.md", "docs/configuration.md"), ("metrics.md", "docs/operations.md")]
@@ -198,7 +198,8 @@ fn the_docs_list_every_setting_metric_and_alert_and_the_examples_are_valid() {
             "{page} must have this table:\n{table}"
         );
     }
-    let (alerts, manual) = (read("deploy/monitoring/alerts.yml"), read("docs/operations.md"));
+    let alerts = read("deploy/monitoring/alerts.yml");
+    let manual = read("docs/operations.md");
     for alert in alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         assert!(
             manual.contains(&format!("| `{alert}` |"))

@@ -38,8 +38,8 @@ fn a_client_that_does_not_read_holds_up_only_its_own_reply() {
     let cluster = Cluster::up(&fixture(AGENT), "");
     let mut request = EndlessReply::request(&prompt(0, 9));
     request["stream"] = true.into();
-    let (body, mut socket) =
-        (request.to_string(), TcpStream::connect(&cluster.url["http://".len()..]).unwrap());
+    let body = request.to_string();
+    let mut socket = TcpStream::connect(&cluster.url["http://".len()..]).unwrap();
     write!(
         socket,
         "POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}",

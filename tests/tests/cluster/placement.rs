@@ -7,10 +7,13 @@ const PAGE: usize = 64;
 
 #[test]
 fn eighty_sessions_reuse_their_pages_spread_evenly_and_ship_only_deltas() {
-    let (sessions, turns, system) = (80, 3, prompt(0, 8 * PAGE));
+    let sessions = 80;
+    let turns = 3;
+    let system = prompt(0, 8 * PAGE);
     let cluster = Cluster::up(&fixture(GLM), "--prefill 2 --decode 2 --threads 1");
     let counts = at_once(0..sessions, |session| {
-        let (mut history, mut reusable) = (system.clone(), system.len());
+        let mut history = system.clone();
+        let mut reusable = system.len();
         let turn = |turn| {
             history.extend(prompt(1 + session * turns + turn, 150));
             let (reply, cached) = cluster.complete_counted(&Output::request(&history, 8, None));

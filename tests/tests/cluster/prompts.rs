@@ -16,8 +16,8 @@ fn prompt_of(client: &Client, request: &Value) -> String {
 #[test]
 fn v4s_prompts_are_those_of_deepseeks_encoder_in_both_revisions() {
     let later = Checkpoint::copy_of(AGENT).configure("dspark_block_size", 5.into());
-    let (original, later) =
-        (Cluster::up(&fixture(AGENT), "--prefill 0"), Cluster::up(later.path(), "--prefill 0"));
+    let original = Cluster::up(&fixture(AGENT), "--prefill 0");
+    let later = Cluster::up(later.path(), "--prefill 0");
     let cases = include_str!("../../fixtures/dsv4-encoding-cases.jsonl").lines();
     let checked = cases.map(|line| {
         let mut case: Value = line.parse().unwrap();
@@ -32,8 +32,8 @@ fn v4s_prompts_are_those_of_deepseeks_encoder_in_both_revisions() {
 #[test]
 #[ignore = "needs DSV4_VECTORS, a folder with the test vectors that DeepSeek publishes"]
 fn v4s_prompts_are_deepseeks_published_vectors() {
-    let (folder, cluster) =
-        (PathBuf::from(std::env::var("DSV4_VECTORS").unwrap()), Cluster::up(&fixture(AGENT), ""));
+    let folder = PathBuf::from(std::env::var("DSV4_VECTORS").unwrap());
+    let cluster = Cluster::up(&fixture(AGENT), "");
     for number in [1, 2] {
         let read = |name: String| fs::read_to_string(folder.join(name)).unwrap();
         let input: Value = read(format!("test_input_{number}.json")).parse().unwrap();
@@ -46,8 +46,8 @@ fn v4s_prompts_are_deepseeks_published_vectors() {
 fn thinking_is_off_only_when_it_is_switched_off_and_each_effort_has_its_level() {
     let on = Cluster::up(&fixture(AGENT), "--prefill 0 --v4-revision 0731");
     let off = Cluster::up(&fixture(AGENT), "--prefill 0 --thinking off --reasoning-effort max");
-    let (strong, strongest) =
-        (Some("Reasoning Effort: Absolute"), Some("Reasoning Effort: Beyond"));
+    let strong = Some("Reasoning Effort: Absolute");
+    let strongest = Some("Reasoning Effort: Beyond");
     for (cluster, mut request, start) in [
         (&on, json!({}), strong),
         (&on, json!({"reasoning_effort": "minimal"}), Some("<｜User｜>")),
@@ -110,7 +110,8 @@ fn markers_in_any_text_of_a_client_stay_text() {
         let count = |tokens: &Value| {
             tokens.as_array().unwrap().iter().filter(|&token| *token == id).count()
         };
-        let (typed, plain) = (tokens(marker), tokens("§"));
+        let typed = tokens(marker);
+        let plain = tokens("§");
         assert_eq!(count(&typed), count(&plain), "{marker}");
         assert_eq!(text(&cluster, &typed), text(&cluster, &plain).replace('§', marker));
         assert_eq!(text(&cluster, &plain).matches('§').count(), 9);

@@ -1,4 +1,4 @@
-//! Rooms on real links, while their senders freeze and die and their pages are damaged.
+//! Rooms on real transports, while their senders freeze and die and their pages are damaged.
 
 use std::{fs, os::unix::fs::FileExt, thread};
 
@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 /// A way for pages to travel: what selects it, and the name that it must be reported by.
 #[derive(Clone, Copy)]
-struct Link(&'static [(&'static str, &'static str)], &'static str);
+struct Transport(&'static [(&'static str, &'static str)], &'static str);
 
-const SHARED_MEMORY: Link = Link(&[], "ucx/sysv");
-const TCP: Link = Link(&[("UCX_TLS", "tcp")], "ucx/tcp");
+const SHARED_MEMORY: Transport = Transport(&[], "ucx/sysv");
+const TCP: Transport = Transport(&[("UCX_TLS", "tcp")], "ucx/tcp");
 /// The guest of `make test-rdma` selects it for all its processes.
-const VERBS: Link = Link(&[], "ucx/rc_verbs");
+const VERBS: Transport = Transport(&[], "ucx/rc_verbs");
 
 /// Enough tokens for prefill to have sealed the first page, and too few for a second.
 const INTO_THE_ROOM: usize = 160;
@@ -26,7 +26,7 @@ struct Scene {
 }
 
 impl Scene {
-    fn on(Link(variables, name): Link) -> Self {
+    fn on(Transport(variables, name): Transport) -> Self {
         // The guest's processor is emulated, and some hundred times slower.
         let tokens = if name == VERBS.1 { 300 } else { 1000 };
         let model = fixture(AGENT);
@@ -68,13 +68,13 @@ impl Scene {
     }
 }
 
-fn survives_its_senders_death_and_freezing(link: Link) {
-    let scene = Scene::on(link);
+fn survives_its_senders_death_and_freezing(transport: Transport) {
+    let scene = Scene::on(transport);
     scene.disturb(|prefill| signal(prefill, Signal::KILL));
     scene.recovers();
 
     let frozen = scene.disturb(|prefill| signal(prefill, Signal::STOP));
-    if link.1 == SHARED_MEMORY.1 {
+    if transport.1 == SHARED_MEMORY.1 {
         // Longer than it takes to fence a remote sender. This one could still write.
         thread::sleep(std::time::Duration::from_secs(3));
         assert!(scene.quarantined() > 0);
@@ -114,7 +114,7 @@ fn a_damaged_index_key_page_is_located_and_sent_again() {
     let scene = Scene::on(SHARED_MEMORY);
     let decode = scene.cluster.pid_of("decode-0");
     scene.disturb(|_| {
-        // The pool is decode's largest shared segment. The index keys follow the 1,024 pages of
+        // The KV cache is decode's largest shared segment. The index keys follow the 1,024 pages of
         // `csa_kv`, each 32 rows of 96 bf16 values.
         let maps = fs::read_to_string(format!("/proc/{decode}/maps")).unwrap();
         let segments = maps.lines().filter(|line| line.contains("/SYSV")).map(|line| {

@@ -1,10 +1,10 @@
-//! Speculation changes no token and no logprob, however often its guesses are right.
+//! Speculation changes no token and no logprob, however often its drafts are accepted.
 
 use baton_tests::*;
 use serde_json::{Value, json};
 
-/// A bias keeps each reply to two tokens, so that guesses are many. The gap between their biases
-/// sets how many are right, and the penalty makes each draw depend on the guesses before it.
+/// A bias keeps each reply to two tokens, so that drafts are many. The gap between their biases
+/// sets how many are right, and the penalty makes each draw depend on the drafts before it.
 fn requests(count: usize, tokens: usize) -> Vec<Value> {
     let request = |at: usize| {
         let mut request = Output::request(&prompt(at, 100 + at), tokens, (at > 0).then_some(at));
@@ -18,7 +18,8 @@ fn requests(count: usize, tokens: usize) -> Vec<Value> {
 
 /// The next turn runs on the pages and the snapshot that the reply has left.
 fn two_turns(cluster: &Cluster, request: &Value) -> [Output; 2] {
-    let (first, mut next) = (cluster.complete(request), request.clone());
+    let first = cluster.complete(request);
+    let mut next = request.clone();
     next["prompt"].as_array_mut().unwrap().extend(first.tokens.iter().map(|&token| json!(token)));
     next["max_tokens"] = 5.into();
     [first, cluster.complete(&next)]
@@ -26,7 +27,7 @@ fn two_turns(cluster: &Cluster, request: &Value) -> [Output; 2] {
 
 const WITH_MTP: [&str; 3] = [TINY_V4, "dsv4-tiny-nvfp4", "glm5-tiny-bf16"];
 
-/// How many tokens were guessed, and how many of them were right.
+/// How many tokens were drafted, and how many of them were accepted.
 fn tally(cluster: &Cluster) -> [f64; 2] {
     ["total", "accepted_total"]
         .map(|name| cluster.metric(&format!("baton_draft_tokens_{name}"), ""))
@@ -80,9 +81,9 @@ fn so_it_does_under_a_grammar() {
     }
 }
 
-/// A bias leaves only the two rivals, so the count of right guesses tells which one was guessed.
+/// A bias leaves only the two rivals, so the count of accepted drafts tells which one was drafted.
 #[test]
-fn the_block_guesses_as_the_reference_does_after_any_chunks_rooms_and_cache_hits() {
+fn the_block_drafts_as_the_reference_does_after_any_chunks_rooms_and_cache_hits() {
     for (model, flags) in
         WITH_MTP.into_iter().flat_map(|m| [(m, "--chunk-tokens 7"), (m, "--tp 2")])
     {

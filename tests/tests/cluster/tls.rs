@@ -6,7 +6,8 @@ use baton_tests::*;
 
 /// Makes `ca.pem`, and under it `baton.pem` and `baton.key`, as `docs/security.md` says.
 fn certificates() -> tempfile::TempDir {
-    let (folder, page) = (tempfile::tempdir().unwrap(), include_str!("../../../docs/security.md"));
+    let folder = tempfile::tempdir().unwrap();
+    let page = include_str!("../../../docs/security.md");
     let script = page.split("```sh\n").nth(1).unwrap().split("```").next().unwrap();
     let script = script.replace("DNS:baton", "DNS:baton,IP:127.0.0.1");
     let made = Command::new("sh").args(["-ec", &script]).current_dir(&folder).output().unwrap();
@@ -15,7 +16,8 @@ fn certificates() -> tempfile::TempDir {
 }
 
 fn cluster_flags(own: &Path, trusted: &Path) -> String {
-    let (own, trusted) = (own.display(), trusted.display());
+    let own = own.display();
+    let trusted = trusted.display();
     format!(
         "--cluster-tls-cert {own}/baton.pem --cluster-tls-key {own}/baton.key --cluster-tls-ca {trusted}/ca.pem"
     )
@@ -41,8 +43,10 @@ fn a_chat_is_served_over_https_by_workers_that_speak_tls() {
 
 #[test]
 fn a_worker_answers_only_those_whose_certificate_its_authority_signed() {
-    let (ours, theirs) = (certificates(), certificates());
-    let (ours, theirs) = (ours.path(), theirs.path());
+    let ours = certificates();
+    let theirs = certificates();
+    let ours = ours.path();
+    let theirs = theirs.path();
     let mut fleet = Fleet::plan(&fixture(AGENT), &["decode"], "--prefill 0");
     fleet.start("decode", &cluster_flags(ours, ours), &[]);
     let address = fleet.listing("decode")["address"].as_str().unwrap().to_owned();

@@ -31,7 +31,8 @@ impl AuditLog {
     }
 
     pub fn note_damage(&self, side: Side, worker: &Identity, cache_damage: CacheDamage) {
-        let (time, worker) = (jiff::Timestamp::now(), worker.into());
+        let time = jiff::Timestamp::now();
+        let worker = worker.into();
         self.keep(side, &DamageRecord { version: VERSION, time, side, worker, cache_damage });
     }
 

@@ -23,7 +23,7 @@ pub struct Record {
     pub sender: Option<Peer>,
     pub receiver: Option<Peer>,
     pub transport: Option<String>,
-    /// What the sender sealed, or what the receiver found in its own pool.
+    /// What the sender sealed, or what the receiver found in its own memory.
     pub contents: Option<Contents>,
     /// How much of the prompt the sender found cached.
     pub reused_tokens: u64,

@@ -110,7 +110,8 @@ impl Rooms {
     }
 
     pub fn summary(&self) -> Summary {
-        let (rooms, damaged_lines) = (self.records.len(), self.damaged_lines);
+        let rooms = self.records.len();
+        let damaged_lines = self.damaged_lines;
         let mut summary = Summary {
             rooms,
             damaged_lines,

@@ -16,9 +16,9 @@ pub struct RoomId {
     pub number: u64,
 }
 
-/// A way into a receiver's pool, which the receiver can close.
+/// A way into a receiver's KV cache, which the receiver can close.
 #[derive(Clone, PartialEq, Message)]
-pub struct Door {
+pub struct RmaTarget {
     #[prost(fixed64, tag = 1)]
     pub id: u64,
     #[prost(bytes, tag = 2)]
@@ -26,16 +26,16 @@ pub struct Door {
     #[prost(bytes, tag = 3)]
     pub key: Vec<u8>,
     #[prost(uint64, tag = 4)]
-    pub pool_start: u64,
+    pub memory_start: u64,
     #[prost(uint64, tag = 5)]
-    pub pool_bytes: u64,
+    pub memory_bytes: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Transport {
     #[prost(string, tag = 1)]
     pub name: String,
-    /// The sender writes the pool directly, so that closing the door does not stop it.
+    /// The sender writes the memory directly, so that closing the RMA target does not stop it.
     #[prost(bool, tag = 2)]
     pub shares_memory: bool,
 }
@@ -49,7 +49,7 @@ pub struct Invite {
     #[prost(message, required, tag = 3)]
     pub receiver: Identity,
     #[prost(message, required, tag = 4)]
-    pub door: Door,
+    pub rma_target: RmaTarget,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -137,7 +137,7 @@ pub struct Sentinel {
     pub manifest: Vec<Entry>,
     #[prost(fixed32, tag = 5)]
     pub checksum: u32,
-    /// As in [`Parcel`](super::Parcel).
+    /// As in [`SealedChunk`](super::SealedChunk).
     #[prost(uint64, tag = 6)]
     pub reused_tokens: u64,
 }

@@ -1,14 +1,14 @@
-//! The protocol of one handover.
+//! The protocol of a room: one KV transfer.
 //!
 //! ```text
 //! receiver                                   sender
-//!    | -- Invite (door to the pool) ---------> |   on the line
-//!    | <- Accept (identity, transport) ------- |   on the line
-//!    | -- Destinations ----------------------> |   on the line; the pages are now exposed
-//!    | <= puts, as the parts become ready ==== |   on the link
-//!    | <= flush, and only then the Sentinel == |   on the link
-//!    | -- Resend (bad parts), or Close ------> |   on the line
-//!    | <- Drained ---------------------------- |   on the line; no write will follow
+//!    | -- Invite (the RMA target) -----------> |   on the control stream
+//!    | <- Accept (identity, transport) ------- |   on the control stream
+//!    | -- Destinations ----------------------> |   on the control stream; the pages are now exposed
+//!    | <= puts, as the parts become ready ==== |   on the data plane
+//!    | <= flush, and only then the Sentinel == |   on the data plane
+//!    | -- Resend (bad parts), or Close ------> |   on the control stream
+//!    | <- Drained ---------------------------- |   on the control stream; no write will follow
 //! ```
 
 mod manifest;
@@ -19,21 +19,21 @@ mod sender;
 use std::{any::Any, fmt, ops::Range, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt};
-pub use message::{Door, RoomId, Transport};
-pub use receiver::{Arrival, Inlet, Landing, Receiver};
-pub use sender::{Dialer, Outlet, Parcel, Put, Sender};
+pub use message::{RmaTarget, RoomId, Transport};
+pub use receiver::{Arrival, ReceiveBuffer, ReceiveHandle, Receiver};
+pub use sender::{Connector, Put, SealedChunk, SendHandle, Sender};
 use tokio::{sync::mpsc, time::Instant};
 
-use crate::{Identity, LinkError, audit::Journal};
+use crate::{DataPlaneError, Identity, audit::Journal};
 
 /// How often a busy sender says that it is alive.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A peer that owes a message for this long is given up.
 pub const SILENCE: Duration = Duration::from_secs(4);
-/// Waits that depend on the size of a room allow for a link, or a check, as slow as this.
+/// Waits that depend on the size of a room allow for a data plane, or a check, as slow as this.
 const SLOWEST_BYTES_PER_SECOND: f64 = 10e6;
 
-/// Keeps bytes from being reused while the link may read them.
+/// Keeps bytes from being reused while the data plane may read them.
 pub type Hold = Arc<dyn Any + Send + Sync>;
 
 /// One page of one pool, and where it lies in this process's memory.
@@ -45,7 +45,7 @@ pub struct Part {
 }
 
 /// What all the rooms of one worker share.
-pub struct Station {
+pub struct LocalPeer {
     pub identity: Identity,
     /// The pools' names, by number.
     pub pools: Vec<String>,
@@ -53,7 +53,7 @@ pub struct Station {
 }
 
 /// The control connection of one room. It keeps order, and ends rather than lose a frame.
-pub struct Line {
+pub struct ControlStream {
     pub outgoing: mpsc::Sender<Vec<u8>>,
     pub incoming: Box<dyn Stream<Item = Result<Vec<u8>, String>> + Send + Unpin>,
 }
@@ -76,10 +76,10 @@ pub enum RoomError {
     #[error("the link to the peer was closed")]
     Fenced,
     #[error(transparent)]
-    Link(#[from] LinkError),
+    DataPlane(#[from] DataPlaneError),
 }
 
-impl Line {
+impl ControlStream {
     /// Frames that may wait in `outgoing`: far more than a room sends apart from heartbeats.
     pub const CAPACITY: usize = 16;
 

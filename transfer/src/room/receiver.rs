@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::{
-    Line, Part, RoomError, SILENCE, Station, by, manifest,
+    ControlStream, LocalPeer, Part, RoomError, SILENCE, by, manifest,
     message::{self, *},
     soon,
 };
@@ -19,11 +19,11 @@ use crate::{
 
 /// How often damaged parts are asked for again before the room is given up.
 pub(super) const MOST_RESENDS: u32 = 2;
-/// How long a sender may take to drain before its door is closed, which fails its other rooms.
+/// How long a sender may take to drain before its RMA target is closed, which fails its other rooms.
 const DRAIN_GRACE: Duration = Duration::from_secs(2);
 
 /// The pages of a room in each stage of their life. Only these functions move them on.
-pub trait Landing: Send {
+pub trait ReceiveBuffer: Send {
     type Exposed: Send;
     type Verified: Send;
     type Quarantined: Send;
@@ -32,7 +32,7 @@ pub trait Landing: Send {
 
     fn expose(self) -> Self::Exposed;
 
-    /// Gives the CRC-32 of each part as it lies in the pool, and the pages if all are as expected.
+    /// Gives the CRC-32 of each part as it lies in memory, and the pages if all are as expected.
     fn check(
         pages: Self::Exposed,
         expected: &[u32],
@@ -43,14 +43,14 @@ pub trait Landing: Send {
     fn release(pages: Self::Quarantined);
 }
 
-/// One room's share of a door.
-pub trait Inlet: Send + Sync {
-    fn door(&self) -> Door;
+/// One room's share of an RMA target.
+pub trait ReceiveHandle: Send + Sync {
+    fn rma_target(&self) -> RmaTarget;
 
-    /// The next frame for this room, or `None` once the door has closed.
+    /// The next frame for this room, or `None` once the RMA target has closed.
     fn frame(&mut self) -> impl Future<Output = Option<Vec<u8>>> + Send;
 
-    /// Closes the door for all its rooms. Afterwards nothing from the network lands.
+    /// Closes the RMA target for all its rooms. Afterwards nothing from the network lands.
     fn close(&self) -> impl Future<Output = ()> + Send;
 
     /// Returns once the process has certainly gone.
@@ -59,9 +59,9 @@ pub trait Inlet: Send + Sync {
 
 /// The receiver's end of a room.
 pub struct Receiver<'a, I> {
-    station: &'a Station,
-    line: Line,
-    inlet: I,
+    local: &'a LocalPeer,
+    control: ControlStream,
+    receive_handle: I,
     room: RoomId,
     record: Record,
     opened: Instant,
@@ -76,25 +76,44 @@ pub struct Arrival<P> {
     pub reused_tokens: u64,
 }
 
-type Answer<L> = oneshot::Sender<Result<Arrival<<L as Landing>::Verified>, RoomError>>;
+type Answer<L> = oneshot::Sender<Result<Arrival<<L as ReceiveBuffer>::Verified>, RoomError>>;
 
-impl<'a, I: Inlet> Receiver<'a, I> {
-    pub fn invite(station: &'a Station, line: Line, inlet: I, room: RoomId, request: &str) -> Self {
-        let receiver = station.identity.clone();
+impl<'a, I: ReceiveHandle> Receiver<'a, I> {
+    pub fn invite(
+        local: &'a LocalPeer,
+        control: ControlStream,
+        receive_handle: I,
+        room: RoomId,
+        request: &str,
+    ) -> Self {
+        let receiver = local.identity.clone();
         let mut record = Record::new(Side::Receiver, room, request);
         record.receiver = Some((&receiver).into());
-        line.say(&Invite { room, request_id: request.into(), receiver, door: inlet.door() });
-        Self { station, line, inlet, room, record, opened: Instant::now(), drained: false }
+        control.say(&Invite {
+            room,
+            request_id: request.into(),
+            receiver,
+            rma_target: receive_handle.rma_target(),
+        });
+        Self {
+            local,
+            control,
+            receive_handle,
+            room,
+            record,
+            opened: Instant::now(),
+            drained: false,
+        }
     }
 
     /// Has `pages` filled and answers with them, or with why not. Dropping the other end of
     /// `answer` withdraws the request. Run this to its end, which comes when nobody can write to
     /// abandoned pages any more: it frees them then.
-    pub async fn receive<L: Landing>(mut self, pages: L, mut answer: Answer<L>) {
+    pub async fn receive<L: ReceiveBuffer>(mut self, pages: L, mut answer: Answer<L>) {
         let accepted = tokio::select! {
             biased;
             () = answer.closed() => Err(RoomError::Withdrawn),
-            accept = by(soon(), self.line.hear::<Accept>()) => accept,
+            accept = by(soon(), self.control.hear::<Accept>()) => accept,
         };
         let accept = match accepted {
             Ok(accept) => accept,
@@ -105,15 +124,16 @@ impl<'a, I: Inlet> Receiver<'a, I> {
 
         let parts = pages.parts();
         let exposed = pages.expose();
-        self.line.say(&Destinations { parts: parts.iter().map(destination).collect() });
+        self.control.say(&Destinations { parts: parts.iter().map(destination).collect() });
         match self.fill::<L>(exposed, &parts, &accept.sender, &mut answer).await {
             Ok(pages) => {
                 let repaired = self.record.repaired_parts > 0;
                 self.close(if repaired { Outcome::Repaired } else { Outcome::Verified });
-                let (transport, reused_tokens) = (accept.transport, self.record.reused_tokens);
+                let transport = accept.transport;
+                let reused_tokens = self.record.reused_tokens;
                 let _ = answer.send(Ok(Arrival { pages, transport, reused_tokens }));
                 // Hanging up first might cost the sender the verdict.
-                let _ = timeout(SILENCE, self.line.last_report()).await;
+                let _ = timeout(SILENCE, self.control.last_report()).await;
             }
             Err((error, exposed)) => {
                 let quarantined = L::quarantine(exposed);
@@ -124,7 +144,7 @@ impl<'a, I: Inlet> Receiver<'a, I> {
         }
     }
 
-    async fn fill<L: Landing>(
+    async fn fill<L: ReceiveBuffer>(
         &mut self,
         mut pages: L::Exposed,
         parts: &[Part],
@@ -144,7 +164,7 @@ impl<'a, I: Inlet> Receiver<'a, I> {
             };
             let (found, checked) = L::check(pages, &expected);
             self.record.contents =
-                Some(manifest::contents(&entries(parts, &found), &self.station.pools));
+                Some(manifest::contents(&entries(parts, &found), &self.local.pools));
             pages = match checked {
                 Ok(verified) => return Ok(verified),
                 Err(exposed) => exposed,
@@ -158,10 +178,10 @@ impl<'a, I: Inlet> Receiver<'a, I> {
             }
             round += 1;
             for part in damaged.iter().map(|&at| &parts[at as usize]) {
-                let pool = manifest::pool_name(&self.station.pools, part.pool);
+                let pool = manifest::pool_name(&self.local.pools, part.pool);
                 self.record.note_repair(Repair { pool, page: part.page, round });
             }
-            self.line.say(&Verdict { order: Some(Order::Resend(Resend { parts: damaged })) });
+            self.control.say(&Verdict { order: Some(Order::Resend(Resend { parts: damaged })) });
         }
     }
 
@@ -171,7 +191,7 @@ impl<'a, I: Inlet> Receiver<'a, I> {
         loop {
             tokio::select! {
                 biased;
-                frame = self.inlet.frame() => {
+                frame = self.receive_handle.frame() => {
                     let sentinel: Sentinel = message::open(&frame.ok_or(RoomError::Fenced)?)?;
                     let from = (sentinel.room, sentinel.sender_incarnation, sentinel.round);
                     if from == (self.room, sender.incarnation, round) {
@@ -179,7 +199,7 @@ impl<'a, I: Inlet> Receiver<'a, I> {
                         return Ok(sentinel);
                     }
                 }
-                report = self.line.hear::<Report>() => {
+                report = self.control.hear::<Report>() => {
                     let Report { drained, failure } = report?;
                     self.drained |= drained;
                     if let Some(failure) = failure {
@@ -195,16 +215,16 @@ impl<'a, I: Inlet> Receiver<'a, I> {
     /// Returns once the sender has drained or has been fenced. Time alone never ends it.
     async fn last_write(&mut self, Accept { sender, transport }: &Accept) {
         let drained = async {
-            if !self.drained && !self.line.last_report().await {
+            if !self.drained && !self.control.last_report().await {
                 std::future::pending::<()>().await;
             }
         };
         let fenced = async {
             if transport.shares_memory {
-                self.inlet.exit_of(sender).await;
+                self.receive_handle.exit_of(sender).await;
             } else {
                 sleep(DRAIN_GRACE).await;
-                self.inlet.close().await;
+                self.receive_handle.close().await;
             }
             metrics::counter!("baton_fences_total").increment(1);
         };
@@ -215,7 +235,7 @@ impl<'a, I: Inlet> Receiver<'a, I> {
         }
     }
 
-    fn abandon<L: Landing>(&mut self, error: RoomError, answer: Answer<L>) {
+    fn abandon<L: ReceiveBuffer>(&mut self, error: RoomError, answer: Answer<L>) {
         self.record.reason = Some(error.to_string());
         self.close(Outcome::Aborted);
         let _ = answer.send(Err(error));
@@ -224,13 +244,13 @@ impl<'a, I: Inlet> Receiver<'a, I> {
     fn close(&mut self, outcome: Outcome) {
         self.record.outcome = outcome;
         self.record.stamp(self.opened.elapsed());
-        self.station.journal.write(&self.record);
-        self.line.say(&Verdict { order: Some(Order::Close(outcome != Outcome::Aborted)) });
+        self.local.journal.write(&self.record);
+        self.control.say(&Verdict { order: Some(Order::Close(outcome != Outcome::Aborted)) });
     }
 }
 
-impl Line {
-    /// Whether the sender said that it had drained, before the line ended.
+impl ControlStream {
+    /// Whether the sender said that it had drained, before the control stream ended.
     async fn last_report(&mut self) -> bool {
         loop {
             match self.hear::<Report>().await {

@@ -9,44 +9,48 @@ use tokio::{
 };
 
 use super::{
-    HEARTBEAT, Hold, Line, Part, RoomError, SLOWEST_BYTES_PER_SECOND, Station, by, manifest,
+    ControlStream, HEARTBEAT, Hold, LocalPeer, Part, RoomError, SLOWEST_BYTES_PER_SECOND, by,
+    manifest,
     message::{self, *},
     soon,
 };
 use crate::{
-    LinkError,
+    DataPlaneError,
     audit::{Outcome, Record, Repair, Side},
 };
 
 /// Parts that are final, each with its CRC-32.
-pub struct Parcel {
+pub struct SealedChunk {
     pub parts: Vec<(Part, u32)>,
     pub hold: Hold,
     /// How much of the prompt the sender found cached. The receiver and the log are told.
     pub reused_tokens: u64,
 }
 
-/// A copy from this process's pool to an offset in the receiver's.
+/// A copy from this process's KV cache to an offset in the receiver's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Put {
     pub from: Range<usize>,
     pub to: u64,
 }
 
-pub trait Dialer {
-    type Outlet: Outlet;
+pub trait Connector {
+    type SendHandle: SendHandle;
 
-    fn dial(&self, door: &Door) -> impl Future<Output = Result<Self::Outlet, LinkError>> + Send;
+    fn connect(
+        &self,
+        rma_target: &RmaTarget,
+    ) -> impl Future<Output = Result<Self::SendHandle, DataPlaneError>> + Send;
 }
 
-/// A connection through one door. Once it has failed, it stays failed.
-pub trait Outlet: Send + Sync {
+/// A connection through one RMA target. Once it has failed, it stays failed.
+pub trait SendHandle: Send + Sync {
     fn transport(&self) -> Transport;
 
     /// Starts the copies, which land in any order and at any time before the next flush ends.
     fn put(&self, puts: Vec<Put>, hold: Hold) -> impl Future<Output = ()> + Send;
 
-    fn flush(&self) -> impl Future<Output = Result<(), LinkError>> + Send;
+    fn flush(&self) -> impl Future<Output = Result<(), DataPlaneError>> + Send;
 
     /// Sends a frame, which may overtake puts.
     fn notify(&self, room: RoomId, frame: Vec<u8>) -> impl Future<Output = ()> + Send;
@@ -57,9 +61,9 @@ pub trait Outlet: Send + Sync {
 
 /// The sender's end of a room that it has accepted.
 pub struct Sender<'a, O> {
-    station: &'a Station,
-    line: Line,
-    outlet: O,
+    local: &'a LocalPeer,
+    control: ControlStream,
+    send_handle: O,
     invite: Invite,
     record: Record,
     opened: Instant,
@@ -75,60 +79,69 @@ struct Sent {
     hold: Hold,
 }
 
-impl<'a, O: Outlet> Sender<'a, O> {
-    /// Waits for the invitation and connects to its door.
+impl<'a, O: SendHandle> Sender<'a, O> {
+    /// Waits for the invitation and connects to its RMA target.
     pub async fn accept(
-        station: &'a Station,
-        mut line: Line,
-        dialer: &impl Dialer<Outlet = O>,
+        local: &'a LocalPeer,
+        mut control: ControlStream,
+        connector: &impl Connector<SendHandle = O>,
     ) -> Result<Self, RoomError> {
         let opened = Instant::now();
-        let invite: Invite = by(soon(), line.hear()).await?;
-        let outlet = by(soon(), dialer.dial(&invite.door)).await?;
+        let invite: Invite = by(soon(), control.hear()).await?;
+        let send_handle = by(soon(), connector.connect(&invite.rma_target)).await?;
         // Connecting is lazy. It must be over before there is anything to write, or a late first
-        // put might find another door at the address of one that was closed.
-        if let Err(error) = by(soon(), outlet.flush()).await {
-            outlet.sever().await;
+        // put might find another RMA target at the address of one that was closed.
+        if let Err(error) = by(soon(), send_handle.flush()).await {
+            send_handle.sever().await;
             return Err(error);
         }
-        let accept = Accept { sender: station.identity.clone(), transport: outlet.transport() };
-        line.say(&accept);
+        let accept = Accept { sender: local.identity.clone(), transport: send_handle.transport() };
+        control.say(&accept);
         let mut record = Record::new(Side::Sender, invite.room, &invite.request_id);
         record.receiver = Some((&invite.receiver).into());
         record.sender = Some((&accept.sender).into());
         record.transport = Some(accept.transport.name);
-        Ok(Self { station, line, outlet, invite, record, opened, sent: vec![], unflushed_bytes: 0 })
+        Ok(Self {
+            local,
+            control,
+            send_handle,
+            invite,
+            record,
+            opened,
+            sent: vec![],
+            unflushed_bytes: 0,
+        })
     }
 
-    /// Sends what the receiver asks for out of `parcels`. Run it to its end: the receiver's pages
+    /// Sends what the receiver asks for out of `chunks`. Run it to its end: the receiver's pages
     /// stay in quarantine until it hears that this side has drained.
     pub async fn send(
         mut self,
-        parcels: impl Stream<Item = Result<Parcel, String>>,
+        chunks: impl Stream<Item = Result<SealedChunk, String>>,
     ) -> Result<(), RoomError> {
-        let result = self.deliver(parcels).await;
+        let result = self.deliver(chunks).await;
         if let (Err(error), Outcome::Aborted) = (&result, self.record.outcome) {
             self.record.reason = Some(error.to_string());
             self.write_record();
         }
         let failure = result.as_ref().err().map(RoomError::to_string);
         let drained = self.drain().await;
-        self.line.say(&Report { drained, failure });
+        self.control.say(&Report { drained, failure });
         result
     }
 
     async fn deliver(
         &mut self,
-        parcels: impl Stream<Item = Result<Parcel, String>>,
+        chunks: impl Stream<Item = Result<SealedChunk, String>>,
     ) -> Result<(), RoomError> {
-        let Destinations { parts } = by(soon(), self.line.hear()).await?;
-        self.put_all(&parts, parcels).await?;
+        let Destinations { parts } = by(soon(), self.control.hear()).await?;
+        self.put_all(&parts, chunks).await?;
         let manifest: Vec<Entry> = self.sent.iter().flatten().map(|sent| sent.entry).collect();
-        let contents = manifest::contents(&manifest, &self.station.pools);
+        let contents = manifest::contents(&manifest, &self.local.pools);
         let bytes = contents.bytes();
         let mut sentinel = Sentinel {
             room: self.invite.room,
-            sender_incarnation: self.station.identity.incarnation,
+            sender_incarnation: self.local.identity.incarnation,
             round: 0,
             reused_tokens: self.record.reused_tokens,
             checksum: contents.checksum.0,
@@ -139,8 +152,8 @@ impl<'a, O: Outlet> Sender<'a, O> {
             self.flush().await?;
             self.record.outcome = Outcome::Sent;
             self.write_record();
-            self.outlet.notify(sentinel.room, message::seal(&sentinel)).await;
-            match by(deadline_for(bytes), self.line.hear::<Verdict>()).await?.order {
+            self.send_handle.notify(sentinel.room, message::seal(&sentinel)).await;
+            match by(deadline_for(bytes), self.control.hear::<Verdict>()).await?.order {
                 Some(Order::Close(true)) => return Ok(()),
                 Some(Order::Resend(Resend { parts })) => {
                     sentinel.round += 1;
@@ -154,26 +167,27 @@ impl<'a, O: Outlet> Sender<'a, O> {
     async fn put_all(
         &mut self,
         destinations: &[Destination],
-        parcels: impl Stream<Item = Result<Parcel, String>>,
+        chunks: impl Stream<Item = Result<SealedChunk, String>>,
     ) -> Result<(), RoomError> {
-        let mut missing = positions(destinations, &self.invite.door)?;
+        let mut missing = positions(destinations, &self.invite.rma_target)?;
         self.sent = vec![None; destinations.len()];
-        let (mut parcels, mut next_beat) = (pin!(parcels), Instant::now() + HEARTBEAT);
+        let mut chunks = pin!(chunks);
+        let mut next_beat = Instant::now() + HEARTBEAT;
         while !missing.is_empty() {
-            let parcel = tokio::select! {
+            let chunk = tokio::select! {
                 biased;
-                verdict = self.line.hear::<Verdict>() => {
+                verdict = self.control.hear::<Verdict>() => {
                     return Err(verdict.err().unwrap_or(RoomError::Withdrawn));
                 }
                 () = sleep_until(next_beat) => {
-                    beat(&self.line.outgoing);
+                    beat(&self.control.outgoing);
                     next_beat = Instant::now() + HEARTBEAT;
                     continue;
                 }
-                parcel = parcels.next() => parcel,
+                chunk = chunks.next() => chunk,
             };
-            let parcel = parcel.ok_or(RoomError::Protocol("it asked for an unknown part"))?;
-            let Parcel { parts, hold, reused_tokens } = parcel.map_err(RoomError::Source)?;
+            let chunk = chunk.ok_or(RoomError::Protocol("it asked for an unknown part"))?;
+            let SealedChunk { parts, hold, reused_tokens } = chunk.map_err(RoomError::Source)?;
             self.record.reused_tokens = reused_tokens;
             let mut puts = Vec::new();
             for (Part { pool, page, bytes: from }, checksum) in parts {
@@ -182,8 +196,8 @@ impl<'a, O: Outlet> Sender<'a, O> {
                 if bytes != from.len() as u64 {
                     return Err(RoomError::Protocol("a destination is not the size of its part"));
                 }
-                let (entry, put) =
-                    (Entry { pool, page, bytes, checksum }, Put { from, to: offset });
+                let entry = Entry { pool, page, bytes, checksum };
+                let put = Put { from, to: offset };
                 puts.push(put.clone());
                 self.sent[position] = Some(Sent { entry, put, hold: hold.clone() });
             }
@@ -200,7 +214,7 @@ impl<'a, O: Outlet> Sender<'a, O> {
             let sent = self.sent.get(position as usize).cloned().flatten();
             let Sent { entry, put, hold } =
                 sent.ok_or(RoomError::Protocol("it asked again for an unknown part"))?;
-            let pool = manifest::pool_name(&self.station.pools, entry.pool);
+            let pool = manifest::pool_name(&self.local.pools, entry.pool);
             self.record.note_repair(Repair { pool, page: entry.page, round });
             self.put(vec![put], hold).await;
         }
@@ -209,23 +223,23 @@ impl<'a, O: Outlet> Sender<'a, O> {
 
     async fn put(&mut self, puts: Vec<Put>, hold: Hold) {
         self.unflushed_bytes += puts.iter().map(|put| put.from.len()).sum::<usize>();
-        self.outlet.put(puts, hold).await;
+        self.send_handle.put(puts, hold).await;
     }
 
     /// Returns once every put has landed. A connection that cannot say so in time is severed.
     async fn flush(&mut self) -> Result<(), RoomError> {
         let deadline = deadline_for(std::mem::take(&mut self.unflushed_bytes) as u64);
         let flushed = {
-            let mut flushed = pin!(by(deadline, self.outlet.flush()));
+            let mut flushed = pin!(by(deadline, self.send_handle.flush()));
             loop {
                 match tokio::time::timeout(HEARTBEAT, &mut flushed).await {
                     Ok(flushed) => break flushed,
-                    Err(_) => beat(&self.line.outgoing),
+                    Err(_) => beat(&self.control.outgoing),
                 }
             }
         };
         if flushed.is_err() {
-            self.outlet.sever().await;
+            self.send_handle.sever().await;
         }
         flushed
     }
@@ -233,19 +247,19 @@ impl<'a, O: Outlet> Sender<'a, O> {
     /// Whether no write of this room can land any more.
     async fn drain(&mut self) -> bool {
         // Shared memory has no network to hold a write back, so severing is enough there.
-        self.flush().await.is_ok() || self.outlet.transport().shares_memory
+        self.flush().await.is_ok() || self.send_handle.transport().shares_memory
     }
 
     fn write_record(&mut self) {
         self.record.stamp(self.opened.elapsed());
-        self.station.journal.write(&self.record);
+        self.local.journal.write(&self.record);
     }
 }
 
-fn beat(line: &mpsc::Sender<Vec<u8>>) {
-    // Half of the line stays free, so that a receiver that was deaf still finds the last report.
-    if line.capacity() > Line::CAPACITY / 2 {
-        let _ = line.try_send(message::seal(&Report::default()));
+fn beat(control: &mpsc::Sender<Vec<u8>>) {
+    // Half of the control stream stays free, so that a receiver that was deaf still finds the last report.
+    if control.capacity() > ControlStream::CAPACITY / 2 {
+        let _ = control.try_send(message::seal(&Report::default()));
     }
 }
 
@@ -256,11 +270,11 @@ fn deadline_for(bytes: u64) -> Instant {
 /// Where each pool and page stands in the list, once the list is known to be sound.
 fn positions(
     destinations: &[Destination],
-    door: &Door,
+    rma_target: &RmaTarget,
 ) -> Result<HashMap<(u32, u32), usize>, RoomError> {
     let mut positions = HashMap::new();
     for (position, part) in destinations.iter().enumerate() {
-        if part.offset.checked_add(part.bytes).is_none_or(|end| end > door.pool_bytes) {
+        if part.offset.checked_add(part.bytes).is_none_or(|end| end > rma_target.memory_bytes) {
             return Err(RoomError::Protocol("a destination lies outside its pool"));
         }
         if positions.insert((part.pool, part.page), position).is_some() {
@@ -297,11 +311,11 @@ mod tests {
 
     #[test]
     fn destinations_outside_the_pool_or_named_twice_are_refused() {
-        let door = Door { pool_bytes: 100, ..Door::default() };
+        let rma_target = RmaTarget { memory_bytes: 100, ..RmaTarget::default() };
         let part = |page, offset, bytes| Destination { pool: 0, page, offset, bytes };
-        assert!(positions(&[part(0, 0, 50), part(1, 50, 50)], &door).is_ok());
+        assert!(positions(&[part(0, 0, 50), part(1, 50, 50)], &rma_target).is_ok());
         for bad in [part(1, 51, 50), part(1, u64::MAX, 2), part(0, 50, 50)] {
-            assert!(positions(&[part(0, 0, 50), bad], &door).is_err());
+            assert!(positions(&[part(0, 0, 50), bad], &rma_target).is_err());
         }
     }
 }

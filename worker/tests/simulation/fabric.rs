@@ -1,7 +1,7 @@
-//! What lies between the workers: control lines, and a link that does all that UCX may, and worse.
+//! What lies between the workers: control streams, and a data plane that does all that UCX may, and worse.
 //!
-//! Over a network a write may land after its sender has been severed or has died, until the door
-//! closes. Over shared memory a door stops nothing, but a dead or severed sender writes no more.
+//! Over a network a write may land after its sender has been severed or has died, until the RMA target
+//! closes. Over shared memory an RMA target stops nothing, but a dead or severed sender writes no more.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,8 +13,11 @@ use std::{
 };
 
 use baton_transfer::{
-    Identity, LinkError,
-    room::{Dialer, Door, Hold, Inlet, Line, Outlet, Put, RoomId, Transport},
+    DataPlaneError, Identity,
+    room::{
+        Connector, ControlStream, Hold, Put, ReceiveHandle, RmaTarget, RoomId, SendHandle,
+        Transport,
+    },
 };
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -28,23 +31,23 @@ use crate::{memory::Memory, workers::Prefill, world::Defect};
 /// Less than a page, so that pages arrive torn.
 const PACKET_BYTES: usize = 48;
 
-/// One door of a decode worker, with the one connection that may be open through it.
+/// One RMA target of a decode worker, with the one connection that may be open through it.
 pub struct Gate {
     pub memory: Arc<Memory>,
-    /// By room. `None` once the door has closed.
+    /// By room. `None` once the RMA target has closed.
     inboxes: Mutex<Option<BTreeMap<u64, mpsc::Sender<Vec<u8>>>>>,
-    route: Mutex<Arc<Route>>,
+    endpoint: Mutex<Arc<Endpoint>>,
 }
 
 #[derive(Default)]
-struct Route {
+struct Endpoint {
     severed: AtomicBool,
     /// How many packets there have been, and those that are under way.
     packets: Mutex<(u64, BTreeSet<u64>)>,
     changed: Notify,
 }
 
-/// Both ends of the link for one room.
+/// Both ends of the data plane for one room.
 #[derive(Clone)]
 pub struct Wire {
     pub room: u64,
@@ -52,12 +55,12 @@ pub struct Wire {
     pub gate: Arc<Gate>,
 }
 
-pub struct SimInlet(Wire, mpsc::Receiver<Vec<u8>>);
-pub struct SimOutlet(Wire, Arc<Route>);
+pub struct SimReceiveHandle(Wire, mpsc::Receiver<Vec<u8>>);
+pub struct SimSendHandle(Wire, Arc<Endpoint>);
 
 impl Gate {
     pub fn new(memory: Arc<Memory>) -> Arc<Self> {
-        Arc::new(Self { memory, inboxes: Some(BTreeMap::new()).into(), route: Mutex::default() })
+        Arc::new(Self { memory, inboxes: Some(BTreeMap::new()).into(), endpoint: Mutex::default() })
     }
 
     pub fn is_open(&self) -> bool {
@@ -70,18 +73,18 @@ impl Gate {
 }
 
 impl Wire {
-    pub fn inlet(&self, room: RoomId) -> SimInlet {
+    pub fn receive_handle(&self, room: RoomId) -> SimReceiveHandle {
         let (inbox, frames) = mpsc::channel(4);
         self.gate.inboxes.lock().as_mut().map(|inboxes| inboxes.insert(room.number, inbox));
-        SimInlet(self.clone(), frames)
+        SimReceiveHandle(self.clone(), frames)
     }
 
     /// The receiver's end and the sender's.
-    pub fn lines(&self) -> [Line; 2] {
+    pub fn control_streams(&self) -> [ControlStream; 2] {
         let cut = Arc::new(AtomicBool::new(false));
         let [(orders, heard_orders), (reports, heard_reports)] = [(); 2].map(|()| {
             let ((outgoing, said), (heard, mut incoming)) =
-                (mpsc::channel(Line::CAPACITY), mpsc::channel(1024));
+                (mpsc::channel(ControlStream::CAPACITY), mpsc::channel(1024));
             tokio::spawn(self.clone().carry(said, heard, cut.clone()));
             (
                 outgoing,
@@ -89,8 +92,8 @@ impl Wire {
             )
         });
         [
-            Line { outgoing: orders, incoming: heard_reports },
-            Line { outgoing: reports, incoming: heard_orders },
+            ControlStream { outgoing: orders, incoming: heard_reports },
+            ControlStream { outgoing: reports, incoming: heard_orders },
         ]
     }
 
@@ -103,8 +106,8 @@ impl Wire {
         let world = &self.prefill.world;
         while let Some(mut frame) = said.recv().await {
             self.prefill.travel().await;
-            if world.chance(world.weather.broken_line) {
-                world.tell("a line broke", None);
+            if world.chance(world.weather.broken_stream) {
+                world.tell("a control stream broke", None);
                 self.prefill.garble();
                 match world.chance(0.5) {
                     true => cut.store(true, Relaxed),
@@ -128,9 +131,9 @@ impl Wire {
     }
 }
 
-impl Inlet for SimInlet {
-    fn door(&self) -> Door {
-        Door { pool_bytes: self.0.gate.memory.len() as u64, ..Door::default() }
+impl ReceiveHandle for SimReceiveHandle {
+    fn rma_target(&self) -> RmaTarget {
+        RmaTarget { memory_bytes: self.0.gate.memory.len() as u64, ..RmaTarget::default() }
     }
 
     async fn frame(&mut self) -> Option<Vec<u8>> {
@@ -138,7 +141,7 @@ impl Inlet for SimInlet {
     }
 
     async fn close(&self) {
-        self.0.prefill.world.tell("a door closed", None);
+        self.0.prefill.world.tell("an RMA target closed", None);
         self.0.gate.close();
     }
 
@@ -146,7 +149,7 @@ impl Inlet for SimInlet {
         let prefill = &self.0.prefill;
         prefill
             .world
-            .require(*sender == prefill.node.station.identity, "the wrong process is watched");
+            .require(*sender == prefill.node.local.identity, "the wrong process is watched");
         while prefill.node.process.is_alive() {
             sleep(Duration::from_millis(900)).await;
         }
@@ -154,26 +157,27 @@ impl Inlet for SimInlet {
     }
 }
 
-impl Dialer for Wire {
-    type Outlet = SimOutlet;
+impl Connector for Wire {
+    type SendHandle = SimSendHandle;
 
-    async fn dial(&self, _: &Door) -> Result<SimOutlet, LinkError> {
-        let mut route = self.gate.route.lock();
-        if route.severed.load(Relaxed) {
-            *route = Arc::default();
+    async fn connect(&self, _: &RmaTarget) -> Result<SimSendHandle, DataPlaneError> {
+        let mut endpoint = self.gate.endpoint.lock();
+        if endpoint.severed.load(Relaxed) {
+            *endpoint = Arc::default();
         }
-        Ok(SimOutlet(self.clone(), route.clone()))
+        Ok(SimSendHandle(self.clone(), endpoint.clone()))
     }
 }
 
-impl SimOutlet {
+impl SimSendHandle {
     fn launch(&self, put: Put, hold: Hold) {
         let Wire { room, prefill, gate } = self.0.clone();
-        let route = self.1.clone();
+        let endpoint = self.1.clone();
         let as_it_was = prefill.node.memory.read(put.from.clone());
-        let (copies, shares_memory) = (self.0.copies(), prefill.shares_memory);
+        let copies = self.0.copies();
+        let shares_memory = prefill.shares_memory;
         let packet = {
-            let (count, under_way) = &mut *route.packets.lock();
+            let (count, under_way) = &mut *endpoint.packets.lock();
             *count += 1;
             under_way.insert(*count);
             *count
@@ -181,7 +185,7 @@ impl SimOutlet {
         let journey = async move {
             let world = &prefill.world;
             sleep(world.delay()).await;
-            let left = prefill.node.process.is_alive() && !route.severed.load(Relaxed);
+            let left = prefill.node.process.is_alive() && !endpoint.severed.load(Relaxed);
             let mut bytes = left.then(|| prefill.node.memory.read(put.from));
             let is_unchanged = bytes.as_ref().is_none_or(|bytes| *bytes == as_it_was);
             world.require(is_unchanged, "a put's pages were reused before it had read them");
@@ -196,11 +200,11 @@ impl SimOutlet {
                 }
                 match shares_memory || gate.is_open() {
                     true => gate.memory.land(room, put.to as usize, bytes),
-                    false => world.tell("a write met a closed door", None),
+                    false => world.tell("a write met a closed RMA target", None),
                 }
             }
-            route.packets.lock().1.remove(&packet);
-            route.changed.notify_waiters();
+            endpoint.packets.lock().1.remove(&packet);
+            endpoint.changed.notify_waiters();
         };
         drop(if shares_memory {
             self.0.prefill.node.process.spawn(journey)
@@ -210,7 +214,7 @@ impl SimOutlet {
     }
 }
 
-impl Outlet for SimOutlet {
+impl SendHandle for SimSendHandle {
     fn transport(&self) -> Transport {
         Transport { name: "simulated".into(), shares_memory: self.0.prefill.shares_memory }
     }
@@ -227,18 +231,18 @@ impl Outlet for SimOutlet {
         }
     }
 
-    async fn flush(&self) -> Result<(), LinkError> {
-        let Self(Wire { prefill, gate, .. }, route) = self;
+    async fn flush(&self) -> Result<(), DataPlaneError> {
+        let Self(Wire { prefill, gate, .. }, endpoint) = self;
         let waits = prefill.world.defect != Some(Defect::SentinelBeforeFlush);
-        let last = if waits { route.packets.lock().0 } else { 0 };
+        let last = if waits { endpoint.packets.lock().0 } else { 0 };
         loop {
-            if route.severed.load(Relaxed) || !(prefill.shares_memory || gate.is_open()) {
-                return Err(LinkError::Closed);
+            if endpoint.severed.load(Relaxed) || !(prefill.shares_memory || gate.is_open()) {
+                return Err(DataPlaneError::Closed);
             }
-            if route.packets.lock().1.first().is_none_or(|&oldest| oldest > last) {
+            if endpoint.packets.lock().1.first().is_none_or(|&oldest| oldest > last) {
                 return Ok(());
             }
-            route.changed.notified().await;
+            endpoint.changed.notified().await;
         }
     }
 

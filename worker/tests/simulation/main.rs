@@ -59,7 +59,7 @@ fn no_seed_breaks_a_promise() {
         "found the peer silent",
         "withdrawn",
         "a late write landed in quarantine",
-        "a write met a closed door",
+        "a write met a closed RMA target",
         "the sender's exit was seen",
         "decode crashed",
         "prefill froze for long",

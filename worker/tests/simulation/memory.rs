@@ -12,7 +12,7 @@ use std::{
 
 use baton_engine::{Exposed, Extent, KvCache, Layout, Quarantined, Reserved, Tiers, Verified};
 use baton_kernels::{CacheMemory, Replicas};
-use baton_transfer::room::{Landing, Part};
+use baton_transfer::room::{Part, ReceiveBuffer};
 use baton_worker::Incoming;
 use parking_lot::Mutex;
 
@@ -100,7 +100,7 @@ impl Memory {
         self.bytes.copy_in(&[(at, bytes)]);
     }
 
-    /// What the link writes.
+    /// What the data plane writes.
     pub fn land(&self, room: u64, at: usize, bytes: &[u8]) {
         if self.abandoned.load(Relaxed) {
             return;
@@ -180,7 +180,7 @@ impl Drop for Lease {
 /// The decode worker's own [`Incoming`], with each change of stage noted.
 pub struct Watched(Incoming, Lease);
 
-impl Landing for Watched {
+impl ReceiveBuffer for Watched {
     type Exposed = (Exposed, Vec<Part>, Lease);
     type Verified = Verified;
     type Quarantined = Option<(Quarantined, Lease)>;

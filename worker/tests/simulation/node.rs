@@ -6,7 +6,7 @@ use baton_engine::{
     Bounds, Fingerprint, Intake, Options, Speculation, Target, Transfers,
     parts::{Deadline, Errands, Policy, StepLoop, Turn},
 };
-use baton_transfer::{Identity, room::Station};
+use baton_transfer::{Identity, room::LocalPeer};
 use tokio::time::sleep;
 
 use crate::{
@@ -24,7 +24,7 @@ const IDLE_POLL: Duration = Duration::from_secs(1);
 pub struct Node {
     pub process: Process,
     pub memory: Arc<Memory>,
-    pub station: Station,
+    pub local: LocalPeer,
     pub intake: Intake,
 }
 
@@ -54,12 +54,12 @@ impl Node {
             }
         });
         let incarnation = world.below(usize::MAX) as u64;
-        let station = Station {
+        let local = LocalPeer {
             identity: Identity { name, incarnation, ..Identity::default() },
             pools: ["kv", "index_k", "window"].map(String::from).into(),
             journal: Arc::new(Log(world.clone())),
         };
-        (Arc::new(Self { process, memory, station, intake }), transfers)
+        (Arc::new(Self { process, memory, local, intake }), transfers)
     }
 }
 

@@ -22,7 +22,8 @@ impl Process {
     pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         let frozen_until = self.frozen_until.clone();
         let task = tokio::spawn(async move {
-            let (mut work, mut thaw) = (pin!(work), pin!(sleep_until(Instant::now())));
+            let mut work = pin!(work);
+            let mut thaw = pin!(sleep_until(Instant::now()));
             let unless_frozen = poll_fn(|context| {
                 let until = *frozen_until.lock();
                 if until > Instant::now() {

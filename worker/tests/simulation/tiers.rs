@@ -139,8 +139,8 @@ impl Request {
         let page = |_| [fate.below(5) as u32 / 3; PAGE_TOKENS];
         let tokens = Vec::from_iter((0..6).flat_map(page).take(1 + fate.below(23)));
         // What follows the prompt stands for a reply.
-        let (prompt, receives) =
-            (&tokens[..tokens.len() - fate.below(tokens.len().min(6))], fate.below(3) == 0);
+        let prompt = &tokens[..tokens.len() - fate.below(tokens.len().min(6))];
+        let receives = fate.below(3) == 0;
         let purpose = if receives { Purpose::Receive } else { Purpose::Compute };
         let need = AllocationRequest {
             root: ROOT,
@@ -155,7 +155,8 @@ impl Request {
 impl Node {
     /// All but the disk is new, as after a crash.
     fn start(disk: &FlakyStore) -> Self {
-        let (fate, layout) = (disk.0.clone(), Layout::tiny(12, 3).unwrap());
+        let fate = disk.0.clone();
+        let layout = Layout::tiny(12, 3).unwrap();
         let bytes = Bytes(vec![0; layout.bytes()].into());
         let device = Arc::new(Device {
             fate: fate.clone(),
@@ -223,7 +224,9 @@ impl Node {
     }
 
     fn begin(&self, pages: Reserved, tokens: &[u32], need: &AllocationRequest) -> Stage {
-        let (fate, parts, cached) = (&self.device.fate, pages.extents(), pages.cached_pages());
+        let fate = &self.device.fate;
+        let parts = pages.extents();
+        let cached = pages.cached_pages();
         let state = parts[parts.len() - 1].clone();
         let through = |part: &Extent| match (part.pool, part.page as usize) {
             (2, 0) => &tokens[..need.tokens],

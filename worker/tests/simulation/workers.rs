@@ -10,15 +10,15 @@ use std::{
 
 use baton_engine::{Reserved, Verified};
 use baton_proto::Open;
-use baton_transfer::room::{Arrival, Line, RoomError, RoomId, Sender, Station};
-use baton_worker::{Network, parcel_of};
+use baton_transfer::room::{Arrival, ControlStream, LocalPeer, RoomError, RoomId, Sender};
+use baton_worker::{Network, sealed_chunk_of};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::{
     client::LONGEST_PAGES,
-    fabric::{Gate, SimInlet, Wire},
+    fabric::{Gate, SimReceiveHandle, Wire},
     memory::Watched,
     node::Node,
     world::World,
@@ -83,14 +83,14 @@ impl Prefill {
         self.shares_memory && self.garbled.load(Relaxed)
     }
 
-    fn open_room(&self, wire: Wire, line: Line, open: Open) {
+    fn open_room(&self, wire: Wire, control: ControlStream, open: Open) {
         self.node.process.spawn(async move {
-            let Node { intake, station, .. } = &*wire.prefill.node;
+            let Node { intake, local, .. } = &*wire.prefill.node;
             let Open { request_id, tokens, cache_salt, skipped_pages, .. } = open;
             let chunks = intake.prefill(&request_id, tokens, &cache_salt, skipped_pages as usize);
-            let parcels = chunks.unwrap().map_ok(parcel_of).map_err(|error| error.to_string());
-            if let Ok(sender) = Sender::accept(station, line, &wire).await {
-                let _ = sender.send(parcels.boxed()).await;
+            let chunks = chunks.unwrap().map_ok(sealed_chunk_of).map_err(|error| error.to_string());
+            if let Ok(sender) = Sender::accept(local, control, &wire).await {
+                let _ = sender.send(chunks.boxed()).await;
             }
         });
     }
@@ -127,16 +127,16 @@ impl Decode {
         let mut gates = self.gates.lock();
         gates.retain(|_, gate| gate.is_open());
         let new = || Gate::new(self.node.memory.clone());
-        gates.entry(prefill.node.station.identity.incarnation).or_insert_with(new).clone()
+        gates.entry(prefill.node.local.identity.incarnation).or_insert_with(new).clone()
     }
 }
 
 impl Network for Decode {
-    type Inlet = SimInlet;
-    type Landing = Watched;
+    type ReceiveHandle = SimReceiveHandle;
+    type ReceiveBuffer = Watched;
 
-    fn station(&self) -> &Station {
-        &self.node.station
+    fn local(&self) -> &LocalPeer {
+        &self.node.local
     }
 
     async fn connect(
@@ -144,15 +144,15 @@ impl Network for Decode {
         peer: &str,
         room: RoomId,
         open: Open,
-    ) -> Result<(Line, SimInlet), RoomError> {
+    ) -> Result<(ControlStream, SimReceiveHandle), RoomError> {
         let prefill = self.prefills.lock()[peer.parse::<usize>().unwrap()].clone();
         let wire = Wire { room: room.number, gate: self.gate(&prefill), prefill };
-        let [ours, theirs] = wire.lines();
+        let [ours, theirs] = wire.control_streams();
         wire.prefill.open_room(wire.clone(), theirs, open);
-        Ok((ours, wire.inlet(room)))
+        Ok((ours, wire.receive_handle(room)))
     }
 
-    fn landing(&self, room: RoomId, pages: Reserved) -> Watched {
+    fn receive_buffer(&self, room: RoomId, pages: Reserved) -> Watched {
         self.node.memory.watch(room.number, pages)
     }
 

@@ -38,7 +38,7 @@ pub struct Weather {
     pub loss: f64,
     pub duplication: f64,
     pub bit_flip: f64,
-    pub broken_line: f64,
+    pub broken_stream: f64,
 }
 
 pub struct World {
@@ -71,9 +71,11 @@ pub fn simulate(seed: u64, defect: Option<Defect>) -> Report {
             loss: rate(0.1),
             duplication: rate(0.2),
             bit_flip: rate(0.2),
-            broken_line: rate(0.03),
+            broken_stream: rate(0.03),
         };
-        let (began, random, report) = (Instant::now(), random.into(), Mutex::default());
+        let began = Instant::now();
+        let random = random.into();
+        let report = Mutex::default();
         let world = Arc::new(World { defect, weather, began, random, report });
         world.run().await;
         std::mem::take(&mut *world.report.lock())
@@ -141,8 +143,8 @@ impl World {
         self.require(summary.mismatched == 0, "the audit log's sides disagree");
         let logged = summary.matched + summary.repaired;
         self.require(logged >= used_rooms, "a used room is not in the log");
-        let Weather { long_delay, loss, bit_flip, broken_line, .. } = self.weather;
-        if without_upheaval && long_delay + loss + bit_flip + broken_line == 0.0 {
+        let Weather { long_delay, loss, bit_flip, broken_stream, .. } = self.weather;
+        if without_upheaval && long_delay + loss + bit_flip + broken_stream == 0.0 {
             self.require(failed_rooms + summary.repaired == 0, "a room failed in a calm world");
         }
     }

@@ -31,7 +31,7 @@ pub struct Arguments {
 pub enum Transport {
     Shm,
     Tcp,
-    /// Whatever the UCX_* variables select, such as a network card
+    /// Whatever the UCX_* variables select, such as a NIC
     Environment,
 }
 
@@ -79,7 +79,8 @@ fn measure(transport: Transport, load: &Load, json: bool) -> Result<(), Failure>
         command.stdin(OwnedFd::from(socket)).stdout(output).spawn()
     };
     let (one, other) = UnixStream::pair()?;
-    let (mut sender, mut receiver) = (side(one, &["--sends"])?, side(other, &[])?);
+    let mut sender = side(one, &["--sends"])?;
+    let mut receiver = side(other, &[])?;
     for line in receiver.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines())
     {
         let line = line?;

@@ -3,11 +3,11 @@
 use std::{ops::Range, sync::Arc};
 
 use baton_kernels::{CacheMemory, HostMemory};
-use baton_transfer::room::{Landing, Parcel, Part};
+use baton_transfer::room::{Part, ReceiveBuffer, SealedChunk};
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 /// Pages are sealed and sent in stretches of this size, as a prefill's chunks are.
-const PARCEL_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Pages {
@@ -55,10 +55,10 @@ impl Pages {
     }
 
     /// Each is sealed only when it is asked for, while the one before it is being sent.
-    pub fn parcels(&self) -> impl Iterator<Item = Parcel> {
-        let (mut parts, count) =
-            (self.parts().into_iter(), PARCEL_BYTES.div_ceil(self.ranges[0].len()));
-        self.ranges.chunks(count).map(move |ranges| Parcel {
+    pub fn chunks(&self) -> impl Iterator<Item = SealedChunk> {
+        let mut parts = self.parts().into_iter();
+        let count = CHUNK_BYTES.div_ceil(self.ranges[0].len());
+        self.ranges.chunks(count).map(move |ranges| SealedChunk {
             parts: parts.by_ref().take(ranges.len()).zip(self.checksums(ranges)).collect(),
             hold: self.memory.clone(),
             reused_tokens: 0,
@@ -71,7 +71,7 @@ impl Pages {
 }
 
 /// A room that fails ends the benchmark, so its pages are never used again.
-impl Landing for Pages {
+impl ReceiveBuffer for Pages {
     type Exposed = Self;
     type Verified = Self;
     type Quarantined = ();

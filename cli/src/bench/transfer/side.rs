@@ -8,9 +8,9 @@ use std::{
 };
 
 use baton_transfer::{
-    Identity, Link, Reach,
+    DataPlane, Identity, NetworkScope,
     audit::{Journal, Record},
-    room::{Line, Receiver, RoomId, Sender, Station},
+    room::{ControlStream, LocalPeer, Receiver, RoomId, Sender},
 };
 use futures::{FutureExt, StreamExt, stream};
 use tokio::{
@@ -23,8 +23,8 @@ use super::{Load, Rates, pool::Pages};
 use crate::Failure;
 
 struct Side {
-    link: Link,
-    station: Station,
+    data_plane: DataPlane,
+    local: LocalPeer,
     outgoing: mpsc::Sender<Vec<u8>>,
     incoming: Arc<Mutex<OwnedReadHalf>>,
 }
@@ -37,14 +37,16 @@ impl Journal for NoJournal {
 
 pub fn run(sends: bool, load: &Load) -> Result<(), Failure> {
     let total = usize::from(load.mib) << 20;
-    let link = Link::start(baton_transfer::Ucx::start(Reach::Network)?.allocate(if sends {
-        total
-    } else {
-        2 * total
-    })?)?;
-    let memory = Arc::new(baton_worker::memory_of(&link));
+    let data_plane = DataPlane::start(
+        baton_transfer::Ucx::start(NetworkScope::Network)?.allocate(if sends {
+            total
+        } else {
+            2 * total
+        })?,
+    )?;
+    let memory = Arc::new(baton_worker::memory_of(&data_plane));
     baton_service::runtime(1)?.block_on(async {
-        let (side, writing) = Side::connect(link)?;
+        let (side, writing) = Side::connect(data_plane)?;
         let mut rooms = 1..;
         for &page_kib in &load.page_kib {
             let sizes = [usize::from(page_kib) << 10, total];
@@ -57,7 +59,7 @@ pub fn run(sends: bool, load: &Load) -> Result<(), Failure> {
                     false => rates[turn % 2].push(side.receive(pages, room).await?),
                 }
             }
-            if let (false, Some(transport)) = (sends, side.link.transport()) {
+            if let (false, Some(transport)) = (sends, side.data_plane.transport()) {
                 let [bare_gb_s, verified_gb_s] = rates.map(|mut rates| median(&mut rates[1..]));
                 let rates = Rates { transport, page_kib, bare_gb_s, verified_gb_s };
                 writeln!(io::stdout(), "{}", serde_json::to_string(&rates)?)?;
@@ -70,11 +72,13 @@ pub fn run(sends: bool, load: &Load) -> Result<(), Failure> {
 
 impl Side {
     /// Also gives the task that writes to the peer, which ends once the side has been dropped.
-    fn connect(link: Link) -> io::Result<(Self, tokio::task::JoinHandle<io::Result<()>>)> {
+    fn connect(
+        data_plane: DataPlane,
+    ) -> io::Result<(Self, tokio::task::JoinHandle<io::Result<()>>)> {
         let socket = net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         socket.set_nonblocking(true)?;
         let (incoming, mut writer) = UnixStream::from_std(socket)?.into_split();
-        let (outgoing, mut frames) = mpsc::channel::<Vec<u8>>(Line::CAPACITY);
+        let (outgoing, mut frames) = mpsc::channel::<Vec<u8>>(ControlStream::CAPACITY);
         let writing = tokio::spawn(async move {
             while let Some(frame) = frames.recv().await {
                 writer
@@ -84,18 +88,18 @@ impl Side {
             Ok(())
         });
         let identity = Identity::of_this_process("bench".into());
-        let station = Station { identity, pools: Vec::new(), journal: Arc::new(NoJournal) };
-        Ok((Self { link, station, outgoing, incoming: Arc::new(incoming.into()) }, writing))
+        let local = LocalPeer { identity, pools: Vec::new(), journal: Arc::new(NoJournal) };
+        Ok((Self { data_plane, local, outgoing, incoming: Arc::new(incoming.into()) }, writing))
     }
 
     /// Rooms follow each other on one socket.
-    fn line(&self) -> Line {
+    fn control(&self) -> ControlStream {
         let next = |socket: Arc<Mutex<OwnedReadHalf>>| async move {
             let frame = read_frame(&socket).await.map_err(|error| error.to_string());
             Some((frame, socket))
         };
         let incoming = Box::new(stream::unfold(self.incoming.clone(), next).boxed());
-        Line { outgoing: self.outgoing.clone(), incoming }
+        ControlStream { outgoing: self.outgoing.clone(), incoming }
     }
 
     /// Waits until the peer is ready too, so that neither's preparations are timed.
@@ -108,22 +112,23 @@ impl Side {
         self.meet().await?;
         pages.fill(room);
         self.meet().await?;
-        let sender = Sender::accept(&self.station, self.line(), &self.link).await?;
-        Ok(sender.send(stream::iter(pages.parcels().map(Ok))).await?)
+        let sender = Sender::accept(&self.local, self.control(), &self.data_plane).await?;
+        Ok(sender.send(stream::iter(pages.chunks().map(Ok))).await?)
     }
 
     /// Gives the room's rate in GB/s, from its invitation until its pages may be used.
     async fn receive(&self, pages: &Pages, number: u64) -> Result<f64, Failure> {
-        let room = RoomId { incarnation: self.station.identity.incarnation, number };
-        let (inlet, landing) = (self.link.inlet("sender", room).await?, pages.clone());
+        let room = RoomId { incarnation: self.local.identity.incarnation, number };
+        let receive_handle = self.data_plane.receive_handle("sender", room).await?;
+        let receive_buffer = pages.clone();
         self.meet().await?;
         self.meet().await?;
         let (began, (answer, answered)) = (Instant::now(), oneshot::channel());
-        let receiver = Receiver::invite(&self.station, self.line(), inlet, room, "bench");
+        let receiver = Receiver::invite(&self.local, self.control(), receive_handle, room, "bench");
         let timed = async { Ok::<_, Failure>((answered.await??, began.elapsed())) };
         let ((arrival, elapsed), ()) =
-            tokio::try_join!(timed, receiver.receive(landing, answer).map(Ok))?;
-        self.link.note_transport(arrival.transport);
+            tokio::try_join!(timed, receiver.receive(receive_buffer, answer).map(Ok))?;
+        self.data_plane.note_transport(arrival.transport);
         if !pages.hold_contents_of(number) {
             return Err("the pages that arrived are not those that were sent".into());
         }

@@ -1,4 +1,4 @@
-//! Cards, drivers and links that are broken. Each must end in one clear line.
+//! GPUs, drivers and links that are broken. Each must end in one clear line.
 
 use std::fs;
 
@@ -30,7 +30,7 @@ fn a_wrong_kernel_stops_the_worker_by_name() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn what_the_cards_cannot_do_is_one_clear_line() {
+fn what_the_gpus_cannot_do_is_one_clear_line() {
     for (flags, variable, words) in [
         ("--tp 2", ("EMULATED_CARDS", "3"), "need 4 CUDA cards, and there are 3"),
         ("--tp 1", ("EMULATED_CARDS", "0"), "no CUDA card"),
@@ -53,7 +53,7 @@ fn a_compiler_that_is_newer_than_the_driver_is_named() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn a_driver_that_does_not_start_is_never_taken_for_no_card() {
+fn a_driver_that_does_not_start_is_never_taken_for_no_gpu() {
     for (code, name) in [(999, "UNKNOWN"), (802, "NOT_READY"), (803, "DRIVER_MISMATCH")] {
         let failure = format!("cuInit {code}");
         let variables = [("EMULATED_FAILURE", &*failure)];
@@ -76,7 +76,7 @@ fn a_driver_that_does_not_load_is_never_taken_for_none() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn a_driver_without_a_card_leaves_the_cpu_and_a_warning() {
+fn a_driver_without_a_gpu_leaves_the_cpu_and_a_warning() {
     let cluster = Cluster::up_with(&fixture(TINY_V4), "--device auto", &[("EMULATED_CARDS", "0")]);
     assert!(cluster.workers().iter().all(|worker| worker["device"] == "cpu"));
     assert!(cluster.supervisor.log().contains("lists no card, so the CPU is used"));
@@ -111,15 +111,16 @@ fn a_gather_that_cannot_be_aborted_ends_its_process() {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn one_ranks_failure_while_serving_ends_all_ranks_and_the_worker_comes_back() {
-    for card in [0, 1] {
-        let failure = format!("cuGraphLaunch 719 {card} 5");
+    for gpu in [0, 1] {
+        let failure = format!("cuGraphLaunch 719 {gpu} 5");
         let flags = format!("{CUDA} --prefill 0 --tp 2 --stall-seconds 3600");
         let cluster =
             Cluster::up_with(&fixture(TINY_V4), &flags, &[("EMULATED_FAILURE", &failure)]);
-        let (first, short) = (cluster.pid_of("decode-0"), Output::request(&prompt(0, 3), 2, None));
+        let first = cluster.pid_of("decode-0");
+        let short = Output::request(&prompt(0, 3), 2, None);
         let wanted = cluster.complete(&short);
         cluster.try_post("/v1/completions", &Output::request(&prompt(1, 3), 6, None));
-        let reason = format!("card {card} failed");
+        let reason = format!("card {gpu} failed");
         eventually("the failure was named", || cluster.supervisor.log().contains(&reason));
         eventually("another took its place", || {
             cluster.is_healthy() && cluster.workers()[0]["pid"].as_u64() != Some(first.into())

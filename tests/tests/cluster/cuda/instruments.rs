@@ -1,4 +1,4 @@
-//! The commands that test and time a card.
+//! The commands that test and time a GPU.
 
 use std::{collections::BTreeSet, fs};
 
@@ -50,7 +50,7 @@ fn the_bench_times_each_kernel_of_two_ranks_or_of_one_alone() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn dummy_weights_that_a_card_makes_are_those_that_the_cpu_makes() {
+fn dummy_weights_that_a_gpu_makes_are_those_that_the_cpu_makes() {
     for model in ["dsv4-tiny-native", "dsv4-tiny-nvfp4", "glm5-tiny-bf16"] {
         let config = Checkpoint::config_of(model);
         let flags = "--load-format dummy --tokens 5,6,7 --device cpu,cuda --tolerance 0.05";

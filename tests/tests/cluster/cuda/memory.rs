@@ -1,4 +1,4 @@
-//! What a worker takes of its cards and its host, and when.
+//! What a worker takes of its GPUs and its host, and when.
 
 use baton_tests::*;
 
@@ -21,14 +21,14 @@ fn no_traffic_allocates_loads_or_captures_anything() {
         cluster.complete(&request);
     }
     let entries = ledger.news();
-    assert!(entries.iter().any(|step| step.graph_launches == 1 && step.card == 1));
+    assert!(entries.iter().any(|step| step.graph_launches == 1 && step.gpu == 1));
     assert_eq!(late_setup(&entries), [0; 3]);
 }
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn the_chunk_follows_the_device_unless_it_is_set() {
-    for (flags, card_mb, tokens) in [
+    for (flags, gpu_mb, tokens) in [
         ("--device cpu", "1024", "256"),
         ("--device cuda", "8192", "512"),
         ("--device cuda", "24564", "2048"),
@@ -36,7 +36,7 @@ fn the_chunk_follows_the_device_unless_it_is_set() {
         ("--device cuda --chunk-tokens 100", "97887", "100"),
     ] {
         let flags = format!("{flags} --prefill 0 --cache-tokens 8192 --skip-self-test=true");
-        let variables = [("EMULATED_CARD_MB", card_mb), DRY];
+        let variables = [("EMULATED_CARD_MB", gpu_mb), DRY];
         let info = Cluster::up_with(&fixture(TINY_V4), &flags, &variables).get("/server_info");
         assert_eq!(info["workers"][0]["settings"]["chunk-tokens"]["value"], tokens, "{flags}");
     }
@@ -44,10 +44,10 @@ fn the_chunk_follows_the_device_unless_it_is_set() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn a_pool_that_the_card_or_the_host_cannot_hold_is_refused() {
+fn a_pool_that_the_gpu_or_the_host_cannot_hold_is_refused() {
     let flags = "--device cuda --cache-tokens 4000000000";
-    for (card_mb, place) in [("1024", "a card"), ("8000000", "the host")] {
-        let line = refusal(flags, &[("EMULATED_CARD_MB", card_mb), ("EMULATED_CARDS", "2")]);
+    for (gpu_mb, place) in [("1024", "a card"), ("8000000", "the host")] {
+        let line = refusal(flags, &[("EMULATED_CARD_MB", gpu_mb), ("EMULATED_CARDS", "2")]);
         assert!(line.contains(place) && line.contains("--cache-tokens"), "{line}");
     }
 }

@@ -1,4 +1,4 @@
-//! `--device cuda`, on the emulated cards.
+//! `--device cuda`, on the emulated GPUs.
 
 mod faults;
 mod instruments;
@@ -17,7 +17,8 @@ fn up(model: &str, flags: &str) -> Cluster {
 }
 
 fn refusal(flags: &str, variables: &[(&str, &str)]) -> String {
-    let (state, mut command) = (tempfile::tempdir().unwrap(), program("baton"));
+    let state = tempfile::tempdir().unwrap();
+    let mut command = program("baton");
     command.args(["up", "--port=0", "--model", &fixture(TINY_V4), "--state-dir"]).arg(state.path());
     complaint(command.args(flags.split(' ')).envs(variables.iter().copied()))
 }
@@ -55,14 +56,14 @@ fn glm_stays_near_its_goldens_and_decodes_in_graphs() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn two_ranks_stay_near_the_goldens_on_cards_of_their_own() {
+fn two_ranks_stay_near_the_goldens_on_gpus_of_their_own() {
     for model in [TINY_V4, "glm5-tiny-bf16"] {
         let cluster = up(model, "--tp 2");
         check_near_goldens(&cluster, model);
-        let cards = [0, 1].map(|at| {
+        let gpus = [0, 1].map(|at| {
             cluster.get("/server_info")["workers"][at]["settings"]["cards"]["value"].take()
         });
-        assert_eq!(cards, ["0,1", "2,3"]);
+        assert_eq!(gpus, ["0,1", "2,3"]);
     }
 }
 
@@ -86,7 +87,7 @@ fn a_reply_has_the_same_bits_alone_as_in_a_crowd_of_rooms() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn pages_written_straight_to_a_card_give_the_bits_of_staged_ones() {
+fn pages_written_straight_to_a_gpu_give_the_bits_of_staged_ones() {
     let [staged, direct] = [("auto", "0"), ("on", "1")].map(|(mode, exposed)| {
         let flags = format!("{CUDA} --tp 2 --gpudirect {mode}");
         let cluster = Cluster::up_with(&fixture(AGENT), &flags, &[("EMULATED_GPUDIRECT", exposed)]);
@@ -105,7 +106,7 @@ fn speculation_changes_no_bit() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn every_tier_gives_the_cold_bits_on_two_cards() {
+fn every_tier_gives_the_cold_bits_on_two_gpus() {
     let scene = |tier| {
         Scene::new(&fixture(AGENT), 257, &format!("--device cuda --tp 2 --{tier}-cache-mb 64"))
     };
@@ -127,7 +128,7 @@ fn a_llama_gives_its_golden_tokens_through_a_room() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn a_card_without_fp8_instructions_rounds_its_cache_to_the_same_bits() {
+fn a_gpu_without_fp8_instructions_rounds_its_cache_to_the_same_bits() {
     let flags = format!("{CUDA} --prefill 0 --cache-dtype fp8 --index-dtype fp8");
     let [ampere, blackwell] = ["80", "120"].map(|architecture| {
         let variables = [("EMULATED_ARCH", architecture)];

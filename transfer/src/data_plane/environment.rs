@@ -3,11 +3,11 @@
 
 use std::{env, fs};
 
-use super::LinkError;
+use super::DataPlaneError;
 
-/// Where a link's peers may be.
+/// Where a data plane's peers may be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum NetworkScope {
     ThisHost,
     Network,
 }
@@ -21,7 +21,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_POSIX_ERROR_HANDLING", "y"),
     ("UCX_SYSV_ERROR_HANDLING", "y"),
     ("UCX_KEEPALIVE_INTERVAL", "1s"),
-    // UCX would know a card's memory only by hooks in the driver, and take the rest for the host's.
+    // UCX would know a GPU's memory only by hooks in the driver, and take the rest for the host's.
     ("UCX_MEMTYPE_CACHE", "n"),
     // A blocking connect to a lost host would hold up every other room.
     ("UCX_TCP_CONN_NB", "y"),
@@ -35,11 +35,11 @@ pub struct Environment(());
 
 impl Environment {
     /// Call it before the process starts any thread.
-    pub fn prepare(reach: Reach) -> Result<Self, LinkError> {
+    pub fn prepare(scope: NetworkScope) -> Result<Self, DataPlaneError> {
         if !fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
-            return Err(LinkError::StartedLate);
+            return Err(DataPlaneError::StartedLate);
         }
-        let devices = (reach == Reach::ThisHost).then_some(&("UCX_NET_DEVICES", "lo"));
+        let devices = (scope == NetworkScope::ThisHost).then_some(&("UCX_NET_DEVICES", "lo"));
         for (name, value) in DEFAULTS.iter().chain(devices) {
             if env::var_os(name).is_none() {
                 // SAFETY: there is no other thread that could read the environment.
@@ -50,8 +50,8 @@ impl Environment {
     }
 }
 
-/// Whether a network card may hold on to the pool's physical pages.
+/// Whether a NIC may hold on to the KV cache's physical pages.
 pub fn may_use_rdma() -> bool {
-    let has_card = fs::read_dir("/sys/class/infiniband").is_ok_and(|cards| cards.count() > 0);
-    has_card && env::var("UCX_NET_DEVICES").as_deref() != Ok("lo")
+    let has_gpu = fs::read_dir("/sys/class/infiniband").is_ok_and(|gpus| gpus.count() > 0);
+    has_gpu && env::var("UCX_NET_DEVICES").as_deref() != Ok("lo")
 }

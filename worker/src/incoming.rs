@@ -1,12 +1,12 @@
 //! The engine's pages as a room's receiver sees them.
 
 use baton_engine::{Checked, Exposed, Quarantined, Reserved, Verified};
-use baton_transfer::room::{Landing, Part};
+use baton_transfer::room::{Part, ReceiveBuffer};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
 pub struct Incoming(pub Reserved);
 
-impl Landing for Incoming {
+impl ReceiveBuffer for Incoming {
     type Exposed = Exposed;
     type Verified = Verified;
     type Quarantined = Quarantined;

@@ -12,9 +12,9 @@ use baton_ucx_sys::*;
 use prost::Message;
 
 use super::{
-    LinkError,
+    DataPlaneError,
     context::{Ucx, check, copied},
-    inlet::Inboxes,
+    receive::Inboxes,
 };
 use crate::room::RoomId;
 
@@ -30,8 +30,9 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     /// Frames that reach the worker are put into `inboxes`, which close when it has gone.
-    pub fn new(context: &'a Ucx, inboxes: Arc<Inboxes>) -> Result<Self, LinkError> {
-        let (api, mut handle) = (&context.api, null_mut());
+    pub fn new(context: &'a Ucx, inboxes: Arc<Inboxes>) -> Result<Self, DataPlaneError> {
+        let api = &context.api;
+        let mut handle = null_mut();
         // SAFETY: the context is live, and the pointers outlive the call.
         let status =
             unsafe { (api.ucp_worker_create)(context.handle, &Default::default(), &mut handle) };
@@ -56,8 +57,9 @@ impl<'a> Worker<'a> {
         Ok(worker)
     }
 
-    pub fn address(&self) -> Result<Vec<u8>, LinkError> {
-        let (mut start, mut bytes) = (null_mut(), 0);
+    pub fn address(&self) -> Result<Vec<u8>, DataPlaneError> {
+        let mut start = null_mut();
+        let mut bytes = 0;
         // SAFETY: the worker is live, and its address is copied before it is released.
         unsafe {
             let status = (self.api.ucp_worker_get_address)(self.handle, &mut start, &mut bytes);

@@ -9,7 +9,7 @@ use std::{
 
 use baton_ucx_sys::*;
 
-use super::{Environment, LinkError, Reach, environment};
+use super::{DataPlaneError, Environment, NetworkScope, environment};
 use crate::room::Hold;
 
 /// UCX, started but with no memory yet.
@@ -18,19 +18,19 @@ pub struct Ucx {
     pub(super) handle: Handle,
 }
 
-/// A pool's memory, as UCX knows it.
+/// The KV cache's memory, as UCX knows it.
 pub struct Mapping {
     pub(super) context: Ucx,
     handle: Handle,
     start: NonNull<u8>,
     bytes: usize,
-    /// Lets a peer write the pool.
+    /// Lets a peer write the memory.
     pub(super) key: Vec<u8>,
     /// Keeps memory that UCX did not allocate.
     _owner: Option<Hold>,
 }
 
-// SAFETY: once it is made, only the link's thread calls UCX, and it holds a reference until it has
+// SAFETY: once it is made, only the data plane's thread calls UCX, and it holds a reference until it has
 // destroyed its workers. Other threads read plain fields, or drop the last reference.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
@@ -38,14 +38,16 @@ unsafe impl Sync for Mapping {}
 
 impl Ucx {
     /// Call it before the process starts any thread.
-    pub fn start(reach: Reach) -> Result<Self, LinkError> {
-        Self::start_in(Environment::prepare(reach)?)
+    pub fn start(scope: NetworkScope) -> Result<Self, DataPlaneError> {
+        Self::start_in(Environment::prepare(scope)?)
     }
 
-    /// UCX looks for the network cards that are nearest the GPU whose context is current now.
-    pub fn start_in(_: Environment) -> Result<Self, LinkError> {
+    /// UCX looks for the NICs that are nearest the GPU whose context is current now.
+    pub fn start_in(_: Environment) -> Result<Self, DataPlaneError> {
         let api = Api::load().map_err(|error| {
-            LinkError::Missing(error.source().map_or(error.to_string(), |cause| cause.to_string()))
+            DataPlaneError::Missing(
+                error.source().map_or(error.to_string(), |cause| cause.to_string()),
+            )
         })?;
         let parameters = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES,
@@ -62,7 +64,9 @@ impl Ucx {
 
     /// Major and minor.
     pub fn version(&self) -> [u32; 2] {
-        let (mut major, mut minor, mut release) = (0, 0, 0);
+        let mut major = 0;
+        let mut minor = 0;
+        let mut release = 0;
         // SAFETY: the pointers outlive the call.
         unsafe { (self.api.ucp_get_version)(&mut major, &mut minor, &mut release) };
         [major, minor]
@@ -75,7 +79,7 @@ impl Ucx {
         self.resources().iter().any(is_rdma)
     }
 
-    /// Whether it has the modules for a CUDA card's memory.
+    /// Whether it has the modules for a CUDA GPU's memory.
     pub fn knows_cuda_memory(&self) -> bool {
         let mut found =
             ucp_context_attr_t { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
@@ -94,7 +98,7 @@ impl Ucx {
     }
 
     /// Peers on the same host can map only memory that UCX allocated.
-    pub fn allocate(self, bytes: usize) -> Result<Mapping, LinkError> {
+    pub fn allocate(self, bytes: usize) -> Result<Mapping, DataPlaneError> {
         let parameters = ucp_mem_map_params_t {
             field_mask: UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
             length: bytes,
@@ -104,7 +108,7 @@ impl Ucx {
         Mapping::new(self, &parameters, None)
     }
 
-    /// Takes a card's memory as the pool.
+    /// Takes a GPU's memory as the KV cache.
     ///
     /// # Safety
     ///
@@ -115,7 +119,7 @@ impl Ucx {
         start: NonNull<u8>,
         bytes: usize,
         owner: Hold,
-    ) -> Result<Mapping, LinkError> {
+    ) -> Result<Mapping, DataPlaneError> {
         let parameters = ucp_mem_map_params_t {
             field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
             address: start.as_ptr().cast(),
@@ -138,11 +142,14 @@ impl Mapping {
         context: Ucx,
         parameters: &ucp_mem_map_params_t,
         owner: Option<Hold>,
-    ) -> Result<Self, LinkError> {
-        let (api, bytes) = (&context.api, parameters.length);
+    ) -> Result<Self, DataPlaneError> {
+        let api = &context.api;
+        let bytes = parameters.length;
         let mut found =
             ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS, ..Default::default() };
-        let (mut handle, mut packed, mut packed_bytes) = (null_mut(), null_mut(), 0);
+        let mut handle = null_mut();
+        let mut packed = null_mut();
+        let mut packed_bytes = 0;
         // SAFETY: each call is given live handles, and pointers that outlive it. The packed key
         // is `packed_bytes` long, and is copied before it is released.
         let key = unsafe {
@@ -156,7 +163,7 @@ impl Mapping {
             (api.ucp_rkey_buffer_release)(packed);
             key
         };
-        let start = NonNull::new(found.address.cast()).ok_or(LinkError::OutOfBounds)?;
+        let start = NonNull::new(found.address.cast()).ok_or(DataPlaneError::OutOfBounds)?;
         Ok(Self { context, handle, start, bytes, key, _owner: owner })
     }
 
@@ -182,13 +189,13 @@ impl Drop for Mapping {
     }
 }
 
-pub(super) fn check(api: &Api, action: &'static str, status: Status) -> Result<(), LinkError> {
+pub(super) fn check(api: &Api, action: &'static str, status: Status) -> Result<(), DataPlaneError> {
     if status == UCS_OK {
         return Ok(());
     }
     // SAFETY: UCX returns a static C string for any status.
     let status = unsafe { CStr::from_ptr((api.ucs_status_string)(status)) };
-    Err(LinkError::Failed { action, status: status.to_string_lossy().into() })
+    Err(DataPlaneError::Failed { action, status: status.to_string_lossy().into() })
 }
 
 /// # Safety
@@ -203,7 +210,8 @@ pub(super) unsafe fn copied(start: *const c_void, bytes: usize) -> Vec<u8> {
 
 /// What `print` writes to the C stream that it is given.
 pub(super) fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
-    let (mut start, mut bytes) = (null_mut(), 0);
+    let mut start = null_mut();
+    let mut bytes = 0;
     // SAFETY: the stream is checked, and its buffer is read after it has been closed and before it
     // is freed.
     unsafe {

@@ -1,4 +1,4 @@
-#include "card.h"
+#include "gpu.h"
 
 #include <sys/mman.h>
 
@@ -13,22 +13,22 @@ namespace emulator {
 // Never destroyed, since other threads may still be calling when the process exits.
 std::mutex& everything = *new std::mutex;
 std::condition_variable& progress = *new std::condition_variable;
-std::deque<CUctx_st>& cards = *new std::deque<CUctx_st>;
+std::deque<CUctx_st>& gpus = *new std::deque<CUctx_st>;
 thread_local CUcontext current = nullptr;
 
 namespace {
 
-// EMULATED_FAILURE is `CALL ERROR`, and then optionally the card and how many calls succeed first.
+// EMULATED_FAILURE is `CALL ERROR`, and then optionally the GPU and how many calls succeed first.
 struct PlantedFailure {
   std::string call;
   int error = 0;
-  int card = -1;
+  int gpu = -1;
   std::atomic<long> spared = 0;
 
   PlantedFailure() {
     std::istringstream words{std::string(text_setting("EMULATED_FAILURE"))};
     long first = 0;
-    words >> call >> error >> card >> first;
+    words >> call >> error >> gpu >> first;
     spared = first;
   }
 };
@@ -38,16 +38,16 @@ struct PlantedFailure {
 CUresult enter(const char* call) {
   static auto& planted = *new PlantedFailure;
   if (current) ++current->ledger.driver_calls;
-  const bool is_here = planted.card < 0 || (current && current->ordinal == planted.card);
+  const bool is_here = planted.gpu < 0 || (current && current->ordinal == planted.gpu);
   const std::string_view versioned = call;
   const bool is_named = planted.call == versioned.substr(0, versioned.find("_v"));
   const bool fails = is_named && is_here && planted.spared-- <= 0;
   return fails ? CUresult(planted.error) : CUDA_SUCCESS;
 }
 
-CUcontext card_at(const void* address) {
-  for (CUctx_st& card : cards) {
-    if (size_t(static_cast<const char*>(address) - card.memory) < card.bytes) return &card;
+CUcontext gpu_at(const void* address) {
+  for (CUctx_st& gpu : gpus) {
+    if (size_t(static_cast<const char*>(address) - gpu.memory) < gpu.bytes) return &gpu;
   }
   return nullptr;
 }
@@ -63,7 +63,7 @@ size_t with_gap(size_t bytes) { return (bytes + 2 * GAP - 1) / GAP * GAP; }
 
 bool is_poisoned() { return emulator::execution() == emulator::Execution::All; }
 
-// Stands for GPUDirect, by letting the network stack reach the cards' memory.
+// Stands for GPUDirect, by letting the network stack reach the GPUs' memory.
 bool is_exposed() {
   static const bool exposed = emulator::setting("EMULATED_GPUDIRECT", 0) != 0;
   return exposed;
@@ -168,22 +168,22 @@ CUresult CUstream_st::push(emulator::Node node) {
     tasks.push_back(std::move(node.run));
     ++queued;
   }
-  return card->failure;
+  return gpu->failure;
 }
 
 CUresult CUstream_st::run_until(size_t count, emulator::Lock& lock) {
-  // A task that waits for other cards lets go of the lock.
+  // A task that waits for other GPUs lets go of the lock.
   emulator::progress.wait(lock, [&] { return !is_running || done >= count; });
   while (done < count) {
     is_running = true;
     const emulator::Task task = std::move(tasks.front());
     tasks.pop_front();
-    card->open();
-    if (card->failure == CUDA_SUCCESS) task(lock);
+    gpu->open();
+    if (gpu->failure == CUDA_SUCCESS) task(lock);
     ++done;
     is_running = false;
   }
   CUctx_st::close();
   emulator::progress.notify_all();
-  return card->failure;
+  return gpu->failure;
 }

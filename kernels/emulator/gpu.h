@@ -1,4 +1,4 @@
-// The emulated cards' memory and streams. One lock guards them all.
+// The emulated GPUs' memory and streams. One lock guards them all.
 #pragma once
 
 #include <cuda.h>
@@ -22,13 +22,13 @@ using Task = std::function<void(Lock&)>;
 // What a stream or a graph holds.
 struct Node {
   Task run;
-  // Called whenever the node is put on a stream to be run, which is when a card would start it.
+  // Called whenever the node is put on a stream to be run, which is when a GPU would start it.
   std::function<void()> on_launch = nullptr;
 };
 
 extern std::mutex& everything;
 extern std::condition_variable& progress;
-extern std::deque<CUctx_st>& cards;
+extern std::deque<CUctx_st>& gpus;
 extern thread_local CUcontext current;
 
 // Notes a call to the driver, and gives the error that EMULATED_FAILURE has for it.
@@ -38,12 +38,12 @@ CUresult enter(const char* call);
 template <class Body>
 CUresult on(const char* call, CUstream stream, Body body);
 
-// The card whose memory has `address`, or null.
-CUcontext card_at(const void* address);
+// The GPU whose memory has `address`, or null.
+CUcontext gpu_at(const void* address);
 
 }  // namespace emulator
 
-// A card, which is also its one context. Its memory faults unless one of its own tasks is running.
+// A GPU, which is also its one context. Its memory faults unless one of its own tasks is running.
 struct CUctx_st {
   int ordinal = 0;
   bool is_retained = false;
@@ -55,7 +55,7 @@ struct CUctx_st {
   // Less than those stretches, once the driver and NCCL have taken memory for themselves.
   size_t free_bytes = 0;
   std::vector<CUstream> streams;
-  // As on a real card, a failed task fails all that follows.
+  // As on a real GPU, a failed task fails all that follows.
   CUresult failure = CUDA_SUCCESS;
   // Whether some ranks of its NCCL group have launched a gather that others have not.
   std::function<bool()> is_mid_gather = [] { return false; };
@@ -68,20 +68,20 @@ struct CUctx_st {
   bool charge(size_t wanted);
   // The allocation that has `address`, with its size, or `used.end()`.
   std::map<char*, size_t>::const_iterator allocation_at(const void* address) const;
-  // Fails the card unless the bytes lie within one allocation.
+  // Fails the GPU unless the bytes lie within one allocation.
   bool check(const void* start, size_t length);
-  // For a call that may wait for the whole process's cards, which would deadlock with NCCL.
+  // For a call that may wait for the whole process's GPUs, which would deadlock with NCCL.
   CUresult block(const char* call);
   void fail(const char* what, const char* why);
 
-  // Opens this card's memory, and closes any other's.
+  // Opens this GPU's memory, and closes any other's.
   void open();
   static void close();
 };
 
 // Tasks run only when something waits for them, so a missing wait gives a wrong answer.
 struct CUstream_st {
-  CUctx_st* card = nullptr;
+  CUctx_st* gpu = nullptr;
   std::deque<emulator::Task> tasks;
   std::optional<std::vector<emulator::Node>> captured;
   // How many captures have begun on it.
@@ -100,6 +100,6 @@ template <class Body>
 CUresult emulator::on(const char* call, CUstream stream, Body body) {
   if (const CUresult planted = enter(call)) return planted;
   Lock lock(everything);
-  if (!current || (stream && stream->card != current)) return CUDA_ERROR_INVALID_CONTEXT;
+  if (!current || (stream && stream->gpu != current)) return CUDA_ERROR_INVALID_CONTEXT;
   return body(lock);
 }

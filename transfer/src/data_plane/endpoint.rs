@@ -1,4 +1,4 @@
-//! A sender's connection through one door, with the operations that it has under way.
+//! A sender's connection through one RMA target, with the operations that it has under way.
 #![allow(unsafe_code)]
 
 use std::{cell::Cell, collections::VecDeque, ffi::c_void, ptr::null_mut, rc::Rc, sync::Arc};
@@ -7,12 +7,12 @@ use baton_ucx_sys::*;
 use prost::Message;
 
 use super::{
-    LinkError, Mapping,
+    DataPlaneError, Mapping,
     context::{check, printed},
     thread::Reply,
     worker::{FRAME, Worker},
 };
-use crate::room::{Door, Hold, Put, RoomId, Transport};
+use crate::room::{Hold, Put, RmaTarget, RoomId, Transport};
 
 /// UCX's transports that write another process's memory without that process taking part.
 const SHARED_MEMORY: [&str; 7] = ["posix", "sysv", "xpmem", "cma", "knem", "self", "cuda_ipc"];
@@ -20,7 +20,7 @@ const SHARED_MEMORY: [&str; 7] = ["posix", "sysv", "xpmem", "cma", "knem", "self
 pub struct Endpoint<'a> {
     worker: Rc<Worker<'a>>,
     source: &'a Mapping,
-    pub door: Door,
+    pub rma_target: RmaTarget,
     /// `None` once it is closing.
     handle: Option<Handle>,
     key: Handle,
@@ -40,36 +40,39 @@ impl<'a> Endpoint<'a> {
     pub fn connect(
         worker: Rc<Worker<'a>>,
         source: &'a Mapping,
-        door: Door,
-    ) -> Result<Self, LinkError> {
-        let end = door.pool_start.checked_add(door.pool_bytes);
-        if end.is_none() || door.address.is_empty() || door.key.is_empty() {
-            return Err(LinkError::OutOfBounds);
+        rma_target: RmaTarget,
+    ) -> Result<Self, DataPlaneError> {
+        let end = rma_target.memory_start.checked_add(rma_target.memory_bytes);
+        if end.is_none() || rma_target.address.is_empty() || rma_target.key.is_empty() {
+            return Err(DataPlaneError::OutOfBounds);
         }
-        let (api, status) = (worker.api, Rc::new(Cell::new(UCS_OK)));
+        let api = worker.api;
+        let status = Rc::new(Cell::new(UCS_OK));
         let arg = Rc::as_ptr(&status).cast_mut().cast();
         let parameters = ucp_ep_params_t {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
                 | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-            address: door.address.as_ptr().cast(),
+            address: rma_target.address.as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
             err_handler: ucp_err_handler_t { cb: Some(on_failure), arg },
             ..Default::default()
         };
-        let (mut handle, mut key) = (null_mut(), null_mut());
+        let mut handle = null_mut();
+        let mut key = null_mut();
         // SAFETY: the worker is live, and `status` outlives the endpoint. UCX takes the address
         // and the key without a length; they came whole, under a checksum, from a peer's UCX.
         unsafe {
             check(api, "connect", (api.ucp_ep_create)(worker.handle, &parameters, &mut handle))?;
-            let unpacked = (api.ucp_ep_rkey_unpack)(handle, door.key.as_ptr().cast(), &mut key);
+            let unpacked =
+                (api.ucp_ep_rkey_unpack)(handle, rma_target.key.as_ptr().cast(), &mut key);
             if unpacked != UCS_OK {
                 status.set(unpacked);
                 key = null_mut();
             }
         }
         let operations = VecDeque::new();
-        Ok(Self { worker, source, door, handle: Some(handle), key, status, operations })
+        Ok(Self { worker, source, rma_target, handle: Some(handle), key, status, operations })
     }
 
     /// Leaves at once if the endpoint has failed, which the next flush reports.
@@ -77,14 +80,17 @@ impl<'a> Endpoint<'a> {
         for Put { from, to } in puts {
             let Some(handle) = self.working() else { return };
             let end = to.checked_add(from.len() as u64);
-            if from.end > self.source.bytes() || end.is_none_or(|end| end > self.door.pool_bytes) {
+            if from.end > self.source.bytes()
+                || end.is_none_or(|end| end > self.rma_target.memory_bytes)
+            {
                 return self.close(None);
             }
-            // SAFETY: both ranges lie in their pools, and `hold` keeps the source until the
+            // SAFETY: both ranges lie in their mappings, and `hold` keeps the source until the
             // request is retired.
             let request = unsafe {
                 let start = self.source.start().as_ptr().add(from.start).cast();
-                let (to, parameters) = (self.door.pool_start + to, Default::default());
+                let to = self.rma_target.memory_start + to;
+                let parameters = Default::default();
                 (self.worker.api.ucp_put_nbx)(handle, start, from.len(), to, self.key, &parameters)
             };
             self.track(request, Some(hold.clone()), None);
@@ -133,7 +139,7 @@ impl<'a> Endpoint<'a> {
             self.note(status);
             if let Some(reply) = self.operations.pop_front().and_then(|first| first.reply) {
                 let result = check(self.worker.api, "reach the peer", self.status.get());
-                let _ = reply.send(result.and(self.handle.map(drop).ok_or(LinkError::Closed)));
+                let _ = reply.send(result.and(self.handle.map(drop).ok_or(DataPlaneError::Closed)));
             }
         }
         if self.status.get() != UCS_OK && self.handle.is_some() {
@@ -150,12 +156,12 @@ impl<'a> Endpoint<'a> {
     }
 
     /// UCX names an endpoint's transports only in the description that it prints.
-    pub fn transport(&self) -> Result<Transport, LinkError> {
-        let handle = self.working().ok_or(LinkError::Closed)?;
+    pub fn transport(&self) -> Result<Transport, DataPlaneError> {
+        let handle = self.working().ok_or(DataPlaneError::Closed)?;
         // SAFETY: the endpoint is open, and so is the stream.
         let description =
             printed(|stream| unsafe { (self.worker.api.ucp_ep_print_info)(handle, stream) });
-        transport_in(&description).ok_or_else(|| LinkError::Failed {
+        transport_in(&description).ok_or_else(|| DataPlaneError::Failed {
             action: "name its transport",
             status: "the endpoint lists no lane".into(),
         })

@@ -1,31 +1,31 @@
 //! Rooms' connections on UCX. One thread owns every UCX object; the rest send it commands.
 //!
-//! A receiver gives each sender a UCX worker of its own, its *door*. Destroying that worker
+//! A receiver gives each sender a UCX worker of its own, its *RMA target*. Destroying that worker
 //! closes every socket and queue pair that leads to it, which is what fences a remote sender.
 
 mod context;
 mod endpoint;
 mod environment;
-mod inlet;
-mod outlet;
+mod receive;
+mod send;
 mod thread;
 mod worker;
 
 use std::{collections::HashMap, os::fd::OwnedFd, sync::Arc};
 
 pub use context::{Mapping, Ucx};
-pub use environment::{Environment, Reach};
-pub use inlet::UcxInlet;
+pub use environment::{Environment, NetworkScope};
 use parking_lot::Mutex;
+pub use receive::UcxReceiveHandle;
 use rustix::event::{EventfdFlags, eventfd};
 use thread::Command;
 use tokio::sync::{mpsc, oneshot};
 
-/// Commands that may wait for the link's thread before their senders have to.
+/// Commands that may wait for the data plane's thread before their senders have to.
 const QUEUED_COMMANDS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum LinkError {
+pub enum DataPlaneError {
     #[error("UCX 1.13 or later is needed (on Debian and Ubuntu, install libucx0): {0}")]
     Missing(String),
     #[error("UCX could not {action}: {status}")]
@@ -38,24 +38,24 @@ pub enum LinkError {
     OutOfBounds,
 }
 
-/// A process's pool, and its connections to the pools of others.
+/// A worker's KV cache memory, and its connections to other workers'.
 #[derive(Clone)]
-pub struct Link {
+pub struct DataPlane {
     commands: Commands,
     mapping: Arc<Mapping>,
-    /// The open door of each sender.
-    doors: Arc<tokio::sync::Mutex<HashMap<String, inlet::Doorway>>>,
+    /// The open RMA target of each sender.
+    rma_targets: Arc<tokio::sync::Mutex<HashMap<String, receive::OpenTarget>>>,
     transport: Arc<Mutex<Option<String>>>,
 }
 
 #[derive(Clone)]
 struct Commands {
     queue: mpsc::Sender<Command>,
-    bell: Arc<OwnedFd>,
+    waker: Arc<OwnedFd>,
 }
 
-impl Link {
-    pub fn start(pool: Mapping) -> Result<Self, LinkError> {
+impl DataPlane {
+    pub fn start(pool: Mapping) -> Result<Self, DataPlaneError> {
         Self::start_with(pool, || ())
     }
 
@@ -63,16 +63,16 @@ impl Link {
     pub fn start_with(
         pool: Mapping,
         prepare: impl FnOnce() + Send + 'static,
-    ) -> Result<Self, LinkError> {
+    ) -> Result<Self, DataPlaneError> {
         let mapping = Arc::new(pool);
-        let failed = |error: std::io::Error| LinkError::Failed {
+        let failed = |error: std::io::Error| DataPlaneError::Failed {
             action: "start its thread",
             status: error.to_string(),
         };
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let bell = Arc::new(bell.map_err(|error| failed(error.into()))?);
+        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let waker = Arc::new(waker.map_err(|error| failed(error.into()))?);
         let (queue, inbox) = mpsc::channel(QUEUED_COMMANDS);
-        let owned = (mapping.clone(), bell.clone());
+        let owned = (mapping.clone(), waker.clone());
         std::thread::Builder::new()
             .name("link".into())
             .spawn(move || {
@@ -80,8 +80,8 @@ impl Link {
                 thread::run(&owned.0, inbox, &owned.1);
             })
             .map_err(failed)?;
-        let commands = Commands { queue, bell };
-        Ok(Self { commands, mapping, doors: Arc::default(), transport: Arc::default() })
+        let commands = Commands { queue, waker };
+        Ok(Self { commands, mapping, rma_targets: Arc::default(), transport: Arc::default() })
     }
 
     pub fn mapping(&self) -> Arc<Mapping> {
@@ -107,15 +107,15 @@ impl Commands {
     async fn tell(&self, command: Command) {
         let _ = self.queue.send(command).await;
         // The write fails only when the counter is full, and then the thread wakes anyway.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
     }
 
     async fn ask<T>(
         &self,
         command: impl FnOnce(thread::Reply<T>) -> Command,
-    ) -> Result<T, LinkError> {
+    ) -> Result<T, DataPlaneError> {
         let (reply, answer) = oneshot::channel();
         self.tell(command(reply)).await;
-        answer.await.unwrap_or(Err(LinkError::Closed))
+        answer.await.unwrap_or(Err(DataPlaneError::Closed))
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the cards, and says what each is.
+//! Finds the GPUs, and says what each is.
 #![allow(unsafe_code)]
 
 use std::{cell::Cell, error::Error, sync::Arc};
@@ -22,7 +22,7 @@ thread_local! {
     static BOUND: Cell<sys::CUcontext> = const { Cell::new(std::ptr::null_mut()) };
 }
 
-pub struct Card {
+pub struct Gpu {
     pub ordinal: i32,
     pub name: String,
     /// As in `sm_120`.
@@ -33,9 +33,9 @@ pub struct Card {
 }
 
 // SAFETY: the driver lets any thread use a context that it has made current.
-unsafe impl Send for Card {}
+unsafe impl Send for Gpu {}
 // SAFETY: as above.
-unsafe impl Sync for Card {}
+unsafe impl Sync for Gpu {}
 
 impl From<DriverError> for BackendError {
     fn from(DriverError(code): DriverError) -> Self {
@@ -43,13 +43,13 @@ impl From<DriverError> for BackendError {
     }
 }
 
-/// How many cards this process may use: at least one, or else why none. Any error but
-/// [`BackendError::NoDriver`] and [`BackendError::NoCard`] means that the driver is broken.
-pub fn count_cards() -> Result<usize> {
+/// How many GPUs this process may use: at least one, or else why none. Any error but
+/// [`BackendError::NoDriver`] and [`BackendError::NoGpu`] means that the driver is broken.
+pub fn count_gpus() -> Result<usize> {
     load_driver()?;
     let count = match result::init().and_then(|()| device::get_count()) {
         Ok(0) | Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) => {
-            return Err(BackendError::NoCard);
+            return Err(BackendError::NoGpu);
         }
         Ok(count) => count as usize,
         Err(DriverError(code)) => {
@@ -61,7 +61,8 @@ pub fn count_cards() -> Result<usize> {
     };
     let version = driver_version()?;
     if version < LEAST_DRIVER {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
         return Err(BackendError::Cuda(format!(
             "the driver has CUDA {major}.{minor}, and 12.8 is needed"
         )));
@@ -94,21 +95,19 @@ pub fn driver_version() -> Result<i32> {
     Ok(version)
 }
 
-impl Card {
-    /// The card's primary context is kept for good, as UCX and NCCL share it.
+impl Gpu {
+    /// The GPU's primary context is kept for good, as UCX and NCCL share it.
     pub fn open(ordinal: u16) -> Result<Arc<Self>> {
-        let count = count_cards()?;
+        let count = count_gpus()?;
         if usize::from(ordinal) >= count {
             return Err(BackendError::Cuda(format!(
                 "CUDA card {ordinal} is wanted, and there are {count}; see --tp and --cards"
             )));
         }
         let device = device::get(ordinal.into())?;
-        let (name, major, minor) = (
-            device::get_name(device)?,
-            attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        );
+        let name = device::get_name(device)?;
+        let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let architecture = 10 * major + minor;
         if architecture < LEAST_ARCHITECTURE {
             return Err(BackendError::Cuda(format!(
@@ -157,7 +156,7 @@ impl Card {
         Ok(attribute(self.device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0)
     }
 
-    /// Makes a network card's finished writes visible to kernels, unless they always are.
+    /// Makes a NIC's finished writes visible to kernels, unless they always are.
     pub fn flush_remote_writes(&self) -> Result<()> {
         const ORDERED_FOR_OWNER: u32 = 100;
         if attribute(self.device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?
@@ -179,7 +178,7 @@ impl Card {
             80 => 2048.0,
             90 => 4096.0,
             100..110 => 8192.0,
-            // With f32 sums, a GeForce card has half the rate of its professional twin.
+            // With f32 sums, a GeForce GPU has half the rate of its professional twin.
             86 | 89 | 120 if self.name.contains("GeForce") => 512.0,
             86 | 89 | 120 => 1024.0,
             _ => return None,
