@@ -26,7 +26,8 @@ pub enum Arguments {
 
 #[derive(clap::Args)]
 pub struct Logs {
-    /// State folders, audit folders or log files, from any number of hosts [default: the state folder]
+    /// State folders, audit folders or log files, from any number of hosts [default: the state
+    /// folder]
     paths: Vec<PathBuf>,
     /// The state folder to read when no path is given
     #[arg(long, env = "BATON_STATE_DIR", value_name = "FOLDER")]

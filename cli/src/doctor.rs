@@ -1,4 +1,5 @@
-//! `baton doctor`: checks what a cluster with these settings needs of this host, and changes nothing.
+//! `baton doctor`: checks what a cluster with these settings needs of this host, and changes
+//! nothing.
 
 use std::{
     fmt::Display,

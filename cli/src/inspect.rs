@@ -21,7 +21,8 @@ const GIB: f64 = (1u64 << 30) as f64;
 pub struct Arguments {
     /// A Hugging Face id or a folder
     model: String,
-    /// With `dummy`, the tensors follow from config.json, and those that are never loaded are left out
+    /// With `dummy`, the tensors follow from config.json, and those that are never loaded are left
+    /// out
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
     load_format: LoadFormat,
     /// The format of cached keys and values
@@ -113,7 +114,8 @@ impl Arguments {
             Some(tokens) => format!("room for {} tokens of cache", grouped(tokens as f64)),
             None => "the weights do not fit".into(),
         };
-        let (Self { cards, card_gb, max_running, .. }, spare) = (self, HEADROOM * 100.0);
+        let Self { cards, card_gb, max_running, .. } = self;
+        let spare = HEADROOM * 100.0;
         lines.push(format!(
             "{cards} x {card_gb} GiB     {fit}, with {max_running} requests and {spare}% kept spare"
         ));
@@ -137,6 +139,8 @@ fn number(value: f64) -> serde_json::Value {
 fn grouped(value: f64) -> String {
     let mut text = value.to_string();
     let whole = text.find('.').unwrap_or(text.len());
-    (1..whole).rev().skip(2).step_by(3).for_each(|at| text.insert(at, ','));
+    for at in (1..whole).rev().skip(2).step_by(3) {
+        text.insert(at, ',');
+    }
     text
 }

@@ -40,7 +40,8 @@ enum Cli {
     Inspect(inspect::Arguments),
     /// Run a prompt and show each operation's results. Exits 1 if there is a NaN
     Trace(trace::Arguments),
-    /// Compare every kernel with the reference, or a model's bits across batches. Exits 1 if one is wrong
+    /// Compare every kernel with the reference, or a model's bits across batches. Exits 1 if one is
+    /// wrong
     Selftest(selftest::Arguments),
     /// Measure a part of Baton
     #[command(subcommand)]
@@ -53,7 +54,8 @@ enum Cli {
     Manuals(manuals::Arguments),
 }
 
-/// These take the daemons' settings, which have a parser of their own since a file may hold them too.
+/// These take the daemons' settings, which have a parser of their own since a file may hold them
+/// too.
 const WITH_SETTINGS: [(&str, &str); 3] = [
     ("up", "Run a router and its workers on this machine"),
     (

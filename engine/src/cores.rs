@@ -37,8 +37,11 @@ mod tests {
     fn they_are_wanted_while_any_worker_of_the_other_role_lives_and_is_busy() {
         let folder = tempfile::tempdir().unwrap();
         let open = |roles| Cores::open(folder.path(), roles).unwrap();
-        let (prefill, [first, second]) = (open(["p", "d"]), [["d", "p"]; 2].map(open));
-        [&first, &second].iter().for_each(|decode| decode.set_busy(true));
+        let prefill = open(["p", "d"]);
+        let [first, second] = [["d", "p"]; 2].map(open);
+        for decode in &[&first, &second] {
+            decode.set_busy(true);
+        }
         assert!(prefill.are_wanted() && !first.are_wanted());
         first.set_busy(false);
         assert!(prefill.are_wanted());

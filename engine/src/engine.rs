@@ -14,7 +14,7 @@ use crate::{
     Blueprint, Bounds, Cores, Damage, Intake, KvCache, Load, LoadError, Provision, Tiers, Transfer,
     provision::Loaded,
     scheduler::Policy,
-    step_loop::{Errands, PrefixLoad, StepLoop},
+    step_loop::{BackgroundWork, PrefixLoad, StepLoop},
     threads::{Pulse, StepThread, spawn, spawn_for_each},
 };
 
@@ -69,8 +69,10 @@ impl Engine {
             unread_results: UNREAD_RESULTS,
         };
         let policy = Policy::new(options, &cache);
-        let (step_loop, intake, errands) = StepLoop::new(executor, cache.clone(), policy, bounds);
-        let Errands { mut verifications, mut tier_loads, mut prefetches, transfers } = errands;
+        let (step_loop, intake, background) =
+            StepLoop::new(executor, cache.clone(), policy, bounds);
+        let BackgroundWork { mut verifications, mut tier_loads, mut prefetches, transfers } =
+            background;
         spawn_for_each("verify", move || verifications.blocking_recv(), PrefixLoad::run)?;
         spawn_for_each("load", move || tier_loads.blocking_recv(), PrefixLoad::run)?;
         let prefetched = cache.clone();

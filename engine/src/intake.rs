@@ -68,7 +68,8 @@ impl Intake {
         sampling.check()
     }
 
-    /// Starts a reply. Its prompt is computed by the first of `peers` that can take it, or else here.
+    /// Starts a reply. Its prompt is computed by the first of `peers` that can take it, or else
+    /// here.
     pub fn generate(
         &self,
         request_id: &str,

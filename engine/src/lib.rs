@@ -69,6 +69,6 @@ pub mod parts {
         },
         executor::{Executor, StepOutput, StepPlan},
         scheduler::{Deadline, Policy},
-        step_loop::{Errands, StepLoop, Turn},
+        step_loop::{BackgroundWork, StepLoop, Turn},
     };
 }

@@ -124,7 +124,8 @@ impl<'a, A: Allocator> Loader<'a, A> {
         Ok(pack(self.device, &weights)?)
     }
 
-    /// Loads a small matrix whose products are f32 on every device. `name` is the tensor's whole name.
+    /// Loads a small matrix whose products are f32 on every device. `name` is the tensor's whole
+    /// name.
     pub fn f32_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<A::F32Matrix, LoadError> {
         self.unquantised(name, &shape, false, |device, weights| device.f32_matrix(weights))
     }

@@ -162,8 +162,8 @@ impl Provision {
         self.model_bytes
     }
 
-    /// `data_plane` is [`Self::cache_bytes`] of memory that peers read and write. `progress` is told what
-    /// share of the weights has been loaded.
+    /// `data_plane` is [`Self::cache_bytes`] of memory that peers read and write. `progress` is
+    /// told what share of the weights has been loaded.
     pub(crate) fn load(
         self,
         data_plane: Option<HostMemory>,

@@ -83,7 +83,9 @@ impl Sampler {
             }
         }
         let mut sampler = Self { sampling, tokens };
-        generation.generated.iter().for_each(|&token| sampler.observe(token));
+        for &token in &generation.generated {
+            sampler.observe(token);
+        }
         sampler
     }
 

@@ -51,7 +51,7 @@ pub struct StepLoop {
 
 /// The work that a step loop leaves to others. Each load and each transfer holds a state slot,
 /// which bounds their number.
-pub struct Errands {
+pub struct BackgroundWork {
     /// Prefixes that are all on the device, apart from the others so that a slow disk spares them.
     pub verifications: mpsc::UnboundedReceiver<PrefixLoad>,
     pub tier_loads: mpsc::UnboundedReceiver<PrefixLoad>,
@@ -91,7 +91,7 @@ impl StepLoop {
         cache: KvCache,
         policy: Policy,
         bounds: Bounds,
-    ) -> (Self, Intake, Errands) {
+    ) -> (Self, Intake, BackgroundWork) {
         let (inbox, messages) = mpsc::unbounded_channel();
         let verifications = mpsc::unbounded_channel();
         let tier_loads = mpsc::unbounded_channel();
@@ -110,13 +110,13 @@ impl StepLoop {
             prefetches: prefetches.0,
             transfers: transfers.0,
         };
-        let errands = Errands {
+        let background = BackgroundWork {
             verifications: verifications.1,
             tier_loads: tier_loads.1,
             prefetches: prefetches.1,
             transfers: transfers.1,
         };
-        (step_loop, Intake::new(bounds, inbox), errands)
+        (step_loop, Intake::new(bounds, inbox), background)
     }
 
     pub fn load(&self) -> Load {
@@ -181,7 +181,7 @@ impl StepLoop {
         }
     }
 
-    /// Nothing here waits. A send fails only if its receiver has gone, and that ends the errand.
+    /// Nothing here waits. A send fails only if its receiver has gone, and that drops the work.
     fn dispatch(&mut self) {
         while let Some(action) = self.scheduler.poll_action() {
             match action {

@@ -74,7 +74,8 @@ pub(crate) fn self_test(
     let first_wrong = Mutex::new(None);
     let report = |rank: usize, found: Finding| {
         if !found.passed() {
-            let (Finding { name, error, tolerance, .. }, gpu) = (found, gpus.ordinals[rank]);
+            let Finding { name, error, tolerance, .. } = found;
+            let gpu = gpus.ordinals[rank];
             let wrong = format!(
                 "{name} on card {gpu}, with an error of {error:.1e} where {tolerance:.0e} is allowed"
             );

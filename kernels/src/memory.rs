@@ -59,9 +59,9 @@ pub trait CacheMemory: Send + Sync {
 
 /// A stretch of host memory that other threads and processes may also reach.
 ///
-/// Its [`CacheMemory`] methods exclude each other wherever one writes. Steps and peers take no lock:
-/// whoever gives them the memory vouches, in an `unsafe` call, that each page has one writer at a
-/// time and no reader until that is done.
+/// Its [`CacheMemory`] methods exclude each other wherever one writes. Steps and peers take no
+/// lock: whoever gives them the memory vouches, in an `unsafe` call, that each page has one writer
+/// at a time and no reader until that is done.
 pub struct HostMemory {
     start: NonNull<u8>,
     len: usize,
@@ -270,7 +270,9 @@ mod tests {
     fn checksums_that_threads_share_come_back_in_order() {
         let memory = HostMemory::private(17 << 20).unwrap();
         let ranges: Vec<_> = (0..17).map(|at| at << 20..(at + 1) << 20).collect();
-        (0..).zip(&ranges).for_each(|(byte, range)| memory.fill(range.clone(), byte));
+        for (byte, range) in (0..).zip(&ranges) {
+            memory.fill(range.clone(), byte);
+        }
         let one_by_one = ranges.chunks(1).flat_map(|range| memory.checksums(range));
         assert_eq!(memory.checksums(&ranges), Vec::from_iter(one_by_one));
     }

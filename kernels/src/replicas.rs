@@ -26,7 +26,8 @@ impl Replicas {
         Self { ranks: vec![memory], data_plane: Route::Direct }
     }
 
-    /// For a data plane that has the first rank's memory. There must be a rank, and a byte of `buffer`.
+    /// For a data plane that has the first rank's memory. There must be a rank, and a byte of
+    /// `buffer`.
     pub fn relayed(ranks: Vec<Arc<dyn CacheMemory>>, buffer: Arc<HostMemory>) -> Self {
         assert!(!ranks.is_empty() && buffer.len() > 0);
         let data_plane =
@@ -45,7 +46,8 @@ impl Replicas {
         self.ranks[0].checksums(ranges)
     }
 
-    /// Equals `expected` only if every rank's CRCs do. Otherwise it has some that were found instead.
+    /// Equals `expected` only if every rank's CRCs do. Otherwise it has some that were found
+    /// instead.
     pub fn verify(&self, ranges: &[Range<usize>], expected: &[u32]) -> Vec<u32> {
         let mut found = self.checksums(ranges);
         for own in self.ranks[1..].iter().map(|rank| rank.checksums(ranges)) {
@@ -58,11 +60,15 @@ impl Replicas {
     }
 
     pub fn fill(&self, range: Range<usize>, byte: u8) {
-        self.ranks.iter().for_each(|rank| rank.fill(range.clone(), byte));
+        for rank in &self.ranks {
+            rank.fill(range.clone(), byte);
+        }
     }
 
     pub fn discard(&self, range: Range<usize>) {
-        self.ranks.iter().for_each(|rank| rank.discard(range.clone()));
+        for rank in &self.ranks {
+            rank.discard(range.clone());
+        }
     }
 
     pub fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
@@ -70,11 +76,15 @@ impl Replicas {
     }
 
     pub fn copy_in(&self, copies: &[(usize, &[u8])]) {
-        self.ranks.iter().for_each(|rank| rank.copy_in(copies));
+        for rank in &self.ranks {
+            rank.copy_in(copies);
+        }
     }
 
     pub fn copy_within(&self, from: Range<usize>, to: usize) {
-        self.ranks.iter().for_each(|rank| rank.copy_within(from.clone(), to));
+        for rank in &self.ranks {
+            rank.copy_within(from.clone(), to);
+        }
     }
 
     /// Puts the ranges, which must not overlap, where the data plane reads them.
@@ -117,13 +127,17 @@ impl Replicas {
                 used += piece.len();
             }
             buffer.write_each(&places, |copies| {
-                copies.iter_mut().zip(&offsets).for_each(|(copy, &offset)| copy.0 = offset);
+                for (copy, &offset) in copies.iter_mut().zip(&offsets) {
+                    copy.0 = offset;
+                }
                 self.copy_out(copies);
             });
             let _shared = buffer.lock_for_reading();
             let held = places.into_iter().map(|place| buffer.read(place));
             let copies = Vec::from_iter(offsets.into_iter().zip(held));
-            self.ranks[1..].iter().for_each(|rank| rank.copy_in(&copies));
+            for rank in &self.ranks[1..] {
+                rank.copy_in(&copies);
+            }
         }
     }
 
@@ -171,7 +185,9 @@ mod tests {
         let [first, second] =
             [(); 2].map(|()| Arc::new(Waits(HostMemory::private(2000).unwrap(), 0.into())));
         let ranges = Vec::from_iter((0..100).map(|page| 20 * page..20 * page + 10));
-        (1..).zip(&ranges).for_each(|(byte, range)| first.fill(range.clone(), byte));
+        for (byte, range) in (1..).zip(&ranges) {
+            first.fill(range.clone(), byte);
+        }
         let buffer = Arc::new(HostMemory::private(500).unwrap());
         Replicas::relayed(vec![first.clone(), second.clone()], buffer).import(&ranges);
         assert_eq!(first.0.read(0..2000), second.0.read(0..2000));

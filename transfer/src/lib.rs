@@ -1,4 +1,5 @@
-//! Moves numbered byte ranges from one worker's KV cache to another's, and proves that they arrived.
+//! Moves numbered byte ranges from one worker's KV cache to another's, and proves that they
+//! arrived.
 //!
 //! A *room* is one such transfer. [`room`] is its protocol, written against traits so that a
 //! simulation can run it; [`DataPlane`] implements those traits on UCX; [`audit`] keeps the record.

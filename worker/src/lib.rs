@@ -1,5 +1,5 @@
-//! What a prefill worker and a decode worker have in common: an engine whose KV cache is on a data plane,
-//! and a gRPC server that reports on both.
+//! What a prefill worker and a decode worker have in common: an engine whose KV cache is on a data
+//! plane, and a gRPC server that reports on both.
 
 mod devices;
 mod drain;

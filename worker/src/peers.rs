@@ -27,7 +27,8 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 struct Peers {
     worker: Arc<Worker>,
     data_plane: DataPlane,
-    /// Every peer that has an RMA target, by address. A connection that may lead nowhere is dropped.
+    /// Every peer that has an RMA target, by address. A connection that may lead nowhere is
+    /// dropped.
     connections: Mutex<HashMap<String, Option<Connection>>>,
     /// Rooms are opened under the read lock, and peers forgotten under the write lock.
     opening: RwLock<()>,

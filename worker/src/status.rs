@@ -38,8 +38,12 @@ impl worker_server::Worker for Worker {
         let AdjustRequest { draining, log_level } = request.into_inner();
         let level = log_level.map(|level| level.parse()).transpose();
         let level = level.or(Err(Status::invalid_argument("that is no log level")))?;
-        level.into_iter().for_each(baton_service::set_log_level);
-        draining.into_iter().for_each(|on| self.drain.set(on));
+        if let Some(level) = level {
+            baton_service::set_log_level(level);
+        }
+        if let Some(on) = draining {
+            self.drain.set(on);
+        }
         Ok(Response::new(AdjustReply {}))
     }
 

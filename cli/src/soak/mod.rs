@@ -24,7 +24,8 @@ use session::Session;
 
 use crate::{Failure, printable, remote::Remote};
 
-/// A session whose request has failed waits this long, so that a server that is down is not flooded.
+/// A session whose request has failed waits this long, so that a server that is down is not
+/// flooded.
 const AFTER_ERROR: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -58,7 +59,8 @@ pub struct Arguments {
     /// Declare no tools, for a model that has none
     #[arg(long)]
     no_tools: bool,
-    /// Send no cache_salt with a replay, for a server that refuses it. The replay may then be cached
+    /// Send no cache_salt with a replay, for a server that refuses it. The replay may then be
+    /// cached
     #[arg(long)]
     no_salt: bool,
     /// Gives the same conversations again [default: random]

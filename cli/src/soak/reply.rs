@@ -10,7 +10,8 @@ use serde_json::Value;
 
 use crate::remote::{Error, Remote};
 
-/// What the tool call and turn formats of DeepSeek, GLM, Qwen and Llama have, and plain text has not.
+/// What the tool call and turn formats of DeepSeek, GLM, Qwen and Llama have, and plain text has
+/// not.
 const MARKUP: [&str; 10] = [
     "DSML",
     "<｜",

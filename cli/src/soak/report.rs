@@ -147,7 +147,9 @@ impl Tally {
             "cached_tokens",
             "completion_tokens",
         ];
-        FAULTS.into_iter().chain(others).for_each(|name| run[name] = self.count(name, 0).into());
+        for name in FAULTS.into_iter().chain(others) {
+            run[name] = self.count(name, 0).into();
+        }
         run["first_token_ms"] = self.ttft.summary();
         run["token_gap_ms"] = self.gaps.summary();
         run["examples"] = json!(self.examples);

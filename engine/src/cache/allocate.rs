@@ -57,11 +57,11 @@ pub enum Lookup {
 /// Why a request cannot have its pages yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
-    ForPages,
-    ForSlot,
-    ForSnapshot,
+    Pages,
+    Slot,
+    Snapshot,
     /// Another request is about to cache much of what it lacks.
-    ForSibling,
+    Sibling,
 }
 
 /// A verified prefix, and blocks for the rest which nobody has written or been told of.
@@ -90,13 +90,13 @@ impl KvCache {
         let keys = &need.keys;
         let bookkeeping = &mut *self.0.bookkeeping.lock();
         if bookkeeping[Kind::State].available() == 0 {
-            return Err(Wait::ForSlot);
+            return Err(Wait::Slot);
         }
         let (matched, usable) = self.find(bookkeeping, need, lookup);
         let resumes = layout.has_state() && need.purpose == Purpose::Compute;
         let worth_waiting = usable + layout.pages_for(WORTH_WAITING_TOKENS);
         if lookup > Lookup::Nothing && bookkeeping.pending.follow(keys, worth_waiting, resumes) {
-            return Err(Wait::ForSibling);
+            return Err(Wait::Sibling);
         }
 
         let prefix = (0..usable).map(|page| Name::page(keys[page], page));
@@ -110,12 +110,12 @@ impl KvCache {
         let pages = layout.pages_for(need.tokens);
         let pages_to_take = pages - prefix.clone().filter(is_held).count();
         if bookkeeping[Kind::Page].available() < pages_to_take + spare_pages {
-            return Err(Wait::ForPages);
+            return Err(Wait::Pages);
         }
         let snapshots_to_take = resumed.filter(|name| !is_held(name)).iter().count()
             + usize::from(prompt_snapshot.is_some());
         if bookkeeping[Kind::Snapshot].available() < snapshots_to_take {
-            return Err(Wait::ForSnapshot);
+            return Err(Wait::Snapshot);
         }
 
         bookkeeping.allocations += 1;

@@ -9,7 +9,7 @@ use std::{
 
 use super::directory::{Directory, Name};
 
-/// What goes first when room is needed: what the oldest request used last, from its end. A request
+/// The LRU order of eviction: what the oldest request used last, from its end. A request
 /// uses all of a prefix, so no page goes before those that follow it.
 pub type LruKey = (u64, Reverse<u32>);
 
@@ -66,7 +66,9 @@ impl BlockAllocator {
     pub fn take(&mut self) -> u32 {
         if self.free() == 0 {
             let name = self.idle.first().and_then(|(_, id)| self.shared[id].name);
-            name.into_iter().for_each(|name| self.forget(&name));
+            if let Some(name) = name {
+                self.forget(&name);
+            }
         }
         assert!(self.free() > 0);
         self.returned.pop_first().unwrap_or_else(|| {
@@ -91,7 +93,7 @@ impl BlockAllocator {
         }
     }
 
-    /// Adds a holder to the block of that name, for the request `user`.
+    /// Adds a holder to the block of that name, for the allocation of that number.
     pub fn hold(&mut self, name: &Name, allocation_number: u64) -> Option<(u32, Arc<[u32]>)> {
         let id = *self.ids.get(name)?;
         let shared = self.shared.get_mut(&id)?;
@@ -123,7 +125,9 @@ impl BlockAllocator {
     }
 
     pub fn forget_all(&mut self) {
-        Vec::from_iter(self.ids.keys().copied()).iter().for_each(|name| self.forget(name));
+        for name in Vec::from_iter(self.ids.keys().copied()) {
+            self.forget(&name);
+        }
     }
 
     /// The free ids that have been used since this was last asked.

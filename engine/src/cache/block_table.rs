@@ -233,8 +233,8 @@ impl BlockTable {
         })
     }
 
-    /// Ends the oldest step in flight, and caches what it filled. `tokens` are the sequence from its
-    /// start, as far as the step was right, and `checksums` are all those of the step's output.
+    /// Ends the oldest step in flight, and caches what it filled. `tokens` are the sequence from
+    /// its start, as far as the step was right, and `checksums` are all those of the step's output.
     pub fn commit(&mut self, step: Scheduled, tokens: &[u32], checksums: &[u32]) {
         let is_rejected = tokens.len() < step.end;
         if is_rejected && let Some(backup) = step.backup {

@@ -106,7 +106,9 @@ mod tests {
             Disk::open(folder.path()).unwrap(),
             [0, 1, 2].map(|page| Name::page(Key([7; 32]), page)),
         );
-        names.iter().for_each(|name| disk.write(name, vec![0; 100].into()).unwrap());
+        for name in &names {
+            disk.write(name, vec![0; 100].into()).unwrap();
+        }
         for stray in [UNFINISHED, "notes.txt"] {
             fs::write(disk.folder.join(stray), "torn").unwrap();
         }

@@ -28,7 +28,8 @@ impl Reserved {
 }
 
 impl Exposed {
-    /// Compares every part, on every rank, with `expected`, which is in the order of [`Reserved::extents`].
+    /// Compares every part, on every rank, with `expected`, which is in the order of
+    /// [`Reserved::extents`].
     ///
     /// The writer must have flushed, and must not write again unless it is asked to.
     pub fn check(mut self, expected: &[u32]) -> Checked {

@@ -16,7 +16,7 @@ use super::{
     directory::Directory,
     layout::{Extent, Kind, Layout},
     pending::PendingPrefixes,
-    writer::{self, Errand},
+    writer::{self, Task},
 };
 
 /// Free pages of each region stay resident up to this size, so that light traffic takes no faults.
@@ -59,7 +59,7 @@ pub(super) struct Shared {
     directory: Arc<Directory>,
     pub bookkeeping: Mutex<Bookkeeping>,
     pub tiers: Arc<Tiers>,
-    pub offers: SyncSender<Errand<Sealed>>,
+    pub offers: SyncSender<Task<Sealed>>,
     pub on_damage: Box<dyn Fn(Damage) + Send + Sync>,
 }
 

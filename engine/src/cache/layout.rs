@@ -91,7 +91,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Room for `tokens` tokens, shared by at most `slots` requests.
+    /// Space for `tokens` tokens, shared by at most `slots` requests.
     pub(crate) fn new(
         spec: CacheSpec,
         tokens: usize,

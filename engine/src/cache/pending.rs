@@ -1,4 +1,5 @@
-//! The prefixes that running requests are about to cache, so that others wait rather than repeat them.
+//! The prefixes that running requests are about to cache, so that others wait rather than repeat
+//! them.
 //!
 //! ```text
 //!  pages    0       published   scheduled     common

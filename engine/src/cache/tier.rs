@@ -74,7 +74,9 @@ impl Tier {
     ) -> Self {
         let tier =
             Self { name, store, capacity, index: Mutex::default(), directory: directory.clone() };
-        tier.store.list().into_iter().for_each(|(name, bytes)| tier.enter(name, 0, bytes));
+        for (name, bytes) in tier.store.list() {
+            tier.enter(name, 0, bytes);
+        }
         tier.make_room(0, (u64::MAX, Reverse(0)));
         tier
     }
@@ -83,7 +85,7 @@ impl Tier {
         self.index.lock().entries.contains_key(name)
     }
 
-    /// Counts it as used by the request `user`, and says whether it is here.
+    /// Counts it as used by that allocation, and says whether it is here.
     pub fn touch(&self, name: Name, allocation_number: u64) -> bool {
         let Index { entries, order, .. } = &mut *self.index.lock();
         let Some((lru_key, _)) = entries.get_mut(&name) else { return false };
@@ -135,10 +137,12 @@ impl Tier {
 
     pub fn clear(&self) {
         let names = Vec::from_iter(self.index.lock().order.iter().map(|(_, name)| *name));
-        names.iter().for_each(|name| self.remove(name));
+        for name in &names {
+            self.remove(name);
+        }
     }
 
-    /// Evicts what is junior to `newcomer` until `bytes` fit, and says whether they do.
+    /// Evicts what was used before `newcomer` until `bytes` fit, and says whether they do.
     fn make_room(&self, bytes: u64, newcomer: LruKey) -> bool {
         loop {
             let index = self.index.lock();

@@ -15,29 +15,30 @@ use super::{KvCache, Layout, Name, Sealed, Tiers, item::Item, layout::Kind};
 const BACKLOG_BYTES: usize = 512 << 20;
 const MOST_IN_BACKLOG: usize = 1 << 14;
 
-pub(super) enum Errand<T> {
-    Keep(Name, u64, T),
-    /// Answered when all before it are done. With `true`, the tiers are emptied then.
-    Settle(bool, mpsc::Sender<()>),
+pub(super) enum Task<T> {
+    /// With the number of the allocation that used it last.
+    Store(Name, u64, T),
+    /// Answered when all tasks before it are done. If it `clears`, the tiers are emptied then.
+    Barrier { clears: bool, done: mpsc::Sender<()> },
 }
 
 /// From the device to the host.
 pub struct Copier {
-    offers: Receiver<Errand<Sealed>>,
-    to_disk: SyncSender<Errand<Arc<Vec<u8>>>>,
+    offers: Receiver<Task<Sealed>>,
+    to_disk: SyncSender<Task<Arc<Vec<u8>>>>,
     tiers: Arc<Tiers>,
 }
 
 /// From the host to the disk.
 pub struct Writer {
-    copies: Receiver<Errand<Arc<Vec<u8>>>>,
+    copies: Receiver<Task<Arc<Vec<u8>>>>,
     tiers: Arc<Tiers>,
 }
 
 pub(super) fn stages(
     layout: &Layout,
     tiers: &Arc<Tiers>,
-) -> (SyncSender<Errand<Sealed>>, Copier, Writer) {
+) -> (SyncSender<Task<Sealed>>, Copier, Writer) {
     let page_bytes: usize = layout.ranges(Kind::Page, 0..1).map(|(_, bytes)| bytes.len()).sum();
     let blocks = (layout.count(Kind::Page) + layout.count(Kind::Snapshot)) as usize;
     let (offer, offers) =
@@ -57,49 +58,51 @@ impl KvCache {
         let lacking =
             Vec::from_iter(self.0.tiers.all().filter(|tier| !tier.touch(name, allocation_number)));
         if !lacking.is_empty()
-            && self
-                .0
-                .offers
-                .try_send(Errand::Keep(name, allocation_number, sealed.clone()))
-                .is_err()
+            && self.0.offers.try_send(Task::Store(name, allocation_number, sealed.clone())).is_err()
         {
-            lacking.iter().for_each(|tier| tier.count_unwritten("too many pages are waiting"));
+            for tier in &lacking {
+                tier.count_unwritten("too many pages are waiting");
+            }
         }
     }
 
     /// Waits until all that has been sealed is written through, and says whether it was in time.
     pub fn write_through(&self, patience: Duration) -> bool {
-        self.settle(false, patience)
+        self.barrier(false, patience)
     }
 
     /// Empties every tier, and says whether that was done in time.
     pub fn clear(&self, patience: Duration) -> bool {
         self.forget_all();
-        self.settle(true, patience)
+        self.barrier(true, patience)
     }
 
-    fn settle(&self, clears: bool, patience: Duration) -> bool {
-        let ((done, settled), deadline) = (mpsc::channel(), Instant::now() + patience);
-        while self.0.offers.try_send(Errand::Settle(clears, done.clone())).is_err()
+    fn barrier(&self, clears: bool, patience: Duration) -> bool {
+        let (done, passed) = mpsc::channel();
+        let deadline = Instant::now() + patience;
+        while self.0.offers.try_send(Task::Barrier { clears, done: done.clone() }).is_err()
             && Instant::now() < deadline
         {
             std::thread::sleep(Duration::from_millis(1));
         }
-        settled.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok()
+        passed.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok()
     }
 }
 
 impl Copier {
-    /// Does one errand, and says whether there was one. If it waits, that is until the allocator has gone.
+    /// Does one task, and says whether there was one. If it `waits`, there is none only once the KV
+    /// cache has been dropped.
     pub fn turn(&self, waits: bool) -> bool {
-        let Some(errand) = next(&self.offers, waits) else { return false };
-        match errand {
-            Errand::Keep(name, allocation_number, sealed) => {
+        let Some(task) = next(&self.offers, waits) else { return false };
+        match task {
+            Task::Store(name, allocation_number, sealed) => {
                 self.copy(name, allocation_number, sealed)
             }
-            Errand::Settle(clears, done) => {
-                self.tiers.host.iter().filter(|_| clears).for_each(|host| host.clear());
-                let _ = self.to_disk.send(Errand::Settle(clears, done));
+            Task::Barrier { clears, done } => {
+                if clears && let Some(host) = &self.tiers.host {
+                    host.clear();
+                }
+                let _ = self.to_disk.send(Task::Barrier { clears, done });
             }
         }
         true
@@ -117,9 +120,11 @@ impl Copier {
             );
         }
         let bytes = Arc::new(bytes);
-        self.tiers.host.iter().for_each(|host| host.write(name, allocation_number, bytes.clone()));
+        if let Some(host) = &self.tiers.host {
+            host.write(name, allocation_number, bytes.clone());
+        }
         if let Some(disk) = &self.tiers.disk
-            && self.to_disk.try_send(Errand::Keep(name, allocation_number, bytes)).is_err()
+            && self.to_disk.try_send(Task::Store(name, allocation_number, bytes)).is_err()
         {
             disk.count_unwritten("the disk is too slow");
         }
@@ -129,15 +134,17 @@ impl Copier {
 impl Writer {
     /// As [`Copier::turn`].
     pub fn turn(&self, waits: bool) -> bool {
-        let Some(errand) = next(&self.copies, waits) else { return false };
-        match errand {
-            Errand::Keep(name, allocation_number, bytes) => self
-                .tiers
-                .disk
-                .iter()
-                .for_each(|disk| disk.write(name, allocation_number, bytes.clone())),
-            Errand::Settle(clears, done) => {
-                self.tiers.disk.iter().filter(|_| clears).for_each(|disk| disk.clear());
+        let Some(task) = next(&self.copies, waits) else { return false };
+        match task {
+            Task::Store(name, allocation_number, bytes) => {
+                if let Some(disk) = &self.tiers.disk {
+                    disk.write(name, allocation_number, bytes);
+                }
+            }
+            Task::Barrier { clears, done } => {
+                if clears && let Some(disk) = &self.tiers.disk {
+                    disk.clear();
+                }
                 let _ = done.send(());
             }
         }
@@ -145,6 +152,6 @@ impl Writer {
     }
 }
 
-fn next<T>(errands: &Receiver<T>, waits: bool) -> Option<T> {
-    if waits { errands.recv().ok() } else { errands.try_recv().ok() }
+fn next<T>(tasks: &Receiver<T>, waits: bool) -> Option<T> {
+    if waits { tasks.recv().ok() } else { tasks.try_recv().ok() }
 }

@@ -53,8 +53,8 @@ impl Scheduler {
             }
             match self.admit_or_evict(id, now) {
                 Ok(()) => surplus = surplus.map(|surplus: usize| surplus - pages - 1),
-                Err(Obstacle::Budget | Obstacle::Cache(Wait::ForSibling)) => {}
-                Err(Obstacle::Cache(Wait::ForSlot)) => return,
+                Err(Obstacle::Budget | Obstacle::Cache(Wait::Sibling)) => {}
+                Err(Obstacle::Cache(Wait::Slot)) => return,
                 Err(Obstacle::Cache(wait)) => {
                     surplus = surplus.or_else(|| self.surplus_beside(id, wait, now));
                 }
@@ -90,7 +90,7 @@ impl Scheduler {
         let left = self.pages_left_beside(id, now)?;
         let younger = self.requests.range(id..).filter(|(_, request)| request.holds_blocks());
         let held: usize = younger.map(|(_, request)| self.pages_of(request) + 1).sum();
-        Some(if wait == Wait::ForSnapshot { 0 } else { left.saturating_sub(held) })
+        Some(if wait == Wait::Snapshot { 0 } else { left.saturating_sub(held) })
     }
 
     /// Requests whose readers have stalled give up their blocks, until this one has its own.
@@ -98,7 +98,7 @@ impl Scheduler {
         loop {
             let outcome = self.try_admit(id, now);
             let lacks_blocks =
-                matches!(outcome, Err(Obstacle::Cache(wait)) if wait != Wait::ForSibling);
+                matches!(outcome, Err(Obstacle::Cache(wait)) if wait != Wait::Sibling);
             if !lacks_blocks || self.stalled_readers.is_empty() {
                 return outcome;
             }
@@ -114,7 +114,7 @@ impl Scheduler {
         let available = self.cache.available();
         let rooms = self.budget.rooms();
         if available.slots == 0 {
-            return Err(Obstacle::Cache(Wait::ForSlot));
+            return Err(Obstacle::Cache(Wait::Slot));
         }
         if let Phase::Queued(Some(blocked)) = self.requests[&id].phase
             && available.fits_in(blocked.available)
@@ -125,7 +125,7 @@ impl Scheduler {
         }
         self.allocate(id, now).inspect_err(|&by| {
             // A sibling's pages are wanted as soon as they are cached.
-            let is_lasting = by != Obstacle::Cache(Wait::ForSibling);
+            let is_lasting = by != Obstacle::Cache(Wait::Sibling);
             let blocked = is_lasting.then_some(Blocked { by, at: now, available, rooms });
             self.requests.entry(id).and_modify(|request| request.phase = Phase::Queued(blocked));
         })
@@ -170,7 +170,7 @@ impl Scheduler {
         let deadlines = &self.policy.deadlines;
         let is_late = |&since: &Instant| deadlines.has_passed(Deadline::PrefixLoad, since, now);
         // Resuming a prefix takes a second snapshot, and a stuck peer may have left only one.
-        let lacks_snapshots = request.obstacle() == Some(Obstacle::Cache(Wait::ForSnapshot))
+        let lacks_snapshots = request.obstacle() == Some(Obstacle::Cache(Wait::Snapshot))
             && self.budget.stuck(&self.policy, now).snapshots > 0;
         if request.failed_loads >= MOST_FAILED_LOADS || lacks_snapshots {
             Lookup::Nothing

@@ -13,7 +13,7 @@ pub enum Deadline {
     /// A prefix that has been loading for this long is given up. The lower tiers are then not used
     /// until that load has ended.
     PrefixLoad,
-    /// A prompt that the budget has no room for is computed locally after this.
+    /// A prompt that the budget has no space for is computed locally after this.
     RoomBudget,
     /// The same, for a prompt that one step can compute.
     ShortRoomBudget,

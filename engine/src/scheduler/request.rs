@@ -70,7 +70,7 @@ pub struct RemotePrefill {
     pub(super) peers: VecDeque<Arc<str>>,
     pub(super) cache_salt: String,
     pub(super) has_failed: bool,
-    /// Since when the budget has had no room for it.
+    /// Since when the budget has had no space for it.
     pub(super) refused_since: Option<Instant>,
 }
 

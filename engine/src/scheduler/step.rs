@@ -155,8 +155,12 @@ impl Scheduler {
                 }
             }
             Some(InFlight::Draft(ids)) => {
-                ids.iter().for_each(|id| add(id, &Draft::default()));
-                draws.iter_mut().for_each(|draw| draw.logprobs = None);
+                for id in ids {
+                    add(id, &Draft::default());
+                }
+                for draw in &mut draws {
+                    draw.logprobs = None;
+                }
             }
         }
         draws

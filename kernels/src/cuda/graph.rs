@@ -33,7 +33,7 @@ impl Graph {
         };
         ready.map_err(|error| match error.0 {
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackendError::Cuda(
-                "the card has no room for its CUDA graphs; lower --cache-tokens or --max-running"
+                "the card has no memory for its CUDA graphs; lower --cache-tokens or --max-running"
                     .into(),
             ),
             _ => error.into(),

@@ -206,7 +206,9 @@ fn pack_codes(
                     _ => weights.bits(output, input),
                 };
                 let bytes = (code << (at * bits % 8)).to_le_bytes();
-                gathered[at * bits / 8..].iter_mut().zip(bytes).for_each(|(to, byte)| *to |= byte);
+                for (to, byte) in gathered[at * bits / 8..].iter_mut().zip(bytes) {
+                    *to |= byte;
+                }
             }
         }
         for (word, bytes) in

@@ -238,7 +238,8 @@ impl Queue {
 }
 
 impl Drop for Queue {
-    /// Copies must end before their host memory goes, and no gather may wait for a rank that has gone.
+    /// Copies must end before their host memory goes, and no gather may wait for a rank that has
+    /// gone.
     fn drop(&mut self) {
         self.exchange.leave();
         let _ = self.wait();

@@ -109,7 +109,8 @@ impl Stream {
     pub fn copy_in(&self, copies: &[(Address, &[u8])]) -> Result<()> {
         let handle = self.bind()?;
         let started = copies.iter().filter(|copy| !copy.1.is_empty()).try_for_each(|(to, from)| {
-            // SAFETY: the wait below ends the copy before the borrow. The driver checks the address.
+            // SAFETY: the wait below ends the copy before the borrow. The driver checks the
+            // address.
             unsafe { result::memcpy_htod_async(to.0, from, handle) }
         });
         self.wait().and(Ok(started?))
@@ -161,7 +162,7 @@ impl Stream {
 pub fn out_of_memory(error: DriverError, bytes: usize) -> BackendError {
     match error.0 {
         sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackendError::Cuda(format!(
-            "the card has no room for {bytes} more bytes; raise --tp, or lower --cache-tokens"
+            "the card has no memory for {bytes} more bytes; raise --tp, or lower --cache-tokens"
         )),
         _ => error.into(),
     }

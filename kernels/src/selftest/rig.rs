@@ -78,7 +78,9 @@ impl<'a, B: Backend> Rig<'a, B> {
         let mut values = self.noise(len * groups * inputs);
         for row in values.chunks_mut(inputs) {
             // Blocks of other sizes show a scale that is put in the wrong place.
-            row.iter_mut().enumerate().for_each(|(at, value)| *value /= (1 + at / 16 % 5) as f32);
+            for (at, value) in row.iter_mut().enumerate() {
+                *value /= (1 + at / 16 % 5) as f32;
+            }
             self.reference.unwrap_or(Rounding::None).apply(encoding, row);
         }
         self.rows_of(&values, groups * inputs)
@@ -151,7 +153,9 @@ impl<'a, B: Backend> Rig<'a, B> {
         };
         if encoding == Encoding::Fp8 {
             // No NaN, and nothing so large that it hides the rest.
-            codes.iter_mut().for_each(|code| *code &= if *code & 0x40 == 0 { 0xFF } else { 0xCF });
+            for code in &mut codes {
+                *code &= if *code & 0x40 == 0 { 0xFF } else { 0xCF };
+            }
         }
         let blocks = outputs.div_ceil(block_rows) * inputs.div_ceil(block_columns);
         let bytes =
@@ -174,7 +178,9 @@ impl<'a, B: Backend> Rig<'a, B> {
         let result = read(self.device, state)?;
         if self.effort == Effort::Timed && self.reference.is_none() {
             let seconds = seconds_of(|times| {
-                (0..times).for_each(|_| operation(self.device, state));
+                for _ in 0..times {
+                    operation(self.device, state);
+                }
                 self.device.finish()
             })?;
             self.speed = Some([bytes, flop].map(|amount| amount as f64 / seconds));

@@ -42,7 +42,9 @@ fn e4m3(value: f32) -> f32 {
 /// E4M3 under one power of two.
 fn to_fp8(block: &mut [f32]) {
     let scale = power_for(block, 448.0);
-    block.iter_mut().for_each(|value| *value = e4m3(*value / scale) * scale);
+    for value in block.iter_mut() {
+        *value = e4m3(*value / scale) * scale;
+    }
 }
 
 /// E2M1 under an E4M3 scale for each 16, and all under one power of two.

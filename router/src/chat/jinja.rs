@@ -26,7 +26,9 @@ pub fn prompt(
         ("enable_thinking".into(), chat.effort.is_some().into()),
         ("thinking".into(), chat.effort.is_some().into()),
     ]);
-    variables.values_mut().for_each(|value| *value = vocabulary.escape_json(value.take()));
+    for value in variables.values_mut() {
+        *value = vocabulary.escape_json(value.take());
+    }
 
     let mut text = template
         .render(&variables)

@@ -78,7 +78,9 @@ mod tests {
         let is_known = |salt, text: &str| token_cache.get_or_encode(salt, text, || Err(())).is_ok();
         let learn =
             |text: &str, count| token_cache.get_or_encode("", text, || Ok::<_, ()>(vec![0; count]));
-        ["used", "idle"].iter().for_each(|text| drop(learn(text, 1)));
+        for text in &["used", "idle"] {
+            drop(learn(text, 1));
+        }
         for filler in 0..8 {
             learn(&filler.to_string(), EPOCH_BYTES / 8).unwrap();
             assert!(is_known("", "used"));

@@ -9,7 +9,8 @@ use tokenizers::{Error, Tokenizer};
 
 use super::token_cache::TokenCache;
 
-/// A Unicode noncharacter. Inside a marker it says that the marker was typed; doubled, it is itself.
+/// A Unicode noncharacter. Inside a marker it says that the marker was typed; doubled, it is
+/// itself.
 const ESCAPE: char = '\u{FDD0}';
 const SENTENCEPIECE_SPACE: char = '▁';
 
@@ -245,7 +246,9 @@ mod tests {
         ["special", "lstrip", "rstrip", "single_word"].map(|flag| {
             let mut json: Value = JSON.parse().unwrap();
             let added = json["added_tokens"].as_array_mut().unwrap();
-            added.iter_mut().for_each(|token| token[flag] = true.into());
+            for token in added.iter_mut() {
+                token[flag] = true.into();
+            }
             Vocabulary::parse(&json.to_string()).unwrap()
         })
     });

@@ -35,7 +35,8 @@ pub struct ComputeSettings {
     #[arg(long, value_name = "FOLDER")]
     pub kernel_cache: Option<PathBuf>,
 
-    /// Compute threads of each worker [default: one for each core, and half of them while the other role is busy]
+    /// Compute threads of each worker [default: one for each core, and half of them while the other
+    /// role is busy]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 

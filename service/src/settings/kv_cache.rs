@@ -17,11 +17,13 @@ pub struct KvCacheSettings {
     #[arg(long, value_enum, value_name = "FORMAT")]
     pub index_dtype: Option<Dtype>,
 
-    /// Tokens in each worker's KV cache [default: what fits on its GPUs, or in an eighth of the memory]
+    /// Tokens in each worker's KV cache [default: what fits on its GPUs, or in an eighth of the
+    /// memory]
     #[arg(long, value_name = "N")]
     pub cache_tokens: Option<NonZeroUsize>,
 
-    /// Snapshots of a request's state that each worker's device keeps [default: twice --max-running]
+    /// Snapshots of a request's state that each worker's device keeps [default: twice
+    /// --max-running]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..))]
     pub cache_snapshots: Option<u16>,
 

@@ -14,7 +14,8 @@ pub struct ModelSettings {
     #[arg(default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub id_or_folder: String,
 
-    /// Where the weights come from. `dummy` makes random ones from config.json alone, for measurements
+    /// Where the weights come from. `dummy` makes random ones from config.json alone, for
+    /// measurements
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
     pub load_format: LoadFormat,
 

@@ -25,11 +25,13 @@ pub struct ProcessSettings {
     #[arg(long, value_name = "NAME")]
     pub worker_id: Option<String>,
 
-    /// How long a process that is told to stop lets its replies finish or move [default: 30, or 2 under baton up]
+    /// How long a process that is told to stop lets its replies finish or move [default: 30, or 2
+    /// under baton up]
     #[arg(long, value_name = "N")]
     pub drain_seconds: Option<u32>,
 
-    /// Holds the audit log and the disk cache [default: $XDG_STATE_HOME/baton, or ~/.local/state/baton]
+    /// Holds the audit log and the disk cache [default: $XDG_STATE_HOME/baton, or
+    /// ~/.local/state/baton]
     #[arg(long, value_name = "FOLDER")]
     pub state_dir: Option<PathBuf>,
 

@@ -11,7 +11,8 @@ pub struct SecuritySettings {
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub api_key: Option<String>,
 
-    /// The key for routes that change the cluster [default: --api-key on loopback, and else they are refused]
+    /// The key for routes that change the cluster [default: --api-key on loopback, and else they
+    /// are refused]
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub admin_key: Option<String>,
 

@@ -25,7 +25,8 @@ pub fn request(name: &str, changes: Value) -> Value {
     request
 }
 
-/// Messages or deltas joined, in the shape of a case's `expect`. Arguments that are not JSON stay text.
+/// Messages or deltas joined, in the shape of a case's `expect`. Arguments that are not JSON stay
+/// text.
 fn gather(choices: impl IntoIterator<Item = Value>) -> Value {
     let mut texts = [String::new(), String::new()];
     let mut calls = Vec::<(Value, String)>::new();

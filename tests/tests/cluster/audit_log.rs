@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 #[test]
 fn verify_joins_two_hosts_logs_and_names_a_bad_room_and_show_tells_its_story() {
     let mut fleet = Fleet::plan(SMOLLM2, &["prefill", "decode"], "");
-    ["prefill", "decode"].into_iter().for_each(|worker| fleet.start(worker, "", &[]));
+    for worker in ["prefill", "decode"] {
+        fleet.start(worker, "", &[]);
+    }
     fleet.settle();
     let body = json!({"prompt": "The password is xylophone", "max_tokens": 1}).to_string();
     let ids = [(); 3].map(|()| {

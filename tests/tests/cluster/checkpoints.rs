@@ -59,7 +59,9 @@ fn flash_layer(layer: usize, ratio: u64, nvfp4: bool) -> Tensors {
         add(&format!("{name}.weight"), "F8_E4M3", &[rows, columns]);
         add(&format!("{name}.scale"), "F8_E8M0", &[rows / 128, columns / 128]);
     }
-    norms.into_iter().for_each(|(name, width)| add(&format!("{name}.weight"), "BF16", &[width]));
+    for (name, width) in norms {
+        add(&format!("{name}.weight"), "BF16", &[width]);
+    }
     for (owner, width) in compressors {
         let wide = if ratio == 4 { 2 * width } else { width };
         add(&format!("{owner}.compressor.wkv.weight"), "BF16", &[wide, 4096]);

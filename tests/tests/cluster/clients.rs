@@ -33,7 +33,9 @@ fn opencode_runs_the_call_and_finishes() {
     let home = tempfile::tempdir().unwrap();
     let project = home.path().join("project");
     let config = home.path().join(".config/opencode");
-    [&project, &config].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    for folder in [&project, &config] {
+        fs::create_dir_all(folder).unwrap();
+    }
     fs::write(project.join("landmark.txt"), "").unwrap();
     // It would otherwise download its plugin package at start.
     for name in ["node_modules", "package.json", "package-lock.json"] {

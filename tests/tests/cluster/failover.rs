@@ -7,7 +7,9 @@ const COMPLETIONS: &str = "/v1/completions";
 
 fn fleet_of(workers: &[&str]) -> Fleet {
     let mut fleet = Fleet::plan(&fixture(TINY_V4), workers, "--cluster-token shibboleth");
-    workers.iter().for_each(|worker| fleet.start(worker, "", &[]));
+    for worker in workers {
+        fleet.start(worker, "", &[]);
+    }
     fleet.settle();
     fleet
 }

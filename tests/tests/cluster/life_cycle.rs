@@ -53,7 +53,9 @@ fn a_process_that_dies_is_restarted_and_none_outlives_its_supervisor() {
             let request = Output::request(&prompt(0, 20), 4, None);
             let before = pids(&cluster);
             let reply = cluster.complete(&request);
-            before.iter().for_each(|&pid| signal(pid as u32, Signal::KILL));
+            for &pid in &before {
+                signal(pid as u32, Signal::KILL);
+            }
             let health = format!("{}/health", cluster.url);
             eventually("the old processes went", || !before.into_iter().any(is_running));
             eventually("the cluster came back", || ureq::get(&health).call().is_ok());

@@ -67,7 +67,8 @@ impl Hosts {
     }
 
     fn start(&self, role: &str, host: usize, port: u16, flags: &str) -> Process {
-        let ((device, address), mut command) = (HOSTS[host], Command::new("nsenter"));
+        let (device, address) = HOSTS[host];
+        let mut command = Command::new("nsenter");
         command.args(["--net", "--mount", "--target", &self.pid(host).to_string()]);
         command.arg(programs().join(format!("baton-{role}")));
         command.args(
@@ -96,7 +97,8 @@ fn two_routers_follow_their_workers_through_a_real_dns_server() {
     if !is_inside() {
         return;
     }
-    let (hosts, [(_, near), (_, far)]) = (Hosts::new(), HOSTS);
+    let hosts = Hosts::new();
+    let [(_, near), (_, far)] = HOSTS;
     let zone = hosts.state.path().join("zone");
     let resolver = hosts.state.path().join("resolv.conf");
     fs::write(&resolver, "nameserver 127.0.0.1\n").and(fs::write(&zone, "")).unwrap();
@@ -161,7 +163,8 @@ fn across_a_partition_no_reply_differs_and_no_page_leaks() {
         return;
     }
     let hosts = Hosts::new();
-    let ([(_, near_address), (_, far_address)], model) = (HOSTS, fixture(TINY_V4));
+    let [(_, near_address), (_, far_address)] = HOSTS;
+    let model = fixture(TINY_V4);
     let (start, on_far) = (
         |role, host, port, flags: &str| hosts.start(role, host, port, flags),
         |script: String| hosts.on_far(&script),
@@ -232,7 +235,9 @@ fn a_full_disk_raises_a_metric_and_the_log_goes_on_when_there_is_room() {
     );
     fs::write(folder.join("ballast"), [0; 24 << 10]).unwrap();
     let wanted = cluster.complete(&request);
-    (0..20).for_each(|_| assert_eq!(cluster.complete(&request), wanted));
+    for _ in 0..20 {
+        assert_eq!(cluster.complete(&request), wanted);
+    }
     let lost = failures();
     let matched = cluster.audit()["matched"].as_u64().unwrap();
     assert!(lost > 0.);

@@ -95,7 +95,9 @@ fn routes_that_change_the_cluster_need_the_right_key_and_a_sound_body() {
 fn a_request_has_one_id_in_the_json_logs_of_all_three_processes_whose_level_can_change() {
     let mut fleet =
         Fleet::plan(&fixture(AGENT), &["prefill", "decode"], "--log-format json --log-level error");
-    ["prefill", "decode"].iter().for_each(|worker| fleet.start(worker, "", &[]));
+    for worker in &["prefill", "decode"] {
+        fleet.start(worker, "", &[]);
+    }
     eventually("all were ready", || fleet.is_healthy());
     let logged = |id: &str| {
         let request = ureq::post(&format!("{}/v1/completions", fleet.url)).set("x-request-id", id);

@@ -1,4 +1,4 @@
-//! More work than there is room for.
+//! More work than the cluster can hold.
 
 use std::{io::Write, net::TcpStream};
 

@@ -45,10 +45,14 @@ fn eighty_sessions_reuse_their_pages_spread_evenly_and_ship_only_deltas() {
 fn a_new_router_knows_at_once_where_each_conversation_is() {
     let workers = ["decode-a", "decode-b", "decode-c"];
     let mut fleet = Fleet::plan(&fixture(GLM), &workers, "--prefill 0 --threads 1");
-    workers.iter().for_each(|worker| fleet.start(worker, "", &[]));
+    for worker in &workers {
+        fleet.start(worker, "", &[]);
+    }
     eventually("all were ready", || fleet.is_healthy());
     let request = |session, tokens| Output::request(&prompt(session, tokens), 1, None);
-    (0..6).for_each(|session| assert_eq!(fleet.complete_counted(&request(session, 200)).1, 0));
+    for session in 0..6 {
+        assert_eq!(fleet.complete_counted(&request(session, 200)).1, 0);
+    }
 
     fleet.restart_router("");
     eventually("all were ready", || fleet.is_healthy());
@@ -57,6 +61,8 @@ fn a_new_router_knows_at_once_where_each_conversation_is() {
     }
     fleet.restart_router("--placement round-robin");
     eventually("all were ready", || fleet.is_healthy());
-    (0..3).for_each(|_| drop(fleet.complete(&request(0, 300))));
+    for _ in 0..3 {
+        drop(fleet.complete(&request(0, 300)));
+    }
     assert_eq!(workers.map(|worker| fleet.metric("baton_placements_total", worker)), [1.; 3]);
 }

@@ -57,13 +57,17 @@ pub fn check(model: &str, flags: &str, count: usize, tokens: usize) {
 fn each_family_gives_the_same_bits() {
     compare(SMOLLM2, "", &["ngram"], &requests(3, 40));
     compare(&fixture("glm52-tiny-bf16"), "", &["ngram"], &requests(8, 300));
-    WITH_MTP.iter().for_each(|model| check(model, "", 8, 300));
+    for model in &WITH_MTP {
+        check(model, "", 8, 300);
+    }
 }
 
 #[test]
 fn so_it_does_on_two_ranks_with_few_pages_snapshots_and_places() {
     let flags = "--tp 2 --cache-dtype fp8 --cache-tokens 1024 --cache-snapshots 2 --max-running 6";
-    [TINY_V4, "glm5-tiny-bf16"].iter().for_each(|model| check(model, flags, 8, 300));
+    for model in &[TINY_V4, "glm5-tiny-bf16"] {
+        check(model, flags, 8, 300);
+    }
 }
 
 #[test]

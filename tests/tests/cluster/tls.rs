@@ -51,7 +51,8 @@ fn a_worker_answers_only_those_whose_certificate_its_authority_signed() {
     fleet.start("decode", &cluster_flags(ours, ours), &[]);
     let address = fleet.listing("decode")["address"].as_str().unwrap().to_owned();
     let answers = |flags: &str| {
-        let (mut probe, (host, port)) = (program("baton"), address.split_once(':').unwrap());
+        let mut probe = program("baton");
+        let (host, port) = address.split_once(':').unwrap();
         probe.args(["probe", "--host", host, "--port", port]).args(flags.split_whitespace());
         probe.output().unwrap().status.success()
     };

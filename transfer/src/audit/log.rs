@@ -130,7 +130,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("copied.jsonl"), "").unwrap();
         let log = AuditLog::open(folder.path().into(), 64_000).unwrap();
-        (0..2000).for_each(|number| log.write(&record(number)));
+        for number in 0..2000 {
+            log.write(&record(number));
+        }
 
         let files = crate::audit::verify::logs_in(folder.path()).unwrap();
         let bytes: u64 = files.iter().map(|path| path.metadata().unwrap().len()).sum();

@@ -30,8 +30,8 @@ pub struct Mapping {
     _owner: Option<Hold>,
 }
 
-// SAFETY: once it is made, only the data plane's thread calls UCX, and it holds a reference until it has
-// destroyed its workers. Other threads read plain fields, or drop the last reference.
+// SAFETY: once it is made, only the data plane's thread calls UCX, and it holds a reference until
+// it has destroyed its workers. Other threads read plain fields, or drop the last reference.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
@@ -54,7 +54,8 @@ impl Ucx {
             features: UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
             ..Default::default()
         };
-        let ((major, minor), mut handle) = (API_VERSION, null_mut());
+        let (major, minor) = API_VERSION;
+        let mut handle = null_mut();
         // SAFETY: the pointers outlive the call, and a null configuration means the environment's.
         let status =
             unsafe { (api.ucp_init_version)(major, minor, &parameters, null_mut(), &mut handle) };

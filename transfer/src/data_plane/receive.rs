@@ -32,7 +32,8 @@ pub struct UcxReceiveHandle {
 }
 
 impl DataPlane {
-    /// Opens `room` at the RMA target of the sender with this name, and that RMA target too if it is closed.
+    /// Opens `room` at the RMA target of the sender with this name, and that RMA target too if it
+    /// is closed.
     pub async fn receive_handle(
         &self,
         sender: &str,
@@ -55,8 +56,8 @@ impl DataPlane {
         Ok(UcxReceiveHandle { commands: self.commands.clone(), open_target, room, frames })
     }
 
-    /// Closes the RMA target of the sender with this name unless a room uses it, and says whether it is
-    /// now closed.
+    /// Closes the RMA target of the sender with this name unless a room uses it, and says whether
+    /// it is now closed.
     pub async fn close_rma_target_if_idle(&self, sender: &str) -> bool {
         let mut rma_targets = self.rma_targets.lock().await;
         let Some(open_target) = rma_targets.get(sender) else { return true };

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, mpsc::error::TryRecvError, oneshot};
 use super::{DataPlaneError, Mapping, endpoint::Endpoint, receive::Inboxes, worker::Worker};
 use crate::room::{Hold, Put, RmaTarget, RoomId, Transport};
 
-/// A peer that makes room in a shared queue sends no event, so a waiting sender has to look.
+/// A peer that frees space in a shared queue sends no event, so a waiting sender has to look.
 const BUSY_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 pub type Reply<T> = oneshot::Sender<Result<T, DataPlaneError>>;

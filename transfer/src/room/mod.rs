@@ -4,7 +4,7 @@
 //! receiver                                   sender
 //!    | -- Invite (the RMA target) -----------> |   on the control stream
 //!    | <- Accept (identity, transport) ------- |   on the control stream
-//!    | -- Destinations ----------------------> |   on the control stream; the pages are now exposed
+//!    | -- Destinations ----------------------> |   on the control stream; the pages are exposed
 //!    | <= puts, as the parts become ready ==== |   on the data plane
 //!    | <= flush, and only then the Sentinel == |   on the data plane
 //!    | -- Resend (bad parts), or Close ------> |   on the control stream

@@ -19,7 +19,8 @@ use crate::{
 
 /// How often damaged parts are asked for again before the room is given up.
 pub(super) const MOST_RESENDS: u32 = 2;
-/// How long a sender may take to drain before its RMA target is closed, which fails its other rooms.
+/// How long a sender may take to drain before its RMA target is closed, which fails its other
+/// rooms.
 const DRAIN_GRACE: Duration = Duration::from_secs(2);
 
 /// The pages of a room in each stage of their life. Only these functions move them on.

@@ -257,7 +257,8 @@ impl<'a, O: SendHandle> Sender<'a, O> {
 }
 
 fn beat(control: &mpsc::Sender<Vec<u8>>) {
-    // Half of the control stream stays free, so that a receiver that was deaf still finds the last report.
+    // Half of the control stream stays free, so that a receiver that was deaf still finds the last
+    // report.
     if control.capacity() > ControlStream::CAPACITY / 2 {
         let _ = control.try_send(message::seal(&Report::default()));
     }

@@ -64,7 +64,7 @@ impl Client {
     pub async fn run(self, decode: Arc<Node>) {
         let mask = self.is_constrained.then(|| TokenMask::new(Box::new(NoRepeats::default())));
         // Some requests are choices of one completion.
-        let id = if self.number % 3 == 0 { 0 } else { self.number }.to_string();
+        let id = if self.number.is_multiple_of(3) { 0 } else { self.number }.to_string();
         let generation = self.generation.clone();
         let updates =
             decode.intake.generate(&id, generation, mask.map(Result::unwrap), &self.peers);

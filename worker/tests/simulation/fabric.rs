@@ -1,7 +1,9 @@
-//! What lies between the workers: control streams, and a data plane that does all that UCX may, and worse.
+//! What lies between the workers: control streams, and a data plane that does all that UCX may, and
+//! worse.
 //!
-//! Over a network a write may land after its sender has been severed or has died, until the RMA target
-//! closes. Over shared memory an RMA target stops nothing, but a dead or severed sender writes no more.
+//! Over a network a write may land after its sender has been severed or has died, until the RMA
+//! target closes. Over shared memory an RMA target stops nothing, but a dead or severed sender
+//! writes no more.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -248,7 +250,8 @@ impl SendHandle for SimSendHandle {
 
     async fn notify(&self, room: RoomId, frame: Vec<u8>) {
         for _ in 0..self.0.copies() {
-            let (Wire { prefill, gate, .. }, mut frame) = (self.0.clone(), frame.clone());
+            let Wire { prefill, gate, .. } = self.0.clone();
+            let mut frame = frame.clone();
             tokio::spawn(async move {
                 let world = &prefill.world;
                 prefill.travel().await;

@@ -1,4 +1,5 @@
-//! Runs the daemons' own scheduler, step loop, rooms and cache in a hostile world, on a virtual clock.
+//! Runs the daemons' own scheduler, step loop, rooms and cache in a hostile world, on a virtual
+//! clock.
 //!
 //! `SEEDS=N` sets how many worlds are run, and `SEED=N` replays one with its story.
 #![allow(clippy::unwrap_used)]
@@ -37,7 +38,9 @@ fn no_seed_breaks_a_promise() {
         for seed in (first as u64..seeds).step_by(threads) {
             let Report { story, violations, .. } = simulate(seed, None);
             assert!(violations.is_empty(), "{violations:?}; replay with `make sim SEED={seed}`");
-            story.iter().for_each(|(_, event, _)| *counts.entry(event).or_default() += 1);
+            for (_, event, _) in &story {
+                *counts.entry(event).or_default() += 1;
+            }
         }
         counts
     };
@@ -101,14 +104,17 @@ fn each_known_defect_is_caught() {
 
 #[test]
 fn no_seed_makes_a_cache_give_a_wrong_page() {
-    let (seeds, mut counts) = (variable("SEEDS").unwrap_or(4000) / 8, BTreeMap::<&str, u64>::new());
+    let seeds = variable("SEEDS").unwrap_or(4000) / 8;
+    let mut counts = BTreeMap::<&str, u64>::new();
     for seed in variable("SEED").map_or(0..seeds, |seed| seed..seed + 1) {
         let tiers::Tale { events, violations } = tiers::simulate(seed, false);
         assert!(
             violations.is_empty(),
             "{violations:?} in {events:?}; replay with `make sim SEED={seed}`"
         );
-        events.into_iter().for_each(|event| *counts.entry(event).or_default() += 1);
+        for event in events {
+            *counts.entry(event).or_default() += 1;
+        }
     }
     println!("{counts:#?}");
     let hits = [

@@ -227,6 +227,8 @@ impl ReceiveBuffer for Watched {
     }
 
     fn release(pages: Self::Quarantined) {
-        pages.into_iter().for_each(|(pages, _)| Incoming::release(pages));
+        if let Some((pages, _)) = pages {
+            Incoming::release(pages);
+        }
     }
 }

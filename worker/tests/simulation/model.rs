@@ -144,9 +144,13 @@ impl Executor for ToyExecutor {
 
     fn wait(&mut self) -> Result<StepOutput, BackendError> {
         let (StepPlan { before, batch, after, seal }, draws) = self.steps.pop_front().unwrap();
-        before.into_iter().for_each(|edit| self.edit(edit));
+        for edit in before {
+            self.edit(edit);
+        }
         let logits = Vec::from_iter(batch.rows().filter_map(|row| self.forward(&row, batch.part)));
-        after.into_iter().for_each(|edit| self.edit(edit));
+        for edit in after {
+            self.edit(edit);
+        }
 
         assert_eq!(logits.len(), draws.len());
         let world = &self.memory.world;

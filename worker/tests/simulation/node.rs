@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use baton_engine::{
     Bounds, Fingerprint, Intake, Options, Speculation, Target, Transfers,
-    parts::{Deadline, Errands, Policy, StepLoop, Turn},
+    parts::{BackgroundWork, Deadline, Policy, StepLoop, Turn},
 };
 use baton_transfer::{Identity, room::LocalPeer};
 use tokio::time::sleep;
@@ -40,9 +40,9 @@ impl Node {
             unread_results: 6,
         };
         let executor = Box::new(ToyExecutor::new(memory.clone()));
-        let (step_loop, intake, errands) =
+        let (step_loop, intake, background) =
             StepLoop::new(executor, memory.cache.clone(), policy(world, &memory), bounds);
-        let Errands { mut verifications, transfers, .. } = errands;
+        let BackgroundWork { mut verifications, transfers, .. } = background;
 
         let process = Process::new();
         process.spawn(run(step_loop, world.clone()));

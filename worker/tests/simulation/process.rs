@@ -48,7 +48,9 @@ impl Process {
     }
 
     pub fn crash(&self) {
-        self.tasks.lock().take().into_iter().flatten().for_each(|task| task.abort());
+        for task in self.tasks.lock().take().into_iter().flatten() {
+            task.abort();
+        }
     }
 
     pub fn is_alive(&self) -> bool {

@@ -213,9 +213,15 @@ impl Node {
                 };
                 let mut plan = StepPlan::default();
                 let step = table.schedule(fed, &mut plan);
-                plan.before.into_iter().for_each(|edit| self.edit(edit));
-                [part(0), part(1), state.clone()].iter().for_each(|part| self.write(known, part));
-                plan.after.into_iter().for_each(|edit| self.edit(edit));
+                for edit in plan.before {
+                    self.edit(edit);
+                }
+                for part in &[part(0), part(1), state.clone()] {
+                    self.write(known, part);
+                }
+                for edit in plan.after {
+                    self.edit(edit);
+                }
                 table.commit(step, known, &self.device.checksums(&plan.seal));
                 Stage::Running(table, state)
             }
@@ -236,7 +242,9 @@ impl Node {
         let table = if need.purpose == Purpose::Compute {
             BlockTable::from(pages)
         } else {
-            parts.iter().for_each(|part| self.write(through(part), part));
+            for part in &parts {
+                self.write(through(part), part);
+            }
             let sealed = self.device.checksums(&Extent::ranges(parts));
             pages.expose().check(&sealed).pages.ok().unwrap().into()
         };
@@ -280,7 +288,9 @@ impl Device {
         if self.fate.strikes() {
             self.fate.flip_a_bit(&mut self.bytes.0.lock());
         }
-        self.late.lock().drain(..).for_each(|(at, bytes)| self.bytes.copy_in(&[(at, &bytes)]));
+        for (at, bytes) in self.late.lock().drain(..) {
+            self.bytes.copy_in(&[(at, &bytes)]);
+        }
     }
 }
 
@@ -327,7 +337,8 @@ impl CacheMemory for Device {
 impl Store for FlakyStore {
     /// It may flip a bit, lose the item, or give another that is sound in itself.
     fn read(&self, name: &Name) -> io::Result<Arc<Vec<u8>>> {
-        let (Self(fate, event, _), items) = (self, self.2.lock());
+        let Self(fate, event, items) = self;
+        let items = items.lock();
         let mut bytes = items.get(name).ok_or(io::ErrorKind::NotFound)?.clone();
         match fate.strikes().then(|| fate.below(3)) {
             Some(0) => fate.flip_a_bit(&mut bytes),

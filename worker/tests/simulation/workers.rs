@@ -119,7 +119,9 @@ impl Decode {
         self.world.tell("decode crashed", None);
         self.node.process.crash();
         self.node.memory.abandon();
-        self.gates.lock().values().for_each(|gate| gate.close());
+        for gate in self.gates.lock().values() {
+            gate.close();
+        }
         Self::start(&self.world, &self.prefills)
     }
 

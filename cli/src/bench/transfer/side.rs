@@ -123,7 +123,8 @@ impl Side {
         let receive_buffer = pages.clone();
         self.meet().await?;
         self.meet().await?;
-        let (began, (answer, answered)) = (Instant::now(), oneshot::channel());
+        let began = Instant::now();
+        let (answer, answered) = oneshot::channel();
         let receiver = Receiver::invite(&self.local, self.control(), receive_handle, room, "bench");
         let timed = async { Ok::<_, Failure>((answered.await??, began.elapsed())) };
         let ((arrival, elapsed), ()) =
