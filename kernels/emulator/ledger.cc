@@ -40,7 +40,7 @@ void Ledger::note_launch(const CUctx_st& gpu, const std::string& kernel, size_t 
     };
     take("rows", std::exchange(rows, blocks_x));
     take("launches", std::exchange(launches, 0));
-    take("graph_launches", std::exchange(graph_launches, 0));
+    fields << ",\"is_graph\":" << std::boolalpha << std::exchange(is_graph, runs_graph);
     take("driver_calls", driver_calls.exchange(0));
     take("waits", std::exchange(waits, 0));
     take("peer_bytes", std::exchange(peer_bytes, 0));

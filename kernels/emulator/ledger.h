@@ -19,7 +19,8 @@ struct Loads {
 struct Ledger {
   std::atomic<size_t> driver_calls = 0;
   size_t waits = 0;
-  size_t graph_launches = 0;
+  // Whether the stream is now running the nodes of a graph.
+  bool runs_graph = false;
   // What this GPU receives from the others.
   size_t peer_bytes = 0;
   // From one place on this GPU to another.
@@ -33,6 +34,7 @@ struct Ledger {
 
  private:
   size_t rows = 0;
+  bool is_graph = false;
   size_t launches = 0;
   size_t cache_bytes = 0;
   size_t last_product_bytes = 0;

@@ -158,8 +158,9 @@ CUresult cuGraphUpload(CUgraphExec /*graph*/, CUstream stream) {
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   return on(__func__, stream, [&](Lock&) {
-    ++current->ledger.graph_launches;
+    stream->push({[=](Lock&) { stream->gpu->ledger.runs_graph = true; }});
     for (const Node& node : graph->nodes) stream->push(node);
+    stream->push({[=](Lock&) { stream->gpu->ledger.runs_graph = false; }});
     return stream->gpu->failure;
   });
 }

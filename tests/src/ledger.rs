@@ -24,7 +24,7 @@ pub struct Entry {
     /// With the idle ones that fill up a graph.
     pub rows: u64,
     pub launches: u64,
-    pub graph_launches: u64,
+    pub is_graph: bool,
     pub driver_calls: u64,
     pub waits: u64,
     pub peer_bytes: u64,

@@ -117,7 +117,7 @@ pub fn eighty_streams() -> Counts {
 pub fn speculation() -> Counts {
     let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --prefill 0 --speculate ngram");
     let _reply = endless_reply(&cluster, &prompt(0, CONTEXT));
-    let has_drafts = |step: &Entry| step.graph_launches > 0 && step.rows > 1;
+    let has_drafts = |step: &Entry| step.is_graph && step.rows > 1;
     let entries = ledger.until(4 * STEPS, has_drafts);
     let steps = Vec::from_iter(entries.iter().filter(|step| has_drafts(step)));
     vec![("speculation.state_copy_bytes", typical(&steps, |step| step.copied_bytes) as f64)]

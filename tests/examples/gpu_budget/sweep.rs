@@ -46,7 +46,7 @@ fn sweep(model: &str, gpus: usize) -> Vec<Entry> {
             // The first two may have been planned before that.
             let news = ledger.until(3, |step| step.gpu == 0);
             let last = news.iter().rfind(|step| step.gpu == 0).unwrap();
-            assert_eq!(last.graph_launches, 1, "{model}: {last:?}");
+            assert!(last.is_graph, "{model}: {last:?}");
             replayed.insert((length, last.rows));
             entries.extend(news);
         }

@@ -1,6 +1,6 @@
 //! No peer, client or request holds up the others.
 
-use std::{fs, thread};
+use std::{fs, path::PathBuf, thread};
 
 use baton_tests::*;
 use rustix::process::Signal;
@@ -109,10 +109,11 @@ fn a_worker_bounds_its_own_queue_whatever_the_router_admits() {
 fn descriptors_and_segments(pid: u32) -> [usize; 2] {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|mode| mode.ends_with('s'));
-    [
-        fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
-        maps.lines().filter(is_shared).count(),
-    ]
+    // The audit log is opened at the first room, and stays open.
+    let is_audit_log = |file: PathBuf| file.extension().is_some_and(|ending| ending == "jsonl");
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    let descriptors = descriptors.filter(|own| !fs::read_link(own.path()).is_ok_and(is_audit_log));
+    [descriptors.count(), maps.lines().filter(is_shared).count()]
 }
 
 fn resident_memory(pid: u32) -> String {

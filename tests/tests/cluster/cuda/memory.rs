@@ -21,7 +21,7 @@ fn no_traffic_allocates_loads_or_captures_anything() {
         cluster.complete(&request);
     }
     let entries = ledger.news();
-    assert!(entries.iter().any(|step| step.graph_launches == 1 && step.gpu == 1));
+    assert!(entries.iter().any(|step| step.is_graph && step.gpu == 1));
     assert_eq!(late_setup(&entries), [0; 3]);
 }
 

@@ -53,8 +53,8 @@ fn a_rejected_draft_keeps_the_batch_on_its_graph() {
 
         let entries = ledger.news();
         let steps = Vec::from_iter(entries.iter().filter(|step| step.rows > 0));
-        let eager = steps.iter().skip_while(|step| step.graph_launches == 0);
-        assert_eq!(eager.filter(|step| step.graph_launches == 0).count(), 0, "{model}");
-        assert!(steps.iter().filter(|step| step.graph_launches > 0).count() > 10);
+        let eager = steps.iter().skip_while(|step| !step.is_graph);
+        assert_eq!(eager.filter(|step| !step.is_graph).count(), 0, "{model}");
+        assert!(steps.iter().filter(|step| step.is_graph).count() > 10);
     }
 }
