@@ -101,5 +101,6 @@ CUresult emulator::on(const char* call, CUstream stream, Body body) {
   if (const CUresult planted = enter(call)) return planted;
   Lock lock(everything);
   if (!current || (stream && stream->gpu != current)) return CUDA_ERROR_INVALID_CONTEXT;
+  if (current->ledger.is_beside_graphs(stream)) current->ledger.count_for_pages();
   return body(lock);
 }

@@ -43,6 +43,7 @@ void Ledger::note_launch(const CUctx_st& gpu, const std::string& kernel, size_t 
     fields << ",\"is_graph\":" << std::boolalpha << std::exchange(is_graph, runs_graph);
     take("driver_calls", driver_calls.exchange(0));
     take("waits", std::exchange(waits, 0));
+    take("page_calls", std::exchange(page_calls, 0));
     take("peer_bytes", std::exchange(peer_bytes, 0));
     take("copied_bytes", std::exchange(copied_bytes, 0));
     take("cache_bytes", std::exchange(cache_bytes, 0));
@@ -54,6 +55,11 @@ void Ledger::note_launch(const CUctx_st& gpu, const std::string& kernel, size_t 
   ++launches;
   cache_bytes += loads.cache;
   if (kernel.starts_with("multiply")) last_product_bytes = loads.all;
+}
+
+void Ledger::count_for_pages() {
+  if (driver_calls > 0) --driver_calls;
+  ++page_calls;
 }
 
 void Ledger::note_allocation(const CUctx_st& gpu) {

@@ -19,6 +19,9 @@ struct Loads {
 struct Ledger {
   std::atomic<size_t> driver_calls = 0;
   size_t waits = 0;
+  // The calls that wipe, copy or check pages. They are not among the two counts above.
+  size_t page_calls = 0;
+  CUstream graph_stream = nullptr;
   // Whether the stream is now running the nodes of a graph.
   bool runs_graph = false;
   // What this GPU receives from the others.
@@ -28,6 +31,13 @@ struct Ledger {
   const char* cache = nullptr;
   size_t cache_size = 0;
 
+  // Pages are checked on streams of their own.
+  [[nodiscard]] bool is_beside_graphs(CUstream stream) const {
+    return stream && graph_stream && stream != graph_stream;
+  }
+  // Moves the call that is under way to `page_calls`.
+  void count_for_pages();
+  void note_wait(CUstream stream) { waits += is_beside_graphs(stream) ? 0 : 1; }
   void note_launch(const CUctx_st& gpu, const std::string& kernel, size_t blocks_x, Loads loads);
   void note_allocation(const CUctx_st& gpu);
   static void note_event(const CUctx_st& gpu, const char* event);

@@ -33,6 +33,14 @@ CUresult allocate(CUdeviceptr* address, size_t bytes) {
   return *address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
+// Baton fills and copies within a GPU only for the sake of its cache.
+CUresult edit(const char* call, CUstream stream, const Task& task) {
+  return on(call, stream, [&](Lock&) {
+    if (stream == current->ledger.graph_stream) current->ledger.count_for_pages();
+    return stream->push({task});
+  });
+}
+
 }  // namespace
 
 // For tests: copies of `bytes` from the host stay under way until this is called with 0.
@@ -166,7 +174,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstr
     if (!stream->gpu->check(pointer(to), bytes) || execution() != Execution::All) return;
     std::memset(pointer(to), byte, bytes);
   };
-  return on(__func__, stream, [&](Lock&) { return stream->push({fill}); });
+  return edit(__func__, stream, fill);
 }
 
 // Pageable memory is read at once, as the driver stages it, and pinned memory as late as can be.
@@ -210,7 +218,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
     gpu.ledger.copied_bytes += bytes;
     if (execution() == Execution::All) std::memcpy(pointer(to), pointer(from), bytes);
   };
-  return on(__func__, stream, [&](Lock&) { return stream->push({copy}); });
+  return edit(__func__, stream, copy);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {

@@ -42,7 +42,7 @@ CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
 CUresult cuStreamSynchronize(CUstream stream) {
   return on(__func__, stream, [&](Lock& lock) {
     if (stream->captured) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    ++current->ledger.waits;
+    current->ledger.note_wait(stream);
     return stream->run_until(stream->queued, lock);
   });
 }
@@ -93,7 +93,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventSynchronize(CUevent event) {
   return on(__func__, event->stream, [&](Lock& lock) {
-    ++current->ledger.waits;
+    current->ledger.note_wait(event->stream);
     return event->stream ? event->stream->run_until(event->count, lock) : CUDA_SUCCESS;
   });
 }
@@ -158,6 +158,7 @@ CUresult cuGraphUpload(CUgraphExec /*graph*/, CUstream stream) {
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   return on(__func__, stream, [&](Lock&) {
+    current->ledger.graph_stream = stream;
     stream->push({[=](Lock&) { stream->gpu->ledger.runs_graph = true; }});
     for (const Node& node : graph->nodes) stream->push(node);
     stream->push({[=](Lock&) { stream->gpu->ledger.runs_graph = false; }});

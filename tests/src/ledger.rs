@@ -27,6 +27,8 @@ pub struct Entry {
     pub is_graph: bool,
     pub driver_calls: u64,
     pub waits: u64,
+    /// The calls that wipe, copy or check pages, which are not among those two.
+    pub page_calls: u64,
     pub peer_bytes: u64,
     pub copied_bytes: u64,
     pub cache_bytes: u64,

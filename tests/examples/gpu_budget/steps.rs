@@ -9,6 +9,7 @@ use crate::Counts;
 const GPU_MB: &str = "97887";
 const CONTEXT: usize = 32_000;
 const STREAMS: u64 = 80;
+const PAGE_TOKENS: usize = 128;
 const STEPS: usize = 100;
 /// These would write tens of gigabytes, or only heat the processor.
 const NEVER_RUN: &str = "randomize ceiling_copy ceiling_mma";
@@ -63,7 +64,7 @@ fn some(count: u64) -> f64 {
     count as f64
 }
 
-/// The worst GPU's median, which leaves out the few steps that also seal a page.
+/// The worst GPU's median. A call falls on a neighbouring step now and then, with two in flight.
 fn typical(steps: &[&Entry], count: fn(&Entry) -> u64) -> u64 {
     let of_gpu = |gpu| {
         let own = steps.iter().filter(|step| step.gpu == gpu);
@@ -88,6 +89,17 @@ pub fn cache_reads() -> Counts {
     vec![("decode.cache_bytes_per_card", some(step.cache_bytes))]
 }
 
+/// Of the first decode GPU, which must be running one reply that has begun.
+fn calls_per_page(ledger: &mut Ledger) -> u64 {
+    // The room's own checks fall on the first steps.
+    const SKIPPED: usize = 8;
+    let is_own = |step: &Entry| step.gpu == 4 && step.is_graph;
+    let entries = ledger.until(SKIPPED + 2 * PAGE_TOKENS, is_own);
+    let calls =
+        Vec::from_iter(entries.iter().filter(|step| is_own(step)).map(|step| step.page_calls));
+    calls[SKIPPED..].windows(PAGE_TOKENS).map(|page| page.iter().sum()).max().unwrap()
+}
+
 /// Through the router and rooms. The prefill worker has the first four GPUs.
 pub fn eighty_streams() -> Counts {
     let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --cache-tokens 262144");
@@ -96,6 +108,8 @@ pub fn eighty_streams() -> Counts {
     let first_reply = ledger.news();
     let chunks = first_reply.iter().filter(|step| step.gpu < 4 && step.rows > 0);
     let per_token = chunks.map(|step| step.peer_bytes / step.rows).max().unwrap();
+
+    let page_calls = calls_per_page(&mut ledger);
 
     replies.extend(at_once(1..STREAMS, |_| endless_reply(&cluster, &prompt)));
     ledger.news();
@@ -108,6 +122,7 @@ pub fn eighty_streams() -> Counts {
     vec![
         ("prefill.peer_bytes_per_token", some(per_token)),
         ("decode.driver_calls", some(typical(&steps, |step| step.driver_calls))),
+        ("decode.driver_calls_per_page", some(page_calls)),
         ("decode.waits", some(typical(&steps, |step| step.waits))),
         ("decode.peer_bytes_per_row_layer", some(received / STREAMS / layers.unwrap())),
     ]
