@@ -42,9 +42,14 @@ test-rdma: build
 	bash scripts/rdma/run.sh $(TARGET)
 
 # A million seeds, or one with its story, as in: make sim SEED=42
+# A worker never frees pages that a peer may still write, so each simulated crash leaks, and
+# each batch gets a process of its own.
+SIM_BATCH := 20000
 sim:
-	SEEDS=$(or $(SEEDS),1000000) SEED=$(SEED) \
-		cargo test --locked --release --workspace --test simulation -- --nocapture
+	for first in $$(seq 0 $(SIM_BATCH) $(if $(SEED),0,$$(($(or $(SEEDS),1000000) - 1)))); do \
+		FIRST_SEED=$$first SEEDS=$(SIM_BATCH) SEED=$(SEED) cargo test --quiet --locked --release \
+			--workspace --test simulation -- --nocapture no_seed || exit; \
+	done
 
 lint:
 	@bash scripts/setup.sh lint

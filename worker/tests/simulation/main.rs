@@ -1,7 +1,7 @@
 //! Runs the daemons' own scheduler, step loop, rooms and cache in a hostile world, on a virtual
 //! clock.
 //!
-//! `SEEDS=N` sets how many worlds are run, and `SEED=N` replays one with its story.
+//! `SEEDS=N` worlds are run, starting with `FIRST_SEED`. `SEED=N` replays one with its story.
 #![allow(clippy::unwrap_used)]
 
 mod client;
@@ -14,12 +14,17 @@ mod tiers;
 mod workers;
 mod world;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use world::{Defect, Report, simulate};
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().filter(|text| !text.is_empty()).map(|text| text.parse().unwrap())
+}
+
+fn chosen_seeds() -> Range<u64> {
+    let first = variable("FIRST_SEED").unwrap_or(0);
+    first..first + variable("SEEDS").unwrap_or(4000)
 }
 
 #[test]
@@ -31,11 +36,11 @@ fn no_seed_breaks_a_promise() {
             .for_each(|(time, event, room)| println!("{time:>12.3?} request {room:?}: {event}"));
         return assert_eq!(violations, [""; 0]);
     }
-    let seeds = variable("SEEDS").unwrap_or(4000);
+    let seeds = chosen_seeds().count() as u64;
     let threads = std::thread::available_parallelism().unwrap().get();
     let share = |first: usize| {
         let mut counts = BTreeMap::<&str, u64>::new();
-        for seed in (first as u64..seeds).step_by(threads) {
+        for seed in chosen_seeds().skip(first).step_by(threads) {
             let Report { story, violations, .. } = simulate(seed, None);
             assert!(violations.is_empty(), "{violations:?}; replay with `make sim SEED={seed}`");
             for (_, event, _) in &story {
@@ -104,9 +109,10 @@ fn each_known_defect_is_caught() {
 
 #[test]
 fn no_seed_makes_a_cache_give_a_wrong_page() {
-    let seeds = variable("SEEDS").unwrap_or(4000) / 8;
+    let chosen = chosen_seeds().step_by(8);
+    let seeds = chosen.clone().count() as u64;
     let mut counts = BTreeMap::<&str, u64>::new();
-    for seed in variable("SEED").map_or(0..seeds, |seed| seed..seed + 1) {
+    for seed in variable("SEED").map_or(chosen, |seed| (seed..seed + 1).step_by(1)) {
         let tiers::Tale { events, violations } = tiers::simulate(seed, false);
         assert!(
             violations.is_empty(),
