@@ -8,7 +8,7 @@ use std::{
 
 use baton_kernels::{Device, HostMemory};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::{runtime::Handle, sync::mpsc};
 
 use crate::{
     Blueprint, Bounds, Cores, Damage, Intake, KvCache, Load, LoadError, Provision, Tiers, Transfer,
@@ -22,6 +22,8 @@ const UNREAD_RESULTS: usize = 256;
 
 /// What a worker gives its engine.
 pub struct Dependencies<'a> {
+    /// Where the readers of results run.
+    pub runtime: Handle,
     /// [`Provision::cache_bytes`] of memory that peers read and write.
     pub data_plane: Option<HostMemory>,
     pub tiers: Tiers,
@@ -49,7 +51,7 @@ impl Engine {
         provision: Provision,
         dependencies: Dependencies<'_>,
     ) -> Result<(Self, Transfers), LoadError> {
-        let Dependencies { data_plane, tiers, cores, on_damage, progress } = dependencies;
+        let Dependencies { runtime, data_plane, tiers, cores, on_damage, progress } = dependencies;
         let mut loaded = provision.load(data_plane, cores.clone(), progress)?;
         loaded.capture_graphs()?;
         let Loaded { blueprint, executor, cache: memory, device, fingerprint } = loaded;
@@ -71,8 +73,14 @@ impl Engine {
         let policy = Policy::new(options, &cache);
         let (step_loop, intake, background) =
             StepLoop::new(executor, cache.clone(), policy, bounds);
-        let BackgroundWork { mut verifications, mut tier_loads, mut prefetches, transfers } =
-            background;
+        let BackgroundWork {
+            delivery,
+            mut verifications,
+            mut tier_loads,
+            mut prefetches,
+            transfers,
+        } = background;
+        runtime.spawn(delivery.run());
         spawn_for_each("verify", move || verifications.blocking_recv(), PrefixLoad::run)?;
         spawn_for_each("load", move || tier_loads.blocking_recv(), PrefixLoad::run)?;
         let prefetched = cache.clone();

@@ -9,6 +9,7 @@ mod cache;
 mod checkpoint;
 mod constraint;
 mod cores;
+mod delivery;
 mod dummy;
 mod engine;
 mod error;

@@ -13,6 +13,7 @@ use tokio::{
 use crate::{
     RoomReport, Transfer,
     cache::{AllocationRequest, KvCache, PrefixMatch},
+    delivery::{Delivery, Post},
     executor::Executor,
     intake::{Bounds, Intake},
     scheduler::{Action, Event, Load, Policy, Request, RequestId, Scheduler, Ticket, Update},
@@ -40,7 +41,8 @@ pub struct StepLoop {
     inbox: Inbox,
     /// The message that ended the last wait.
     early: Option<Message>,
-    readers: BTreeMap<RequestId, mpsc::Sender<Update>>,
+    posts: Vec<Post>,
+    delivery: mpsc::UnboundedSender<Vec<Post>>,
     /// Dropping one withdraws its room.
     rooms: BTreeMap<Ticket, oneshot::Sender<()>>,
     verifications: mpsc::UnboundedSender<PrefixLoad>,
@@ -52,6 +54,7 @@ pub struct StepLoop {
 /// The work that a step loop leaves to others. Each load and each transfer holds a state slot,
 /// which bounds their number.
 pub struct BackgroundWork {
+    pub delivery: Delivery,
     /// Prefixes that are all on the device, apart from the others so that a slow disk spares them.
     pub verifications: mpsc::UnboundedReceiver<PrefixLoad>,
     pub tier_loads: mpsc::UnboundedReceiver<PrefixLoad>,
@@ -93,6 +96,7 @@ impl StepLoop {
         bounds: Bounds,
     ) -> (Self, Intake, BackgroundWork) {
         let (inbox, messages) = mpsc::unbounded_channel();
+        let delivery = mpsc::unbounded_channel();
         let verifications = mpsc::unbounded_channel();
         let tier_loads = mpsc::unbounded_channel();
         let prefetches = mpsc::channel(policy.capacity.slots);
@@ -103,7 +107,8 @@ impl StepLoop {
             messages,
             inbox: inbox.clone(),
             early: None,
-            readers: BTreeMap::new(),
+            posts: Vec::new(),
+            delivery: delivery.0,
             rooms: BTreeMap::new(),
             verifications: verifications.0,
             tier_loads: tier_loads.0,
@@ -111,6 +116,7 @@ impl StepLoop {
             transfers: transfers.0,
         };
         let background = BackgroundWork {
+            delivery: Delivery(delivery.1),
             verifications: verifications.1,
             tier_loads: tier_loads.1,
             prefetches: prefetches.1,
@@ -167,12 +173,12 @@ impl StepLoop {
             Message::Stop => None,
             Message::Arrival { id, request, reader, .. } => {
                 let _ = self.prefetches.try_send(request.need().clone());
-                self.readers.insert(id, reader);
+                self.posts.push(Post::Subscribe(id, reader));
                 Some(Event::Arrived(id, request))
             }
             Message::Event(event) => {
                 match &event {
-                    Event::Cancelled(id) => drop(self.readers.remove(id)),
+                    Event::Cancelled(id) => self.posts.push(Post::Unsubscribe(*id)),
                     Event::RoomClosed(ticket) => drop(self.rooms.remove(ticket)),
                     _ => {}
                 }
@@ -185,15 +191,7 @@ impl StepLoop {
     fn dispatch(&mut self) {
         while let Some(action) = self.scheduler.poll_action() {
             match action {
-                Action::Send(id, update) => {
-                    let is_last = update.is_last();
-                    if let Some(reader) = self.readers.get(&id) {
-                        let _ = reader.try_send(update);
-                    }
-                    if is_last {
-                        self.readers.remove(&id);
-                    }
-                }
+                Action::Send(id, update) => self.posts.push(Post::Send(id, update)),
                 Action::LoadPrefix(ticket, prefix) => {
                     let to =
                         if prefix.reads_tiers() { &self.tier_loads } else { &self.verifications };
@@ -207,6 +205,10 @@ impl StepLoop {
                 }
                 Action::WithdrawRoom(ticket) => drop(self.rooms.remove(&ticket)),
             }
+        }
+        if !self.posts.is_empty() {
+            let next = Vec::with_capacity(self.posts.len());
+            let _ = self.delivery.send(std::mem::replace(&mut self.posts, next));
         }
     }
 }

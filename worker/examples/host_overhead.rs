@@ -1,7 +1,8 @@
 //! `make bench-host`: what the host spends on a decode step of 80 streams.
 //!
 //! It takes a decode worker's flags. Run on emulated GPUs that execute nothing, a step costs only
-//! the scheduler, the executor, the driver's entry points and the waking of each stream's reader.
+//! the scheduler, the executor and the driver's entry points. The wall clock adds the other ranks'
+//! threads and the streams' readers, which may have to share cores with the step loop.
 
 #![allow(clippy::unwrap_used)]
 
@@ -27,6 +28,7 @@ async fn main() {
     let options = baton_worker::options(&settings).unwrap();
     let provision = Blueprint::read(model.path(), options).unwrap().provision().unwrap();
     let dependencies = Dependencies {
+        runtime: tokio::runtime::Handle::current(),
         data_plane: None,
         tiers: Tiers::default(),
         cores: None,

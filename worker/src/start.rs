@@ -123,10 +123,11 @@ impl Worker {
         let provision = blueprint.provision()?;
         let bytes = provision.cache_bytes();
         let load = |data_plane| {
-            let (engine, transfers) = Engine::start(
-                provision,
-                Dependencies { data_plane, tiers, cores, on_damage, progress: &mut progress(&id) },
-            )?;
+            let runtime = tokio::runtime::Handle::current();
+            let progress = &mut progress(&id);
+            let dependencies =
+                Dependencies { runtime, data_plane, tiers, cores, on_damage, progress };
+            let (engine, transfers) = Engine::start(provision, dependencies)?;
             let kernels = &engine.device().kernels;
             let context = engine.bounds().max_context;
             tracing::info!(kernels, context, pages = engine.cache().usage().total, "{id} is ready");

@@ -42,10 +42,11 @@ impl Node {
         let executor = Box::new(ToyExecutor::new(memory.clone()));
         let (step_loop, intake, background) =
             StepLoop::new(executor, memory.cache.clone(), policy(world, &memory), bounds);
-        let BackgroundWork { mut verifications, transfers, .. } = background;
+        let BackgroundWork { delivery, mut verifications, transfers, .. } = background;
 
         let process = Process::new();
         process.spawn(run(step_loop, world.clone()));
+        process.spawn(delivery.run());
         let slow_world = world.clone();
         process.spawn(async move {
             while let Some(load) = verifications.recv().await {
