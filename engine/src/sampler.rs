@@ -68,6 +68,8 @@ struct Seen {
 #[derive(Clone)]
 pub struct Sampler {
     sampling: Sampling,
+    /// The seed, expanded once.
+    key: [u8; 32],
     /// Only the tokens whose logits will change.
     tokens: BTreeMap<u32, Seen>,
 }
@@ -82,7 +84,8 @@ impl Sampler {
                 tokens.entry(token).or_default().anywhere = true;
             }
         }
-        let mut sampler = Self { sampling, tokens };
+        let key = ChaCha8Rng::seed_from_u64(sampling.seed).get_seed();
+        let mut sampler = Self { sampling, key, tokens };
         for &token in &generation.generated {
             sampler.observe(token);
         }
@@ -109,7 +112,7 @@ impl Sampler {
             penalty: sampling.frequency_penalty * seen.in_reply as f32
                 + sampling.presence_penalty * seen.in_reply.min(1) as f32,
         };
-        let mut random = ChaCha8Rng::seed_from_u64(sampling.seed);
+        let mut random = ChaCha8Rng::from_seed(self.key);
         random.set_stream(position as u64);
         Draw {
             allowed: None,

@@ -146,7 +146,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph,
     *ready = new CUgraphExec_st{graph->nodes, NODE_BYTES * graph->nodes.size(), current};
     // Nothing could tell whether these ran, and the host's own time would be lost among them.
     if (execution() == Execution::None && text_setting("EMULATED_LEDGER").empty()) {
-      std::erase_if((*ready)->nodes, [](const Node& node) { return !node.on_launch; });
+      (*ready)->nodes.clear();
     }
     return CUDA_SUCCESS;
   });

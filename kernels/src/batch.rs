@@ -72,6 +72,14 @@ impl Batch {
         self.pages.clear();
     }
 
+    /// Makes room for more sequences, whose page tables have `pages` entries in all.
+    pub fn reserve(&mut self, sequences: usize, pages: usize) {
+        self.rows.reserve(sequences);
+        self.spans.reserve(sequences);
+        self.outputs.reserve(sequences);
+        self.pages.reserve(pages);
+    }
+
     /// Adds the next `tokens` of a sequence. `pages` must cover it from its start to their end.
     pub fn push<'a>(
         &mut self,

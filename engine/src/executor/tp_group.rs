@@ -40,6 +40,7 @@ struct Follower {
 #[derive(Clone)]
 enum Order {
     Submit(Arc<StepPlan>),
+    SubmitAndWait(Arc<StepPlan>),
     Wait,
     Capture(Arc<Batch>),
     Profile(Profiling),
@@ -114,10 +115,8 @@ impl<B: Backend> Executor for TpGroup<B> {
     fn submit(&mut self, plan: StepPlan) -> Result<(), BackendError> {
         let plan = Arc::new(plan);
         self.in_flight.push_back(plan.clone());
-        self.tell_followers(Order::Submit(plan.clone()))?;
-        if self.is_full() {
-            self.tell_followers(Order::Wait)?;
-        }
+        let order = if self.is_full() { Order::SubmitAndWait } else { Order::Submit };
+        self.tell_followers(order(plan.clone()))?;
         self.leader().submit(&plan)
     }
 
@@ -174,6 +173,9 @@ impl Follower {
 fn obey<B: Backend>(runner: &mut RankRunner<'_, B>, order: Order) -> Result<(), BackendError> {
     match order {
         Order::Submit(plan) => runner.submit(&plan).and_then(|()| runner.end_step(&[])),
+        Order::SubmitAndWait(plan) => {
+            obey(runner, Order::Submit(plan)).and_then(|()| obey(runner, Order::Wait))
+        }
         Order::Wait => runner.backend.wait_for_step().map(drop),
         Order::Capture(batch) => runner.capture(&batch),
         Order::Profile(profiling) => {

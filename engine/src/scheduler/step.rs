@@ -124,6 +124,8 @@ impl Scheduler {
         now: Instant,
     ) -> StepPlan {
         let mut plan = StepPlan::default();
+        let tables = shares.iter().filter_map(|(id, _)| self.requests.get(id)?.phase.table());
+        plan.batch.reserve(shares.len(), tables.map(|table| table.page_ids().len()).sum());
         let mut sequences = Vec::with_capacity(shares.len());
         for &(id, share) in shares {
             let Some(request) = self.requests.get_mut(&id) else { continue };

@@ -77,11 +77,11 @@ impl Step {
         words.resize(first_output, 0);
         words.extend(batch.outputs.iter().map(|&row| row as u32));
         words.resize(first_output + outputs, 0);
-        words.extend(&batch.pages);
 
         // Any step's pages may come with a bucket's idle rows, and the inputs must not move then.
         self.inputs.reserve(4 * batch.pages.len() + MOST_ROWS * (size_of::<Token>() + 4))?;
-        let start = self.inputs.send(&[bytemuck::cast_slice(words)])?;
+        let start =
+            self.inputs.send(&[words, &batch.pages].map(|part| bytemuck::cast_slice(part)))?;
         self.outputs = (start + 4 * first_output, outputs);
         let pages = start + 4 * (first_output + outputs);
         self.place = arguments::Step { tokens: start, pages, sampled: sampler.kept_tokens() };
