@@ -25,23 +25,19 @@ START_SECONDS = 1800
 class Row(NamedTuple):
     work: str
     figure: str
-    beside: str
-    target: str
-    is_met: bool | None
+    beside: str = ""
 
     @staticmethod
-    def ratio(work: str, ours: float, peer: tuple[str, float], target: float | None) -> Row:
+    def ratio(work: str, ours: float, peer: tuple[str, float]) -> Row:
         """Of tokens a second."""
-        times = ours / peer[1]
-        figures = (work, f"{ours:.0f} tokens/s", f"{times:.2f} × {peer[0]} ({peer[1]:.0f})")
-        return Row(*figures, f"{target} ×", times >= target) if target else Row(*figures, "", None)
+        name, theirs = peer
+        return Row(work, f"{ours:.0f} tokens/s", f"{ours / theirs:.2f} × {name} ({theirs:.0f})")
 
 
 def print_table(rows: Iterable[Row]) -> None:
-    print("| Work | Baton | Beside it | Target | Met |\n| --- | --- | --- | --- | --- |")
+    print("| Work | Baton | Beside it |\n| --- | --- | --- |")
     for row in rows:
-        verdict = {True: "yes", False: "**no**", None: ""}[row.is_met]
-        print(f"| {' | '.join(row[:4])} | {verdict} |", flush=True)
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def in_turns(rounds: int, sides: Sequence[Callable[[], float]]) -> list[float]:

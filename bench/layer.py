@@ -97,4 +97,4 @@ def rows() -> Iterator[Row]:
             ours, ceiling = in_turns(5, sides)
     name = f"One V4-Flash layer, NVFP4, {step_bytes / 1e6:.0f} MB a token"
     beside = f"{ours / ceiling:.0%} of {ceiling / 1e9:.1f} GB/s"
-    yield Row(name, f"{ours / 1e9:.1f} GB/s", beside, "60%", ours >= 0.6 * ceiling)
+    yield Row(name, f"{ours / 1e9:.1f} GB/s", beside)

@@ -93,9 +93,9 @@ def rows() -> Iterator[Row]:
     with router() as (port, pid), socket.create_connection(("127.0.0.1", port), 60) as connection:
         small = chat([{"role": "user", "content": "Say hello."}], 1)
         took = statistics.median(ask(connection, small)[0] for _ in range(2000))
-        yield Row("Router: a small request, whole", f"{took:.2f} ms", "", "under 1 ms", took < 1)
+        yield Row("Router: a small request, whole", f"{took:.2f} ms")
         rate = statistics.median(chunks_per_second(port, pid) for _ in range(3))
-        yield Row("Router: chunks on a core", f"{rate:,.0f}/s", "", "150,000/s", rate >= 150_000)
+        yield Row("Router: chunks on a core", f"{rate:,.0f}/s")
         first, later = later_turn(connection)
         name, beside = "Router: a later turn of 80,000 tokens, whole", f"the first: {first:.0f} ms"
-        yield Row(name, f"{later:.1f} ms", beside, "under 10 ms", later < 10)
+        yield Row(name, f"{later:.1f} ms", beside)

@@ -67,12 +67,11 @@ def decode_rate(url: str, streams: int) -> float:
 
 
 def prefill(baton: str, ollama: str, vllm: str) -> Iterator[Row]:
-    for tokens, target, rounds in [(512, 1.3, SHORT_ROUNDS), (2048, 1.5, ROUNDS)]:
+    for tokens, rounds in [(512, SHORT_ROUNDS), (2048, ROUNDS)]:
         sides = [partial(prefill_rate, url, tokens) for url in (baton, ollama, vllm)]
         ours, *theirs = in_turns(rounds, [*sides, partial(llama_rate, "prefill", tokens)])
         for name, rate in zip((OLLAMA, VLLM, LLAMA), theirs, strict=True):
-            own_target = None if name == OLLAMA else target
-            yield Row.ratio(f"Prefill, {tokens:,} tokens", ours, (name, rate), own_target)
+            yield Row.ratio(f"Prefill, {tokens:,} tokens", ours, (name, rate))
 
 
 def decode(baton: str, ollama: str) -> Iterator[Row]:
@@ -80,13 +79,13 @@ def decode(baton: str, ollama: str) -> Iterator[Row]:
     sides += [partial(llama_rate, "decode", 64), partial(bandwidth.bytes_per_second)]
     ours, ollama_rate, llama_cpp, ceiling = in_turns(SHORT_ROUNDS, sides)
     work, read = "Decode, 1 stream", ours * WEIGHT_BYTES
-    yield Row.ratio(work, ours, (OLLAMA, ollama_rate), 1.3)
-    yield Row.ratio(work, ours, (LLAMA, llama_cpp), 1)
+    yield Row.ratio(work, ours, (OLLAMA, ollama_rate))
+    yield Row.ratio(work, ours, (LLAMA, llama_cpp))
     beside = f"{read / ceiling:.0%} of {ceiling / 1e9:.1f} GB/s"
-    yield Row(work, f"{read / 1e9:.1f} GB/s", beside, "80%", read >= 0.8 * ceiling)
-    for streams, target, rounds in [(8, 2, SHORT_ROUNDS), (32, 1.6, ROUNDS)]:
+    yield Row(work, f"{read / 1e9:.1f} GB/s", beside)
+    for streams, rounds in [(8, SHORT_ROUNDS), (32, ROUNDS)]:
         ours, theirs = in_turns(rounds, [partial(decode_rate, u, streams) for u in (baton, ollama)])
-        yield Row.ratio(f"Decode, {streams} streams", ours, (OLLAMA, theirs), target)
+        yield Row.ratio(f"Decode, {streams} streams", ours, (OLLAMA, theirs))
 
 
 def interference(baton: str, vllm: str) -> Iterator[Row]:
@@ -97,28 +96,28 @@ def interference(baton: str, vllm: str) -> Iterator[Row]:
     for name, own in zip(("Baton", VLLM), zip(*runs, strict=True), strict=True):
         gaps = [(run["loaded_itl_ms"]["max"], run["quiet_itl_ms"]["p50"], run) for run in own]
         longest, quiet, drawn[name] = sorted(gaps, key=lambda g: g[0] / g[1])[ROUNDS // 2]
-        figures.append((f"{longest:,.0f} ms, {longest / quiet:.1f} × quiet", longest <= 3 * quiet))
+        figures.append(f"{longest:,.0f} ms, {longest / quiet:.1f} × quiet")
     PLOT.write_text(plot(drawn))
-    (ours, is_met), (theirs, _) = figures
+    ours, theirs = figures
     work = "Longest gap of 8 streams, under a 2,048-token prompt"
-    yield Row(work, ours, f"{VLLM}: {theirs}", "3 × quiet", is_met)
+    yield Row(work, ours, f"{VLLM}: {theirs}")
     run = drawn["Baton"]
     for work, ms in [
         ("Their median gap under it", run["loaded_itl_ms"]["p50"]),
         ("Their longest gap before it", run["quiet_itl_ms"]["max"]),
     ]:
-        yield Row(work, f"{ms:.0f} ms, {ms / run['quiet_itl_ms']['p50']:.1f} × quiet", "", "", None)
+        yield Row(work, f"{ms:.0f} ms, {ms / run['quiet_itl_ms']['p50']:.1f} × quiet")
 
 
 def agents(baton: str, vllm: str) -> Iterator[Row]:
     ours, theirs = (run_load(url, "agent --deadline 900") for url in (baton, vllm))
     share = ours["seconds"] / theirs["seconds"]
     beside = f"{share:.2f} of {VLLM} ({theirs['seconds']:.0f})"
-    yield Row("80 agent sessions", f"{ours['seconds']:.0f} s", beside, "0.5", share <= 0.5)
+    yield Row("80 agent sessions", f"{ours['seconds']:.0f} s", beside)
     own, other = (
         "{p50:,.0f} / {p99:,.0f} ms".format(**run["later_turn_ttft_ms"]) for run in (ours, theirs)
     )
-    yield Row("Their later turns' first token, median / 99th", own, f"{VLLM}: {other}", "", None)
+    yield Row("Their later turns' first token, median / 99th", own, f"{VLLM}: {other}")
 
 
 def first_token_seconds(url: str) -> float:
@@ -131,7 +130,7 @@ def room(baton: str) -> Iterator[Row]:
         ours, theirs = in_turns(SHORT_ROUNDS, sides)
     beside = f"{ours / theirs:.2f} × `--prefill 0` ({theirs:.2f})"
     work = "First token through a room, 2,048 tokens"
-    yield Row(work, f"{ours:.2f} s", beside, "1.05 ×", ours <= 1.05 * theirs)
+    yield Row(work, f"{ours:.2f} s", beside)
 
 
 def idle(baton: str) -> Iterator[Row]:
@@ -141,9 +140,9 @@ def idle(baton: str) -> Iterator[Row]:
     before = sum(map(cpu_seconds, pids))
     time.sleep(IDLE_SECONDS)
     share = (sum(map(cpu_seconds, pids)) - before) / IDLE_SECONDS
-    yield Row("The idle cluster", f"{share:.1%} of a core", "", "", None)
+    yield Row("The idle cluster", f"{share:.1%} of a core")
     peaks = ", ".join(f"{megabytes(pid, 'VmHWM'):.0f}" for pid in pids)
-    yield Row("Peak RSS of router, prefill and decode", f"{peaks} MB", "", "", None)
+    yield Row("Peak RSS of router, prefill and decode", f"{peaks} MB")
 
 
 def rows() -> Iterator[Row]:

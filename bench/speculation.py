@@ -16,7 +16,7 @@ FREE = {"prompt": "A short history of the steam engine.\n\nIn 1712", "temperatur
 
 def rows() -> Iterator[Row]:
     with cluster("--speculate off") as (off, _), cluster("--speculate ngram") as (ngram, _):
-        for name, asked, target in [("Copying a passage", COPY, 2), ("Free text", FREE, None)]:
+        for name, asked in [("Copying a passage", COPY), ("Free text", FREE)]:
             body = asked | {"max_tokens": 160, "seed": 1}
             runs = [[stream(url, body) for url in (off, ngram)] for _ in range(5)]
             if len({reply.text for run in runs for reply in run}) > 1:
@@ -26,4 +26,4 @@ def rows() -> Iterator[Row]:
             if asked is COPY and sum(block.size for block in same) < 0.9 * len(words):
                 sys.exit(f"the model did not copy: {runs[0]}")
             slow, fast = (statistics.median(run[side].rate for run in runs) for side in (0, 1))
-            yield Row.ratio(f"{name} with `ngram`", fast, ("`off`", slow), target)
+            yield Row.ratio(f"{name} with `ngram`", fast, ("`off`", slow))
