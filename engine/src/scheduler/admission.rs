@@ -67,11 +67,15 @@ impl Scheduler {
     }
 
     /// Whether it is a further choice of a running request, and the free slots are kept for others.
+    /// A choice whose reader has stalled does not count, since any request may take its slot.
     fn has_its_share(&self, id: RequestId) -> bool {
         let name = &self.requests[&id].name;
+        let is_running_sibling = |(id, other): (&RequestId, &Request)| {
+            other.holds_blocks() && other.name == *name && !self.stalled_readers.contains(id)
+        };
         !name.is_empty()
             && self.cache.available().slots <= self.policy.slots_kept_for_others()
-            && self.requests.values().any(|other| other.holds_blocks() && other.name == *name)
+            && self.requests.iter().any(is_running_sibling)
     }
 
     /// The pages that would be left beside the request `id`, if all others had ended. `None` if a

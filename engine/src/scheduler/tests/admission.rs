@@ -94,3 +94,15 @@ fn the_choices_of_one_request_leave_slots_for_others() {
     rig.settle();
     assert!(choices.iter().all(|&choice| rig.is_answered(choice)));
 }
+
+#[test]
+fn a_choice_whose_reader_has_stalled_does_not_hold_up_the_next() {
+    let mut rig = Rig::with_slots(200, 2, 512);
+    let [stalled, next] = [300, 1].map(|tokens| rig.generate("many", rig.fresh(2, tokens), &[]));
+    rig.stalled_readers.insert(stalled);
+    rig.settle();
+    assert!(!rig.is_answered(next));
+    rig.outwait(Deadline::Yield);
+    rig.settle();
+    assert!(rig.is_answered(next));
+}
