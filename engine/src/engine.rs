@@ -8,10 +8,11 @@ use std::{
 
 use baton_kernels::{Device, HostMemory};
 use parking_lot::Mutex;
-use tokio::{runtime::Handle, sync::mpsc};
+use tokio::sync::mpsc;
 
 use crate::{
     Blueprint, Bounds, Cores, Damage, Intake, KvCache, Load, LoadError, Provision, Tiers, Transfer,
+    delivery::Delivery,
     provision::Loaded,
     scheduler::Policy,
     step_loop::{BackgroundWork, PrefixLoad, StepLoop},
@@ -22,8 +23,6 @@ const UNREAD_RESULTS: usize = 256;
 
 /// What a worker gives its engine.
 pub struct Dependencies<'a> {
-    /// Where the readers of results run.
-    pub runtime: Handle,
     /// [`Provision::cache_bytes`] of memory that peers read and write.
     pub data_plane: Option<HostMemory>,
     pub tiers: Tiers,
@@ -36,6 +35,12 @@ pub struct Dependencies<'a> {
 
 /// The rooms that an engine wants opened.
 pub type Transfers = mpsc::UnboundedReceiver<Transfer>;
+
+/// What an engine leaves to the runtime on which its results are read.
+pub struct Tasks {
+    pub delivery: Delivery,
+    pub transfers: Transfers,
+}
 
 pub struct Engine {
     intake: Intake,
@@ -50,8 +55,8 @@ impl Engine {
     pub fn start(
         provision: Provision,
         dependencies: Dependencies<'_>,
-    ) -> Result<(Self, Transfers), LoadError> {
-        let Dependencies { runtime, data_plane, tiers, cores, on_damage, progress } = dependencies;
+    ) -> Result<(Self, Tasks), LoadError> {
+        let Dependencies { data_plane, tiers, cores, on_damage, progress } = dependencies;
         let mut loaded = provision.load(data_plane, cores.clone(), progress)?;
         loaded.capture_graphs()?;
         let Loaded { blueprint, executor, cache: memory, device, fingerprint } = loaded;
@@ -80,7 +85,6 @@ impl Engine {
             mut prefetches,
             transfers,
         } = background;
-        runtime.spawn(delivery.run());
         spawn_for_each("verify", move || verifications.blocking_recv(), PrefixLoad::run)?;
         spawn_for_each("load", move || tier_loads.blocking_recv(), PrefixLoad::run)?;
         let prefetched = cache.clone();
@@ -90,7 +94,7 @@ impl Engine {
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), load: Load::default() }));
         let thread =
             StepThread { step_loop, cache: cache.clone(), cores, pulse: pulse.clone() }.start()?;
-        Ok((Self { intake, cache, device, pulse, thread }, transfers))
+        Ok((Self { intake, cache, device, pulse, thread }, Tasks { delivery, transfers }))
     }
 
     /// Where requests go in.

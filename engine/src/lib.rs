@@ -44,7 +44,7 @@ pub use cache::{
 };
 pub use constraint::{Constraint, TokenMask};
 pub use cores::Cores;
-pub use engine::{Dependencies, Engine, Transfers};
+pub use engine::{Dependencies, Engine, Tasks, Transfers};
 pub use error::{LoadError, RequestError};
 pub use fingerprint::Fingerprint;
 pub use inspect::{Holding, Inspection};

@@ -28,14 +28,14 @@ async fn main() {
     let options = baton_worker::options(&settings).unwrap();
     let provision = Blueprint::read(model.path(), options).unwrap().provision().unwrap();
     let dependencies = Dependencies {
-        runtime: tokio::runtime::Handle::current(),
         data_plane: None,
         tiers: Tiers::default(),
         cores: None,
         on_damage: Box::new(|damage| panic!("{damage:?}")),
         progress: &mut drop,
     };
-    let (engine, _) = Engine::start(provision, dependencies).unwrap();
+    let (engine, tasks) = Engine::start(provision, dependencies).unwrap();
+    tokio::spawn(tasks.delivery.run());
 
     let mut streams = Vec::from_iter((0..STREAMS).map(|number| start(&engine, number)));
     read(&mut streams, STEPS_PER_ROUND).await;

@@ -33,10 +33,11 @@ fn serve(
     let secret = ("cluster-token", &settings.security.cluster_token);
     let listener = baton_service::listen(&settings, default_port, secret)?;
     let address = listener.local_addr().map_err(ServiceError::from)?;
-    let (worker, transfers) = Worker::start(settings, role, address)?;
+    let (worker, tasks) = Worker::start(settings, role, address)?;
     let worker = Arc::new(worker);
 
     baton_service::runtime(SERVER_THREADS)?.block_on(async {
+        tokio::spawn(tasks.delivery.run());
         let listener = tokio::net::TcpListener::from_std(listener).map_err(ServiceError::from)?;
         let incoming =
             TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE));
@@ -50,7 +51,7 @@ fn serve(
             .add_routes(routes)
             .serve_with_incoming(incoming);
         if let Some(data_plane) = worker.data_plane.clone().filter(|_| role == Role::Decode) {
-            tokio::spawn(serve_rooms(worker.clone(), data_plane, transfers));
+            tokio::spawn(serve_rooms(worker.clone(), data_plane, tasks.transfers));
         }
         tokio::spawn(worker.metrics.clone().keep_up());
         let termination = baton_service::termination()?;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use baton_engine::{
-    Blueprint, Cores, Dependencies, Engine, LoadError, Options, Speculation, Target, Transfers,
+    Blueprint, Cores, Dependencies, Engine, LoadError, Options, Speculation, Target, Tasks,
 };
 use baton_kernels::{CacheDtype, Gpus};
 use baton_proto::{CredentialsError, Role};
@@ -62,7 +62,7 @@ impl Worker {
         mut settings: Sourced,
         role: Role,
         address: SocketAddr,
-    ) -> Result<(Self, Transfers), StartError> {
+    ) -> Result<(Self, Tasks), StartError> {
         let scope =
             if address.ip().is_loopback() { NetworkScope::ThisHost } else { NetworkScope::Network };
         let has_rooms = role == Role::Prefill || settings.cluster.prefill > 0;
@@ -123,15 +123,13 @@ impl Worker {
         let provision = blueprint.provision()?;
         let bytes = provision.cache_bytes();
         let load = |data_plane| {
-            let runtime = tokio::runtime::Handle::current();
             let progress = &mut progress(&id);
-            let dependencies =
-                Dependencies { runtime, data_plane, tiers, cores, on_damage, progress };
-            let (engine, transfers) = Engine::start(provision, dependencies)?;
+            let dependencies = Dependencies { data_plane, tiers, cores, on_damage, progress };
+            let (engine, tasks) = Engine::start(provision, dependencies)?;
             let kernels = &engine.device().kernels;
             let context = engine.bounds().max_context;
             tracing::info!(kernels, context, pages = engine.cache().usage().total, "{id} is ready");
-            Ok::<_, LoadError>((engine, transfers))
+            Ok::<_, LoadError>((engine, tasks))
         };
         let start_data_plane = |mapping| {
             let bind_gpu = bind_gpu.clone();
@@ -140,13 +138,13 @@ impl Worker {
                     .unwrap_or_else(|error| tracing::error!("the data plane has no card: {error}"))
             })
         };
-        let ((engine, transfers), data_plane) = match ucx {
+        let ((engine, tasks), data_plane) = match ucx {
             None => (load(None)?, None),
             Some(ucx) if direct => {
-                let (engine, transfers) = load(None)?;
+                let (engine, tasks) = load(None)?;
                 bind_gpu()?;
                 let data_plane = start_data_plane(mapping::register(engine.cache(), ucx)?)?;
-                ((engine, transfers), Some(data_plane))
+                ((engine, tasks), Some(data_plane))
             }
             Some(ucx) => {
                 let data_plane = start_data_plane(ucx.allocate(bytes)?)?;
@@ -170,7 +168,7 @@ impl Worker {
             model_digest,
             metrics,
         };
-        Ok((worker, transfers))
+        Ok((worker, tasks))
     }
 }
 
