@@ -67,7 +67,9 @@ def cases(rows: int) -> Iterator[Case]:
     visits, size = round(rows * PICKS_HERE), 4096 * 4096
     experts = min(visits, EXPERTS_HERE)
     prepare = partial(grouped_product, visits, experts)
-    yield Case(f"bf16 gate and up, {experts} experts", 2 * experts * size, 2 * visits * size, prepare)
+    yield Case(
+        f"bf16 gate and up, {experts} experts", 2 * experts * size, 2 * visits * size, prepare
+    )
     yield Case(f"top {PICKED} of {ENTRIES}", 4 * rows * ENTRIES, 0, partial(top_k, rows))
     read = rows * (PICKED + WINDOW) * HEAD_WIDTH
     yield Case("attention", 2 * read, 4 * HEADS * read, partial(attention, rows))
@@ -104,7 +106,8 @@ def measure(case: Case, device: str) -> str:
         seconds = (seconds_on_gpu if device == "cuda" else seconds_on_cpu)(calls) / copies
     except (AttributeError, RuntimeError) as error:
         return f"  not timed: {str(error).splitlines()[0]}"
-    return f"{seconds * 1e6:>11.1f}{case.bytes / seconds / 1e9:>9.1f}{case.flop / seconds / 1e9:>10.0f}"
+    gigabytes, gigaflop = case.bytes / seconds / 1e9, case.flop / seconds / 1e9
+    return f"{seconds * 1e6:>11.1f}{gigabytes:>9.1f}{gigaflop:>10.0f}"
 
 
 def main() -> None:

@@ -6,7 +6,8 @@ readonly FIRST_LINES=100 LAST_LINES=8
 
 start_results() {
   local kind
-  kind=$(cat version)$($small && echo ', small sizes' || true)
+  kind=$(cat version)
+  if $small; then kind+=', small sizes'; fi
   if [[ -f $results/kind && $(<"$results/kind") != "$kind" ]]; then
     refuse "$results has the results of '$(<"$results/kind")', and this is '$kind'."
   fi
