@@ -11,7 +11,7 @@ use std::{
 
 use baton_engine::{Blueprint, LoadError, Options, Provision, Target};
 use baton_kernels::{Backend, Cuda, Finding, Gpus, SelfTest};
-use baton_service::{ModelFolder, ROUTER_PORT, Sourced};
+use baton_service::{ROUTER_PORT, Sourced};
 use baton_transfer::{NetworkScope, Ucx};
 use rustix::{fs::Access, process::Resource};
 
@@ -66,7 +66,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     report_check(
         "ucx",
         Ok(match &ucx {
-            Ok(ucx) => Fine(ucx.resources().join(", ")),
+            Ok(ucx) => Fine(format!("{} with {}", ucx.version_text(), ucx.resources().join(", "))),
             Err(error) if settings.cluster.prefill == 0 => {
                 Fine(format!("not needed with --prefill 0 ({error})"))
             }
@@ -77,6 +77,9 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     );
     report_check("memlock", Ok(memlock(ucx.as_ref().is_ok_and(Ucx::has_rdma))));
     let ucx = ucx.ok().filter(|_| settings.cluster.prefill > 0);
+    if ucx.is_some() {
+        report_check("put", put());
+    }
     match driver(&settings, ucx.as_ref()) {
         Ok((finding, options)) => {
             report_check("driver", Ok(Fine(finding)));
@@ -84,7 +87,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
                 Ok(provision) => {
                     let tokens = provision.cache_tokens();
                     let finding = format!(
-                        "{} has every tensor; the pool holds {tokens} tokens",
+                        "{} has every tensor; the KV cache holds {tokens} tokens",
                         settings.model.id_or_folder
                     );
                     report_check("model", Ok(Fine(finding)));
@@ -142,6 +145,14 @@ fn ports(settings: &Sourced) -> Result<Verdict, Verdict> {
     })
 }
 
+/// UCX can list a transport that then carries nothing.
+fn put() -> Result<Verdict, Verdict> {
+    let remedy =
+        "check UCX_TLS and UCX_NET_DEVICES. UCX 1.20 cannot use TCP on lo, so take another version";
+    let transport = crate::bench::transfer::try_a_room().map_err(broken(remedy))?;
+    Ok(Fine(format!("a room between two processes was verified over {transport}")))
+}
+
 fn memlock(has_rdma: bool) -> Verdict {
     match rustix::process::getrlimit(Resource::Memlock).current {
         None => Fine("unlimited".into()),
@@ -149,7 +160,7 @@ fn memlock(has_rdma: bool) -> Verdict {
             Fine(format!("{} KiB, which is enough without RDMA", bytes >> 10))
         }
         Some(bytes) => Doubtful(
-            format!("{} KiB, and RDMA locks the whole pool", bytes >> 10),
+            format!("{} KiB, and RDMA locks the whole KV cache", bytes >> 10),
             "use Baton's systemd units, or set `ulimit -l unlimited`",
         ),
     }
@@ -190,12 +201,11 @@ fn model(settings: &Sourced, mut options: Options) -> Result<Provision, (&'stati
         "give --model a whole checkpoint's folder or its id on the hub, and settings that suit it";
     let scratch =
         tempfile::tempdir().map_err(|error| ("model", broken(TEMPORARY_REMEDY)(error)))?;
-    let folder = ModelFolder::find_headers(
-        &settings.model.id_or_folder,
-        settings.model.load_format,
-        scratch.path(),
-    )
-    .map_err(|error| ("model", broken(remedy)(error)))?;
+    let folder = settings
+        .model
+        .source()
+        .find_headers(settings.model.load_format, scratch.path())
+        .map_err(|error| ("model", broken(remedy)(error)))?;
     if let Target::Cuda(gpus) = &mut options.target {
         gpus.kernel_cache = scratch.path().join("kernels");
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use baton_engine::{Blueprint, Holding, Inspection, Options};
-use baton_service::{Dtype, LoadFormat, ModelFolder};
+use baton_service::{Dtype, LoadFormat, ModelSource};
 use baton_worker::cache_dtype;
 use clap::value_parser;
 use serde_json::json;
@@ -25,6 +25,9 @@ pub struct Arguments {
     /// out
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
     load_format: LoadFormat,
+    /// The branch, the tag or the commit of a model on the hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// The format of cached keys and values
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = Dtype::Bf16)]
     cache_dtype: Dtype,
@@ -48,7 +51,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let scratch = tempfile::tempdir()?;
     let folder =
-        ModelFolder::find_headers(&arguments.model, arguments.load_format, scratch.path())?;
+        ModelSource { id_or_folder: &arguments.model, revision: arguments.revision.as_deref() }
+            .find_headers(arguments.load_format, scratch.path())?;
     let index_dtype = arguments.index_dtype.unwrap_or(arguments.cache_dtype.of_index_keys());
     let options = Options {
         dummy_weights: arguments.load_format == LoadFormat::Dummy,

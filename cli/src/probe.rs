@@ -19,7 +19,8 @@ pub fn run(settings: Sourced) -> Result<(), Failure> {
             &address.to_string(),
             &settings.security.credentials()?,
         )?);
-        let status = tokio::time::timeout(PATIENCE, client.get_status(StatusRequest {})).await;
+        let status =
+            tokio::time::timeout(PATIENCE, client.get_status(StatusRequest::default())).await;
         let status = status
             .or(Err("the worker did not answer"))?
             .map_err(|status| baton_proto::describe(&status))?;

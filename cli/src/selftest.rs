@@ -9,7 +9,7 @@ use std::{
 
 use baton_engine::{Blueprint, Comparison, Options, Target};
 use baton_kernels::{Backend, Cpu, Cuda, Effort, Finding, Peak, SelfTest, Shapes};
-use baton_service::{Files, LoadFormat, ModelFolder};
+use baton_service::{Files, LoadFormat, ModelSource};
 
 use crate::{Failure, devices};
 
@@ -37,6 +37,9 @@ pub struct Arguments {
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
     #[arg(requires = "model")]
     load_format: LoadFormat,
+    /// The branch, the tag or the commit of a model on the hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// Run only so many of the first layers of --model
     #[arg(long, value_name = "N", requires = "model")]
     layers: Option<NonZeroUsize>,
@@ -103,7 +106,8 @@ impl Arguments {
     }
 
     fn check_invariance(&self, model: &str, target: Target, tally: &Tally) -> Result<(), Failure> {
-        let folder = ModelFolder::find(model, self.load_format.files(Files::All))?;
+        let folder = ModelSource { id_or_folder: model, revision: self.revision.as_deref() }
+            .find(self.load_format.files(Files::All))?;
         let tokens = if self.short { SHORT_SEQUENCE } else { LONG_SEQUENCE };
         let options = Options {
             dummy_weights: self.load_format == LoadFormat::Dummy,

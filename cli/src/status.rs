@@ -44,7 +44,16 @@ pub fn run(Arguments { remote, json }: Arguments) -> Result<ExitCode, Error> {
         "{}",
         if json { status.to_string() } else { printable(&prose(&status)) }
     )?;
-    Ok(if status["trouble"].is_null() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if status["trouble"].is_null() && mismatched(&status) == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn mismatched(status: &Value) -> usize {
+    let workers = status["workers"].as_array().into_iter().flatten();
+    workers.filter(|worker| worker["state"] == "mismatched").count()
 }
 
 fn cell(value: Option<&Value>) -> String {
@@ -67,7 +76,9 @@ fn prose(status: &Value) -> String {
             row.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}  ", width(column)));
         String::from_iter(cells).trim_end().to_owned()
     };
-    let health = status["trouble"].as_str().unwrap_or("serving");
+    let serving =
+        if mismatched(status) > 0 { "serving, without its mismatched workers" } else { "serving" };
+    let health = status["trouble"].as_str().unwrap_or(serving);
     let totals = &status["totals"];
     let mut lines = vec![format!("{}: {health}\n", cell(status.get("model")))];
     lines.extend(rows.iter().map(line));

@@ -7,7 +7,7 @@ use std::{
 
 use baton_engine::{Blueprint, Observation, Options, Target};
 use baton_kernels::Gpus;
-use baton_service::{Device, Dtype, Files, LoadFormat, ModelFolder};
+use baton_service::{Device, Dtype, Files, LoadFormat, ModelSource};
 use baton_worker::{cache_dtype, usable_gpus};
 
 use crate::Failure;
@@ -21,6 +21,9 @@ pub struct Arguments {
     /// Where the weights come from
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
     load_format: LoadFormat,
+    /// The branch, the tag or the commit of a model on the hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// The text to run, as it is
     #[arg(long, default_value = "The quick brown fox jumps over the lazy dog.")]
     prompt: String,
@@ -47,11 +50,15 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     if runs > 2 {
         return Err("at most two runs can be compared".into());
     }
-    let folder = ModelFolder::find(&arguments.model, arguments.load_format.files(Files::All))?;
+    let folder =
+        ModelSource { id_or_folder: &arguments.model, revision: arguments.revision.as_deref() }
+            .find(arguments.load_format.files(Files::All))?;
     let tokens = match arguments.tokens.clone() {
         tokens if !tokens.is_empty() => tokens,
         _ => {
-            let tokenizer = tokenizers::Tokenizer::from_bytes(folder.read("tokenizer.json")?)?;
+            let tokenizer = tokenizers::Tokenizer::from_bytes(
+                folder.tokenizer().ok_or("the model has no tokenizer.json; give --tokens")?,
+            )?;
             tokenizer.encode_fast(arguments.prompt.as_str(), true)?.get_ids().into()
         }
     };

@@ -1,95 +1,72 @@
 //! Holds a reply to its grammar. The state follows from the tokens alone, so any worker can go on.
 
-use std::sync::{Arc, OnceLock};
-
-use baton_engine::{Constraint, Generation, TokenMask};
+use baton_engine::{Constraint, Generation};
 use baton_proto::Grammar;
-use baton_worker::Worker;
-use llguidance::{
-    Matcher, ParserFactory,
-    api::TopLevelGrammar,
-    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
-};
-use tonic::{Result, Status};
+use llguidance::{Matcher, toktrie::TokEnv};
 
-/// Built at the first request that needs it, since that takes a while for a large vocabulary.
-#[derive(Default)]
-pub struct Compiler(OnceLock<Result<(ParserFactory, TokEnv), String>>);
+use crate::compiler::explain;
 
 #[derive(Clone)]
-struct GrammarMatcher {
+pub struct GrammarMatcher {
     matcher: Matcher,
     tokens: TokEnv,
     stop_tokens: Vec<u32>,
-    /// Until it has come: the text after which the grammar applies, and the latest bytes.
-    awaited: Option<(Vec<u8>, Vec<u8>)>,
+    /// Until the text after which the grammar applies has come.
+    reasoning: Option<Reasoning>,
 }
 
-impl Compiler {
-    /// Compiles `grammar`. This may take long, and should have a thread of its own.
-    pub fn first_mask(
-        &self,
-        worker: &Worker,
+/// The reasoning is free. Some models write their calls inside it and then stop, so calls that
+/// begin there are followed, and the reply may end once they satisfy the grammar.
+#[derive(Clone)]
+struct Reasoning {
+    end: Vec<u8>,
+    early_start: String,
+    latest: Vec<u8>,
+    early_calls: Option<Matcher>,
+}
+
+impl GrammarMatcher {
+    /// `matcher` must not have seen a token.
+    pub fn new(
+        matcher: Matcher,
         grammar: Grammar,
         generation: &Generation,
-    ) -> Result<TokenMask> {
-        let (factory, tokens) =
-            self.0.get_or_init(|| prepare(worker)).as_ref().map_err(Status::data_loss)?;
-        let matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar.lark)));
-        let awaited = grammar
-            .starts_after
-            .filter(|text| !text.is_empty())
-            .map(|text| (text.into(), Vec::new()));
-        let mut constraint = GrammarMatcher {
-            matcher,
-            tokens: tokens.clone(),
-            stop_tokens: generation.stop_tokens.clone(),
-            awaited,
-        };
-        let refused = |problem: String| {
-            Status::failed_precondition(problem.lines().next().unwrap_or_default())
-        };
-        constraint.matcher.get_error().map_or(Ok(()), Err).map_err(refused)?;
-        generation
-            .generated
-            .iter()
-            .try_for_each(|&token| constraint.observe(token))
-            .map_err(refused)?;
-        TokenMask::new(Box::new(constraint)).map_err(Status::failed_precondition)
+    ) -> Result<Self, String> {
+        let reasoning = grammar.starts_after.filter(|text| !text.is_empty()).map(|end| Reasoning {
+            end: end.into(),
+            early_start: grammar.early_start.unwrap_or_default(),
+            latest: Vec::new(),
+            early_calls: None,
+        });
+        // A grammar that allows nothing is refused now, and not once the reasoning has ended.
+        matcher.clone().compute_mask_or_eos().map_err(failure)?;
+        let tokens = matcher.tok_env().map_err(failure)?;
+        let mut own =
+            Self { matcher, tokens, stop_tokens: generation.stop_tokens.clone(), reasoning };
+        generation.generated.iter().try_for_each(|&token| own.observe(token))?;
+        Ok(own)
     }
-}
-
-/// The grammar's own end token is one past the vocabulary, and stands for each request's.
-fn prepare(worker: &Worker) -> Result<(ParserFactory, TokEnv), String> {
-    let tokenizer = worker.model.read("tokenizer.json").map_err(|error| error.to_string())?;
-    let tokenizer = tokenizer.parse().map_err(|error| format!("tokenizer.json: {error}"))?;
-    let mut words = llguidance::token_bytes_from_tokenizer_json(&tokenizer)
-        .map_err(|error| error.to_string())?;
-    let end = worker.engine.bounds().vocabulary;
-    words.resize(end, Vec::new());
-    words.push([&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"<end>"].concat());
-    let trie = TokTrie::from(&TokRxInfo::new(end as u32 + 1, end as u32), &words);
-    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-    let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
-    factory.quiet().limits_mut().verbose_errors = false;
-    Ok((factory, tokens))
 }
 
 impl Constraint for GrammarMatcher {
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
         let trie = self.tokens.tok_trie();
-        let (mut mask, may_stop) = if self.awaited.is_some() {
-            (trie.alloc_token_set().negated(), false)
-        } else {
-            let mask = self.matcher.compute_mask_or_eos().map_err(|error| error.to_string())?;
-            let may_stop = mask.is_allowed(trie.eos_token());
-            (mask, may_stop)
+        let (mut mask, may_stop) = match &mut self.reasoning {
+            Some(Reasoning { early_calls, .. }) => {
+                let is_complete =
+                    early_calls.as_mut().is_some_and(|calls| calls.is_accepting().unwrap_or(false));
+                (trie.alloc_token_set().negated(), is_complete)
+            }
+            None => {
+                let mask = self.matcher.compute_mask_or_eos().map_err(failure)?;
+                let may_stop = mask.is_allowed(trie.eos_token());
+                (mask, may_stop)
+            }
         };
         mask.disallow_token(trie.eos_token());
-        self.stop_tokens
-            .iter()
-            .filter(|&&token| token < trie.eos_token())
-            .for_each(|&token| mask.set(token as usize, may_stop));
+        for &token in self.stop_tokens.iter().filter(|&&token| token < trie.eos_token()) {
+            mask.set(token as usize, may_stop);
+        }
         if mask.is_zero() { Err("it allows no token".into()) } else { Ok(mask.as_slice().into()) }
     }
 
@@ -98,14 +75,35 @@ impl Constraint for GrammarMatcher {
     }
 
     fn observe(&mut self, token: u32) -> Result<(), String> {
-        let Some((awaited, latest)) = &mut self.awaited else {
-            return self.matcher.consume_token(token).map_err(|error| error.to_string());
+        let Some(Reasoning { end, early_start, latest, early_calls }) = &mut self.reasoning else {
+            return self.matcher.consume_token(token).map_err(failure);
         };
-        latest.drain(..latest.len().saturating_sub(awaited.len()));
-        latest.extend(self.tokens.tok_trie().token(token));
-        if latest.windows(awaited.len()).any(|window| window == awaited) {
-            self.awaited = None;
+        let trie = self.tokens.tok_trie();
+        let opening = early_start.trim_start().as_bytes();
+        latest.drain(..latest.len().saturating_sub(end.len().max(opening.len())));
+        let before = latest.len();
+        latest.extend(trie.token(token));
+        // The end of the first `text` that this token completes.
+        let end_of = |text: &[u8]| {
+            (before + 1..=latest.len()).find(|&at| !text.is_empty() && latest[..at].ends_with(text))
+        };
+
+        let takes = |calls: &mut Matcher, tokens: &[u32]| {
+            calls.try_consume_tokens(tokens).is_ok_and(|taken| taken == tokens.len())
+        };
+        early_calls.take_if(|calls| !takes(calls, &[token]));
+        if let Some(at) = end_of(opening).filter(|_| early_calls.is_none()) {
+            let tokens = trie.greedy_tokenize(&[early_start.as_bytes(), &latest[at..]].concat());
+            let mut calls = self.matcher.clone();
+            *early_calls = takes(&mut calls, &tokens).then_some(calls);
+        }
+        if end_of(end).is_some() {
+            self.reasoning = None;
         }
         Ok(())
     }
+}
+
+fn failure(error: impl ToString) -> String {
+    explain(&error.to_string())
 }

@@ -1,55 +1,34 @@
 //! Generates replies, from pages that a prefill worker wrote or that it computed itself.
 
+mod compiler;
 mod grammar;
+mod trial;
 mod wire;
 
 use std::{pin::Pin, process::ExitCode, sync::Arc};
 
-use baton_engine::{Generation, TokenMask};
 use baton_proto::{
-    GenerateReply, GenerateRequest, Grammar, MESSAGE_BYTES, Role,
+    GenerateReply, GenerateRequest, MESSAGE_BYTES, Role,
     decode_server::{Decode, DecodeServer},
 };
 use baton_worker::{Worker, status_of};
+use compiler::Compiler;
 use futures::{Stream, StreamExt};
-use grammar::Compiler;
-use tokio::sync::{Semaphore, oneshot};
-use tonic::{Request, Response, Result, Status, service::Routes};
-
-/// Grammars that may be compiled at once, beside the model's own threads.
-const COMPILER_THREADS: usize = 2;
-/// The compiler recurses through references and their nesting. Only what it touches is resident.
-const COMPILER_STACK_BYTES: usize = 1 << 30;
+use tonic::{Request, Response, Result, service::Routes};
 
 struct Replies {
     worker: Arc<Worker>,
     compiler: Arc<Compiler>,
-    compiling: Arc<Semaphore>,
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().skip(1).eq([trial::ARGUMENT]) {
+        return trial::main();
+    }
     baton_worker::run(Role::Decode, "Generates replies for Baton's router", |worker| {
-        let compiling = Semaphore::new(COMPILER_THREADS).into();
-        let replies = Replies { compiler: Arc::default(), compiling, worker };
+        let replies = Replies { compiler: Compiler::new(worker.clone()), worker };
         Routes::new(DecodeServer::new(replies).max_decoding_message_size(MESSAGE_BYTES))
     })
-}
-
-impl Replies {
-    async fn compile(&self, grammar: Grammar, generation: Generation) -> Result<TokenMask> {
-        let worker = self.worker.clone();
-        let compiler = self.compiler.clone();
-        let turn = self.compiling.clone().acquire_owned().await;
-        let (answer, compiled) = oneshot::channel();
-        let compile = move || {
-            let _turn = turn;
-            let _ = answer.send(compiler.first_mask(&worker, grammar, &generation));
-        };
-        let thread =
-            std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
-        thread.spawn(compile).map_err(|error| Status::resource_exhausted(error.to_string()))?;
-        compiled.await.unwrap_or_else(|_| Err(Status::failed_precondition("the compiler failed")))
-    }
 }
 
 #[tonic::async_trait]
@@ -67,7 +46,7 @@ impl Decode for Replies {
         let mask = match request.grammar.clone() {
             Some(grammar) => {
                 intake.check(&generation).map_err(status_of)?;
-                Some(self.compile(grammar, generation.clone()).await?)
+                Some(self.compiler.first_mask(grammar, generation.clone()).await?)
             }
             None => None,
         };

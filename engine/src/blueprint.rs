@@ -96,10 +96,34 @@ impl Blueprint {
     }
 }
 
-/// The machine's memory, or the container's limit if that is lower.
+/// The machine's memory, or the limit of the container or the systemd unit if that is lower.
 pub fn host_memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     let total = system.totalram.saturating_mul(system.mem_unit.into());
-    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok();
-    limit.and_then(|limit| limit.trim().parse().ok()).map_or(total, |limit| total.min(limit))
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limit(Path::new("/sys/fs/cgroup"), &groups).map_or(total, |limit| total.min(limit))
+}
+
+/// The lowest `memory.max` of the process's own group and of those above it.
+fn cgroup_limit(root: &Path, groups: &str) -> Option<u64> {
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let limit = |group: &Path| {
+        fs::read_to_string(root.join(group).join("memory.max")).ok()?.trim().parse().ok()
+    };
+    Path::new(own).ancestors().filter_map(limit).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_units_memory_limit_is_found_above_its_own_group() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("slice/unit")).unwrap();
+        fs::write(root.path().join("slice/memory.max"), "4096\n").unwrap();
+        fs::write(root.path().join("slice/unit/memory.max"), "max\n").unwrap();
+        assert_eq!(cgroup_limit(root.path(), "0::/slice/unit\n"), Some(4096));
+        assert_eq!(cgroup_limit(root.path(), "0::/\n"), None);
+    }
 }

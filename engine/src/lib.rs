@@ -38,6 +38,8 @@ mod updates;
 pub use baton_kernels::{Filter, Sampled};
 pub use bench::{Bench, BenchError, KernelCost, Measurement};
 pub use blueprint::{Blueprint, host_memory_bytes};
+#[cfg(fuzzing)]
+pub use cache::invariants;
 pub use cache::{
     Change, Checked, Damage, Disk, Exposed, Extent, Host, KvCache, Layout, Quarantined, Reserved,
     Sealed, Tiers, Usage, Verified,

@@ -8,7 +8,10 @@ use baton_proto::{
     prefill_server::{Prefill, PrefillServer},
     room_request::Message,
 };
-use baton_transfer::room::{ControlStream, SILENCE, SealedChunk, Sender};
+use baton_transfer::{
+    DataPlane,
+    room::{ControlStream, RoomError, SILENCE, SealedChunk, Sender},
+};
 use baton_worker::{Worker, sealed_chunk_of, status_of};
 use futures::{Stream, StreamExt, stream};
 use tokio::{sync::mpsc, time::timeout};
@@ -16,6 +19,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Status, Streaming, service::Routes};
 
 const STALL_CHECK: Duration = Duration::from_secs(1);
+
+type Frames = Pin<Box<dyn Stream<Item = Result<RoomReply>> + Send>>;
 
 struct Rooms(Arc<Worker>);
 
@@ -27,7 +32,17 @@ fn main() -> ExitCode {
 
 #[tonic::async_trait]
 impl Prefill for Rooms {
-    type OpenRoomStream = Pin<Box<dyn Stream<Item = Result<RoomReply>> + Send>>;
+    type OpenRoomStream = Frames;
+    type TryLinkStream = Frames;
+
+    async fn try_link(&self, request: Request<Streaming<RoomRequest>>) -> Result<Response<Frames>> {
+        let worker = self.0.clone();
+        let data_plane = data_plane_of(&worker)?;
+        let accept = async move |control| {
+            Sender::accept(&worker.local, control, &data_plane).await.map(drop)
+        };
+        Ok(run_room(request.into_inner(), accept))
+    }
 
     async fn open_room(
         &self,
@@ -44,27 +59,41 @@ impl Prefill for Rooms {
         {
             return Err(Status::failed_precondition(difference));
         }
-        let data_plane =
-            worker.data_plane.clone().ok_or_else(|| Status::internal("there is no data plane"))?;
+        let data_plane = data_plane_of(&worker)?;
         let chunks = worker
             .engine
             .intake()
             .prefill(&request_id, tokens, &cache_salt, skipped_pages as usize)
             .map_err(status_of)?;
 
-        let (outgoing, frames) = mpsc::channel(ControlStream::CAPACITY);
-        let control = ControlStream { outgoing, incoming: Box::new(requests.map(frame_of)) };
-        // In a task of its own, the room drains its puts even if the call is cancelled.
-        let room = tokio::spawn(async move {
+        Ok(run_room(requests, async move |control| {
             let _held = call;
             let sender = Sender::accept(&worker.local, control, &data_plane).await?;
+            data_plane.note_transport(sender.transport());
             sender.send(sealed_chunks(&worker, chunks)).await
-        });
-        let failure = stream::once(room)
-            .filter_map(async |ended| Some(Err(Status::aborted(ended.ok()?.err()?.to_string()))));
-        let frames = ReceiverStream::new(frames).map(|frame| Ok(RoomReply { frame }));
-        Ok(Response::new(Box::pin(frames.chain(failure))))
+        }))
     }
+}
+
+fn data_plane_of(worker: &Worker) -> Result<DataPlane> {
+    worker.data_plane.clone().ok_or_else(|| Status::internal("there is no data plane"))
+}
+
+/// In a task of its own, a room drains its puts even if the call is cancelled.
+fn run_room<F>(
+    requests: Streaming<RoomRequest>,
+    room: impl FnOnce(ControlStream) -> F,
+) -> Response<Frames>
+where
+    F: Future<Output = Result<(), RoomError>> + Send + 'static,
+{
+    let (outgoing, frames) = mpsc::channel(ControlStream::CAPACITY);
+    let room =
+        tokio::spawn(room(ControlStream { outgoing, incoming: Box::new(requests.map(frame_of)) }));
+    let failure = stream::once(room)
+        .filter_map(async |ended| Some(Err(Status::aborted(ended.ok()?.err()?.to_string()))));
+    let frames = ReceiverStream::new(frames).map(|frame| Ok(RoomReply { frame }));
+    Response::new(Box::pin(frames.chain(failure)))
 }
 
 async fn opening(requests: &mut Streaming<RoomRequest>) -> Result<Open> {

@@ -8,7 +8,7 @@ use baton_proto::{
     worker_server::{Worker, WorkerServer},
     *,
 };
-use baton_service::{DECODE_PORT, Files, ModelFolder, Sourced};
+use baton_service::{DECODE_PORT, Files, Sourced};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -30,8 +30,7 @@ fn serve(settings: Sourced) -> Result<(), Box<dyn Error>> {
         max_context: 1 << 20,
         vocabulary: u32::MAX,
         page_tokens: 128,
-        model_digest: ModelFolder::find(&settings.model.id_or_folder, Files::WithoutWeights)?
-            .digest()?,
+        model_digest: settings.model.find(Files::WithoutWeights)?.digest().into(),
         ..WorkerStatus::default()
     });
     baton_service::runtime(1)?.block_on(async {

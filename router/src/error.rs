@@ -49,9 +49,15 @@ pub enum ApiError {
     Field { field: String, problem: String },
     #[error(
         "`{field}` is too long: this model's maximum context length is {limit} tokens, for the \
-         prompt and the reply together, and the prompt has {tokens}"
+         prompt and the reply together, and the prompt has {}",
+        estimate.map_or(tokens.to_string(), |all| format!("at least {tokens}, and about {all}"))
     )]
-    TooLong { field: &'static str, tokens: String, limit: usize },
+    /// With an `estimate`, the prompt was counted only as far as `tokens`.
+    TooLong { field: &'static str, tokens: usize, estimate: Option<usize>, limit: usize },
+    #[error("the reply has grown past {0} bytes; stream it, or ask for fewer tokens or logprobs")]
+    ReplyTooLarge(usize),
+    #[error("a web page at {0:?} may not use this server, unless --cors-origins names it")]
+    ForeignOrigin(String),
     #[error("the required format cannot be enforced: {0}")]
     Grammar(String),
     #[error("`model` must be {served:?}; {asked:?} is not served here")]
@@ -86,13 +92,15 @@ impl ApiError {
             Self::Body(_) => (StatusCode::BAD_REQUEST, INVALID, "invalid_json"),
             Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, INVALID, "request_too_large"),
             Self::BodyTooSlow(_) => (StatusCode::REQUEST_TIMEOUT, INVALID, "request_timeout"),
-            Self::Field { .. } | Self::Grammar(_) => {
+            Self::Field { .. } | Self::Grammar(_) | Self::ReplyTooLarge(_) => {
                 (StatusCode::BAD_REQUEST, INVALID, "invalid_value")
             }
             Self::TooLong { .. } => (StatusCode::BAD_REQUEST, INVALID, "context_length_exceeded"),
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, INVALID, "model_not_found"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, INVALID, "invalid_api_key"),
-            Self::Forbidden(_) => (StatusCode::FORBIDDEN, INVALID, "forbidden"),
+            Self::Forbidden(_) | Self::ForeignOrigin(_) => {
+                (StatusCode::FORBIDDEN, INVALID, "forbidden")
+            }
             Self::UnknownWorker(_) => (StatusCode::NOT_FOUND, INVALID, "worker_not_found"),
             Self::NoRoute => (StatusCode::NOT_FOUND, INVALID, "unknown_url"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, INVALID, "method_not_allowed"),

@@ -1,15 +1,16 @@
 //! Accepts connections, and gives up those whose clients have gone quiet.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
 
+use axum::Extension;
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     server::graceful::GracefulShutdown,
     service::TowerToHyperService,
 };
-use rustix::net::sockopt::set_tcp_user_timeout;
-use tokio::{net::TcpListener, time::timeout};
+use rustix::{net::sockopt::set_tcp_user_timeout, process::Resource};
+use tokio::{net::TcpListener, task::JoinHandle, time::timeout};
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
@@ -18,6 +19,7 @@ use tokio_rustls::{
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     },
 };
+use tower_layer::Layer;
 
 use crate::error::StartError;
 
@@ -31,6 +33,51 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// closed as idle, although its request is on the way.
 const FIRST_BYTES: Duration = Duration::from_millis(250);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+const MOST_CONNECTIONS: usize = 8192;
+/// With a body's own buffer, this bounds what a connection holds before its request is admitted.
+const LARGEST_BUFFER_BYTES: usize = 64 << 10;
+
+/// A request holds one of these from its admission to the end of its reply, which keeps its
+/// connection from being closed for another's sake. Requests find a `Weak` of it in their
+/// extensions.
+pub type Connection = Arc<InUse>;
+pub struct InUse;
+
+/// The open connections, oldest first.
+struct Connections {
+    open: VecDeque<(Connection, JoinHandle<Option<()>>)>,
+    most: usize,
+}
+
+impl Connections {
+    /// A quarter of the descriptors are left for the workers and for files.
+    fn new() -> Self {
+        let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        Self {
+            open: VecDeque::new(),
+            most: (descriptors / 4 * 3).min(MOST_CONNECTIONS as u64) as usize,
+        }
+    }
+
+    /// At the limit, closes the oldest connections that wait for their clients. Otherwise those
+    /// that send nothing could keep everyone else out.
+    fn make_space(&mut self) {
+        if self.open.len() < self.most {
+            return;
+        }
+        self.open.retain(|(_, task)| !task.is_finished());
+        // Closing a few at once keeps this search rare.
+        let mut excess = (self.open.len() + 1 + self.most / 16).saturating_sub(self.most);
+        self.open.retain(|(connection, task)| {
+            let closes = excess > 0 && Arc::strong_count(connection) == 1;
+            if closes {
+                task.abort();
+                excess -= 1;
+            }
+            !closes
+        });
+    }
+}
 
 #[expect(deprecated, reason = "ring lacks post-quantum keys, but the hub client and gRPC share it")]
 pub fn acceptor([chain, key]: [Vec<u8>; 2]) -> Result<TlsAcceptor, StartError> {
@@ -55,9 +102,11 @@ pub async fn serve(
     drain_time: Duration,
 ) {
     let connections = GracefulShutdown::new();
+    let mut open = Connections::new();
     let mut stop = pin!(stop);
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+    http.max_buf_size(LARGEST_BUFFER_BYTES);
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
@@ -68,11 +117,13 @@ pub async fn serve(
                 // These fail only on a socket that is already dead.
                 let _ = socket.set_nodelay(true);
                 let _ = set_tcp_user_timeout(&socket, UNREAD_TIMEOUT_MS);
-                let service = TowerToHyperService::new(routes.clone());
+                let connection = Arc::new(InUse);
+                let service = Extension(Arc::downgrade(&connection)).layer(routes.clone());
+                let service = TowerToHyperService::new(service);
                 let http = http.clone();
                 let tls = tls.clone();
                 let watcher = connections.watcher();
-                tokio::spawn(async move {
+                let task = tokio::spawn(async move {
                     let Some(tls) = tls else {
                         return watcher
                             .watch(http.serve_connection(TokioIo::new(socket), service))
@@ -82,6 +133,10 @@ pub async fn serve(
                     let socket = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()?.ok()?;
                     watcher.watch(http.serve_connection(TokioIo::new(socket), service)).await.ok()
                 });
+                open.make_space();
+                open.open.push_back((connection, task));
+                // A connection that was closed has its descriptor until its task has run.
+                tokio::task::yield_now().await;
             }
             Err(error) => {
                 tracing::warn!(%error, "a connection could not be accepted");

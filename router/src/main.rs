@@ -3,22 +3,23 @@
 mod api;
 mod chat;
 mod cluster;
+mod deadline;
 mod error;
 mod http;
 mod latency;
+mod memory;
 mod model;
 mod output;
-mod parse;
 mod reply;
 mod text;
 
-use std::{io::Write, process::ExitCode, sync::Arc};
+use std::{io::Write, net::SocketAddr, process::ExitCode, sync::Arc, time::Instant};
 
 use baton_service::{Files, Metrics, ROUTER_PORT, SERVING, ServiceError, Sourced, systemd};
 use cluster::Cluster;
 use error::StartError;
 use model::Model;
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
 
 /// More threads than this only take cores from the workers.
 const MOST_THREADS: usize = 8;
@@ -26,17 +27,17 @@ const MOST_THREADS: usize = 8;
 /// The state that all HTTP handlers share.
 pub struct Router {
     settings: Sourced,
+    address: SocketAddr,
     model: Model,
     cluster: Cluster,
     metrics: Metrics,
     latencies: latency::LatencyHistory,
     /// Each reply that runs or waits holds a clone, so the reference count is their number.
     permits: Arc<()>,
-    /// A permit for each byte of request bodies that may be in memory.
-    body_budget: Arc<Semaphore>,
-    /// Limits on the threads that parse and tokenize: one for small bodies, and one for large.
-    /// Threads must be few, since the allocator keeps what each has used at its peak.
-    preparers: [Arc<Semaphore>; 2],
+    /// Since when no request for a reply has succeeded, if one has been refused.
+    refusing_since: Mutex<Option<Instant>>,
+    memory: memory::MemoryBudget,
+    lanes: api::Lanes,
 }
 
 fn main() -> ExitCode {
@@ -53,6 +54,7 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     let metrics = Metrics::install(&[("role", "router")])?;
     for name in [
         "baton_markup_leaks_total",
+        "baton_loosened_grammars_total",
         "baton_failovers_total",
         "baton_handovers_total",
         "baton_stream_errors_total",
@@ -70,22 +72,20 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     let served = runtime.block_on(async {
         let stop = baton_service::termination()?;
         let drain_time = settings.process.drain_time();
-        let cluster = Cluster::watch(&settings, folder.digest()?).await?;
+        let cluster = Cluster::watch(&settings, folder.digest().into()).await?;
         tokio::spawn(announce(cluster.clone(), settings.process.supervisor.is_some()));
-        let permits = Arc::default();
-        let latencies = latency::LatencyHistory::default();
-        let preparers = [(); 2].map(|()| Arc::new(Semaphore::new(threads.max(2))));
         tokio::spawn(metrics.clone().keep_up());
-        let body_budget = Arc::new(Semaphore::new(api::BODY_BUDGET));
         let router = Router {
             settings,
             model,
             cluster,
             metrics,
-            latencies,
-            permits,
-            body_budget,
-            preparers,
+            address: listener.local_addr().map_err(ServiceError::from)?,
+            latencies: Default::default(),
+            permits: Default::default(),
+            refusing_since: Default::default(),
+            memory: Default::default(),
+            lanes: api::Lanes::new(threads.max(2)),
         };
         let listener = tokio::net::TcpListener::from_std(listener).map_err(ServiceError::from)?;
         http::serve(listener, tls, api::routes(Arc::new(router)), stop, drain_time).await;

@@ -1,6 +1,6 @@
 //! What the router knows of the model: everything but its weights.
 
-use baton_service::{ModelFolder, Revision, Settings};
+use baton_service::{ModelFolder, Revision, Settings, Sourced};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -19,6 +19,8 @@ pub struct Model {
     pub format: ChatFormat,
     pub end_tokens: Vec<u32>,
     pub defaults: SamplingDefaults,
+    /// Whether the operator has set `--reasoning-effort`.
+    pub is_effort_chosen: bool,
     /// When the router started, in Unix seconds.
     pub created: i64,
 }
@@ -31,19 +33,30 @@ pub struct SamplingDefaults {
     pub top_k: Option<i64>,
     pub min_p: Option<f64>,
     pub repetition_penalty: Option<f64>,
+    do_sample: Option<bool>,
 }
 
 impl Model {
-    pub fn load(folder: &ModelFolder, settings: &Settings) -> Result<Self, StartError> {
+    pub fn load(folder: &ModelFolder, settings: &Sourced) -> Result<Self, StartError> {
         let json = |file| match folder.read_if_present(file)? {
             Some(text) => serde_json::from_str(&text).map_err(StartError::in_file(file)),
             None => Ok(Value::Object(Default::default())),
         };
         let config = json("config.json")?;
         let generation = json("generation_config.json")?;
-        let tokenizer_config = json("tokenizer_config.json")?;
-        let tokenizer = folder.tokenizer()?;
-        let vocabulary = match &tokenizer {
+        let mut tokenizer_config = json("tokenizer_config.json")?;
+        // Older checkpoints name their special tokens only in a file of their own.
+        let special_tokens = json("special_tokens_map.json")?;
+        if let Some((config, tokens)) =
+            tokenizer_config.as_object_mut().zip(special_tokens.as_object())
+        {
+            config.retain(|_, value| !value.is_null());
+            for (name, token) in tokens {
+                config.entry(name).or_insert(token.clone());
+            }
+        }
+        let tokenizer = folder.tokenizer();
+        let vocabulary = match tokenizer {
             Some(text) => Vocabulary::parse(text).map_err(StartError::in_file("tokenizer.json"))?,
             None => {
                 tracing::warn!("the model has no tokenizer, so only token ids are served");
@@ -63,8 +76,12 @@ impl Model {
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let defaults = SamplingDefaults::deserialize(&generation)
+        let mut defaults = SamplingDefaults::deserialize(&generation)
             .map_err(StartError::in_file("generation_config.json"))?;
+        if defaults.do_sample == Some(false) {
+            defaults.temperature = Some(0.0);
+        }
+        let is_effort_chosen = settings.is_given("reasoning-effort");
         let created = jiff::Timestamp::now().as_second();
         Ok(Self {
             name: settings.model_name().into(),
@@ -73,6 +90,7 @@ impl Model {
             format,
             end_tokens,
             defaults,
+            is_effort_chosen,
             created,
         })
     }
@@ -95,31 +113,35 @@ fn format(
         if settings.router.chat_template.is_some() {
             return Err(StartError::TemplateForV4);
         }
-        // The 0731 release is recognised by the config keys of its DSpark drafter.
+        // The checkpoint's own encoder tells its revision. Without that, a DSpark drafter suggests
+        // 0731, though one earlier release has a drafter too.
         let mut keys = config.as_object().into_iter().flat_map(|config| config.keys());
-        let own = if keys.any(|key| key.starts_with("dspark_")) {
-            Revision::July31
-        } else {
-            Revision::Original
+        let is_july = match folder.read_if_present("encoding/encoding_dsv4.py")? {
+            Some(encoder) => encoder.contains("REASONING_EFFORT_PROMPTS"),
+            None => keys.any(|key| key.starts_with("dspark_")),
         };
+        let own = if is_july { Revision::July31 } else { Revision::Original };
         let revision = settings.router.v4_revision.unwrap_or(own);
         tracing::info!(?revision, "prompts are in DeepSeek-V4's own format");
         return Ok(ChatFormat::V4(revision));
     }
-    let source = match &settings.router.chat_template {
+    let sources = match &settings.router.chat_template {
         Some(path) => {
             let text = std::fs::read_to_string(path)
                 .map_err(|error| format!("{}: {error}", path.display()));
-            Some(text.map_err(StartError::in_file("chat template"))?)
+            [Some(text.map_err(StartError::in_file("chat template"))?), None]
         }
-        None => folder.read_if_present("chat_template.jinja")?,
+        None => [
+            folder.read_if_present("chat_template.jinja")?,
+            folder.read_if_present("additional_chat_templates/tool_use.jinja")?,
+        ],
     };
     let find =
         |source| Template::find(source, tokenizer).map_err(StartError::in_file("chat template"));
-    let mut template = find(source)?;
+    let mut template = find(sources)?;
     if template.is_none() && config["model_type"] == "glm_moe_dsa" {
         tracing::warn!("the checkpoint has no chat template, so Baton's own for GLM is used");
-        template = find(Some(GLM_TEMPLATE.into()))?;
+        template = find([Some(GLM_TEMPLATE.into()), None])?;
     }
     Ok(template.map_or(ChatFormat::None, ChatFormat::of_template))
 }

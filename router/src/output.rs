@@ -1,11 +1,9 @@
 //! Splits one choice's text into reasoning, content and tool calls, and ends it at a stop string or
 //! at the limit on calls.
 
-use crate::{
-    parse::{ParseEvent, Parser, ParserConfig},
-    reply::FinishReason,
-    text::Stops,
-};
+use baton_parse::{ParseEvent, Parser, ParserConfig, Stops};
+
+use crate::reply::FinishReason;
 
 /// How a request's output is parsed, and where it ends.
 #[derive(Clone)]
@@ -32,6 +30,11 @@ impl OutputProcessor {
 
     pub fn is_reasoning(&self) -> bool {
         self.parser.is_reasoning()
+    }
+
+    /// Whether the reasoning could end here without cutting a call in two.
+    pub fn can_end_reasoning(&self) -> bool {
+        self.parser.is_reasoning() && !self.parser.is_in_call()
     }
 
     /// `finish_reason` is set if `text` is the last that the model gives. A stop string or the

@@ -1,8 +1,9 @@
 //! The validated request that every API produces, and the stream of deltas that answers it.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::HashSet, sync::Arc, time::Instant};
 
-use baton_proto::{Finish, GenerateReply, GenerateRequest, Grammar, Sampling, WorkerStatus};
+use baton_parse::ParseEvent;
+use baton_proto::{Finish, GenerateReply, GenerateRequest, Sampling, WorkerStatus};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -10,11 +11,11 @@ use futures::{
 
 use crate::{
     Router,
+    chat::Constraint,
     cluster::TokenStream,
     error::ApiError,
     latency::Latency,
     output::{OutputProcessor, OutputRules},
-    parse::ParseEvent,
     text::Utf8Decoder,
 };
 
@@ -30,13 +31,22 @@ pub struct ValidRequest {
     pub context: usize,
     pub sampling: Sampling,
     pub stop_tokens: Vec<u32>,
-    /// The grammar, and the request's field to name if it cannot be enforced.
-    pub grammar: Option<(Grammar, &'static str)>,
+    pub constraint: Option<Constraint>,
+    pub thinking_budget: Option<ThinkingBudget>,
+    /// The tools whose calls the client wants as free text.
+    pub custom_tools: HashSet<String>,
     pub rules: OutputRules,
     pub skips_special_tokens: bool,
     /// The reply is a new text rather than the rest of its prompt, so a leading SentencePiece space
     /// is dropped.
     pub starts_text: bool,
+}
+
+#[derive(Clone)]
+pub struct ThinkingBudget {
+    pub tokens: usize,
+    /// The tokens that end the reasoning.
+    pub closing: Vec<u32>,
 }
 
 /// The fields of a request that affect prefix caching and placement, but never the reply.
@@ -83,6 +93,8 @@ struct Choice {
     utf8: Utf8Decoder,
     processor: OutputProcessor,
     grammar_field: &'static str,
+    /// With the tokens of reasoning that are left.
+    thinking_budget: Option<ThinkingBudget>,
     skips_special_tokens: bool,
     at_start_of_text: bool,
     began: Instant,
@@ -93,6 +105,17 @@ struct Choice {
 impl ValidRequest {
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.choices_per_prompt
+    }
+
+    /// About the memory that its choices take: each has a copy of its prompt and its grammar, and
+    /// a message that is made of them.
+    pub fn held_bytes(&self) -> usize {
+        let prompts: usize = self.prompts.iter().map(|prompt| size_of_val(&prompt[..])).sum();
+        let grammar =
+            self.constraint.as_ref().map_or(0, |constraint| constraint.grammar.lark.len());
+        prompts
+            + self.rules.parser.tools.values().map(|tool| tool.footprint()).sum::<usize>()
+            + 2 * (prompts * self.choices_per_prompt + grammar * self.choices())
     }
 
     /// Places each choice on a decode worker. The RPCs are sent when the reply is first polled.
@@ -106,8 +129,14 @@ impl ValidRequest {
     ) -> Result<Reply, ApiError> {
         let more = (1..self.choices()).map(|_| router.admit());
         let permits = [Ok(permit)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
+        let loose_grammar =
+            self.constraint.as_ref().and_then(|own| own.loose.as_deref()).map(Arc::from);
         let mut choices = Vec::new();
         for (index, permit) in permits.into_iter().enumerate() {
+            // Placing hashes the whole prompt, so other requests get their turns in between.
+            if index > 0 {
+                tokio::task::yield_now().await;
+            }
             let request = GenerateRequest {
                 cache_salt: cache_salt.clone(),
                 ..self.request(index, request_id)
@@ -117,10 +146,17 @@ impl ValidRequest {
                 router: router.clone(),
                 index,
                 began: Instant::now(),
-                tokens: TokenStream::place(&router.cluster, request, session).await?,
+                tokens: TokenStream::place(
+                    &router.cluster,
+                    request,
+                    loose_grammar.clone(),
+                    session,
+                )
+                .await?,
                 utf8: Utf8Decoder::default(),
                 processor: OutputProcessor::new(self.rules.clone()),
-                grammar_field: self.grammar.as_ref().map_or("", |(_, field)| field),
+                grammar_field: self.constraint.as_ref().map_or("", |constraint| constraint.field),
+                thinking_budget: self.thinking_budget.clone(),
                 skips_special_tokens: self.skips_special_tokens,
                 at_start_of_text: self.starts_text,
                 last_token: None,
@@ -154,7 +190,7 @@ impl ValidRequest {
             prompt,
             stop_tokens: self.stop_tokens.clone(),
             sampling: Some(Sampling { seed, ..self.sampling.clone() }),
-            grammar: self.grammar.as_ref().map(|(grammar, _)| grammar.clone()),
+            grammar: self.constraint.as_ref().map(|constraint| constraint.grammar.clone()),
             ..GenerateRequest::default()
         }
     }
@@ -216,6 +252,9 @@ impl Choice {
                 Finish::Unspecified => None,
             },
         );
+        if is_reasoning && finish_reason.is_none() {
+            self.spend_thinking_budget();
+        }
         Delta {
             choice: self.index,
             token,
@@ -223,6 +262,18 @@ impl Choice {
             is_reasoning,
             finish_reason,
             worker: self.tokens.worker(),
+        }
+    }
+
+    fn spend_thinking_budget(&mut self) {
+        let Some(budget) = &mut self.thinking_budget else { return };
+        budget.tokens = budget.tokens.saturating_sub(1);
+        if budget.tokens == 0
+            && self.processor.can_end_reasoning()
+            && self.utf8.is_between_characters()
+        {
+            self.tokens.interject(&budget.closing);
+            self.thinking_budget = None;
         }
     }
 

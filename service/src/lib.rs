@@ -16,7 +16,7 @@ pub use choices::{
     Device, Dtype, Effort, GpuDirect, LoadFormat, Placement, Revision, Speculate, Switch,
 };
 pub use log::set_log_level;
-pub use model::{Files, ModelError, ModelFolder};
+pub use model::{Files, ModelError, ModelFolder, ModelSource};
 pub use process::{
     DECODE_PORT, LISTENING_ON, PREFILL_PORT, ROUTER_PORT, SERVING, ServiceError, bind, listen, run,
     runtime, termination,

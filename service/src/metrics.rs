@@ -33,6 +33,8 @@ pub const METRICS: &[(&str, &str)] = &[
     ("jobs", "A worker's requests, by state: waiting or running"),
     ("kernel_launches_total", "CUDA kernels launched or captured"),
     ("local_prefills_total", "Prompts that decode computed itself, by reason"),
+    ("log_lines_dropped_total", "Log lines that were dropped because nothing read them"),
+    ("loosened_grammars_total", "Requests whose schemas were held only to their types"),
     ("markup_leaks_total", "Replies with tool call markup in their text"),
     ("pages", "The KV cache's pages, by state: free, cached, in_use or quarantined"),
     ("parser_recoveries_total", "Malformed tool calls that were understood, by kind"),
@@ -46,6 +48,7 @@ pub const METRICS: &[(&str, &str)] = &[
     ("stream_errors_total", "Streams that ended in an error event"),
     ("time_to_first_token_seconds", "The time from a request's placement to its first token"),
     ("transfer_bytes_total", "Bytes that crossed in rooms, by pool"),
+    ("worker_mismatched", "1 for a worker that is not used because it differs, by address and worker_role"),
     ("worker_up", "1 for a worker that answers, by address and worker_role"),
 ];
 
@@ -82,6 +85,7 @@ impl Metrics {
     }
 
     pub fn render(&self) -> String {
+        metrics::counter!("baton_log_lines_dropped_total").absolute(crate::log::dropped_lines());
         self.0.render()
     }
 

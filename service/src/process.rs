@@ -60,6 +60,7 @@ pub fn run<E: Display>(
         Err(SettingsError::Usage(usage)) => usage.exit(),
         Err(error) => Err(error.to_string()),
     };
+    crate::log::flush();
     result.map_or_else(
         |error| {
             // The line is written in one call, so that a supervisor that stops this process now
@@ -131,6 +132,7 @@ pub fn bind(
 }
 
 pub fn runtime(threads: usize) -> Result<Runtime, ServiceError> {
+    crate::log::stop_blocking();
     Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?)
 }
 

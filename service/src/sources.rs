@@ -45,7 +45,7 @@ impl Sourced {
     pub fn command(command: Command) -> Command {
         Settings::augment_args(command).args_override_self(true).mut_args(|arg| {
             let variable = variable_of(name_of(&arg));
-            arg.env(variable).hide_env_values(true)
+            arg.env(variable).hide_env_values(true).ignore_case(true)
         })
     }
 
@@ -77,6 +77,10 @@ impl Sourced {
             None => setting.clone(),
         };
         self.at_start.iter().map(now).collect()
+    }
+
+    pub fn is_given(&self, name: &str) -> bool {
+        self.at_start.iter().any(|setting| setting.name == name && setting.source != "default")
     }
 
     /// Records the value in force of a setting whose default depends on the device.
@@ -150,7 +154,8 @@ fn read_config(path: &Path, command: &Command) -> Result<BTreeMap<String, String
         let alone = Command::new("").arg(arg.clone());
         alone.try_get_matches_from(["", &format!("--{name}={value}")]).map_err(|error| {
             let error = error.to_string();
-            bad(error.lines().next().unwrap_or_default().trim_start_matches("error: ").into())
+            let lines = error.lines().take_while(|line| !line.is_empty()).map(str::trim);
+            bad(Vec::from_iter(lines).join(" ").trim_start_matches("error: ").into())
         })?;
         if filed.insert(name, value).is_some() {
             return Err(bad(format!("{key} is set twice")));
@@ -198,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_flag_beats_the_file_and_each_source_is_told() {
-        let config = "port = 1\nmax_queued = 2\ndecode-workers = ['a:1', 'b:2']\napi-key = 'k'";
+        let config = "port = 1\nmax_queued = 2\ndecode-workers = ['a:1', 'b:2']\napi-key = 'k'\ndevice = 'CPU'";
         let settings = parse(config, &["--port", "3", "--cache-dtype", "f32"]).unwrap();
         assert_eq!((settings.process.port, settings.scheduler.max_queued), (Some(3), 2));
         assert_eq!(settings.cluster.decode_workers, ["a:1", "b:2"]);
@@ -216,6 +221,7 @@ mod tests {
         for (config, complaint) in [
             ("prot = 1", "the nearest is port"),
             ("port = 70000", "70000"),
+            ("device = 'tpu'", "possible values: auto, cpu, cuda"),
             ("port = [1]", "port cannot be a value of type array"),
             ("\nport = ", "line 2"),
             ("max-queued = 1\nmax_queued = 2", "set twice"),

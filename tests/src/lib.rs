@@ -12,6 +12,7 @@ mod fleet;
 mod golden;
 mod ledger;
 pub mod release;
+mod scripted;
 mod sessions;
 
 use std::{
@@ -28,6 +29,7 @@ pub use failpoint::{FAILPOINTS, Failpoint};
 pub use fleet::Fleet;
 pub use golden::{Case, check_near_goldens, golden_cases};
 pub use ledger::{Entry, Ledger, late_setup};
+pub use scripted::{Line, Scripted};
 pub use sessions::Sessions;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

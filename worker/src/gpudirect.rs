@@ -12,7 +12,7 @@ const PEER_MEMORY_MODULES: [&str; 3] = [
     "/sys/module/nv_peer_mem/version",
     "/sys/kernel/mm/memory_peers/nv_mem/version",
 ];
-const FIRST_UCX_WITH_DMA_BUF: [u32; 2] = [1, 14];
+const FIRST_UCX_WITH_DMA_BUF: [u32; 3] = [1, 14, 0];
 
 struct Host {
     ucx_knows_cuda: bool,

@@ -6,6 +6,7 @@ mod drain;
 mod gpudirect;
 mod incoming;
 mod journal;
+mod links;
 mod mapping;
 mod peers;
 mod rooms;
@@ -14,7 +15,10 @@ mod start;
 mod status;
 mod tiers;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
 
 use baton_engine::{Chunk, Engine, Extent, RequestError, Sealed};
 use baton_proto::{Credentials, Role};
@@ -47,7 +51,10 @@ pub struct Worker {
     pub credentials: Credentials,
     pub drain: drain::Drain,
     role: Role,
-    model_digest: String,
+    ucx_version: Option<String>,
+    /// A decode worker's, once it serves rooms.
+    peers: OnceLock<Weak<peers::Peers>>,
+    links: links::Links,
     metrics: Metrics,
 }
 

@@ -1,6 +1,13 @@
 //! A decode worker's connections to prefill workers, which last as long as those answer.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use baton_engine::{Reserved, Transfers, Verified};
 use baton_proto::{
@@ -9,7 +16,7 @@ use baton_proto::{
 };
 use baton_transfer::{
     DataPlane, UcxReceiveHandle,
-    room::{Arrival, ControlStream, LocalPeer, RoomError, RoomId, SILENCE},
+    room::{Arrival, ControlStream, LocalPeer, Receiver, RoomError, RoomId, SILENCE},
 };
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use parking_lot::Mutex;
@@ -20,11 +27,11 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Response;
 
-use crate::{Incoming, Network, Worker, rooms};
+use crate::{Incoming, Network, Worker, links::Outcome, rooms};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-struct Peers {
+pub struct Peers {
     worker: Arc<Worker>,
     data_plane: DataPlane,
     /// Every peer that has an RMA target, by address. A connection that may lead nowhere is
@@ -32,23 +39,29 @@ struct Peers {
     connections: Mutex<HashMap<String, Option<Connection>>>,
     /// Rooms are opened under the read lock, and peers forgotten under the write lock.
     opening: RwLock<()>,
+    /// The room number of the next trial. Trials count down, and real rooms count up.
+    next_trial: AtomicU64,
 }
 
 /// Runs each room in a task of its own, for as long as the engine lives.
-pub async fn serve_rooms(worker: Arc<Worker>, data_plane: DataPlane, mut transfers: Transfers) {
+pub fn serve_rooms(worker: Arc<Worker>, data_plane: DataPlane, mut transfers: Transfers) {
     let peers = Arc::new(Peers {
         worker,
         data_plane,
         connections: Mutex::default(),
         opening: RwLock::default(),
+        next_trial: u64::MAX.into(),
     });
+    peers.worker.peers.get_or_init(|| Arc::downgrade(&peers));
     tokio::spawn(peers.clone().forget_the_departed());
-    let mut opened = 0;
-    while let Some(transfer) = transfers.recv().await {
-        let peers = peers.clone();
-        tokio::spawn(async move { rooms::receive(&*peers, opened, transfer).await });
-        opened += 1;
-    }
+    tokio::spawn(async move {
+        let mut opened = 0;
+        while let Some(transfer) = transfers.recv().await {
+            let peers = peers.clone();
+            tokio::spawn(async move { rooms::receive(&*peers, opened, transfer).await });
+            opened += 1;
+        }
+    });
 }
 
 impl Peers {
@@ -63,6 +76,44 @@ impl Peers {
         Ok(connection)
     }
 
+    /// Calls the peer, and has it connect back through UCX, as a room would.
+    pub async fn try_link(self: Arc<Self>, address: String) -> Outcome {
+        let connection = self.connection(&address).ok()?;
+        let mut client = WorkerClient::new(connection.clone());
+        let status =
+            match timeout(SILENCE, client.get_status(StatusRequest::default())).await.ok()? {
+                Ok(status) => status.into_inner(),
+                Err(refusal) => return Some(Err(baton_proto::describe(&refusal))),
+            };
+        // A worker that does not give its version does not know trials either.
+        let Some(theirs) = status.ucx_version else { return Some(Ok(())) };
+        let local = &self.worker.local;
+        let room = RoomId {
+            incarnation: local.identity.incarnation,
+            number: self.next_trial.fetch_sub(1, Relaxed),
+        };
+        let trial = async {
+            let (_, receive_handle) = self.open(&address, room).await?;
+            let control = control(connection, None);
+            Receiver::invite(local, control, receive_handle, room, "trial").try_link().await
+        };
+        let own = self.worker.ucx_version.as_deref().unwrap_or_default();
+        Some(
+            trial.await.map_err(|error| {
+                format!("{error} (UCX is {theirs} on prefill and {own} on decode)")
+            }),
+        )
+    }
+
+    async fn open(
+        &self,
+        peer: &str,
+        room: RoomId,
+    ) -> Result<(Connection, UcxReceiveHandle), RoomError> {
+        let _opening = self.opening.read().await;
+        Ok((self.connection(peer)?, self.data_plane.receive_handle(peer, room).await?))
+    }
+
     /// An RMA target costs descriptors and megabytes, and rollouts bring new addresses without end.
     async fn forget_the_departed(self: Arc<Self>) {
         loop {
@@ -75,7 +126,7 @@ impl Peers {
     async fn forget_unless_it_answers(&self, address: &str) {
         let Ok(connection) = self.connection(address) else { return };
         let mut client = WorkerClient::new(connection);
-        if let Ok(Ok(_)) = timeout(SILENCE, client.get_status(StatusRequest {})).await {
+        if let Ok(Ok(_)) = timeout(SILENCE, client.get_status(StatusRequest::default())).await {
             return;
         }
         let _alone = self.opening.write().await;
@@ -99,11 +150,9 @@ impl Network for Peers {
         room: RoomId,
         open: Open,
     ) -> Result<(ControlStream, UcxReceiveHandle), RoomError> {
-        let _opening = self.opening.read().await;
-        let connection = self.connection(peer)?;
-        let receive_handle = self.data_plane.receive_handle(peer, room).await?;
+        let (connection, receive_handle) = self.open(peer, room).await?;
         let fingerprint = self.worker.engine.bounds().fingerprint.0.clone();
-        Ok((control(connection, Open { fingerprint, ..open }), receive_handle))
+        Ok((control(connection, Some(Open { fingerprint, ..open })), receive_handle))
     }
 
     fn receive_buffer(&self, _: RoomId, pages: Reserved) -> Incoming {
@@ -120,14 +169,22 @@ impl Network for Peers {
     }
 }
 
-/// The call is made when the control stream is first listened to.
-fn control(connection: Connection, open: Open) -> ControlStream {
+/// That of a room with `open`, and else of a trial. The call is made when it is first listened to.
+fn control(connection: Connection, open: Option<Open>) -> ControlStream {
     let mut client = PrefillClient::new(connection).max_decoding_message_size(MESSAGE_BYTES);
     let (outgoing, frames) = mpsc::channel(ControlStream::CAPACITY);
-    let requests = stream::iter([Message::Open(open)])
+    let is_trial = open.is_none();
+    let requests = stream::iter(open.map(Message::Open))
         .chain(ReceiverStream::new(frames).map(Message::Frame))
         .map(|message| RoomRequest { message: Some(message) });
-    let call = async move { client.open_room(requests).await.map(Response::into_inner) };
+    let call = async move {
+        let replies = if is_trial {
+            client.try_link(requests).await
+        } else {
+            client.open_room(requests).await
+        };
+        replies.map(Response::into_inner)
+    };
     let replies = stream::once(call).try_flatten().map_ok(|reply| reply.frame);
     let incoming = replies.map_err(|status| baton_proto::describe(&status)).boxed();
     ControlStream { outgoing, incoming: Box::new(incoming) }

@@ -51,7 +51,7 @@ fn serve(
             .add_routes(routes)
             .serve_with_incoming(incoming);
         if let Some(data_plane) = worker.data_plane.clone().filter(|_| role == Role::Decode) {
-            tokio::spawn(serve_rooms(worker.clone(), data_plane, tasks.transfers));
+            serve_rooms(worker.clone(), data_plane, tasks.transfers);
         }
         tokio::spawn(worker.metrics.clone().keep_up());
         let termination = baton_service::termination()?;

@@ -78,6 +78,7 @@ impl Worker {
         let bind_gpu = move || gpus.iter().try_for_each(Gpus::bind_first);
         bind_gpu()?;
         let ucx = environment.map(Ucx::start_in).transpose()?;
+        let ucx_version = ucx.as_ref().map(Ucx::version_text);
         let mut direct = false;
         if let (Target::Cuda(gpus), Some(ucx)) = (&options.target, &ucx) {
             match crate::reason_to_stage(settings.compute.gpudirect, gpus, ucx)? {
@@ -118,7 +119,6 @@ impl Worker {
             tracing::warn!("{id} starts without testing its kernels");
         }
         let blueprint = Blueprint::read(model.path(), options)?;
-        let model_digest = model.digest()?;
         systemd::status("testing the kernels");
         let provision = blueprint.provision()?;
         let bytes = provision.cache_bytes();
@@ -165,7 +165,9 @@ impl Worker {
             credentials,
             drain: Default::default(),
             role,
-            model_digest,
+            ucx_version,
+            peers: Default::default(),
+            links: Default::default(),
             metrics,
         };
         Ok((worker, tasks))

@@ -1,5 +1,7 @@
 //! What a worker tells the router about itself.
 
+use std::sync::Weak;
+
 use baton_engine::Usage;
 use baton_proto::{
     AdjustReply, AdjustRequest, CacheChanges, FlushCacheReply, FlushCacheRequest, MetricsReply,
@@ -47,7 +49,11 @@ impl worker_server::Worker for Worker {
         Ok(Response::new(AdjustReply {}))
     }
 
-    async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<WorkerStatus>> {
+    async fn get_status(&self, request: Request<StatusRequest>) -> Result<Response<WorkerStatus>> {
+        let links = match self.peers.get().and_then(Weak::upgrade) {
+            Some(peers) => self.links.to(&request.get_ref().prefill_workers, &peers).await,
+            None => Vec::new(),
+        };
         let identity = &self.local.identity;
         let device = self.engine.device();
         let bounds = self.engine.bounds();
@@ -75,7 +81,10 @@ impl worker_server::Worker for Worker {
             draining: self.drain.is_on(),
             jobs: load.requests() as u64,
             queued_tokens: load.queued_tokens as u64,
-            model_digest: self.model_digest.clone(),
+            model_digest: self.model.digest().into(),
+            links,
+            ucx_version: self.ucx_version.clone(),
+            has_cluster_token: Some(self.settings.security.cluster_token.is_some()),
             settings: self.settings.effective().into_iter().map(setting).collect(),
         }))
     }

@@ -2,7 +2,7 @@
 
 mod model;
 mod table;
-mod transfer;
+pub mod transfer;
 
 use std::process::ExitCode;
 

@@ -7,7 +7,7 @@ use std::{
 
 use baton_engine::{Blueprint, Measurement, Options, Target};
 use baton_kernels::{Ceilings, Cpu, Cuda};
-use baton_service::{Dtype, Files, LoadFormat, ModelFolder};
+use baton_service::{Dtype, Files, LoadFormat, ModelSource};
 use baton_worker::cache_dtype;
 use clap::value_parser;
 use serde_json::json;
@@ -27,6 +27,9 @@ pub struct Arguments {
     /// Where the weights come from
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
     load_format: LoadFormat,
+    /// The branch, the tag or the commit of a model on the hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// Run only so many of the model's first layers
     #[arg(long, value_name = "N")]
     layers: Option<NonZeroUsize>,
@@ -76,7 +79,9 @@ pub struct Case {
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let folder = ModelFolder::find(&arguments.model, arguments.load_format.files(Files::All))?;
+    let folder =
+        ModelSource { id_or_folder: &arguments.model, revision: arguments.revision.as_deref() }
+            .find(arguments.load_format.files(Files::All))?;
     let options = arguments.options()?;
     let limit = Blueprint::read(folder.path(), options.clone())?.inspect()?.max_context;
     let context = arguments.context.map_or(DEFAULT_CONTEXT.min(limit), |given| given as usize);

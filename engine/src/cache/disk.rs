@@ -41,12 +41,12 @@ impl Disk {
     }
 }
 
-fn file_name(Name { key, kind, ordinal }: &Name) -> String {
+pub(super) fn file_name(Name { key, kind, ordinal }: &Name) -> String {
     let kind = if *kind == Kind::Page { "page" } else { "snapshot" };
     format!("{ordinal:06}-{}.{kind}", blake3::Hash::from(key.0))
 }
 
-fn name_of(file: &str) -> Option<Name> {
+pub(super) fn name_of(file: &str) -> Option<Name> {
     let (ordinal, (key, kind)) =
         file.split_once('-').and_then(|(n, rest)| Some((n, rest.split_once('.')?)))?;
     let kind = if kind == "page" { Kind::Page } else { Kind::Snapshot };

@@ -13,7 +13,7 @@ pub(super) struct Item<'a> {
 }
 
 impl<'a> Item<'a> {
-    fn header(name: Name, checksums: &[u32]) -> Vec<u8> {
+    pub fn header(name: Name, checksums: &[u32]) -> Vec<u8> {
         let numbers = [name.kind as u32, name.ordinal].into_iter().chain(checksums.iter().copied());
         let mut header = [&MAGIC[..], &name.key.0].concat();
         header.extend(numbers.flat_map(u32::to_le_bytes));

@@ -18,6 +18,8 @@ mod block_table;
 mod directory;
 mod disk;
 mod incoming;
+#[cfg(any(test, fuzzing))]
+pub mod invariants;
 mod item;
 mod kv_cache;
 mod layout;

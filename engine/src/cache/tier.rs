@@ -95,9 +95,15 @@ impl Tier {
         true
     }
 
-    /// `None` if it is not here, or was evicted while it was read.
+    /// `None` if it is not here. A file that someone has deleted is a miss, and no damage.
     pub fn read(&self, name: &Name) -> Option<io::Result<Arc<Vec<u8>>>> {
-        self.has(name).then(|| self.store.read(name)).filter(|read| read.is_ok() || self.has(name))
+        match self.has(name).then(|| self.store.read(name))? {
+            Err(error) if error.kind() == io::ErrorKind::NotFound || !self.has(name) => {
+                self.remove(name);
+                None
+            }
+            read => Some(read),
+        }
     }
 
     pub fn prefetch(&self, name: &Name) -> bool {

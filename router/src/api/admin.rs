@@ -16,8 +16,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    body::{fields, parse},
     carries_key,
+    json::{fields, parse},
     status::{self, Shared},
 };
 use crate::{
@@ -120,6 +120,7 @@ async fn set_draining(router: &Router, id: Id, on: bool) -> JsonResult {
         .adjust(AdjustRequest { draining: Some(on), log_level: None })
         .await
         .map_err(ApiError::Unavailable)?;
+    router.cluster.worker_set().set_retired(&worker, on);
     Ok(Json(status::worker_json(&worker)))
 }
 
@@ -155,5 +156,5 @@ async fn small_body(body: Body) -> Result<Value, ApiError> {
     let bytes =
         tokio::time::timeout(Duration::from_secs(BODY_SECONDS), to_bytes(body, LARGEST_BODY)).await;
     let bytes = bytes.or(Err(ApiError::BodyTooSlow(BODY_SECONDS)))?;
-    parse(bytes.or(Err(ApiError::BodyTooLarge(LARGEST_BODY)))?.into())
+    Ok(parse(bytes.or(Err(ApiError::BodyTooLarge(LARGEST_BODY)))?.into())?.json)
 }

@@ -1,9 +1,11 @@
 //! A reply as a sequence of content blocks, which is how the responses and messages APIs see it.
 
-use crate::{
-    parse::ParseEvent,
-    reply::{Delta, FinishReason},
-};
+use baton_parse::ParseEvent;
+
+use crate::reply::{Delta, FinishReason};
+
+/// About what a reply's blocks take for each token, with the copies that their events make.
+pub const TOKEN_BYTES: usize = 64;
 
 #[derive(Clone, PartialEq)]
 pub enum BlockKind {

@@ -1,23 +1,28 @@
 //! Replies that are lists of choices: chat completions and plain completions.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use axum::response::{Response, sse::Event};
+use baton_parse::ParseEvent;
 use baton_proto::GenerateReply;
 use serde_json::{Value, json};
 
 use super::{
     body::Admitted,
-    envelope::{Choice, ChoiceBody, Envelope},
+    conversation::custom_input,
+    envelope::{Choice, ChoiceBody, Envelope, Logprobs},
     error_body,
-    respond::{ReplyEncoder, ReplyMetadata, fresh_id},
+    respond::{ReplyEncoder, ReplyMetadata, fresh_id, to_json},
 };
 use crate::{
     Router,
     error::ApiError,
-    parse::ParseEvent,
     reply::{Delta, FinishReason, ValidRequest},
 };
+
+/// About what a whole reply takes for each token, and for each of its logprobs.
+const TOKEN_BYTES: usize = 100;
+const LOGPROB_BYTES: usize = 150;
 
 /// Whether the reply is streamed, and which extras it has.
 #[derive(Clone, Copy)]
@@ -43,13 +48,17 @@ pub struct ChoiceOutput {
     /// tokens.
     pub offset: usize,
     calls_begun: usize,
+    /// A call to a custom tool, whose input is known only once its arguments are whole.
+    custom_call: Option<ToolCallDelta>,
 }
 
 pub struct ToolCallDelta {
     pub index: usize,
     /// The call's id and its tool's name, if the call begins in this output.
     pub opening: Option<(String, String)>,
+    /// JSON, or the free text of a custom tool.
     pub arguments: String,
+    pub is_custom: bool,
 }
 
 /// What differs between chat completions and plain completions.
@@ -58,7 +67,7 @@ pub struct Dialect {
     pub whole_object: &'static str,
     pub event_object: &'static str,
     pub body: for<'a> fn(&ChoicesEncoder, &'a ChoiceOutput) -> ChoiceBody<'a>,
-    pub logprobs: fn(&ChoicesEncoder, &ChoiceOutput) -> Value,
+    pub logprobs: fn(&ChoicesEncoder, &ChoiceOutput) -> Logprobs,
     /// Whether the prompt's ids go beside the choices, or else in each.
     pub shares_prompt: bool,
 }
@@ -86,29 +95,51 @@ pub async fn respond(
     let id = format!("{}-{}", dialect.id_prefix, metadata.id);
     let encoder =
         ChoicesEncoder { router, dialect, valid: valid.clone(), options, id, metadata, outputs };
-    super::respond::respond(request, &valid, options.stream, encoder).await
+    super::respond::respond(request, valid, options.stream, encoder).await
 }
 
 impl ChoiceOutput {
-    fn add(&mut self, event: ParseEvent) {
+    fn add(&mut self, event: ParseEvent, custom_tools: &HashSet<String>) {
         match event {
             ParseEvent::Reasoning(text) => self.reasoning += &text,
             ParseEvent::Content(text) => self.text += &text,
             ParseEvent::Call(name) => {
                 let index = self.calls_begun;
+                let is_custom = custom_tools.contains(&name);
                 let opening = Some((fresh_id("call"), name));
-                self.calls.push(ToolCallDelta { index, opening, arguments: String::new() });
+                let call = ToolCallDelta { index, opening, arguments: String::new(), is_custom };
+                if is_custom {
+                    self.custom_call = Some(call);
+                } else {
+                    self.calls.push(call);
+                }
                 self.calls_begun += 1;
             }
-            ParseEvent::Arguments(arguments) => match self.calls.last_mut() {
-                Some(call) => call.arguments += &arguments,
-                None => {
-                    let index = self.calls_begun.saturating_sub(1);
-                    self.calls.push(ToolCallDelta { index, opening: None, arguments });
+            ParseEvent::Arguments(arguments) => {
+                match self.custom_call.as_mut().or(self.calls.last_mut()) {
+                    Some(call) => call.arguments += &arguments,
+                    None => {
+                        let index = self.calls_begun.saturating_sub(1);
+                        self.calls.push(ToolCallDelta {
+                            index,
+                            opening: None,
+                            arguments,
+                            is_custom: false,
+                        });
+                    }
                 }
-            },
-            ParseEvent::CallEnd | ParseEvent::Recovery(_) | ParseEvent::Leak => {}
+            }
+            ParseEvent::CallEnd => self.end_custom_call(),
+            ParseEvent::Recovery(_) | ParseEvent::Leak => {}
         }
+    }
+
+    fn end_custom_call(&mut self) {
+        let with_input = |call: ToolCallDelta| ToolCallDelta {
+            arguments: custom_input(&call.arguments),
+            ..call
+        };
+        self.calls.extend(self.custom_call.take().map(with_input));
     }
 
     fn has_anything_to_send(&self) -> bool {
@@ -118,8 +149,12 @@ impl ChoiceOutput {
 }
 
 impl ReplyEncoder for ChoicesEncoder {
-    fn start(&mut self) -> Vec<Event> {
+    fn start(&mut self, _: Option<&Delta>) -> Vec<Event> {
         Vec::new()
+    }
+
+    fn keep_alive(&mut self) -> Event {
+        Event::default().comment("")
     }
 
     fn push(&mut self, delta: Delta) -> Vec<Event> {
@@ -128,7 +163,10 @@ impl ReplyEncoder for ChoicesEncoder {
         let name_length = name.map_or(0, |name| name.chars().count());
         let output = &mut self.outputs[delta.choice];
         for event in delta.events {
-            output.add(event);
+            output.add(event, &self.valid.custom_tools);
+        }
+        if delta.finish_reason.is_some() {
+            output.end_custom_call();
         }
         output.tokens.push(delta.token);
         output.finish_reason = delta.finish_reason;
@@ -142,6 +180,7 @@ impl ReplyEncoder for ChoicesEncoder {
             choice,
             offset: offset + name_length,
             calls_begun,
+            custom_call: output.custom_call.take(),
             ..ChoiceOutput::default()
         };
         let output = std::mem::replace(output, rest);
@@ -150,15 +189,21 @@ impl ReplyEncoder for ChoicesEncoder {
     }
 
     fn finish(&mut self) -> Vec<Event> {
-        last_events(self.options.streamed_usage.then(|| self.with_usage(&[])))
+        last_events(self.options.streamed_usage.then(|| json!(self.with_usage(&[]))))
     }
 
     fn fail(&mut self, error: &ApiError) -> Vec<Event> {
         last_events(Some(error_body(error)))
     }
 
-    fn to_json(&self) -> Value {
-        self.with_usage(&self.outputs)
+    fn whole(&self) -> Vec<u8> {
+        to_json(&self.with_usage(&self.outputs))
+    }
+
+    fn held_bytes(&self) -> usize {
+        let listed = self.valid.sampling.logprobs.map_or(0, |top| top as usize + 1);
+        let each = TOKEN_BYTES + listed * LOGPROB_BYTES;
+        if self.options.stream { 0 } else { self.metadata.completion_tokens * each }
     }
 }
 
@@ -191,6 +236,7 @@ impl ChoicesEncoder {
             model: &self.metadata.model,
             choices: outputs.iter().map(|output| self.choice(output)).collect(),
             prompt_token_ids: self.valid.prompts.first().filter(|_| shows_prompt),
+            usage: None,
         }
     }
 
@@ -213,18 +259,17 @@ impl ChoicesEncoder {
         }
     }
 
-    fn with_usage(&self, outputs: &[ChoiceOutput]) -> Value {
+    fn with_usage<'a>(&'a self, outputs: &'a [ChoiceOutput]) -> Envelope<'a> {
         let ReplyMetadata {
             prompt_tokens, completion_tokens, reasoning_tokens, cached_tokens, ..
         } = self.metadata;
-        let mut envelope = json!(self.envelope(outputs));
-        envelope["usage"] = json!({
+        let usage = json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         });
-        envelope
+        Envelope { usage: Some(usage), ..self.envelope(outputs) }
     }
 }

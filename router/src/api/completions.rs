@@ -1,21 +1,24 @@
 //! `POST /v1/completions`.
 
 use axum::response::Response;
-use baton_proto::Grammar;
+use baton_parse::ParserConfig;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Value, value::RawValue};
 
 use super::{
-    body::{Admitted, fields},
+    body::{Admitted, Preparation},
     choices::{ChoiceOutput, ChoicesEncoder, Dialect, OutputOptions, respond},
-    envelope::ChoiceBody,
-    options::{ApiInputs, MOST_CHOICES, MOST_LOGPROBS, RequestOptions, at_most, token_ids, within},
+    envelope::{ChoiceBody, Logprobs},
+    json::{ValueCount, fields, raw_list},
+    options::{
+        ApiInputs, MOST_CHOICES, MOST_LOGPROBS, RequestOptions, at_most, check_prompt_tokens,
+        token_ids, within,
+    },
+    prompt::TextKind,
 };
-use crate::{
-    Router, chat::AnswerFormat, cluster::Limits, error::ApiError, parse::ParserConfig,
-    reply::ValidRequest,
-};
+use crate::{chat::AnswerFormat, cluster::Limits, error::ApiError, reply::ValidRequest};
 
+const PROMPT: &str = "prompt";
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -41,7 +44,9 @@ pub async fn complete(mut request: Admitted) -> Result<Response, ApiError> {
     respond(request, prepared, &DIALECT).await
 }
 
-fn prepare(router: &Router, body: &Value) -> Result<(ValidRequest, OutputOptions), ApiError> {
+fn prepare(request: &Preparation) -> Result<(ValidRequest, OutputOptions), ApiError> {
+    let router = request.router;
+    let body = &request.body.json;
     let options = RequestOptions::read_openai(body)?;
     let limits = router.cluster.limits()?;
     let Request { logprobs, add_special_tokens, best_of, n } = fields(body)?;
@@ -50,23 +55,18 @@ fn prepare(router: &Router, body: &Value) -> Result<(ValidRequest, OutputOptions
     }
     let logprobs =
         logprobs.map(|count| within("logprobs", count, 0..=MOST_LOGPROBS)).transpose()?;
-    let prompts = match &body["prompt"] {
-        Value::Array(batch) if batch.first().is_some_and(|first| !first.is_number()) => batch,
-        one => std::slice::from_ref(one),
-    };
-    at_most("prompt", prompts.len(), MOST_CHOICES)?;
-    let encode = |prompt| encode(router, limits, prompt, add_special_tokens != Some(false));
-    let format = super::conversation::response_format(body)?;
-    let grammar = format.as_ref().map(AnswerFormat::grammar).transpose()?;
-    if let Some((_, field)) = grammar {
-        router.model.require_tokenizer(field)?;
+    let constraint = super::conversation::response_format(body)?;
+    let constraint = constraint.as_ref().map(AnswerFormat::constraint).transpose()?;
+    if let Some(constraint) = &constraint {
+        router.model.require_tokenizer(constraint.field)?;
     }
+    let kind = TextKind::Plain { add_special_tokens: add_special_tokens != Some(false) };
     let inputs = ApiInputs {
-        grammar: grammar.map(|(lark, field)| (Grammar { lark, starts_after: None }, field)),
+        constraint,
         parser: ParserConfig::default(),
         most_calls: 0,
-        prompts: prompts.iter().map(encode).collect::<Result<_, _>>()?,
-        prompt_field: "prompt",
+        prompts: prompts(request, limits, kind)?,
+        prompt_field: PROMPT,
         default_max_tokens: DEFAULT_MAX_TOKENS,
         logprobs: logprobs.map(|count| count as u32),
         starts_text: false,
@@ -74,22 +74,46 @@ fn prepare(router: &Router, body: &Value) -> Result<(ValidRequest, OutputOptions
     Ok((options.validate(router, limits, inputs)?, options.output_options()))
 }
 
-fn encode(
-    router: &Router,
+fn prompts(
+    request: &Preparation,
     limits: Limits,
-    prompt: &Value,
-    add_special_tokens: bool,
-) -> Result<Vec<u32>, ApiError> {
-    if let Some(text) = prompt.as_str() {
-        let encode = |text: &str| router.model.vocabulary.encode(text, add_special_tokens);
-        return limits.encode(router, "prompt", text, encode);
+    kind: TextKind,
+) -> Result<Vec<Vec<u32>>, ApiError> {
+    let wrong =
+        || ApiError::field(PROMPT, "must be a string, a list of token ids, or a list of either");
+    let encode = |text: &str| request.encode(PROMPT, text, kind, limits.context);
+    let Some(list) = request.body.lists.get(PROMPT) else {
+        return Ok(vec![encode(request.body.json[PROMPT].as_str().ok_or_else(wrong)?)?]);
+    };
+    let length = |list: &RawValue| ValueCount::of(list.get().as_bytes()).outermost;
+    let batch = if list.get()[1..].trim_start().starts_with(['"', '[']) {
+        at_most(PROMPT, length(list), MOST_CHOICES)?;
+        serde_json::from_str(list.get()).map_err(|_| wrong())?
+    } else {
+        vec![&**list]
+    };
+    let mut prompts = Vec::new();
+    let mut tokens = 0;
+    for entry in batch {
+        let prompt = if entry.get().starts_with('[') {
+            limits.check_prompt(PROMPT, length(entry))?;
+            let ids: Vec<i64> = serde_json::from_str(entry.get()).map_err(|_| wrong())?;
+            token_ids(PROMPT, &ids, limits.vocabulary)?
+        } else {
+            encode(&String::deserialize(entry).map_err(|_| wrong())?)?
+        };
+        limits.check_prompt(PROMPT, prompt.len())?;
+        tokens += prompt.len();
+        check_prompt_tokens(PROMPT, tokens)?;
+        prompts.push(prompt);
     }
-    let rule = "must be a string, a list of token ids, or a list of either";
-    let ids = Vec::<i64>::deserialize(prompt).map_err(|_| ApiError::field("prompt", rule))?;
-    token_ids("prompt", &ids, limits.vocabulary)
+    Ok(prompts)
 }
 
-fn logprobs(encoder: &ChoicesEncoder, ChoiceOutput { tokens, offset, .. }: &ChoiceOutput) -> Value {
+fn logprobs(
+    encoder: &ChoicesEncoder,
+    ChoiceOutput { tokens, offset, .. }: &ChoiceOutput,
+) -> Logprobs {
     let names: Vec<_> = tokens.iter().map(|token| encoder.token_name(token.token)).collect();
     let offsets = names
         .iter()
@@ -103,10 +127,10 @@ fn logprobs(encoder: &ChoicesEncoder, ChoiceOutput { tokens, offset, .. }: &Choi
         }
         Value::Object(named)
     });
-    json!({
-        "text_offset": offsets.collect::<Value>(),
-        "tokens": names,
-        "token_logprobs": tokens.iter().map(|token| token.logprob()).collect::<Value>(),
-        "top_logprobs": tops.collect::<Value>(),
-    })
+    Logprobs::Completion {
+        text_offset: offsets.collect(),
+        token_logprobs: raw_list(tokens.iter().map(|token| token.logprob().into())),
+        top_logprobs: raw_list(tops),
+        tokens: names,
+    }
 }

@@ -2,27 +2,22 @@
 //!
 //! Each function that can fail takes the client's name for the field that it reads.
 
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use std::collections::HashSet;
 
-use super::{body::fields, options::at_most};
+use baton_parse::is_tool_name;
+use serde_json::{Map, Value, json};
+
+use super::json::first_given;
 use crate::{
-    chat::{AnswerFormat, Message, PromptEnding, Tool, ToolCall, ToolChoice},
+    chat::{AnswerFormat, Message, PromptEnding, Tool, ToolChoice},
     error::ApiError,
-    parse::is_tool_name,
 };
 
-pub const MOST_MESSAGES: usize = 100_000;
+/// The one parameter of a custom tool, whose input is free text.
+pub const CUSTOM_INPUT: &str = "input";
 pub const MOST_TOOLS: usize = 1024;
 const LARGEST_SCHEMA_BYTES: usize = 256 << 10;
 const DEEPEST_SCHEMA: usize = 64;
-
-pub fn check_message_count(field: &str, count: usize) -> Result<(), ApiError> {
-    if count == 0 {
-        return Err(ApiError::field(field, "must have at least 1 entry"));
-    }
-    at_most(field, count, MOST_MESSAGES)
-}
 
 /// The ending of a prompt whose last message the model is to go on with.
 pub fn continuation(field: &str, messages: &[Message]) -> Result<PromptEnding, ApiError> {
@@ -37,53 +32,18 @@ pub fn continuation(field: &str, messages: &[Message]) -> Result<PromptEnding, A
 }
 
 pub fn template_variables(body: &Value) -> Result<Map<String, Value>, ApiError> {
-    #[derive(Deserialize)]
-    struct Fields {
-        chat_template_kwargs: Option<Map<String, Value>>,
-    }
-
-    Ok(fields::<Fields>(body)?.chat_template_kwargs.unwrap_or_default())
-}
-
-/// The text of a string, of nothing, or of a list of parts in the spelling of any of the APIs.
-pub fn text_of(content: &Value, field: &str, separator: &str) -> Result<String, ApiError> {
-    let Value::Array(parts) = content else {
-        let text = content.as_str().or(content.is_null().then_some("")).map(String::from);
-        return text.ok_or_else(|| ApiError::field(field, "must be a string or a list of parts"));
-    };
-    let texts =
-        parts.iter().enumerate().map(|(at, part)| text_of_part(part, &format!("{field}[{at}]")));
-    Ok(texts.collect::<Result<Vec<_>, _>>()?.join(separator))
-}
-
-pub fn text_of_part<'a>(part: &'a Value, field: &str) -> Result<&'a str, ApiError> {
-    let text = match part["type"].as_str() {
-        Some("text" | "input_text" | "output_text") => part["text"].as_str(),
-        Some("refusal") => part["refusal"].as_str(),
-        Some(other) => {
-            let problem = format!(
-                "has type {other:?}, but the model reads only text: no images, audio or files"
-            );
-            return Err(ApiError::field(field, problem));
-        }
-        None => part.as_str(),
-    };
-    text.ok_or_else(|| ApiError::field(field, "must have type \"text\" and a `text` string"))
-}
-
-/// A call from an earlier turn. Arguments that are not a JSON object become one parameter, as
-/// DeepSeek's encoder has it.
-pub fn call(id: Option<&str>, name: String, arguments: Value) -> ToolCall {
-    let arguments = match arguments {
-        Value::Object(arguments) => arguments,
+    const FIELD: &str = "chat_template_kwargs";
+    check_size(FIELD, &body[FIELD])?;
+    let mut variables = match &body[FIELD] {
+        Value::Object(variables) => variables.clone(),
         Value::Null => Map::new(),
-        Value::String(text) if text.is_empty() => Map::new(),
-        other => {
-            let parsed = other.as_str().and_then(|text| serde_json::from_str(text).ok());
-            parsed.unwrap_or_else(|| Map::from_iter([("arguments".into(), other)]))
-        }
+        _ => return Err(ApiError::field(FIELD, "must be an object")),
     };
-    ToolCall { id: id.unwrap_or_default().into(), name, arguments }
+    let clears = first_given(body, &["thinking.clear_thinking", "clear_thinking"]);
+    if let Some(clears) = clears.and_then(|(_, clears)| clears.as_bool()) {
+        variables.entry("clear_thinking").or_insert(clears.into());
+    }
+    Ok(variables)
 }
 
 /// `function` is the object that the model is shown, with `name` and `parameters`.
@@ -96,7 +56,7 @@ pub fn tool(field: &str, function: Value) -> Result<Tool, ApiError> {
         return Err(ApiError::field(field, rule));
     }
     check_size(field, &function)?;
-    Ok(Tool { name, strict: function["strict"] == true, function })
+    Ok(Tool { name, strict: function["strict"] == true, is_custom: false, function })
 }
 
 /// A tool of an API that has no `function` object. Models were trained on that object, so one is
@@ -117,6 +77,35 @@ pub fn flat_tool(
     tool(field, given.map(|(key, value)| (key, value.clone())).collect())
 }
 
+/// A tool that takes free text, as a function with one string. Its grammar is shown to the model,
+/// and is not enforced.
+pub fn custom_tool(field: &str, name: &Value, definition: &Value) -> Result<Tool, ApiError> {
+    let format = &definition["format"];
+    let mut input = json!({"type": "string"});
+    if let Some(grammar) =
+        format["definition"].as_str().or(format["grammar"]["definition"].as_str())
+    {
+        input["description"] = format!("Text that follows this grammar:\n{grammar}").into();
+    }
+    let parameters =
+        json!({"type": "object", "properties": {CUSTOM_INPUT: input}, "required": [CUSTOM_INPUT]});
+    Ok(Tool { is_custom: true, ..flat_tool(field, name, &parameters, definition)? })
+}
+
+/// A custom tool's free text, out of the arguments that the model wrote.
+pub fn custom_input(arguments: &str) -> String {
+    let parsed: Value = arguments.parse().unwrap_or_default();
+    parsed[CUSTOM_INPUT].as_str().unwrap_or(arguments).into()
+}
+
+/// The name that the model is given for a tool in a namespace.
+pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
+    match namespace {
+        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
+        None => name.into(),
+    }
+}
+
 fn check_size(field: &str, schema: &Value) -> Result<(), ApiError> {
     fn depth(value: &Value) -> usize {
         let items = value.as_array().into_iter().flatten();
@@ -132,14 +121,31 @@ fn check_size(field: &str, schema: &Value) -> Result<(), ApiError> {
     Err(ApiError::field(field, rule))
 }
 
-/// `tool_choice` as OpenAI spells it.
+/// `tool_choice` as either of OpenAI's APIs spells it.
 pub fn tool_choice(choice: &Value, tools: &[Tool]) -> Result<ToolChoice, ApiError> {
-    match (choice.as_str(), choice["function"]["name"].as_str()) {
+    let name_in = |entry: &Value| {
+        let (_, name) = first_given(entry, &["function.name", "custom.name", "name"])?;
+        Some(flat_name(entry["namespace"].as_str(), name.as_str()?))
+    };
+    match (choice.as_str(), name_in(choice)) {
         _ if choice.is_null() => Ok(ToolChoice::Auto),
         (Some("auto"), _) => Ok(ToolChoice::Auto),
         (Some("none"), _) => Ok(ToolChoice::None),
         (Some("required"), _) => any_tool(tools),
-        (_, Some(name)) => named_tool(name, tools),
+        (_, Some(name)) => named_tool(&name, tools),
+        _ if choice["type"] == "allowed_tools" => {
+            let allowed = choice.get("allowed_tools").unwrap_or(choice);
+            let names = HashSet::from_iter(
+                allowed["tools"].as_array().into_iter().flatten().filter_map(name_in),
+            );
+            let known = HashSet::<&String>::from_iter(tools.iter().map(|tool| &tool.name));
+            match (names.iter().find(|name| !known.contains(name)), allowed["mode"] == "required") {
+                (Some(unknown), _) => named_tool(unknown, tools),
+                (None, true) if names.is_empty() => any_tool(&[]),
+                (None, false) if names.is_empty() => Ok(ToolChoice::None),
+                (None, is_required) => Ok(ToolChoice::Among { names, is_required }),
+            }
+        }
         _ => Err(ApiError::field(
             "tool_choice",
             "must be \"auto\", \"none\", \"required\" or a function's name in an object",

@@ -2,7 +2,7 @@
 //! can.
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 #[derive(Serialize)]
 pub struct Envelope<'a> {
@@ -13,13 +13,30 @@ pub struct Envelope<'a> {
     pub choices: Vec<Choice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<&'a Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Value>,
+}
+
+/// Its long lists are text already, since a tree of them would take 25 times as much.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Logprobs {
+    Chat {
+        content: Box<RawValue>,
+    },
+    Completion {
+        text_offset: Vec<usize>,
+        tokens: Vec<String>,
+        token_logprobs: Box<RawValue>,
+        top_logprobs: Box<RawValue>,
+    },
 }
 
 #[derive(Serialize)]
 pub struct Choice<'a> {
     #[serde(flatten)]
     pub body: ChoiceBody<'a>,
-    pub logprobs: Option<Value>,
+    pub logprobs: Option<Logprobs>,
     pub index: usize,
     pub finish_reason: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]

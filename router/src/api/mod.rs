@@ -10,7 +10,10 @@ mod completions;
 mod conversation;
 mod envelope;
 mod exposition;
+mod history;
+mod json;
 mod options;
+mod origin;
 mod page;
 mod prompt;
 mod respond;
@@ -19,23 +22,24 @@ mod status;
 mod thinking;
 mod tokens;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     Json,
     extract::{MatchedPath, Request, State},
-    http::{HeaderMap, HeaderValue, StatusCode, header},
+    http::{HeaderMap, HeaderValue, Method, StatusCode, header},
     middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::{delete, get, post},
 };
-pub use body::BODY_BUDGET;
+pub use body::Lanes;
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 
 use crate::{Router, error::ApiError};
 
 const REQUEST_ID: &str = "x-request-id";
+const LONGEST_RETRY_SECONDS: u64 = 30;
 const LONGEST_REQUEST_ID: usize = 128;
 
 /// The client's `x-request-id` if it has only plain characters, or else a new one.
@@ -51,7 +55,7 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
         .route("/workers/{id}/drain", post(admin::drain))
         .route("/workers/{id}/resume", post(admin::resume))
         .route_layer(middleware::from_fn_with_state(router.clone(), admin::authorize));
-    axum::Router::new()
+    let routes = axum::Router::new()
         .route("/v1/chat/completions", post(chat::complete))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/responses", post(responses::create))
@@ -71,8 +75,42 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
         .route("/health", get(status::health))
         .fallback(async || ApiError::NoRoute)
         .method_not_allowed_fallback(async || ApiError::WrongMethod)
+        .layer(middleware::from_fn_with_state(router.clone(), origin::refuse_foreign))
+        .layer(middleware::from_fn_with_state(router.clone(), advise_retries))
         .layer(middleware::from_fn(identify))
-        .with_state(router)
+        .with_state(router.clone());
+    if router.settings.security.cors_origins.is_empty() {
+        routes
+    } else {
+        routes.layer(origin::cors(router))
+    }
+}
+
+/// Clients have only a few retries, so `Retry-After` is as long as requests have been refused.
+async fn advise_retries(
+    State(router): State<Arc<Router>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let path = request.uri().path();
+    let generates =
+        request.method() == Method::POST && path.starts_with("/v1/") && !path.ends_with("_tokens");
+    let mut response = next.run(request).await;
+    let mut refusing_since = router.refusing_since.lock();
+    match response.status() {
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            let since = if generates {
+                *refusing_since.get_or_insert_with(Instant::now)
+            } else {
+                Instant::now()
+            };
+            let seconds = since.elapsed().as_secs().clamp(1, LONGEST_RETRY_SECONDS);
+            set_header(&mut response, "retry-after", &seconds.to_string());
+        }
+        StatusCode::OK if generates => *refusing_since = None,
+        _ => {}
+    }
+    response
 }
 
 async fn identify(mut request: Request, next: Next) -> Response {
@@ -97,6 +135,8 @@ async fn identify(mut request: Request, next: Next) -> Response {
     tracing::debug!(request_id = id, route, status, "answered");
     metrics::counter!("baton_requests_total", "route" => route, "status" => status).increment(1);
     set_header(&mut response, REQUEST_ID, &id);
+    // Anthropic's SDK reads it under this name.
+    set_header(&mut response, "request-id", &id);
     response
 }
 
@@ -132,9 +172,6 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let (status, ..) = self.kind();
         let mut response = (status, Json(error_body(&self))).into_response();
-        if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status) {
-            set_header(&mut response, "retry-after", "1");
-        }
         // On Anthropic's routes, `identify` rewrites the error in that API's shape.
         response.extensions_mut().insert(self);
         response

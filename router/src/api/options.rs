@@ -2,20 +2,23 @@
 
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive};
 
-use baton_proto::{Grammar, Sampling};
+use baton_parse::{ParserConfig, Stops};
+use baton_proto::Sampling;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    body::{fields, first_given},
     choices::OutputOptions,
+    json::{fields, first_given},
 };
 use crate::{
-    Router, cluster::Limits, error::ApiError, output::OutputRules, parse::ParserConfig,
-    reply::ValidRequest, text::Stops,
+    Router, chat::Constraint, cluster::Limits, error::ApiError, output::OutputRules,
+    reply::ValidRequest,
 };
 
 pub const MOST_CHOICES: usize = 128;
+/// Each choice has its own copy of its prompt.
+pub const MOST_PROMPT_TOKENS: usize = 1 << 24;
 pub const MOST_LOGPROBS: i64 = 20;
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP_BYTES: usize = 1024;
@@ -87,7 +90,7 @@ pub struct ApiInputs {
     pub default_max_tokens: usize,
     pub logprobs: Option<u32>,
     pub starts_text: bool,
-    pub grammar: Option<(Grammar, &'static str)>,
+    pub constraint: Option<Constraint>,
     pub parser: ParserConfig,
     pub most_calls: usize,
 }
@@ -117,6 +120,11 @@ impl RequestOptions {
         })
     }
 
+    /// For a request that wants no token, which a worker must still compute one for.
+    pub fn with_one_token(self) -> Self {
+        Self { max_tokens: Some(1), ..self }
+    }
+
     pub fn output_options(&self) -> OutputOptions {
         let usage = self.openai.stream_options.as_ref().and_then(|options| options.include_usage);
         OutputOptions {
@@ -139,7 +147,7 @@ impl RequestOptions {
             default_max_tokens,
             logprobs,
             starts_text,
-            grammar,
+            constraint,
             ..
         } = inputs;
         prompts.iter().try_for_each(|prompt| limits.check_prompt(prompt_field, prompt.len()))?;
@@ -149,21 +157,26 @@ impl RequestOptions {
         let mut stop_tokens = token_ids("stop_token_ids", listed, limits.vocabulary)?;
         // `ignore_eos` cannot apply under a grammar: once that is complete, only an end token is
         // allowed.
-        if self.openai.ignore_eos != Some(true) || grammar.is_some() {
+        if self.openai.ignore_eos != Some(true) || constraint.is_some() {
             stop_tokens.extend(&router.model.end_tokens);
         }
         let stops = Stops::new(
             self.stop_strings.clone(),
             self.openai.include_stop_str_in_output == Some(true),
         );
+        let choices_per_prompt =
+            within("n", self.openai.n.unwrap_or(1), 1..=most_choices)? as usize;
+        check_prompt_tokens("n", choices_per_prompt * prompts.iter().map(Vec::len).sum::<usize>())?;
         Ok(ValidRequest {
             prompts,
-            choices_per_prompt: within("n", self.openai.n.unwrap_or(1), 1..=most_choices)? as usize,
+            choices_per_prompt,
+            custom_tools: Default::default(),
+            thinking_budget: None,
             max_tokens: self.max_tokens.unwrap_or(default_max_tokens),
             context: limits.context,
             sampling: Sampling { logprobs, ..self.sampling(router, limits)? },
             stop_tokens,
-            grammar,
+            constraint,
             rules: OutputRules { parser: inputs.parser, stops, most_calls: inputs.most_calls },
             skips_special_tokens: self.openai.skip_special_tokens != Some(false),
             starts_text,
@@ -237,31 +250,20 @@ fn stop_strings((field, value): (&str, &Value)) -> Result<Vec<String>, ApiError>
 }
 
 impl Limits {
-    fn check_prompt(self, field: &'static str, tokens: usize) -> Result<(), ApiError> {
+    pub fn check_prompt(self, field: &'static str, tokens: usize) -> Result<(), ApiError> {
         match tokens {
             0 => Err(ApiError::field(field, "must have at least 1 token")),
             _ if tokens < self.context => Ok(()),
-            _ => Err(ApiError::TooLong { field, tokens: tokens.to_string(), limit: self.context }),
+            _ => Err(ApiError::TooLong { field, tokens, estimate: None, limit: self.context }),
         }
     }
+}
 
-    /// Runs `encode`, unless the length of `text` already shows that it cannot fit.
-    pub fn encode(
-        self,
-        router: &Router,
-        field: &'static str,
-        text: &str,
-        encode: impl FnOnce(&str) -> Result<Vec<u32>, tokenizers::Error>,
-    ) -> Result<Vec<u32>, ApiError> {
-        router.model.require_tokenizer(field)?;
-        let fewest = router.model.vocabulary.fewest_tokens(text);
-        if fewest > self.context {
-            let tokens = format!("at least {fewest}");
-            return Err(ApiError::TooLong { field, tokens, limit: self.context });
-        }
-        encode(text)
-            .map_err(|error| ApiError::field(field, format!("cannot be tokenized: {error}")))
-    }
+pub fn check_prompt_tokens(field: &str, tokens: usize) -> Result<(), ApiError> {
+    let rule = format!(
+        "is too large: the prompts of all choices may have at most {MOST_PROMPT_TOKENS} tokens"
+    );
+    if tokens <= MOST_PROMPT_TOKENS { Ok(()) } else { Err(ApiError::field(field, rule)) }
 }
 
 /// Whether a value is more than null, false, zero or empty, which clients send as defaults.

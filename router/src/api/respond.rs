@@ -1,21 +1,25 @@
 //! Sends a request's reply in its API's format, whole or as server-sent events.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
-    Json,
-    response::{
-        IntoResponse, Response, Sse,
-        sse::{Event, KeepAlive},
-    },
+    body::Bytes,
+    http::header,
+    response::{IntoResponse, Response, Sse, sse::Event},
 };
+use baton_proto::GenerateReply;
 use futures::{
     Stream, StreamExt,
     stream::{self, BoxStream},
 };
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{body::Admitted, set_header};
+use super::{
+    body::{Admitted, Held},
+    set_header,
+};
 use crate::{
     error::ApiError,
     reply::{Delta, Reply, ValidRequest},
@@ -24,15 +28,37 @@ use crate::{
 /// A stream's headers wait this long for its first token, so that an early failure has a status.
 const FIRST_TOKEN_PATIENCE: Duration = Duration::from_secs(2);
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
+/// The most that an encoder may hold of its reply.
+const LARGEST_REPLY_BYTES: usize = 400 << 20;
+/// A reply that is larger is written out on a blocking thread.
+const SMALL_REPLY_BYTES: usize = 256 << 10;
 
 /// Encodes one reply in one API's format. Each method gives the events that a stream would carry.
 pub trait ReplyEncoder: Send + 'static {
-    fn start(&mut self) -> Vec<Event>;
+    /// `first` is the delta that will be pushed next, if it has come.
+    fn start(&mut self, first: Option<&Delta>) -> Vec<Event>;
     fn push(&mut self, delta: Delta) -> Vec<Event>;
+    /// What the API's clients count as a sign of life.
+    fn keep_alive(&mut self) -> Event;
     fn finish(&mut self) -> Vec<Event>;
     fn fail(&mut self, error: &ApiError) -> Vec<Event>;
     /// The reply as one JSON object, for a request that does not stream. `finish` comes first.
-    fn to_json(&self) -> Value;
+    fn whole(&self) -> Vec<u8>;
+    /// About the memory that it needs for the reply so far.
+    fn held_bytes(&self) -> usize;
+}
+
+/// An encoder, and the memory that its request has been granted.
+struct Metered<E> {
+    encoder: E,
+    held: Held,
+    request_bytes: usize,
+}
+
+/// A whole reply, which counts against the budget until its client has read it.
+struct WholeReply {
+    json: Vec<u8>,
+    _held: Held,
 }
 
 /// The id, the model and the token usage, which the replies of every API have.
@@ -67,28 +93,51 @@ impl ReplyMetadata {
     }
 }
 
+impl<E: ReplyEncoder> Metered<E> {
+    fn push(&mut self, delta: Delta) -> Result<Vec<Event>, ApiError> {
+        let events = self.encoder.push(delta);
+        self.charge().map(|()| events)
+    }
+
+    fn charge(&mut self) -> Result<(), ApiError> {
+        match self.encoder.held_bytes() {
+            ..=LARGEST_REPLY_BYTES => {
+                self.held.memory.resize(self.request_bytes + self.encoder.held_bytes())
+            }
+            _ => Err(ApiError::ReplyTooLarge(LARGEST_REPLY_BYTES)),
+        }
+    }
+}
+
 pub async fn respond(
-    Admitted { router, id, affinity, permit, .. }: Admitted,
-    valid: &ValidRequest,
+    Admitted { router, id, affinity, permit, held, .. }: Admitted,
+    valid: Arc<ValidRequest>,
     streams: bool,
-    mut encoder: impl ReplyEncoder,
+    encoder: impl ReplyEncoder,
 ) -> Result<Response, ApiError> {
+    let mut metered = Metered { encoder, held, request_bytes: valid.held_bytes() };
+    metered.charge()?;
     let Reply { mut worker, mut deltas } = valid.start(&router, &id, affinity, permit).await?;
     let mut response = if streams {
-        let first = tokio::time::timeout(FIRST_TOKEN_PATIENCE, deltas.next()).await;
-        let first = first.ok().flatten().transpose()?;
+        let first =
+            timeout(FIRST_TOKEN_PATIENCE, deltas.next()).await.ok().flatten().transpose()?;
         worker = first.as_ref().map(|delta| delta.worker.clone()).or(worker);
-        let events = events(encoder, stream::iter(first.map(Ok)).chain(deltas).boxed());
-        let events = Sse::new(events.map(Ok::<_, Infallible>));
-        ([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
-            .into_response()
+        let opening = metered.encoder.start(first.as_ref());
+        let rest = events(metered, stream::iter(first.map(Ok)).chain(deltas).boxed());
+        let events = Sse::new(stream::iter(opening).chain(rest).map(Ok::<_, Infallible>));
+        ([("x-accel-buffering", "no")], events).into_response()
     } else {
         while let Some(delta) = deltas.next().await.transpose()? {
             worker = Some(delta.worker.clone());
-            encoder.push(delta);
+            metered.push(delta)?;
         }
-        encoder.finish();
-        Json(encoder.to_json()).into_response()
+        let Metered { mut encoder, held, request_bytes } = metered;
+        let is_small = request_bytes + encoder.held_bytes() < SMALL_REPLY_BYTES;
+        let mut write = move || {
+            encoder.finish();
+            encoder.whole()
+        };
+        whole(if is_small { write() } else { tokio::task::block_in_place(write) }, held)?
     };
     if let Some(worker) = worker {
         set_header(&mut response, "x-baton-decode", &worker.id);
@@ -96,23 +145,54 @@ pub async fn respond(
     Ok(response)
 }
 
+pub fn whole(json: Vec<u8>, mut held: Held) -> Result<Response, ApiError> {
+    held.memory.resize(json.len())?;
+    let body = Bytes::from_owner(WholeReply { json, _held: held });
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
+}
+
+impl AsRef<[u8]> for WholeReply {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
+}
+
+pub fn to_json(reply: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(reply).unwrap_or_default()
+}
+
 type Deltas = BoxStream<'static, Result<Delta, ApiError>>;
 
-fn events<S: ReplyEncoder>(mut encoder: S, deltas: Deltas) -> impl Stream<Item = Event> {
-    let opening = encoder.start();
-    let step = |state: Option<(S, Deltas)>| async move {
-        let (mut encoder, mut deltas) = state?;
-        Some(match deltas.next().await {
-            Some(Ok(delta)) => (encoder.push(delta), Some((encoder, deltas))),
-            Some(Err(error)) => {
+/// Tokens that the parser holds back give no event, so keep-alives go by the last event.
+fn events<E: ReplyEncoder>(metered: Metered<E>, deltas: Deltas) -> impl Stream<Item = Event> {
+    let step = |state: Option<(Metered<E>, Deltas, Instant)>| async move {
+        let (mut metered, mut deltas, last_event) = state?;
+        let events = match timeout_at(last_event + KEEP_ALIVE, deltas.next()).await {
+            Ok(Some(delta)) => delta.and_then(|delta| metered.push(delta)),
+            Ok(None) => return Some((metered.encoder.finish(), None)),
+            Err(_) => Ok(vec![metered.encoder.keep_alive()]),
+        };
+        Some(match events {
+            Ok(events) if events.is_empty() => (events, Some((metered, deltas, last_event))),
+            Ok(events) => (events, Some((metered, deltas, Instant::now()))),
+            Err(error) => {
                 metrics::counter!("baton_stream_errors_total").increment(1);
-                (encoder.fail(&error), None)
+                (metered.encoder.fail(&error), None)
             }
-            None => (encoder.finish(), None),
         })
     };
-    stream::iter(opening)
-        .chain(stream::unfold(Some((encoder, deltas)), step).flat_map(stream::iter))
+    stream::unfold(Some((metered, deltas, Instant::now())), step).flat_map(stream::iter)
+}
+
+/// A token's logprob and its alternatives. `spell` gives an id's name and its bytes.
+pub fn logprob<'a>(token: &GenerateReply, spell: impl Fn(u32) -> (String, &'a [u8])) -> Value {
+    let entry = |id, logprob: f32| {
+        let (name, bytes) = spell(id);
+        json!({"token": name, "logprob": logprob, "bytes": bytes})
+    };
+    let mut chosen = entry(token.token, token.logprob());
+    chosen["top_logprobs"] = token.top.iter().map(|top| entry(top.token, top.logprob)).collect();
+    chosen
 }
 
 /// An event that is named after the `type` in its data.

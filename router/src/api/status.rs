@@ -23,7 +23,10 @@ pub async fn health(State(router): Shared) -> Result<Json<Value>, ApiError> {
 }
 
 pub async fn models(State(router): Shared) -> Json<Value> {
-    Json(json!({"object": "list", "data": [model_card(&router)]}))
+    let name = &router.model.name;
+    Json(
+        json!({"object": "list", "data": [model_card(&router)], "has_more": false, "first_id": name, "last_id": name}),
+    )
 }
 
 pub async fn model(
@@ -34,12 +37,17 @@ pub async fn model(
     Ok(Json(model_card(&router)))
 }
 
+/// It has the fields of both OpenAI's and Anthropic's.
 fn model_card(router: &Router) -> Value {
     json!({
         "id": router.model.name,
         "object": "model",
         "created": router.model.created,
         "owned_by": "baton",
+        "type": "model",
+        "display_name": router.model.name,
+        "created_at": jiff::Timestamp::from_second(router.model.created).ok(),
+        "lifecycle": "active",
         "max_model_len": router.cluster.limits().ok().map(|limits| limits.context),
     })
 }
@@ -61,8 +69,8 @@ pub fn worker_json(worker: &RemoteWorker) -> Value {
         "address": worker.address,
         "pid": status.map(|status| status.pid),
         "incarnation": status.map(|status| format!("{:016x}", status.incarnation)),
-        "state": health.state.name(),
-        "problem": health.problem,
+        "state": health.state_name(),
+        "problem": health.problem(),
         "device": status.map(|status| &status.device),
         "kernels": status.map(|status| &status.kernels),
         "transport": status.map(|status| &status.transport),
@@ -81,21 +89,26 @@ pub async fn metrics(State(router): Shared) -> impl IntoResponse {
     let workers = router.cluster.workers();
     let mut texts = join_all(workers.iter().map(|worker| worker.metrics())).await;
     texts.push(Some(router.metrics.render()));
-    // `baton_worker_up` is written afresh each time, so that a removed worker leaves no series
-    // behind.
-    let up = |worker: &Arc<RemoteWorker>| {
-        let role = worker.role.name();
-        let up = u8::from(worker.health().state.answers());
-        format!(
-            "baton_worker_up{{role=\"router\",address={:?},worker_role=\"{role}\"}} {up}\n",
-            worker.address
-        )
-    };
-    let help = METRICS.iter().find(|(name, _)| *name == "worker_up").map_or("", |(_, help)| help);
-    let heading = format!("# HELP baton_worker_up {help}\n# TYPE baton_worker_up gauge\n");
-    texts.push(Some(heading + &String::from_iter(workers.iter().map(up))));
+    texts.push(Some(gauge("worker_up", &workers, |worker| worker.health().state.answers())));
+    texts
+        .push(Some(gauge("worker_mismatched", &workers, |worker| worker.health().is_mismatched())));
     let merged = super::exposition::merge(texts.iter().flatten().map(String::as_str));
     ([("content-type", "text/plain; version=0.0.4; charset=utf-8")], merged)
+}
+
+/// It is written afresh each time, so that a removed worker leaves no series behind.
+fn gauge(name: &str, workers: &[Arc<RemoteWorker>], holds: fn(&RemoteWorker) -> bool) -> String {
+    let series = |worker: &Arc<RemoteWorker>| {
+        let labels = format!(
+            "role=\"router\",address={:?},worker_role=\"{}\"",
+            worker.address,
+            worker.role.name()
+        );
+        format!("baton_{name}{{{labels}}} {}\n", u8::from(holds(worker)))
+    };
+    let help = METRICS.iter().find(|(known, _)| *known == name).map_or("", |(_, help)| help);
+    let heading = format!("# HELP baton_{name} {help}\n# TYPE baton_{name} gauge\n");
+    heading + &String::from_iter(workers.iter().map(series))
 }
 
 /// What the status page and `baton status` show.
@@ -138,6 +151,7 @@ pub async fn server_info(State(router): Shared) -> Json<Value> {
             let settings = status.settings.iter();
             shown["settings"] = settings.map(|s| setting(&s.name, &s.value, &s.source)).collect();
             shown["fingerprint"] = json!(status.fingerprint);
+            shown["ucx_version"] = json!(status.ucx_version);
             shown["max_context"] = status.max_context.into();
         }
         shown

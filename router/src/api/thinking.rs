@@ -3,15 +3,24 @@
 use baton_service::{Effort, Switch};
 use serde_json::Value;
 
-use super::body::first_given;
+use super::json::first_given;
 use crate::{
     Router,
+    chat::Thinking,
     error::{ApiError, clipped},
 };
 
 /// Every API has these switches, and they come before its own.
 const TEMPLATE_SWITCHES: [&str; 2] =
     ["chat_template_kwargs.thinking", "chat_template_kwargs.enable_thinking"];
+/// Every API takes each of the spellings that servers have for a budget.
+const BUDGETS: [&str; 5] = [
+    "thinking_token_budget",
+    "thinking.budget_tokens",
+    "reasoning.max_tokens",
+    "thinking_budget",
+    "chat_template_kwargs.thinking_budget",
+];
 pub const TEMPLATE_EFFORT: &str = "chat_template_kwargs.reasoning_effort";
 
 /// The fields in which an API's requests ask for thinking. Of each list, the first given counts.
@@ -21,16 +30,30 @@ pub struct ThinkingFields {
 }
 
 impl ThinkingFields {
-    /// `None` turns thinking off. A switch comes before an effort, and both before the settings.
-    pub fn read(&self, router: &Router, body: &Value) -> Result<Option<Effort>, ApiError> {
+    /// A switch comes before an effort, and both before the settings.
+    pub fn read(&self, router: &Router, body: &Value) -> Result<Thinking, ApiError> {
         let settings = &router.settings.router;
         let asked = first_given(body, self.efforts).map(effort).transpose()?;
         let given = first_given(body, &TEMPLATE_SWITCHES).or(first_given(body, self.switches));
         let switched = given.map(switch).transpose()?;
         let thinks = switched.or(asked.map(|effort| effort.is_some()));
         let thinks = thinks.unwrap_or(settings.thinking == Switch::On);
-        Ok(thinks.then(|| asked.flatten().unwrap_or(settings.reasoning_effort)))
+        let budget = first_given(body, &BUDGETS).map(budget).transpose()?.flatten();
+        let thinks = thinks && budget != Some(0);
+        Ok(Thinking {
+            effort: thinks.then(|| asked.flatten().unwrap_or(settings.reasoning_effort)),
+            is_effort_chosen: asked.flatten().is_some() || router.model.is_effort_chosen,
+            budget,
+        })
     }
+}
+
+/// A negative budget is none.
+fn budget((field, tokens): (&str, &Value)) -> Result<Option<usize>, ApiError> {
+    let tokens = tokens
+        .as_i64()
+        .ok_or_else(|| ApiError::field(field, "must be a whole number of tokens"))?;
+    Ok(tokens.try_into().ok())
 }
 
 fn effort((field, name): (&str, &Value)) -> Result<Option<Effort>, ApiError> {

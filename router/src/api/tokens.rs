@@ -1,14 +1,17 @@
 //! `POST /tokenize` and `POST /detokenize`, in vLLM's shapes.
 
-use axum::Json;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{
-    body::{Admitted, fields, salt},
-    options::token_ids,
+    body::{Admitted, LARGEST_BODY, Preparation},
+    json::{ValueCount, fields},
+    options::{at_most, token_ids},
+    prompt::TextKind,
+    respond::{to_json, whole},
 };
-use crate::{Router, chat::Conversation, cluster::Limits, error::ApiError};
+use crate::error::ApiError;
 
 /// How many contexts' worth of text may be tokenized. Clients do that to learn by how much a text
 /// is too long.
@@ -20,65 +23,54 @@ struct Tokenize {
     add_special_tokens: Option<bool>,
 }
 
-#[derive(Deserialize)]
-struct Detokenize {
-    tokens: Option<Vec<i64>>,
+#[derive(Serialize)]
+struct Tokenized {
+    count: usize,
+    max_model_len: usize,
+    tokens: Vec<u32>,
 }
 
-pub async fn tokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
-    let reply = request.prepare(|router, body| {
-        let Tokenize { prompt, add_special_tokens } = fields(body)?;
+pub async fn tokenize(mut request: Admitted) -> Result<Response, ApiError> {
+    let reply = request.prepare(|request| {
+        let Tokenize { prompt, add_special_tokens } = fields(&request.body.json)?;
+        let kind = TextKind::Plain { add_special_tokens: add_special_tokens != Some(false) };
         let tokens = match prompt {
-            Some(text) => encode(router, "prompt", &text, |text| {
-                router.model.vocabulary.encode(text, add_special_tokens != Some(false))
-            }),
-            None if body["messages"].is_null() => {
-                Err(ApiError::field("prompt", "or `messages` must be given"))
+            Some(text) => request.encode("prompt", &text, kind, most_tokens(request)?)?,
+            None if request.body.json["messages"].is_null() => {
+                return Err(ApiError::field("prompt", "or `messages` must be given"));
             }
-            None => of_chat(router, &super::chat::conversation(router, body)?, salt(body)),
-        }?;
-        let context = router.cluster.limits()?.context;
-        Ok(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens}))
+            None => request.render(&super::chat::conversation(request)?, most_tokens(request)?)?.1,
+        };
+        let max_model_len = request.router.cluster.limits()?.context;
+        Ok(to_json(&Tokenized { count: tokens.len(), max_model_len, tokens }))
     });
-    reply.await.map(Json)
+    whole(reply.await?, request.held)
 }
 
-/// Exactly what the model would be given for a conversation.
-pub fn of_chat(router: &Router, chat: &Conversation, salt: &str) -> Result<Vec<u32>, ApiError> {
-    let vocabulary = &router.model.vocabulary;
-    let text = router.model.format.prompt(chat, vocabulary)?;
-    encode(router, chat.messages_field, &text, |text| vocabulary.encode_prompt(text, salt))
+pub fn most_tokens(request: &Preparation) -> Result<usize, ApiError> {
+    Ok(request.router.cluster.limits()?.context * CONTEXTS_TOKENIZED)
 }
 
-fn encode(
-    router: &Router,
-    field: &'static str,
-    text: &str,
-    encode: impl FnOnce(&str) -> Result<Vec<u32>, tokenizers::Error>,
-) -> Result<Vec<u32>, ApiError> {
-    let real = router.cluster.limits()?;
-    let generous = Limits { context: real.context * CONTEXTS_TOKENIZED, ..real };
-    generous.encode(router, field, text, encode).map_err(|error| match error {
-        ApiError::TooLong { field, tokens, .. } => {
-            ApiError::TooLong { field, tokens, limit: real.context }
+pub async fn detokenize(mut request: Admitted) -> Result<Response, ApiError> {
+    const FIELD: &str = "tokens";
+    let reply = request.prepare(|request| {
+        let wrong = || ApiError::field(FIELD, "must be a list of token ids");
+        let list = request.body.lists.get(FIELD).ok_or_else(wrong)?.get();
+        at_most(FIELD, ValueCount::of(list.as_bytes()).outermost, most_tokens(request)?)?;
+        let tokens: Vec<i64> = serde_json::from_str(list).map_err(|_| wrong())?;
+        let vocabulary = &request.router.model.vocabulary;
+        let known = request.router.cluster.limits()?.vocabulary.max(vocabulary.size() as u32);
+        let mut text = Vec::new();
+        for (at, id) in token_ids(FIELD, &tokens, known)?.into_iter().enumerate() {
+            text.extend(if at == 0 { vocabulary.first_bytes(id) } else { vocabulary.bytes(id) });
+            if text.len() > LARGEST_BODY {
+                return Err(ApiError::field(
+                    FIELD,
+                    format!("may spell at most {LARGEST_BODY} bytes"),
+                ));
+            }
         }
-        other => other,
-    })
-}
-
-pub async fn detokenize(mut request: Admitted) -> Result<Json<Value>, ApiError> {
-    let reply = request.prepare(|router, body| {
-        let Detokenize { tokens } = fields(body)?;
-        let tokens =
-            tokens.ok_or_else(|| ApiError::field("tokens", "must be a list of token ids"))?;
-        let limits = router.cluster.limits()?;
-        let vocabulary = &router.model.vocabulary;
-        super::options::at_most("tokens", tokens.len(), limits.context * CONTEXTS_TOKENIZED)?;
-        let ids = token_ids("tokens", &tokens, limits.vocabulary.max(vocabulary.size() as u32))?;
-        let first = ids.iter().take(1).map(|&id| vocabulary.first_bytes(id));
-        let pieces: Vec<_> =
-            first.chain(ids.iter().skip(1).map(|&id| vocabulary.bytes(id))).collect();
-        Ok(json!({"prompt": String::from_utf8_lossy(&pieces.concat())}))
+        Ok(to_json(&json!({"prompt": String::from_utf8_lossy(&text)})))
     });
-    reply.await.map(Json)
+    whole(reply.await?, request.held)
 }

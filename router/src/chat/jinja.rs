@@ -1,51 +1,54 @@
 //! The prompt of a model that has a chat template.
 
-use serde_json::{Value, json};
+use baton_service::Effort;
+use serde_json::{Map, Value, json};
 
-use super::{Conversation, Message, PromptEnding, ToolCall};
+use super::{Conversation, Message, PromptEnding, Thinking, ToolCall, ToolChoice};
 use crate::{
+    deadline::Deadline,
     error::ApiError,
     text::{Template, Vocabulary},
 };
+
+const EFFORT: &str = "reasoning_effort";
+const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
 pub fn prompt(
     chat: &Conversation,
     template: &Template,
     vocabulary: &Vocabulary,
+    deadline: &Deadline,
 ) -> Result<String, ApiError> {
     let mut variables = chat.variables.clone();
-    let tools = chat
-        .offered_tools()
-        .iter()
-        .map(|tool| json!({"type": "function", "function": tool.function}));
-    let tools = Some(tools.collect::<Value>()).filter(|_| !chat.offered_tools().is_empty());
+    let tools =
+        chat.tools.iter().map(|tool| json!({"type": "function", "function": tool.function}));
+    let tools = if chat.tools.is_empty() { Value::Null } else { tools.collect() };
     variables.extend([
         ("messages".into(), chat.messages.iter().map(message).collect()),
-        ("tools".into(), json!(tools)),
+        ("tools".into(), tools),
         ("add_generation_prompt".into(), (chat.ending == PromptEnding::NewTurn).into()),
-        ("enable_thinking".into(), chat.effort.is_some().into()),
-        ("thinking".into(), chat.effort.is_some().into()),
     ]);
+    set_thinking(&mut variables, chat.thinking, template);
     for value in variables.values_mut() {
         *value = vocabulary.escape_json(value.take());
     }
 
-    let mut text = template
-        .render(&variables)
-        .or_else(|refusal| {
-            // Some templates have a system role only at the start.
-            let messages = variables["messages"].as_array_mut().into_iter().flatten().skip(1);
-            let moved = messages
-                .filter(|message| message["role"] == "system")
-                .map(|m| m["role"] = "user".into());
-            if moved.count() > 0 { template.render(&variables) } else { Err(refusal) }
-        })
-        .map_err(|error| {
-            ApiError::field(
-                chat.messages_field,
-                format!("is refused by the model's chat template: {error}"),
-            )
-        })?;
+    let goes_on = || deadline.check().is_ok();
+    let rendered = template.render(&variables, goes_on).or_else(|refusal| {
+        // Some templates have a system role only at the start.
+        let messages = variables["messages"].as_array_mut().into_iter().flatten().skip(1);
+        let moved = messages
+            .filter(|message| message["role"] == "system")
+            .map(|message| message["role"] = "user".into());
+        if moved.count() > 0 { template.render(&variables, goes_on) } else { Err(refusal) }
+    });
+    deadline.check()?;
+    let mut text = rendered.map_err(|error| {
+        ApiError::field(
+            chat.messages_field,
+            format!("is refused by the model's chat template: {error}"),
+        )
+    })?;
 
     check_nothing_is_dropped(chat, template)?;
     if let (PromptEnding::InLastMessage, Some(Message::Assistant { content, .. })) =
@@ -60,9 +63,32 @@ pub fn prompt(
     Ok(text)
 }
 
+/// What the template puts between two text parts, or a newline if it takes only strings.
+pub fn part_separator(template: &Template) -> String {
+    let parts = ["first§", "§second"].map(|text| json!({"type": "text", "text": text}));
+    let variables = [("messages".into(), json!([{"role": "user", "content": parts}]))];
+    let text = template.render(&Map::from_iter(variables), || true).unwrap_or_default();
+    text.split('§').nth(1).filter(|between| between.trim().is_empty()).unwrap_or("\n").into()
+}
+
+fn set_thinking(variables: &mut Map<String, Value>, thinking: Thinking, template: &Template) {
+    variables.extend(THINKING_SWITCHES.map(|name| (name.into(), thinking.effort.is_some().into())));
+    let level = match thinking.effort {
+        Some(_) if !thinking.is_effort_chosen => return,
+        Some(Effort::Low) => "low",
+        Some(Effort::High) => "high",
+        Some(Effort::Max) => "max",
+        None if THINKING_SWITCHES.iter().any(|name| template.reads(name)) => return,
+        // A model that cannot stop thinking comes nearest to it at its lowest effort.
+        None => return drop(variables.insert(EFFORT.into(), "low".into())),
+    };
+    variables.entry(EFFORT).or_insert(level.into());
+}
+
 fn check_nothing_is_dropped(chat: &Conversation, template: &Template) -> Result<(), ApiError> {
     let has_calls = |message: &Message| matches!(message, Message::Assistant { calls, .. } if !calls.is_empty());
-    if !chat.offered_tools().is_empty() && !template.reads("tools") {
+    let wants_tools = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
+    if wants_tools && !template.reads("tools") {
         Err(ApiError::field(
             "tools",
             "cannot be used: the model's chat template has no place for tools",

@@ -2,16 +2,18 @@
 
 mod grammar;
 mod jinja;
-mod schema;
 mod v4;
 
+use std::collections::HashSet;
+
+use baton_parse::{CallFormat, Dsml, format_of_template};
 use baton_service::{Effort, Revision};
-pub use schema::JsonTypes;
+pub use grammar::{Constraint, note_loosened};
 use serde_json::{Map, Value};
 
 use crate::{
+    deadline::Deadline,
     error::ApiError,
-    parse::{DSML, GLM, Syntax},
     text::{Template, Vocabulary},
 };
 
@@ -25,11 +27,20 @@ pub struct Conversation {
     pub tool_choice: ToolChoice,
     pub one_call: bool,
     pub answer: Option<AnswerFormat>,
-    /// `None` turns thinking off.
-    pub effort: Option<Effort>,
+    pub thinking: Thinking,
     pub ending: PromptEnding,
     /// `chat_template_kwargs`: further variables for a Jinja template.
     pub variables: Map<String, Value>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Thinking {
+    /// `None` turns thinking off.
+    pub effort: Option<Effort>,
+    /// Whether the request or the operator chose the effort. Otherwise a template keeps its own.
+    pub is_effort_chosen: bool,
+    /// The reasoning is ended after so many tokens.
+    pub budget: Option<usize>,
 }
 
 pub enum Message {
@@ -49,6 +60,8 @@ pub struct ToolCall {
 pub struct Tool {
     pub name: String,
     pub strict: bool,
+    /// To its client, the tool takes one free text rather than JSON arguments.
+    pub is_custom: bool,
     /// The `function` object as the client sent it.
     pub function: Value,
 }
@@ -59,6 +72,11 @@ pub enum ToolChoice {
     None,
     Required,
     Named(String),
+    /// All the tools are shown, so that the prompt stays the same, and only these may be called.
+    Among {
+        names: HashSet<String>,
+        is_required: bool,
+    },
 }
 
 /// The JSON that the reply's content must be.
@@ -84,8 +102,9 @@ pub enum ChatFormat {
     V4(Revision),
     Jinja {
         template: Box<Template>,
-        syntax: Option<&'static Syntax>,
+        calls: Option<&'static dyn CallFormat>,
         thinks: bool,
+        part_separator: String,
     },
     /// A base model, which has no chat format.
     None,
@@ -93,16 +112,20 @@ pub enum ChatFormat {
 
 impl ChatFormat {
     pub fn of_template(template: Template) -> Self {
-        let syntax = template.mentions(GLM.key_open).then_some(&GLM);
-        let thinks = template.mentions("think>");
-        Self::Jinja { template: template.into(), syntax, thinks }
+        let calls = template.sources().find_map(format_of_template);
+        Self::Jinja {
+            calls,
+            thinks: template.mentions("think>"),
+            part_separator: jinja::part_separator(&template),
+            template: template.into(),
+        }
     }
 
     /// How the model writes calls, if Baton can read them.
-    pub fn syntax(&self) -> Option<&'static Syntax> {
+    pub fn calls(&self) -> Option<&'static dyn CallFormat> {
         match self {
-            Self::V4(_) => Some(&DSML),
-            Self::Jinja { syntax, .. } => *syntax,
+            Self::V4(_) => Some(&Dsml),
+            Self::Jinja { calls, .. } => *calls,
             Self::None => None,
         }
     }
@@ -112,15 +135,23 @@ impl ChatFormat {
     }
 
     /// What goes between the text parts of one message.
-    pub fn part_separator(&self) -> &'static str {
-        if matches!(self, Self::V4(_)) { "\n\n" } else { "\n" }
+    pub fn part_separator(&self) -> &str {
+        match self {
+            Self::Jinja { part_separator, .. } => part_separator,
+            Self::V4(_) | Self::None => "\n\n",
+        }
     }
 
     /// The text for [`Vocabulary::encode_prompt`], in which all of the client's text is escaped.
-    pub fn prompt(&self, chat: &Conversation, vocabulary: &Vocabulary) -> Result<String, ApiError> {
+    pub fn prompt(
+        &self,
+        chat: &Conversation,
+        vocabulary: &Vocabulary,
+        deadline: &Deadline,
+    ) -> Result<String, ApiError> {
         match self {
             Self::V4(revision) => Ok(v4::prompt(chat, *revision, vocabulary)),
-            Self::Jinja { template, .. } => jinja::prompt(chat, template, vocabulary),
+            Self::Jinja { template, .. } => jinja::prompt(chat, template, vocabulary, deadline),
             Self::None => Err(ApiError::field(
                 chat.messages_field,
                 "cannot be used: the model has no chat template",
@@ -129,9 +160,23 @@ impl ChatFormat {
     }
 }
 
-impl Conversation {
-    /// The tools that the model is told of.
-    pub fn offered_tools(&self) -> &[Tool] {
-        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+impl Tool {
+    pub fn parameters(&self) -> &Value {
+        &self.function["parameters"]
+    }
+}
+
+impl ToolChoice {
+    fn allows(&self, tool: &str) -> bool {
+        match self {
+            Self::Auto | Self::Required => true,
+            Self::None => false,
+            Self::Named(name) => name == tool,
+            Self::Among { names, .. } => names.contains(tool),
+        }
+    }
+
+    fn requires_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_) | Self::Among { is_required: true, .. })
     }
 }

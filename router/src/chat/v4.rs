@@ -33,12 +33,12 @@ pub fn prompt(chat: &Conversation, revision: Revision, vocabulary: &Vocabulary) 
     let turns: Vec<_> = rest.chunk_by(|a, b| !is_assistant(a) && !is_assistant(b)).collect();
     let last_question = turns.iter().rposition(|turn| !is_assistant(&turn[0]));
     let keeps_reasoning = |turn: usize| {
-        chat.effort.is_some() && (!chat.offered_tools().is_empty() || Some(turn) >= last_question)
+        chat.thinking.effort.is_some() && (!chat.tools.is_empty() || Some(turn) >= last_question)
     };
 
     let mut text = format!(
         "{BEGIN}{}{}",
-        effort_prefix(revision, chat.effort),
+        effort_prefix(revision, chat.thinking.effort),
         escape(&user_side(system, &[]))
     );
     text += &instructions(chat, escape);
@@ -83,8 +83,8 @@ fn effort_prefix(revision: Revision, effort: Option<Effort>) -> &'static str {
 fn instructions(chat: &Conversation, escape: impl Fn(&str) -> String) -> String {
     let Strings { before_tools, after_tools, before_schema, .. } = &*STRINGS;
     let mut text = String::new();
-    if !chat.offered_tools().is_empty() {
-        let tools = chat.offered_tools().iter().map(|tool| Style::default().dumps(&tool.function));
+    if !chat.tools.is_empty() {
+        let tools = chat.tools.iter().map(|tool| Style::default().dumps(&tool.function));
         text += &format!(
             "\n\n{before_tools}{}{after_tools}",
             escape(&Vec::from_iter(tools).join("\n"))

@@ -1,5 +1,6 @@
 //! The workers, their health and their load.
 
+mod agreement;
 mod cache_index;
 mod placement;
 mod token_stream;
@@ -16,14 +17,14 @@ use std::{
 };
 
 use baton_prefix::Key;
-use baton_proto::{GenerateRequest, Role, WorkerStatus};
+use baton_proto::{GenerateRequest, Link, Role, WorkerStatus};
 use baton_service::Settings;
 use parking_lot::Mutex;
 use placement::{Candidate, Placer};
 pub use token_stream::TokenStream;
 use tokio::time::Instant;
 pub use worker::RemoteWorker;
-use worker::{Assignment, JOB_TOKENS, WorkerState};
+use worker::{Assignment, Health, JOB_TOKENS, WorkerState};
 use worker_set::WorkerSet;
 
 use crate::error::{ApiError, StartError};
@@ -125,9 +126,10 @@ impl Cluster {
         self.worker_set().workers()
     }
 
-    /// How many decode workers are not down.
+    /// How many decode workers are neither down nor mismatched.
     pub fn decode_workers(&self) -> usize {
-        self.of(Role::Decode).filter(|worker| worker.health().state != WorkerState::Down).count()
+        let is_used = |health: Health| health.state != WorkerState::Down && !health.is_mismatched();
+        self.of(Role::Decode).filter(|worker| is_used(worker.health())).count()
     }
 
     /// Why the cluster is not healthy, if it is not.
@@ -136,8 +138,7 @@ impl Cluster {
         let starting = workers.iter().find(|worker| {
             !self.0.has_started.load(Relaxed) && worker.health().state == WorkerState::Starting
         });
-        let no_decode =
-            || self.of(Role::Decode).all(|worker| worker.health().state != WorkerState::Ready);
+        let no_decode = || self.of(Role::Decode).all(|worker| !worker.health().takes_requests());
         let trouble =
             starting.map(|worker| worker.describe()).or_else(|| no_decode().then(|| self.outage()));
         self.0.has_started.fetch_or(trouble.is_none(), Relaxed);
@@ -163,7 +164,8 @@ impl Cluster {
     }
 
     pub fn limits(&self) -> Result<Limits, ApiError> {
-        let known = self.of(Role::Decode).filter_map(|worker| worker.health().status);
+        let all = self.of(Role::Decode).map(|worker| worker.health());
+        let known = all.filter(|health| !health.is_mismatched()).filter_map(|health| health.status);
         let smallest = known.min_by_key(|status| status.max_context);
         let smallest = smallest.ok_or_else(|| ApiError::Unavailable(self.outage()))?;
         Ok(Limits { context: smallest.max_context as usize, vocabulary: smallest.vocabulary })
@@ -179,7 +181,8 @@ impl Cluster {
         let mut probed = self.worker_set().probed.subscribe();
         let deadline = Instant::now() + OUTAGE_PATIENCE;
         loop {
-            if let Some(pick) = self.pick(Role::Decode, prompt, fingerprint) {
+            if let Some(pick) = self.pick(Role::Decode, prompt, fingerprint, |_| true) {
+                self.worker_set().note_serving();
                 return Ok(pick);
             }
             if tokio::time::timeout_at(deadline, probed.changed()).await.is_err() {
@@ -192,14 +195,20 @@ impl Cluster {
     /// to try. If decode will likely compute the prompt itself, no prefill worker is charged for
     /// it.
     fn prefill(&self, prompt: &mut Prompt, decode: &Pick) -> (Option<Assignment>, Vec<String>) {
+        let WorkerStatus { fingerprint, links, .. } = &*decode.assignment.status;
+        let is_linked = |prefill: &Assignment| {
+            let is_of = |link: &Link| {
+                link.address == prefill.worker.address
+                    && link.incarnation == prefill.status.incarnation
+            };
+            !links.iter().any(|link| link.problem.is_some() && is_of(link))
+        };
         if decode.missing_tokens < self.0.local_prefill_below {
-            let ready = self.of(Role::Prefill).filter_map(|worker| worker.assign());
+            let ready =
+                self.of(Role::Prefill).filter_map(|worker| worker.assign()).filter(is_linked);
             return (None, ready.map(|assignment| assignment.worker.address.clone()).collect());
         }
-        let pick = self.pick(Role::Prefill, prompt, Some(&decode.assignment.status.fingerprint));
-        // With no matching fingerprint any prefill worker is named, since its refusal tells the
-        // operator how the two differ.
-        let pick = pick.or_else(|| self.pick(Role::Prefill, prompt, None));
+        let pick = self.pick(Role::Prefill, prompt, Some(fingerprint), is_linked);
         pick.map_or((None, Vec::new()), |pick| (Some(pick.assignment), pick.addresses))
     }
 
@@ -208,8 +217,10 @@ impl Cluster {
         role: Role,
         prompt: &mut Prompt,
         fingerprint: Option<&Fingerprint>,
+        fits: impl Fn(&Assignment) -> bool,
     ) -> Option<Pick> {
-        let mut fitting: Vec<_> = self.of(role).filter_map(|worker| worker.assign()).collect();
+        let mut fitting: Vec<_> =
+            self.of(role).filter_map(|worker| worker.assign()).filter(fits).collect();
         fitting.retain(|assignment| {
             fingerprint.is_none_or(|wanted| *wanted == assignment.status.fingerprint)
         });

@@ -1,12 +1,12 @@
 //! One reply's tokens, from whichever decode workers it takes to finish it.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use baton_proto::{Finish, GenerateReply, GenerateRequest, decode_client::DecodeClient, describe};
 use tonic::{Code, Status, Streaming};
 
 use super::{Assignment, Cluster, Fingerprint, JOB_TOKENS, Prompt};
-use crate::error::ApiError;
+use crate::{chat::note_loosened, error::ApiError};
 
 /// How many attempts in a row may fail without a token. More would let one request kill every
 /// worker again and again.
@@ -19,6 +19,10 @@ pub struct TokenStream {
     /// The fingerprint of the worker that gave the first token. Only a worker with the same one can
     /// continue the reply to the same bits.
     fingerprint: Option<Fingerprint>,
+    /// What stands in for the request's grammar if a worker refuses that.
+    loose_grammar: Option<Arc<str>>,
+    /// Tokens that come next, whatever the model would have said.
+    interjected: VecDeque<u32>,
     session: Option<u64>,
     attempt: Attempt,
     failed_attempts: u32,
@@ -50,6 +54,7 @@ impl TokenStream {
     pub async fn place(
         cluster: &Cluster,
         request: GenerateRequest,
+        loose_grammar: Option<Arc<str>>,
         session: Option<u64>,
     ) -> Result<Self, ApiError> {
         let attempt = Attempt::place(cluster, Prompt::new(&request, session), None).await?;
@@ -57,6 +62,8 @@ impl TokenStream {
             cluster: cluster.clone(),
             request,
             fingerprint: None,
+            loose_grammar,
+            interjected: VecDeque::new(),
             session,
             attempt,
             failed_attempts: 0,
@@ -68,8 +75,20 @@ impl TokenStream {
         self.attempt.decode.status.clone()
     }
 
+    /// Puts `tokens` next in the reply. The worker then goes on after them, from its cache.
+    pub fn interject(&mut self, tokens: &[u32]) {
+        self.attempt.replies = None;
+        self.interjected.extend(tokens);
+    }
+
     /// Must not be called after a token that finishes the reply, nor after an error.
     pub async fn next(&mut self) -> Result<GenerateReply, ApiError> {
+        if let Some(token) = self.interjected.pop_front() {
+            self.request.generated.push(token);
+            let is_last = self.request.generated.len() as u64 >= self.request.max_tokens;
+            let finish = if is_last { Finish::Length } else { Finish::Unspecified };
+            return Ok(GenerateReply { token, finish: finish.into(), ..GenerateReply::default() });
+        }
         loop {
             let Some(result) = self.next_from_this_worker().await.transpose() else {
                 metrics::counter!("baton_handovers_total").increment(1);
@@ -133,7 +152,7 @@ impl TokenStream {
         let why = describe(failure);
         match failure.code() {
             Code::InvalidArgument | Code::OutOfRange => return Err(ApiError::field("prompt", why)),
-            Code::FailedPrecondition => return Err(ApiError::Grammar(why)),
+            Code::FailedPrecondition => return self.loosen_grammar(why).await,
             Code::ResourceExhausted => return Err(ApiError::Overloaded(why)),
             Code::DataLoss => return Err(ApiError::Failed(why)),
             // The worker gave up on a reply that its client was slow to read.
@@ -153,6 +172,22 @@ impl TokenStream {
         })
         .increment(1);
         self.place_again(&why).await
+    }
+
+    /// A schema that is not strict must not fail its request, so it is held only to its types.
+    async fn loosen_grammar(&mut self, why: String) -> Result<(), ApiError> {
+        let has_begun = !self.request.generated.is_empty();
+        match (&mut self.request.grammar, self.loose_grammar.take()) {
+            (Some(grammar), Some(loose)) if !has_begun && grammar.lark != *loose => {
+                note_loosened(&why);
+                grammar.lark = loose.to_string();
+                self.attempt.replies = None;
+                let prompt = Prompt::new(&self.request, self.session);
+                self.attempt = Attempt::place(&self.cluster, prompt, None).await?;
+                Ok(())
+            }
+            _ => Err(ApiError::Grammar(why)),
+        }
     }
 
     async fn place_again(&mut self, why: &str) -> Result<(), ApiError> {

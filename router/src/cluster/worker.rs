@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -20,7 +20,11 @@ use tokio::{
 };
 use tonic::{Response, Status, Streaming};
 
-use super::cache_index::CacheIndex;
+use super::{
+    agreement::{Member, Standing},
+    cache_index::CacheIndex,
+    worker_set::WorkerSet,
+};
 
 const PROBE_READY: Duration = Duration::from_millis(1000);
 const PROBE_OTHERS: Duration = Duration::from_millis(100);
@@ -35,6 +39,7 @@ pub struct RemoteWorker {
     pub address: String,
     credentials: Credentials,
     model_digest: String,
+    set: Weak<WorkerSet>,
     connection: Mutex<Connection>,
     health: watch::Sender<Health>,
     probe_now: Notify,
@@ -56,7 +61,7 @@ pub enum WorkerState {
 }
 
 impl WorkerState {
-    pub fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         ["starting", "ready", "draining", "down"][self as usize]
     }
 
@@ -70,6 +75,10 @@ pub struct Health {
     pub state: WorkerState,
     /// Why the worker is not ready.
     pub problem: Option<String>,
+    /// How it compares with the other workers.
+    standing: Standing,
+    /// An administrator has drained it through this router.
+    is_retired: bool,
     /// The status that the worker gave when it was last ready.
     pub status: Option<Arc<WorkerStatus>>,
     /// An RPC to the worker has failed since the last probe.
@@ -78,6 +87,69 @@ pub struct Health {
     removed: bool,
     /// How often the worker has gone down.
     outages: u64,
+}
+
+impl Health {
+    pub fn is_mismatched(&self) -> bool {
+        self.state == WorkerState::Ready && matches!(self.standing, Standing::Mismatched(_))
+    }
+
+    pub fn takes_requests(&self) -> bool {
+        self.state == WorkerState::Ready && !self.is_mismatched()
+    }
+
+    pub fn state_name(&self) -> &'static str {
+        if self.is_mismatched() { "mismatched" } else { self.state.name() }
+    }
+
+    pub fn problem(&self) -> Option<&str> {
+        match &self.standing {
+            Standing::Impaired(why) | Standing::Mismatched(why)
+                if self.state == WorkerState::Ready =>
+            {
+                Some(why)
+            }
+            _ => self.problem.as_deref(),
+        }
+    }
+
+    pub(super) fn set_retired(&mut self, is_retired: bool) {
+        self.is_retired = is_retired;
+    }
+
+    pub(super) fn set_standing(&mut self, standing: Standing) {
+        self.standing = standing;
+    }
+
+    pub(super) fn member(&self, address: &str) -> Option<Member> {
+        let status = self.status.clone()?;
+        Some(Member {
+            address: address.into(),
+            status,
+            answers: self.state.answers(),
+            is_retired: self.is_retired,
+        })
+    }
+
+    fn take(&mut self, answer: Result<Arc<WorkerStatus>, String>) {
+        match answer {
+            Ok(status) => {
+                self.state =
+                    if status.draining { WorkerState::Draining } else { WorkerState::Ready };
+                self.is_retired &= status.draining;
+                self.problem = None;
+                self.suspect = false;
+                self.status = Some(status);
+            }
+            Err(problem) => {
+                self.problem = Some(problem);
+                if self.state.answers() {
+                    self.state = WorkerState::Down;
+                    self.outages += 1;
+                }
+            }
+        }
+    }
 }
 
 /// A request's share of a worker's load, given back when this is dropped.
@@ -94,12 +166,15 @@ impl RemoteWorker {
         address: &str,
         credentials: &Credentials,
         model_digest: &str,
+        set: Weak<WorkerSet>,
     ) -> Result<Self, String> {
         let connection = baton_proto::connect(address, credentials)
             .map_err(|error| error.message().to_owned())?;
         let health = Health {
             state: WorkerState::Starting,
             problem: None,
+            standing: Standing::Sound,
+            is_retired: false,
             status: None,
             suspect: false,
             removed: false,
@@ -110,6 +185,7 @@ impl RemoteWorker {
             address: address.into(),
             credentials: credentials.clone(),
             model_digest: model_digest.into(),
+            set,
             connection: Mutex::new(connection),
             health: watch::Sender::new(health),
             probe_now: Notify::new(),
@@ -129,9 +205,9 @@ impl RemoteWorker {
     }
 
     pub fn describe(&self) -> String {
-        let Health { state, problem, .. } = self.health();
-        let state = state.name();
-        let why = problem.map(|problem| format!(": {problem}")).unwrap_or_default();
+        let health = self.health();
+        let state = health.state_name();
+        let why = health.problem().map(|problem| format!(": {problem}")).unwrap_or_default();
         format!("{} worker {} is {state}{why}", self.role.name(), self.id())
     }
 
@@ -155,9 +231,10 @@ impl RemoteWorker {
     }
 
     pub(super) fn assign(self: &Arc<Self>) -> Option<Assignment> {
-        let Health { state, status, suspect, outages, .. } = self.health();
-        let status = status.filter(|_| state == WorkerState::Ready && !suspect)?;
-        Some(Assignment { worker: self.clone(), status, outages, load: 0 })
+        let health = self.health();
+        let status =
+            health.status.clone().filter(|_| health.takes_requests() && !health.suspect)?;
+        Some(Assignment { worker: self.clone(), status, outages: health.outages, load: 0 })
     }
 
     pub(super) fn load(&self) -> usize {
@@ -177,6 +254,20 @@ impl RemoteWorker {
         self.ask(WorkerClient::new(self.connection()).adjust(request)).await?;
         self.refresh().await;
         Ok(())
+    }
+
+    /// Changes its health, and logs that if it shows.
+    pub(super) fn change(&self, change: impl FnOnce(&mut Health)) {
+        let before = self.health();
+        self.health.send_modify(change);
+        let now = self.health();
+        let has_new_problem =
+            now.problem() != before.problem() && now.problem().is_some() && now.state.answers();
+        if has_new_problem || before.state == WorkerState::Ready && now.state == WorkerState::Down {
+            tracing::warn!("{}", self.describe());
+        } else if before.state_name() != now.state_name() && before.state != WorkerState::Starting {
+            tracing::info!("{}", self.describe());
+        }
     }
 
     pub(super) fn remove(&self) {
@@ -232,7 +323,10 @@ impl RemoteWorker {
     async fn probe(&self, has_cache_index: bool) {
         let mut client = WorkerClient::new(self.connection());
         let own_load = self.load.load(Relaxed);
-        let answer = self.ask(client.get_status(StatusRequest {})).await;
+        let Some(set) = self.set.upgrade() else { return };
+        let prefill_workers =
+            if self.role == Role::Decode { set.prefill_peers() } else { Vec::new() };
+        let answer = self.ask(client.get_status(StatusRequest { prefill_workers })).await;
         if let Ok(WorkerStatus { jobs, queued_tokens, .. }) = answer {
             if !has_cache_index && !self.health().state.answers() {
                 return;
@@ -242,31 +336,8 @@ impl RemoteWorker {
             self.foreign_load
                 .store(all.saturating_sub(own_load.max(self.load.load(Relaxed))), Relaxed);
         }
-        let before = self.health().state;
-        self.health.send_modify(|health| match answer.and_then(|status| self.usable(status)) {
-            Ok(status) => {
-                let state =
-                    if status.draining { WorkerState::Draining } else { WorkerState::Ready };
-                health.state = state;
-                health.problem = None;
-                health.suspect = false;
-                health.status = Some(Arc::new(status));
-            }
-            Err(problem) => {
-                health.problem = Some(problem);
-                if health.state.answers() {
-                    health.state = WorkerState::Down;
-                    health.outages += 1;
-                }
-            }
-        });
-        match (before, self.health().state) {
-            (WorkerState::Ready, WorkerState::Down) => tracing::warn!("{}", self.describe()),
-            (before, now) if before != now && before != WorkerState::Starting => {
-                tracing::info!("{}", self.describe())
-            }
-            _ => {}
-        }
+        let answer = answer.and_then(|status| self.usable(status)).map(Arc::new);
+        set.update(self, |health| health.take(answer.clone()));
     }
 
     fn usable(&self, status: WorkerStatus) -> Result<WorkerStatus, String> {

@@ -1,13 +1,22 @@
 //! The router's workers: those that the settings name, directly or through DNS, and those that an
 //! administrator adds.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use baton_proto::{Credentials, Role};
+use baton_proto::{Credentials, Peer, Role};
 use parking_lot::Mutex;
 use tokio::{net::lookup_host, sync::watch, time::timeout};
 
-use super::RemoteWorker;
+use super::{
+    RemoteWorker,
+    agreement::{Agreement, Member, Standing},
+    worker::Health,
+};
 
 const MOST_WORKERS: usize = 1024;
 const RESOLVE_EVERY: Duration = Duration::from_secs(2);
@@ -17,13 +26,17 @@ pub struct WorkerSet {
     workers: Mutex<Arc<[Arc<RemoteWorker>]>>,
     /// Notified whenever a worker has been probed.
     pub probed: watch::Sender<()>,
+    agreement: Mutex<Agreement>,
     credentials: Credentials,
     model_digest: String,
+    own: Weak<Self>,
 }
 
 impl WorkerSet {
     pub fn new(credentials: Credentials, model_digest: String) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new_cyclic(|own| Self {
+            own: own.clone(),
+            agreement: Mutex::default(),
             workers: Mutex::default(),
             probed: watch::Sender::new(()),
             credentials,
@@ -48,8 +61,13 @@ impl WorkerSet {
             }
             None => {}
         }
-        let worker =
-            Arc::new(RemoteWorker::new(role, address, &self.credentials, &self.model_digest)?);
+        let worker = Arc::new(RemoteWorker::new(
+            role,
+            address,
+            &self.credentials,
+            &self.model_digest,
+            self.own.clone(),
+        )?);
         tokio::spawn(worker.clone().keep_probing(self.probed.clone()));
         *workers = workers.iter().chain([&worker]).cloned().collect();
         Ok(worker)
@@ -60,10 +78,70 @@ impl WorkerSet {
         let (gone, kept): (Vec<_>, Vec<_>) =
             workers.iter().cloned().partition(|worker| worker.address == address);
         *workers = kept.into();
+        drop(workers);
         for worker in gone {
             tracing::info!("{} worker {} is no longer used", worker.role.name(), worker.id());
             worker.remove();
         }
+        self.judge(&mut self.agreement.lock(), None);
+    }
+
+    pub fn set_retired(&self, worker: &RemoteWorker, is_retired: bool) {
+        self.update(worker, |health| health.set_retired(is_retired));
+    }
+
+    pub(super) fn note_serving(&self) {
+        self.agreement.lock().has_served = true;
+    }
+
+    /// The prefill workers that decode workers are to try their links to.
+    pub(super) fn prefill_peers(&self) -> Vec<Peer> {
+        let peer = |worker: &Arc<RemoteWorker>| {
+            let Health { state, status, .. } = worker.health();
+            let status = status.filter(|_| worker.role == Role::Prefill && state.answers())?;
+            Some(Peer { address: worker.address.clone(), incarnation: status.incarnation })
+        };
+        self.workers().iter().filter_map(peer).collect()
+    }
+
+    /// Changes a worker's health together with its standing, so that it is never ready unjudged.
+    pub(super) fn update(&self, worker: &RemoteWorker, change: impl Fn(&mut Health)) {
+        let mut agreement = self.agreement.lock();
+        let before = worker.health();
+        let mut after = before.clone();
+        change(&mut after);
+        let [before, after] = [before, after].map(|health| health.member(&worker.address));
+        let standing = if before == after { None } else { self.judge(&mut agreement, after) };
+        worker.change(|health| {
+            change(health);
+            if let Some(standing) = standing {
+                health.set_standing(standing);
+            }
+        });
+    }
+
+    /// Sets each worker's standing, but for that of the worker that is `changing`, which it gives.
+    fn judge(&self, agreement: &mut Agreement, changing: Option<Member>) -> Option<Standing> {
+        let is_changing = |worker: &RemoteWorker| {
+            changing.as_ref().is_some_and(|own| own.address == worker.address)
+        };
+        let member = |worker: &Arc<RemoteWorker>| {
+            let member = if is_changing(worker) {
+                changing.clone()
+            } else {
+                worker.health().member(&worker.address)
+            };
+            Some((worker.clone(), member?))
+        };
+        let (workers, members): (Vec<_>, Vec<_>) = self.workers().iter().filter_map(member).unzip();
+        let mut own = None;
+        for (worker, standing) in workers.iter().zip(agreement.judge(&members)) {
+            match is_changing(worker) {
+                true => own = Some(standing),
+                false => worker.change(|health| health.set_standing(standing)),
+            }
+        }
+        own
     }
 
     /// Adds the worker at `address`. If that is a DNS name, the set follows its addresses from now

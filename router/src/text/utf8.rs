@@ -15,6 +15,10 @@ impl Utf8Decoder {
         String::from_utf8_lossy(self.unfinished.drain(..settled).as_slice()).into()
     }
 
+    pub fn is_between_characters(&self) -> bool {
+        self.unfinished.is_empty()
+    }
+
     pub fn finish(&mut self) -> String {
         String::from_utf8_lossy(&std::mem::take(&mut self.unfinished)).into()
     }

@@ -7,7 +7,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
 use tokenizers::{Error, Tokenizer};
 
-use super::token_cache::TokenCache;
+use super::{pieces::first_piece, token_cache::TokenCache};
 
 /// A Unicode noncharacter. Inside a marker it says that the marker was typed; doubled, it is
 /// itself.
@@ -24,10 +24,24 @@ pub struct Vocabulary {
     cuts: Vec<bool>,
     token_cache: TokenCache,
     pieces: Vec<Piece>,
-    longest_piece: usize,
+    /// The special tokens that the tokenizer puts before a text, and those after it.
+    frame: [Vec<u32>; 2],
     /// SentencePiece starts a text with a space that is not part of it.
     adds_space: bool,
 }
+
+#[derive(Debug)]
+pub enum EncodeError {
+    /// The caller wanted no more after so many tokens, which came of so many bytes.
+    Stopped {
+        tokens: usize,
+        bytes: usize,
+    },
+    Tokenizer(Error),
+}
+
+/// Is told the number of tokens so far before each piece of a text, and says whether to go on.
+type GoesOn<'a> = &'a dyn Fn(usize) -> bool;
 
 #[derive(Clone, Default)]
 struct Piece {
@@ -69,7 +83,7 @@ impl Vocabulary {
         literal.add_special_tokens(added.into_iter().map(|(_, token)| token.special(true)))?;
         literal.set_encode_special_tokens(true);
 
-        let longest_piece = pieces.iter().map(|piece| piece.bytes.len()).max().unwrap_or(1).max(1);
+        let frame = frame(&tokenizer);
         let adds_space = decoder.contains("Strip") || decoder.contains("Metaspace");
         let token_cache = TokenCache::default();
         Ok(Self {
@@ -80,7 +94,7 @@ impl Vocabulary {
             cuts,
             token_cache,
             pieces,
-            longest_piece,
+            frame,
             adds_space,
         })
     }
@@ -96,8 +110,19 @@ impl Vocabulary {
     }
 
     /// Every marker in `text` becomes its token.
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
-        Ok(self.tokenizer.encode_fast(text, add_special_tokens)?.get_ids().into())
+    pub fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        goes_on: GoesOn,
+    ) -> Result<Vec<u32>, EncodeError> {
+        let ids = in_pieces(text, goes_on, |piece| self.encode_whole(piece))?;
+        let [before, after] = &self.frame;
+        Ok(if add_special_tokens { [&before[..], &ids, after].concat() } else { ids })
+    }
+
+    fn encode_whole(&self, text: &str) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenizer.encode_fast(text, false)?.get_ids().into())
     }
 
     /// Escapes the markers in a user's text, so that [`Self::encode_prompt`] reads them as text.
@@ -130,22 +155,42 @@ impl Vocabulary {
 
     /// Markers become their tokens, except those that were escaped. The tokens between two markers
     /// are cached for prompts with the same `salt`.
-    pub fn encode_prompt(&self, prompt: &str, salt: &str) -> Result<Vec<u32>, Error> {
+    pub fn encode_prompt(
+        &self,
+        prompt: &str,
+        salt: &str,
+        goes_on: GoesOn,
+    ) -> Result<Vec<u32>, EncodeError> {
         let cuts = self.markers.find_iter(prompt).filter(|marker| self.cuts[marker.pattern()]);
         let mut ids = Vec::new();
         let mut done = 0;
         for end in cuts.map(|marker| marker.start()).chain([prompt.len()]) {
-            let stretch = &prompt[std::mem::replace(&mut done, end)..end];
-            ids.extend(
-                &*self.token_cache.get_or_encode(salt, stretch, || self.encode_escaped(stretch))?,
-            );
+            let stopped = |tokens, bytes| EncodeError::Stopped {
+                tokens: ids.len() + tokens,
+                bytes: done + bytes,
+            };
+            if !goes_on(ids.len()) {
+                return Err(stopped(0, 0));
+            }
+            let stretch = &prompt[done..end];
+            let goes_on = |tokens| goes_on(ids.len() + tokens);
+            let encode = || in_pieces(stretch, &goes_on, |piece| self.encode_escaped(piece));
+            let more =
+                self.token_cache.get_or_encode(salt, stretch, encode).map_err(
+                    |error| match error {
+                        EncodeError::Stopped { tokens, bytes } => stopped(tokens, bytes),
+                        other => other,
+                    },
+                )?;
+            ids.extend(&*more);
+            done = end;
         }
         Ok(ids)
     }
 
     fn encode_escaped(&self, prompt: &str) -> Result<Vec<u32>, Error> {
         if !prompt.contains(ESCAPE) {
-            return self.encode(prompt, false);
+            return self.encode_whole(prompt);
         }
         let mut ids = Vec::new();
         let mut done = 0;
@@ -157,11 +202,6 @@ impl Vocabulary {
         }
         ids.extend(literally(&prompt[done..])?.get_ids());
         Ok(ids)
-    }
-
-    /// A cheap lower bound on the text's tokens, for refusing a huge text before it is tokenized.
-    pub fn fewest_tokens(&self, text: &str) -> usize {
-        text.len() / self.longest_piece
     }
 
     pub fn id_of(&self, text: &str) -> Option<u32> {
@@ -186,6 +226,34 @@ impl Vocabulary {
     pub fn size(&self) -> usize {
         self.pieces.len()
     }
+}
+
+/// The tokenizer takes some 300 bytes of memory for each byte, so it gets a piece at a time.
+fn in_pieces(
+    text: &str,
+    goes_on: GoesOn,
+    encode: impl Fn(&str) -> Result<Vec<u32>, Error>,
+) -> Result<Vec<u32>, EncodeError> {
+    let mut ids = Vec::new();
+    let mut rest = text;
+    while !rest.is_empty() {
+        if !goes_on(ids.len()) {
+            return Err(EncodeError::Stopped { tokens: ids.len(), bytes: text.len() - rest.len() });
+        }
+        let piece;
+        (piece, rest) = first_piece(rest, |text| encode(text).ok());
+        ids.extend(encode(piece).map_err(EncodeError::Tokenizer)?);
+    }
+    Ok(ids)
+}
+
+fn frame(tokenizer: &Tokenizer) -> [Vec<u32>; 2] {
+    let Ok(framed) = tokenizer.encode("a", true) else { return Default::default() };
+    let is_added = framed.get_special_tokens_mask();
+    let before = is_added.iter().take_while(|&&is_added| is_added == 1).count();
+    let after = is_added[before..].iter().rev().take_while(|&&is_added| is_added == 1).count();
+    let ids = framed.get_ids();
+    [ids[..before].into(), ids[ids.len() - after..].into()]
 }
 
 /// Tells tags such as `<think>` from added tokens that are only words or runs of spaces.
@@ -254,33 +322,47 @@ mod tests {
     });
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-            #[test]
-            fn a_prompt_in_remembered_stretches_has_the_tokens_of_the_whole(parts in vec(select(&[
-                "<｜User｜>", "<think>", "</think>", "｜DSML｜", "<", "think>", " ", "the", " é", "\n",
-            ][..]), 0..12)) {
-                for vocabulary in VARIANTS.iter().chain([&*VOCABULARY]) {
-                    let whole = vocabulary.encode(&parts.concat(), false).unwrap();
-                    prop_assert_eq!(vocabulary.encode_prompt(&parts.concat(), "").unwrap(), whole);
-                }
-            }
-
-            #[test]
-            fn escaped_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
-                "<｜User｜>", "<think>", "</think>", "<｜end▁of▁sentence｜>", "｜DSML｜", "DSML｜", "<", "think>",
-                "\u{FDD0}", " é", "\n", "🙂",
-            ][..]), 0..12)) {
-    let vocabulary = &*VOCABULARY;
-    let text = parts.concat();
-                let prompt = format!("<｜User｜>{}<think>", vocabulary.escape(&text));
-                let ids = vocabulary.encode_prompt(&prompt, "").unwrap();
-                let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
-                prop_assert_eq!(markers.count(), 2);
-                let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
-                prop_assert_eq!(String::from_utf8(bytes).unwrap(), format!("<｜User｜>{text}<think>"));
+        #[test]
+        fn a_prompt_in_remembered_stretches_has_the_tokens_of_the_whole(parts in vec(select(&[
+            "<｜User｜>", "<think>", "</think>", "｜DSML｜", "<", "think>", " ", "the", " é", "\n",
+        ][..]), 0..12)) {
+            for vocabulary in VARIANTS.iter().chain([&*VOCABULARY]) {
+                let whole = vocabulary.encode_whole(&parts.concat()).unwrap();
+                prop_assert_eq!(vocabulary.encode_prompt(&parts.concat(), "", &|_| true).unwrap(), whole);
             }
         }
+
+        #[test]
+        fn escaped_text_comes_back_whole_and_makes_no_marker(parts in vec(select(&[
+            "<｜User｜>", "<think>", "</think>", "<｜end▁of▁sentence｜>", "｜DSML｜", "DSML｜", "<", "think>",
+            "\u{FDD0}", " é", "\n", "🙂",
+        ][..]), 0..12)) {
+            let vocabulary = &*VOCABULARY;
+            let text = parts.concat();
+            let prompt = format!("<｜User｜>{}<think>", vocabulary.escape(&text));
+            let ids = vocabulary.encode_prompt(&prompt, "", &|_| true).unwrap();
+            let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
+            prop_assert_eq!(markers.count(), 2);
+            let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
+            prop_assert_eq!(String::from_utf8(bytes).unwrap(), format!("<｜User｜>{text}<think>"));
+        }
+    }
+
+    #[test]
+    fn a_long_text_in_pieces_has_the_tokens_of_the_whole_and_is_given_up_early() {
+        let vocabulary = &*VOCABULARY;
+        for unit in ["the test's 12345 files\n\n  é<think>", "1,2,", "语言，模型", "aGVsbG8+d29y/"]
+        {
+            let text = unit.repeat(100_000 / unit.len());
+            let whole = vocabulary.encode_whole(&text).unwrap();
+            assert!(first_piece(&text, |text| vocabulary.encode_whole(text).ok()).0.len() < 40_000);
+            assert_eq!(vocabulary.encode(&text, false, &|_| true).unwrap(), whole);
+            let stopped = vocabulary.encode_prompt(&text, "", &|tokens| tokens < 10);
+            assert!(matches!(stopped, Err(EncodeError::Stopped { bytes: ..40_000, .. })));
+        }
+    }
 
     #[test]
     fn sentencepiece_spaces_and_bytes_are_read() {

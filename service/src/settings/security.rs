@@ -40,6 +40,10 @@ pub struct SecuritySettings {
     #[arg(long, value_name = "FILE")]
     pub cluster_tls_ca: Option<PathBuf>,
 
+    /// The web pages that may use the API, such as https://chat.example.com. `*` allows all
+    #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
+    pub cors_origins: Vec<String>,
+
     /// Listen beyond loopback without a key or a token
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_value_t = false, default_missing_value = "true")]

@@ -264,7 +264,7 @@ fn an_error_names_the_field_as_the_request_spelt_it() {
     let nameless = json!({"type": "function", "input_schema": {}});
     let namespace = json!({"type": "namespace", "name": "a b", "tools": [hosted, nameless]});
     let of_messages = [
-        (json!({"max_tokens": 0}), "max_tokens"),
+        (json!({"max_tokens": -1}), "max_tokens"),
         (json!({"stop_sequences": [1]}), "stop_sequences"),
         (json!({"output_config": {"effort": "some"}}), "output_config.effort"),
         (json!({"output_config": {"format": unenforceable}}), "output_config.format"),

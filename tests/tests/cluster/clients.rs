@@ -1,9 +1,16 @@
 //! Real clients, which `make test-clients` installs.
 
-use std::{fs, process::Command};
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
 
 use baton_tests::*;
 use serde_json::{Value, json};
+
+use crate::histories::dsml_call;
 
 fn succeeds(command: &mut Command) -> String {
     let output = command.output().unwrap();
@@ -79,4 +86,121 @@ fn opencode_runs_the_call_and_finishes() {
         "{output}"
     );
     assert!(parts.iter().any(|part| part["text"] == "All done."), "{output}");
+}
+
+const PICTURE: &[u8] = include_bytes!("../../clients/dot.png");
+
+/// An agent from `target/clients` in a project of its own, with a home that has no settings.
+fn agent(binary: &str, home: &Path) -> Command {
+    let project = home.join("project");
+    fs::create_dir_all(&project).unwrap();
+    fs::write(project.join("landmark.txt"), "").unwrap();
+    fs::write(project.join("dot.png"), PICTURE).unwrap();
+    let mut command = Command::new("timeout");
+    command
+        .arg(PATIENCE.as_secs().to_string())
+        .arg(programs().with_file_name("clients/node_modules").join(binary));
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home);
+    // Whatever it sends to any other host goes to a port on which nothing listens.
+    command.envs([
+        ("HTTPS_PROXY", "http://127.0.0.1:1"),
+        ("HTTP_PROXY", "http://127.0.0.1:1"),
+        ("NO_PROXY", "127.0.0.1"),
+    ]);
+    command.current_dir(project).stdin(Stdio::null());
+    command
+}
+
+/// A model that makes each of `calls` in turn, and then says that it is done.
+fn take_turns(server: &Scripted, calls: Vec<String>, delay: Duration) {
+    server.follow(move |prompt| {
+        let results = prompt.matches("<tool_result>").count();
+        let text = calls.get(results).map_or("</think>All done.", String::as_str);
+        Line {
+            delay: if results == 0 { delay } else { Duration::ZERO },
+            ..Line::from(format!("Step {results}.{text}"))
+        }
+    });
+}
+
+#[track_caller]
+fn check_has_seen(server: &Scripted, wanted: &[&str]) {
+    let prompt = server.prompts().into_iter().max_by_key(String::len).unwrap();
+    let turns = &prompt[prompt.find("<｜Assistant｜>").unwrap()..];
+    assert!(wanted.iter().all(|text| turns.contains(text)) && !prompt.contains("iVBOR"), "{turns}");
+}
+
+#[test]
+#[ignore = "needs the clients that `make test-clients` installs"]
+fn codex_waits_out_a_queue_runs_its_calls_and_goes_on_after_an_image() {
+    const IDLE_SECONDS: u64 = 7;
+    let server = Scripted::start(&fixture(AGENT), "--served-model-name tiny");
+    let home = tempfile::tempdir().unwrap();
+    let config = format!(
+        "model = 'tiny'\nmodel_provider = 'baton'\ncheck_for_update_on_startup = false\n\
+         [analytics]\nenabled = false\n\
+         [model_providers.baton]\nname = 'Baton'\nbase_url = '{}/v1'\nwire_api = 'responses'\n\
+         stream_idle_timeout_ms = {IDLE_SECONDS}000\nstream_max_retries = 0\n",
+        server.url
+    );
+    fs::create_dir(home.path().join(".codex")).unwrap();
+    fs::write(home.path().join(".codex/config.toml"), config).unwrap();
+    let codex = |arguments: &[&str]| {
+        let mut command = agent("@openai/codex/bin/codex.js", home.path());
+        command
+            .args(["exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"])
+            .args(arguments);
+        command
+    };
+
+    let calls =
+        vec![dsml_call("exec_command", "cmd", "ls"), dsml_call("view_image", "path", "dot.png")];
+    take_turns(&server, calls, Duration::from_secs(2 * IDLE_SECONDS));
+    assert!(succeeds(&mut codex(&["list the files"])).contains("All done."));
+    check_has_seen(&server, &["<think>Step 0.</think>", "landmark.txt", "[image left out"]);
+    for more in [&["--image=dot.png", "and this?"][..], &["say hello"]] {
+        assert!(succeeds(codex(&["resume", "--last"]).args(more)).contains("All done."));
+    }
+}
+
+#[test]
+#[ignore = "needs the clients that `make test-clients` installs"]
+fn claude_code_runs_its_calls_and_goes_on_after_an_image() {
+    let server = Scripted::start(&fixture(AGENT), "--served-model-name tiny");
+    let home = tempfile::tempdir().unwrap();
+    let claude = |arguments: &[&str]| {
+        let mut command = agent("@anthropic-ai/claude-code-linux-x64/claude", home.path());
+        command.args(["--model=tiny", "--allowedTools=Bash(ls),Read", "--print"]).args(arguments);
+        command.env("ANTHROPIC_BASE_URL", &server.url).env("ANTHROPIC_API_KEY", "none");
+        command.env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
+        command
+    };
+    let picture = home.path().join("project/dot.png");
+    let calls = vec![
+        dsml_call("Bash", "command", "ls"),
+        dsml_call("Read", "file_path", picture.to_str().unwrap()),
+    ];
+    take_turns(&server, calls, Duration::ZERO);
+    assert!(succeeds(&mut claude(&["list the files"])).contains("All done."));
+    check_has_seen(&server, &["<think>Step 0.</think>", "landmark.txt", "[image left out"]);
+    assert!(succeeds(&mut claude(&["--continue", "say hello"])).contains("All done."));
+}
+
+#[test]
+#[ignore = "needs the clients that `make test-clients` installs"]
+fn the_ai_sdk_runs_a_tool_loop_and_sends_the_reasoning_back_with_each_provider() {
+    let server = Scripted::start(&fixture(AGENT), "--served-model-name tiny");
+    take_turns(&server, vec![dsml_call("read_file", "path", "a.txt")], Duration::ZERO);
+    // Node looks for packages beside the script.
+    let script = programs().with_file_name("clients/ai_sdk.mjs");
+    fs::write(&script, include_str!("../../clients/ai_sdk.mjs")).unwrap();
+    for provider in ["anthropic", "responses", "compatible"] {
+        let output = succeeds(Command::new("node").arg(&script).args([&server.url, provider]));
+        assert_eq!(output.trim(), "All done.", "{provider}");
+        let prompt = server.prompts().pop().unwrap();
+        assert!(
+            prompt.contains("<think>Step 0.</think>") && prompt.contains("a note in a.txt"),
+            "{provider}: {prompt}"
+        );
+    }
 }

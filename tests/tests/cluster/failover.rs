@@ -64,18 +64,23 @@ fn workers_that_differ_refuse_to_pair_and_say_why() {
     let other =
         Checkpoint::copy_of(TINY_V4).edit("layers.2.attn.attn_sink", |_, bytes| bytes[0] ^= 1);
     for (flags, reason) in [
-        ("--index-dtype fp8".into(), "index-dtype is fp8 here and bf16 on the peer"),
+        ("--index-dtype fp8".into(), "index-dtype is fp8, and the cluster's is bf16"),
         (format!("--model {}", other.path()), "weights is "),
-        ("--max-context 128".into(), "199 tokens do not fit in a context of 128"),
     ] {
         fleet.kill("prefill");
         fleet.wait_until("prefill", "down");
         fleet.start("prefill", &flags, &[]);
-        fleet.wait_until("prefill", "ready");
+        fleet.wait_until("prefill", "mismatched");
         assert_eq!(fleet.complete(&request), wanted);
-        assert!(fleet.log("decode").contains(reason), "{reason}");
+        assert!(fleet.listing("prefill")["problem"].to_string().contains(reason), "{reason}");
     }
-    assert_eq!(fleet.metric("baton_local_prefills_total", "room_failed"), 3.);
+    fleet.kill("prefill");
+    fleet.start("prefill", "--max-context 128", &[]);
+    fleet.wait_until("prefill", "ready");
+    assert_eq!(fleet.complete(&request), wanted);
+    let reason = "199 tokens do not fit in a context of 128";
+    eventually("decode had logged why", || fleet.log("decode").contains(reason));
+    assert_eq!(fleet.metric("baton_local_prefills_total", "room_failed"), 1.);
 
     for (flags, reason) in [
         ("--cluster-token other".into(), "cluster token is wrong"),

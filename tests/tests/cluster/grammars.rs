@@ -1,10 +1,15 @@
 //! Replies that are held to a format. Random weights would never keep to one by themselves.
 
+use std::{io::Write, net::TcpStream};
+
 use baton_tests::*;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::agents::{ask, cases, request};
+use crate::{
+    agents::{ask, cases, request},
+    templates::{BARE_JSON, QWEN_CODER, TAGGED_JSON, with_files},
+};
 
 fn schema() -> Value {
     json!({
@@ -148,4 +153,125 @@ fn a_grammar_survives_failover() {
     assert!(cluster.metric("baton_failovers_total", "") > 0.);
     let text = cluster.post("/v1/completions", &request)["choices"][0]["text"].take();
     assert_eq!(text.as_str().unwrap().parse::<Value>().unwrap().as_array().unwrap().len(), 400);
+}
+
+fn forced_call(client: &Client, seed: usize, parameters: &Value, is_strict: bool) -> Value {
+    let tool = json!({"function": {"name": "f", "strict": is_strict, "parameters": parameters}});
+    let request = json!({"messages": [{"role": "user", "content": "go"}], "tools": [tool], "tool_choice": "required",
+        "parallel_tool_calls": false, "seed": seed, "reasoning_effort": "none", "max_tokens": 900});
+    let mut reply = ask(client, &request);
+    assert_eq!(reply["finish_reason"], "tool_calls", "{reply}");
+    reply["tool_calls"][0]["arguments"].take()
+}
+
+#[test]
+fn a_call_fits_one_branch_of_its_schema_in_any_order_and_any_format() {
+    let branch = |op: &str, id: Value| json!({"properties": {"op": {"const": op}, "id": id}, "required": ["op", "id"]});
+    let parameters = json!({
+        "$ref": "#/definitions/all",
+        "properties": {"on": {"type": "boolean"}},
+        "definitions": {"all": {"allOf": [
+            {"oneOf": [branch("get", json!({"enum": ["a"]})), branch("put", json!({"$ref": "#/properties/on"}))]},
+            {"required": ["on"]},
+        ]}},
+    });
+    let templates = [TAGGED_JSON, BARE_JSON, QWEN_CODER]
+        .map(|template| with_files("glm5-tiny-bf16", &[("chat_template.jinja", template)]));
+    for model in [&fixture(TINY_V4), &fixture("glm5-tiny-bf16")]
+        .map(String::as_str)
+        .into_iter()
+        .chain(templates.iter().map(Checkpoint::path))
+    {
+        let cluster = Cluster::up(model, "--prefill 0");
+        let calls = at_once(0..8, |seed| forced_call(&cluster, seed, &parameters, true));
+        for call in &calls {
+            let fits = call["op"] == "get" && call["id"] == "a"
+                || call["op"] == "put" && call["id"].is_boolean();
+            assert!(
+                fits && call["on"].is_boolean() && call.as_object().unwrap().len() == 3,
+                "{call}"
+            );
+        }
+        let is_reordered = |call: &Value| call.as_object().unwrap().keys().ne(["on", "op", "id"]);
+        assert!(calls.iter().any(is_reordered), "{calls:?}");
+    }
+}
+
+#[test]
+fn what_cannot_be_enforced_fails_only_a_strict_tool() {
+    let cluster = Cluster::up(&fixture(TINY_V4), "--prefill 0");
+    let with = |value: Value| json!({"properties": {"a": value}, "required": ["a"]});
+    let look_ahead = json!({"type": "string", "pattern": "^(?!x)", "enum": ["y"]});
+    assert_eq!(forced_call(&cluster, 0, &with(look_ahead.clone()), false), json!({"a": "y"}));
+    let nested = with(json!({"type": "array", "minItems": 1, "maxItems": 1, "items": look_ahead}));
+    assert_eq!(forced_call(&cluster, 0, &nested, false), json!({"a": ["y"]}));
+    assert_eq!(cluster.metric("baton_loosened_grammars_total", ""), 0.);
+    let malformed = with(json!({"type": "boolean", "allOf": 7}));
+    assert!(forced_call(&cluster, 0, &malformed, false)["a"].is_boolean());
+    assert_eq!(cluster.metric("baton_loosened_grammars_total", ""), 2.);
+
+    for (schema, words) in [(look_ahead, "look-around"), (json!({"$ref": "#"}), "refers to itself")]
+    {
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        let (status, reply) =
+            cluster.try_post("/v1/completions", &json!({"prompt": [5], "response_format": format}));
+        assert!(status == 400 && reply.to_string().contains(words), "{reply}");
+    }
+}
+
+#[test]
+fn a_grammar_that_is_slow_to_compile_holds_up_no_other_and_ends_with_its_client() {
+    let cluster = Cluster::up(&fixture(TINY_V4), "--prefill 0");
+    let request = |schema: Value| json!({"prompt": [5], "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
+    // Each pair of the patterns is compared, for each of the references.
+    let slow = |first: u32| {
+        let patterns = Value::from_iter((first..64).map(|at| (format!("^p{at}$"), json!({}))));
+        let references = vec![json!({"$ref": "#/$defs/all"}); 990];
+        request(json!({"$defs": {"all": {"patternProperties": patterns}}, "allOf": references}))
+    };
+    let tasks = format!("/proc/{}/task", cluster.pid_of("decode-0"));
+    let trials = || {
+        let children = std::fs::read_dir(&tasks)
+            .unwrap()
+            .flatten()
+            .flat_map(|task| std::fs::read_to_string(task.path().join("children")));
+        children.map(|list| list.split_whitespace().count()).sum::<usize>()
+    };
+    let send = |first| {
+        let body = slow(first).to_string();
+        let mut socket = TcpStream::connect(&cluster.url["http://".len()..]).unwrap();
+        write!(
+            socket,
+            "POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
+        socket
+    };
+    let sockets = [1, 2, 3].map(send);
+    eventually("the trials ran", || trials() == 3);
+    assert_eq!(
+        cluster.post("/v1/completions", &request(json!({"const": 7})))["choices"][0]["text"],
+        "7"
+    );
+    drop(sockets);
+    eventually("the trials ended", || trials() == 0);
+
+    let (status, reply) = cluster.try_post("/v1/completions", &slow(0));
+    assert!(status == 400 && reply.to_string().contains("more than 5 s"), "{reply}");
+}
+
+#[test]
+fn a_strict_call_inside_the_reasoning_may_end_the_reply() {
+    let cluster = Cluster::up(&fixture(AGENT), "--prefill 0");
+    let think_close = cluster
+        .post("/tokenize", &json!({"prompt": "</think>", "add_special_tokens": false}))["tokens"]
+        [0]
+    .to_string();
+    let mut request =
+        request("one-call-thinking", json!({"logit_bias": {think_close: -100}, "max_tokens": 300}));
+    let free = ask(&cluster, &request);
+    assert_eq!(free["finish_reason"], "tool_calls");
+    request["tools"][0]["function"]["strict"] = true.into();
+    assert_eq!(ask(&cluster, &request), free);
 }

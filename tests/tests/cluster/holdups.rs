@@ -1,6 +1,6 @@
 //! No peer, client or request holds up the others.
 
-use std::{fs, path::PathBuf, thread};
+use std::{fs, iter::zip, path::PathBuf, thread};
 
 use baton_tests::*;
 use rustix::process::Signal;
@@ -143,7 +143,9 @@ fn prefill_workers_that_join_and_leave_cost_a_decode_worker_nothing() {
             fleet.kill(&name);
         }
         if number == 4 || number == WORKERS - 1 {
-            eventually("decode had let go of them", || descriptors_and_segments(decode) == before);
+            // The first count may have caught a file that was open for a moment.
+            let is_flat = || zip(descriptors_and_segments(decode), before).all(|(a, b)| a <= b);
+            eventually("decode had let go of them", is_flat);
             println!("after {} workers: {before:?}, {}", number + 1, resident_memory(decode));
         }
     }

@@ -1,5 +1,7 @@
 //! The record that each side keeps of each room, and the comparison of the two.
 
+#[cfg(any(test, fuzzing))]
+pub mod invariants;
 mod log;
 mod record;
 mod verify;

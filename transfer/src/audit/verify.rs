@@ -76,7 +76,11 @@ impl Rooms {
         Ok(rooms)
     }
 
-    fn read_log(&mut self, path: &Path, mut log: impl BufRead) -> Result<(), AuditError> {
+    pub(super) fn read_log(
+        &mut self,
+        path: &Path,
+        mut log: impl BufRead,
+    ) -> Result<(), AuditError> {
         loop {
             let mut line = Vec::new();
             let read = log.by_ref().take(LONGEST_LINE_BYTES).read_until(b'\n', &mut line);
@@ -238,6 +242,11 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_log_counts_each_room_once(bytes in vec(prop_oneof![any::<u8>(), 0xE0u8..], 0..40)) {
+            crate::audit::invariants::check_log(&bytes);
+        }
 
         #[test]
         fn a_torn_line_costs_only_itself(cut: Index, noise in vec(128..=255u8, 0..9), id: String) {

@@ -63,14 +63,18 @@ impl Ucx {
         Ok(Self { api, handle })
     }
 
-    /// Major and minor.
-    pub fn version(&self) -> [u32; 2] {
+    /// Major, minor and release.
+    pub fn version(&self) -> [u32; 3] {
         let mut major = 0;
         let mut minor = 0;
         let mut release = 0;
         // SAFETY: the pointers outlive the call.
         unsafe { (self.api.ucp_get_version)(&mut major, &mut minor, &mut release) };
-        [major, minor]
+        [major, minor, release]
+    }
+
+    pub fn version_text(&self) -> String {
+        self.version().map(|number| number.to_string()).join(".")
     }
 
     /// Whether `UCX_TLS` and `UCX_NET_DEVICES` have left it a transport that writes by RDMA.

@@ -157,6 +157,7 @@ impl<'a> Endpoint<'a> {
 
     /// UCX names an endpoint's transports only in the description that it prints.
     pub fn transport(&self) -> Result<Transport, DataPlaneError> {
+        check(self.worker.api, "use the receiver's address and key", self.status.get())?;
         let handle = self.working().ok_or(DataPlaneError::Closed)?;
         // SAFETY: the endpoint is open, and so is the stream.
         let description =
@@ -221,14 +222,14 @@ fn flagged(flags: u32) -> ucp_request_param_t {
     ucp_request_param_t { op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS, flags, ..Default::default() }
 }
 
-/// Reads lines such as `#  lane[0]:  2:posix/memory.0 md[2] -> md[2]/posix rma#0 am`.
+/// Reads lines such as `#  lane[0]:  2:posix/memory.0 md[2] -> md[2]/posix rma_bw#0 am`.
 fn transport_in(description: &str) -> Option<Transport> {
     let lanes: Vec<(&str, bool)> = description
         .lines()
         .filter_map(|line| {
             let (_, lane) = line.split_once("lane[")?;
             let name = lane.split_once('/')?.0.rsplit(':').next()?;
-            Some((name.trim(), lane.contains("rma#")))
+            Some((name.trim(), lane.contains("rma_bw#0") || lane.contains("rma#0")))
         })
         .collect();
     let (name, _) = lanes.iter().find(|(_, puts)| *puts).or(lanes.first())?;

@@ -30,11 +30,11 @@ pub enum DataPlaneError {
     Missing(String),
     #[error("UCX could not {action}: {status}")]
     Failed { action: &'static str, status: String },
-    #[error("the link must start while its process has one thread, to set UCX's variables")]
+    #[error("UCX must start while its process has one thread, to set UCX's variables")]
     StartedLate,
     #[error("the connection is closed")]
     Closed,
-    #[error("a put lies outside a pool")]
+    #[error("a put lies outside the KV cache")]
     OutOfBounds,
 }
 

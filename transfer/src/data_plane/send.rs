@@ -18,7 +18,6 @@ impl Connector for DataPlane {
     async fn connect(&self, rma_target: &RmaTarget) -> Result<UcxSendHandle, DataPlaneError> {
         let connected = self.commands.ask(|reply| Command::Connect(rma_target.clone(), reply));
         let (id, transport) = connected.await?;
-        self.note_transport(transport.clone());
         Ok(UcxSendHandle { commands: self.commands.clone(), id, transport })
     }
 }

@@ -143,8 +143,11 @@ pub struct Sentinel {
 }
 
 pub fn seal(message: &impl Message) -> Vec<u8> {
-    let mut frame = vec![VERSION];
-    frame.extend(message.encode_to_vec());
+    frame(&message.encode_to_vec())
+}
+
+pub fn frame(body: &[u8]) -> Vec<u8> {
+    let mut frame = [&[VERSION], body].concat();
     frame.extend(crc32fast::hash(&frame).to_le_bytes());
     frame
 }
@@ -194,12 +197,8 @@ mod tests {
         }
 
         #[test]
-        fn noise_under_a_good_checksum_is_refused_or_is_a_sentinel(noise in vec(0..48u8, 0..24)) {
-            let mut frame = [&[VERSION], &noise[..]].concat();
-            frame.extend(crc32fast::hash(&frame).to_le_bytes());
-            if let Ok(sentinel) = open::<Sentinel>(&frame) {
-                prop_assert_eq!(open(&seal(&sentinel)), Ok(sentinel));
-            }
+        fn noise_under_a_good_checksum_is_refused_or_is_a_message(noise in vec(0..48u8, 0..24)) {
+            crate::room::invariants::check_frame(&noise);
         }
     }
 }

@@ -11,6 +11,8 @@
 //!    | <- Drained ---------------------------- |   on the control stream; no write will follow
 //! ```
 
+#[cfg(any(test, fuzzing))]
+pub mod invariants;
 mod manifest;
 mod message;
 mod receiver;

@@ -107,6 +107,12 @@ impl<'a, I: ReceiveHandle> Receiver<'a, I> {
         }
     }
 
+    /// Only waits for the sender to connect, and exposes no page. The sender's own deadline passes
+    /// first, so that its reason is heard.
+    pub async fn try_link(mut self) -> Result<(), RoomError> {
+        by(soon() + SILENCE, self.control.hear::<Accept>()).await.map(drop)
+    }
+
     /// Has `pages` filled and answers with them, or with why not. Dropping the other end of
     /// `answer` withdraws the request. Run this to its end, which comes when nobody can write to
     /// abandoned pages any more: it frees them then.
@@ -278,7 +284,7 @@ fn entries(parts: &[Part], checksums: &[u32]) -> Vec<Entry> {
 }
 
 /// The manifest's checksums, if it lists exactly the parts that were asked for.
-fn checksums(sentinel: &Sentinel, parts: &[Part]) -> Result<Vec<u32>, RoomError> {
+pub(super) fn checksums(sentinel: &Sentinel, parts: &[Part]) -> Result<Vec<u32>, RoomError> {
     let checksums: Vec<u32> = sentinel.manifest.iter().map(|entry| entry.checksum).collect();
     if checksums.len() != parts.len() || entries(parts, &checksums) != sentinel.manifest {
         return Err(RoomError::Protocol("the manifest does not list the parts asked for"));

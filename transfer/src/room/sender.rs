@@ -113,6 +113,10 @@ impl<'a, O: SendHandle> Sender<'a, O> {
         })
     }
 
+    pub fn transport(&self) -> Transport {
+        self.send_handle.transport()
+    }
+
     /// Sends what the receiver asks for out of `chunks`. Run it to its end: the receiver's pages
     /// stay in quarantine until it hears that this side has drained.
     pub async fn send(
@@ -269,7 +273,7 @@ fn deadline_for(bytes: u64) -> Instant {
 }
 
 /// Where each pool and page stands in the list, once the list is known to be sound.
-fn positions(
+pub(super) fn positions(
     destinations: &[Destination],
     rma_target: &RmaTarget,
 ) -> Result<HashMap<(u32, u32), usize>, RoomError> {

@@ -64,6 +64,25 @@ pub fn run(Arguments { transport, load, json }: Arguments) -> Result<(), Failure
     transport.into_iter().try_for_each(|transport| measure(transport, &load, json))
 }
 
+/// Sends one small room between two processes, as the UCX variables say, and gives its transport.
+pub fn try_a_room() -> Result<String, Failure> {
+    let mut bench = Command::new(std::env::current_exe()?);
+    bench.args(
+        "bench transfer --transport environment --page-kib 32 --mib 1 --rounds 1 --json".split(' '),
+    );
+    let output = bench.output()?;
+    let rates =
+        serde_json::from_slice::<Rates>(&output.stdout).ok().filter(|_| output.status.success());
+    let complaint = || {
+        String::from_utf8_lossy(&output.stderr)
+            .lines()
+            .next()
+            .unwrap_or("the transfer failed")
+            .into()
+    };
+    rates.map(|rates| rates.transport).ok_or_else(complaint)
+}
+
 fn measure(transport: Transport, load: &Load, json: bool) -> Result<(), Failure> {
     let side = |socket: UnixStream, flags: &[&str]| {
         let sizes: Vec<_> = load.page_kib.iter().map(u16::to_string).collect();

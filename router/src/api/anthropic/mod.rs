@@ -7,36 +7,44 @@ use axum::{Json, http::StatusCode, response::Response};
 use serde_json::{Value, json};
 
 use super::{
-    body::{Admitted, salt},
+    body::Admitted,
     options::RequestOptions,
-    prompt,
     respond::{ReplyMetadata, respond},
     tokens,
 };
 use crate::error::ApiError;
 
 pub async fn create(mut request: Admitted) -> Result<Response, ApiError> {
-    let prepared = request.prepare(|router, body| {
-        let chat = request::conversation(router, body)?;
-        let options = RequestOptions::read(body, &["max_tokens"], &["stop_sequences"])?;
-        Ok((prompt::validate(router, chat, &options, salt(body), None)?, options.output_options()))
+    let prepared = request.prepare(|request| {
+        let body = &request.body.json;
+        let chat = request::conversation(request)?;
+        let only_warms_cache = body["max_tokens"] == 0;
+        let options = match only_warms_cache {
+            true => RequestOptions::read(body, &[], &["stop_sequences"])?.with_one_token(),
+            false => RequestOptions::read(body, &["max_tokens"], &["stop_sequences"])?,
+        };
+        Ok((request.validate(&chat, &options, None)?, options.output_options(), only_warms_cache))
     });
-    let (valid, output_options) = prepared.await?;
-    let encoder = reply::MessageEncoder::new(ReplyMetadata::new(&request, &valid));
-    respond(request, &valid, output_options.stream, encoder).await
+    let (valid, output_options, only_warms_cache) = prepared.await?;
+    let encoder =
+        reply::MessageEncoder::new(ReplyMetadata::new(&request, &valid), only_warms_cache);
+    respond(request, valid.into(), output_options.stream, encoder).await
 }
 
 pub async fn count_tokens(mut request: Admitted) -> Result<Json<Value>, ApiError> {
-    let tokens = request.prepare(|router, body| {
-        tokens::of_chat(router, &request::conversation(router, body)?, salt(body))
+    let count = request.prepare(|request| {
+        let (_, tokens) =
+            request.render(&request::conversation(request)?, tokens::most_tokens(request)?)?;
+        Ok(tokens.len())
     });
-    Ok(Json(json!({"input_tokens": tokens.await?.len()})))
+    Ok(Json(json!({"input_tokens": count.await?})))
 }
 
 pub fn error_body(error: &ApiError) -> Value {
     let (status, _, code) = error.kind();
     let kind = match status {
         StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::FORBIDDEN => "permission_error",
         StatusCode::NOT_FOUND => "not_found_error",
         StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
         StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -44,7 +52,16 @@ pub fn error_body(error: &ApiError) -> Value {
         _ if status.is_client_error() => "invalid_request_error",
         _ => "api_error",
     };
-    // Clients of this API compact their history when they read these words.
-    let cue = if matches!(error, ApiError::TooLong { .. }) { "prompt is too long: " } else { "" };
+    // Clients of this API compact their history when they read these words, by these numbers.
+    let cue = match *error {
+        ApiError::TooLong { tokens, estimate, limit, .. } => {
+            format!(
+                "prompt is too long: {} tokens > {} maximum; ",
+                estimate.unwrap_or(tokens),
+                limit
+            )
+        }
+        _ => String::new(),
+    };
     json!({"type": "error", "error": {"type": kind, "message": format!("{cue}{error}"), "code": code}})
 }

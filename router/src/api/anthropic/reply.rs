@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{
-        blocks::{BlockChange, BlockKind, ContentBlock, ContentBlocks},
-        respond::{ReplyEncoder, ReplyMetadata, typed_event},
+        blocks::{BlockChange, BlockKind, ContentBlock, ContentBlocks, TOKEN_BYTES},
+        respond::{ReplyEncoder, ReplyMetadata, to_json, typed_event},
     },
     error::ApiError,
     reply::{Delta, FinishReason},
@@ -18,11 +18,13 @@ const SIGNATURE: &str = "unsigned";
 pub struct MessageEncoder {
     metadata: ReplyMetadata,
     blocks: ContentBlocks,
+    /// The request had `max_tokens: 0`, so its one token is not shown.
+    only_warms_cache: bool,
 }
 
 impl MessageEncoder {
-    pub fn new(metadata: ReplyMetadata) -> Self {
-        Self { metadata, blocks: ContentBlocks::default() }
+    pub fn new(metadata: ReplyMetadata, only_warms_cache: bool) -> Self {
+        Self { metadata, blocks: ContentBlocks::default(), only_warms_cache }
     }
 
     fn events(&self, changes: impl IntoIterator<Item = (usize, BlockChange)>) -> Vec<Event> {
@@ -31,6 +33,10 @@ impl MessageEncoder {
             let block = &self.blocks.all[index];
             let delta =
                 |delta| json!({"type": "content_block_delta", "index": index, "delta": delta});
+            // Some clients read a streamed block's signature only from this event.
+            if matches!(change, BlockChange::Closed) && block.kind == BlockKind::Reasoning {
+                events.push(delta(json!({"type": "signature_delta", "signature": SIGNATURE})));
+            }
             events.push(match (change, &block.kind) {
                 (BlockChange::Opened, _) => {
                     json!({"type": "content_block_start", "index": index, "content_block": content(block, "")})
@@ -44,6 +50,20 @@ impl MessageEncoder {
         events.iter().map(typed_event).collect()
     }
 
+    fn message(&self) -> Value {
+        let stop = self.stop();
+        json!({
+            "id": format!("msg_{}", self.metadata.id),
+            "type": "message",
+            "role": "assistant",
+            "model": self.metadata.model,
+            "content": self.blocks.all.iter().map(|block| content(block, &block.text)).collect::<Value>(),
+            "stop_reason": stop["stop_reason"],
+            "stop_sequence": stop["stop_sequence"],
+            "usage": self.usage(self.metadata.cached_tokens),
+        })
+    }
+
     fn stop(&self) -> Value {
         let (reason, sequence) = match &self.blocks.finish_reason {
             None => (None, None),
@@ -55,8 +75,8 @@ impl MessageEncoder {
         json!({"stop_reason": reason, "stop_sequence": sequence})
     }
 
-    fn usage(&self) -> Value {
-        let ReplyMetadata { prompt_tokens, cached_tokens, completion_tokens, .. } = self.metadata;
+    fn usage(&self, cached_tokens: usize) -> Value {
+        let ReplyMetadata { prompt_tokens, completion_tokens, .. } = self.metadata;
         json!({
             "input_tokens": prompt_tokens - cached_tokens,
             "cache_read_input_tokens": cached_tokens,
@@ -81,12 +101,23 @@ fn content(ContentBlock { id, kind, .. }: &ContentBlock, text: &str) -> Value {
 }
 
 impl ReplyEncoder for MessageEncoder {
-    fn start(&mut self) -> Vec<Event> {
-        vec![typed_event(&json!({"type": "message_start", "message": self.to_json()}))]
+    fn start(&mut self, first: Option<&Delta>) -> Vec<Event> {
+        let mut message = self.message();
+        message["usage"] = self.usage(first.map_or(0, |delta| delta.token.cached_tokens as usize));
+        vec![typed_event(&json!({"type": "message_start", "message": message}))]
+    }
+
+    fn keep_alive(&mut self) -> Event {
+        typed_event(&json!({"type": "ping"}))
     }
 
     fn push(&mut self, delta: Delta) -> Vec<Event> {
         self.metadata.count(&delta);
+        if self.only_warms_cache {
+            self.metadata.completion_tokens = 0;
+            self.blocks.finish_reason = Some(FinishReason::Length);
+            return Vec::new();
+        }
         let changes = self.blocks.push(delta);
         self.events(changes)
     }
@@ -94,7 +125,7 @@ impl ReplyEncoder for MessageEncoder {
     fn finish(&mut self) -> Vec<Event> {
         let closed = self.blocks.close();
         let last = [
-            json!({"type": "message_delta", "delta": self.stop(), "usage": self.usage()}),
+            json!({"type": "message_delta", "delta": self.stop(), "usage": self.usage(self.metadata.cached_tokens)}),
             json!({"type": "message_stop"}),
         ];
         self.events(closed).into_iter().chain(last.iter().map(typed_event)).collect()
@@ -104,17 +135,11 @@ impl ReplyEncoder for MessageEncoder {
         vec![typed_event(&super::error_body(error))]
     }
 
-    fn to_json(&self) -> Value {
-        let stop = self.stop();
-        json!({
-            "id": format!("msg_{}", self.metadata.id),
-            "type": "message",
-            "role": "assistant",
-            "model": self.metadata.model,
-            "content": self.blocks.all.iter().map(|block| content(block, &block.text)).collect::<Value>(),
-            "stop_reason": stop["stop_reason"],
-            "stop_sequence": stop["stop_sequence"],
-            "usage": self.usage(),
-        })
+    fn whole(&self) -> Vec<u8> {
+        to_json(&self.message())
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.metadata.completion_tokens * TOKEN_BYTES
     }
 }

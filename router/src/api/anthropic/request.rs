@@ -4,10 +4,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    Router,
     api::{
-        body::{fields, first_given},
-        conversation::{self, MOST_TOOLS, text_of, text_of_part},
+        body::Preparation,
+        conversation::{self, MOST_TOOLS},
+        history::{History, is_reasoning, reasoning_text},
+        json::{fields, first_given},
         options::at_most,
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
@@ -43,10 +44,11 @@ enum Role {
     Assistant,
 }
 
-pub fn conversation(router: &Router, body: &Value) -> Result<Conversation, ApiError> {
+pub fn conversation(preparation: &Preparation) -> Result<Conversation, ApiError> {
+    let body = &preparation.body.json;
     let request: Request = fields(body)?;
     let turns = request.messages.unwrap_or_default();
-    let messages = messages(&body["system"], &turns, router.model.format.part_separator())?;
+    let messages = messages(&body["system"], &turns, History::new(preparation, MESSAGES))?;
     let tools = tools(&request.tools.unwrap_or_default())?;
 
     let ending = match messages.last() {
@@ -62,7 +64,7 @@ pub fn conversation(router: &Router, body: &Value) -> Result<Conversation, ApiEr
         tool_choice: tool_choice(choice, &tools)?,
         one_call: choice["disable_parallel_tool_use"] == true,
         variables: conversation::template_variables(body)?,
-        effort: THINKING.read(router, body)?,
+        thinking: THINKING.read(preparation.router, body)?,
         messages_field: MESSAGES,
         messages,
         tools,
@@ -71,67 +73,76 @@ pub fn conversation(router: &Router, body: &Value) -> Result<Conversation, ApiEr
     })
 }
 
-fn messages(system: &Value, turns: &[Turn], separator: &str) -> Result<Vec<Message>, ApiError> {
-    conversation::check_message_count(MESSAGES, turns.len())?;
-    let system = system_text(system, separator)?;
-    let mut messages = Vec::from_iter((!system.is_empty()).then_some(Message::System(system)));
-    for (at, turn) in turns.iter().enumerate() {
-        messages.extend(turn.messages(&format!("{MESSAGES}[{at}].content"), separator)?);
+fn messages(
+    system: &Value,
+    turns: &[Turn],
+    mut history: History,
+) -> Result<Vec<Message>, ApiError> {
+    let system = system_text(system, &mut history)?;
+    if !system.is_empty() && !turns.is_empty() {
+        history.push(Message::System(system))?;
     }
-    // One turn may hold any number of tool results, and each is a message.
-    conversation::check_message_count(MESSAGES, messages.len())?;
-    Ok(messages)
+    for (at, turn) in turns.iter().enumerate() {
+        turn.add_to(&mut history, &format!("{MESSAGES}[{at}].content"))?;
+    }
+    history.finish()
 }
 
-fn system_text(system: &Value, separator: &str) -> Result<String, ApiError> {
+fn system_text(system: &Value, history: &mut History) -> Result<String, ApiError> {
     let is_billing =
         |text: &Value| text.as_str().is_some_and(|text| text.starts_with(BILLING_HEADER));
     match system {
         Value::Array(blocks) => {
             let kept = blocks.iter().enumerate().filter(|(_, block)| !is_billing(&block["text"]));
-            let texts = kept.map(|(at, block)| text_of_part(block, &format!("system[{at}]")));
-            Ok(texts.collect::<Result<Vec<_>, _>>()?.join(separator))
+            let texts = kept.map(|(at, block)| history.part(block, &format!("system[{at}]")));
+            let texts = texts.collect::<Result<Vec<_>, _>>()?;
+            Ok(history.join(&texts))
         }
         Value::String(text) if is_billing(system) => {
             Ok(text.split_once('\n').unwrap_or_default().1.into())
         }
-        other => text_of(other, "system", separator),
+        other => history.text(other, "system"),
     }
 }
 
 impl Turn {
-    /// A message for each tool result, and then one for the rest of the turn.
-    fn messages(&self, field: &str, separator: &str) -> Result<Vec<Message>, ApiError> {
+    /// Adds a message for each tool result, and then one for the rest of the turn.
+    fn add_to(&self, history: &mut History, field: &str) -> Result<(), ApiError> {
         let Some(blocks) = self.content.as_array() else {
-            let content = text_of(&self.content, field, separator)?;
-            return Ok(vec![self.message(content, String::new(), Vec::new())]);
+            let content = history.text(&self.content, field)?;
+            return history.push(self.message(content, String::new(), Vec::new()));
         };
-        let mut messages = Vec::new();
+        let mut has_results = false;
         let mut texts = Vec::new();
         let mut reasoning = String::new();
         let mut calls = Vec::new();
         for (at, block) in blocks.iter().enumerate() {
             let field = format!("{field}[{at}]");
             match (self.role, block["type"].as_str(), block["name"].as_str()) {
-                (Role::Assistant, Some("thinking"), _) => {
-                    reasoning += block["thinking"].as_str().unwrap_or_default();
-                }
-                (Role::Assistant, Some("redacted_thinking"), _) => {}
+                (Role::Assistant, ..) if is_reasoning(block) => reasoning += &reasoning_text(block),
                 (Role::Assistant, Some("tool_use"), Some(name)) => {
-                    let arguments = block["input"].clone();
-                    calls.push(conversation::call(block["id"].as_str(), name.into(), arguments));
+                    calls.push(history.call(
+                        block["id"].as_str(),
+                        name.into(),
+                        block["input"].clone(),
+                    )?);
                 }
-                (Role::User, Some("tool_result"), _) => messages.push(Message::Tool {
-                    call_id: block["tool_use_id"].as_str().unwrap_or_default().into(),
-                    content: text_of(&block["content"], &format!("{field}.content"), separator)?,
-                }),
-                _ => texts.push(text_of_part(block, &field)?),
+                // Another server ran these tools, and the text that follows says what came of it.
+                (Role::Assistant, Some(kind), _)
+                    if kind.ends_with("_tool_use") || kind.ends_with("_tool_result") => {}
+                (Role::User, Some("tool_result"), _) => {
+                    let call_id = block["tool_use_id"].as_str().unwrap_or_default().into();
+                    let content = history.result(&block["content"], &format!("{field}.content"))?;
+                    history.push(Message::Tool { call_id, content })?;
+                    has_results = true;
+                }
+                _ => texts.push(history.part(block, &field)?),
             }
         }
-        if !texts.is_empty() || messages.is_empty() {
-            messages.push(self.message(texts.join(separator), reasoning, calls));
+        if texts.is_empty() && has_results {
+            return Ok(());
         }
-        Ok(messages)
+        history.push(self.message(history.join(&texts), reasoning, calls))
     }
 
     fn message(&self, content: String, reasoning: String, calls: Vec<ToolCall>) -> Message {

@@ -6,20 +6,14 @@ mod request;
 use axum::response::Response;
 pub use request::conversation;
 
-use super::{
-    body::{Admitted, salt},
-    choices::respond,
-    options::RequestOptions,
-    prompt,
-};
+use super::{body::Admitted, choices::respond, options::RequestOptions};
 use crate::error::ApiError;
 
 pub async fn complete(mut request: Admitted) -> Result<Response, ApiError> {
-    let prepared = request.prepare(|router, body| {
-        let options = RequestOptions::read_openai(body)?;
-        let logprobs = request::logprobs(body)?;
-        let valid =
-            prompt::validate(router, conversation(router, body)?, &options, salt(body), logprobs)?;
+    let prepared = request.prepare(|request| {
+        let options = RequestOptions::read_openai(&request.body.json)?;
+        let logprobs = request::logprobs(&request.body.json)?;
+        let valid = request.validate(&conversation(request)?, &options, logprobs)?;
         Ok((valid, options.output_options()))
     });
     let prepared = prepared.await?;

@@ -1,11 +1,12 @@
 //! A reply as chat completion choices.
 
-use baton_proto::GenerateReply;
 use serde_json::{Value, json};
 
 use crate::api::{
     choices::{ChoiceOutput, ChoicesEncoder, Dialect, ToolCallDelta},
-    envelope::{ChoiceBody, Message},
+    envelope::{ChoiceBody, Logprobs, Message},
+    json::raw_list,
+    respond::logprob,
 };
 
 pub const DIALECT: Dialect = Dialect {
@@ -30,25 +31,23 @@ fn body<'a>(encoder: &ChoicesEncoder, output: &'a ChoiceOutput) -> ChoiceBody<'a
     if streams { ChoiceBody::Delta(message) } else { ChoiceBody::Message(message) }
 }
 
-fn call(ToolCallDelta { index, opening, arguments }: &ToolCallDelta, streams: bool) -> Value {
+fn call(
+    ToolCallDelta { index, opening, arguments, is_custom }: &ToolCallDelta,
+    streams: bool,
+) -> Value {
+    let (kind, field) = if *is_custom { ("custom", "input") } else { ("function", "arguments") };
     let mut call = match opening {
-        Some((id, name)) => json!({"id": id, "type": "function", "function": {"name": name}}),
+        Some((id, name)) => json!({"id": id, "type": kind, kind: {"name": name}}),
         None => json!({}),
     };
-    call["function"]["arguments"] = arguments.as_str().into();
+    call[kind][field] = arguments.as_str().into();
     if streams {
         call["index"] = json!(index);
     }
     call
 }
 
-fn logprobs(encoder: &ChoicesEncoder, output: &ChoiceOutput) -> Value {
-    json!({"content": output.tokens.iter().map(|token| logprob(encoder, token)).collect::<Value>()})
-}
-
-fn logprob(encoder: &ChoicesEncoder, token: &GenerateReply) -> Value {
-    let entry = |id, logprob: f32| json!({"token": encoder.token_name(id), "logprob": logprob, "bytes": encoder.token_bytes(id)});
-    let mut chosen = entry(token.token, token.logprob());
-    chosen["top_logprobs"] = token.top.iter().map(|top| entry(top.token, top.logprob)).collect();
-    chosen
+fn logprobs(encoder: &ChoicesEncoder, output: &ChoiceOutput) -> Logprobs {
+    let spell = |id| (encoder.token_name(id), encoder.token_bytes(id));
+    Logprobs::Chat { content: raw_list(output.tokens.iter().map(|token| logprob(token, spell))) }
 }

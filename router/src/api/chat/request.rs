@@ -1,21 +1,31 @@
 //! Reads a chat request.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
-    Router,
     api::{
-        body::fields,
-        conversation::{self, MOST_MESSAGES, MOST_TOOLS, text_of},
+        body::Preparation,
+        conversation::{self, CUSTOM_INPUT, MOST_TOOLS},
+        history::{History, MOST_MESSAGES, is_reasoning, reasoning_text},
+        json::fields,
         options::{MOST_LOGPROBS, at_most, within},
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
-    chat::{Conversation, Message, PromptEnding, Tool, ToolCall},
+    chat::{Conversation, Message, PromptEnding, Tool},
     error::ApiError,
 };
 
 const MESSAGES: &str = "messages";
+/// Where clients and servers put an earlier turn's reasoning. The first that has any counts.
+const REASONING_FIELDS: [&str; 6] = [
+    "reasoning_content",
+    "reasoning",
+    "reasoning_text",
+    "reasoning_details",
+    "thinking",
+    "thinking_blocks",
+];
 const THINKING: ThinkingFields = ThinkingFields {
     switches: &["thinking", "enable_thinking"],
     efforts: &["reasoning_effort", TEMPLATE_EFFORT, "reasoning.effort"],
@@ -36,8 +46,6 @@ struct ChatMessage {
     role: Role,
     #[serde(default)]
     content: Value,
-    reasoning_content: Option<String>,
-    reasoning: Option<String>,
     tool_calls: Option<Vec<PastCall>>,
     tool_call_id: Option<String>,
 }
@@ -56,28 +64,32 @@ enum Role {
 #[serde(expecting = "a call with `function`")]
 struct PastCall {
     id: Option<String>,
-    function: Function,
+    function: Option<Function>,
+    custom: Option<Function>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `name` and `arguments`")]
 struct Function {
     name: String,
-    #[serde(default)]
+    #[serde(default, alias = "input")]
     arguments: Value,
 }
 
-pub fn conversation(router: &Router, body: &Value) -> Result<Conversation, ApiError> {
+pub fn conversation(preparation: &Preparation) -> Result<Conversation, ApiError> {
+    let body = &preparation.body.json;
     // A list that is too long is refused before it is copied.
     at_most(MESSAGES, body[MESSAGES].as_array().map_or(0, Vec::len), MOST_MESSAGES)?;
     at_most("tools", body["tools"].as_array().map_or(0, Vec::len), MOST_TOOLS)?;
     let request: Request = fields(body)?;
 
-    let entries = request.messages.unwrap_or_default();
-    conversation::check_message_count(MESSAGES, entries.len())?;
-    let separator = router.model.format.part_separator();
-    let messages = entries.into_iter().enumerate().map(|(at, entry)| entry.message(at, separator));
-    let messages = messages.collect::<Result<Vec<_>, _>>()?;
+    let mut history = History::new(preparation, MESSAGES);
+    for (at, entry) in request.messages.into_iter().flatten().enumerate() {
+        let message =
+            entry.message(&body[MESSAGES][at], &format!("{MESSAGES}[{at}]"), &mut history)?;
+        history.push(message)?;
+    }
+    let messages = history.finish()?;
     let tools = request.tools.into_iter().flatten().enumerate().map(tool);
     let tools = tools.collect::<Result<Vec<_>, _>>()?;
 
@@ -93,7 +105,7 @@ pub fn conversation(router: &Router, body: &Value) -> Result<Conversation, ApiEr
         one_call: request.parallel_tool_calls == Some(false),
         answer: conversation::response_format(body)?,
         variables: conversation::template_variables(body)?,
-        effort: THINKING.read(router, body)?,
+        thinking: THINKING.read(preparation.router, body)?,
         messages_field: MESSAGES,
         messages,
         tools,
@@ -118,31 +130,61 @@ pub fn logprobs(body: &Value) -> Result<Option<u32>, ApiError> {
 }
 
 impl ChatMessage {
-    fn message(self, position: usize, separator: &str) -> Result<Message, ApiError> {
-        let content = text_of(&self.content, &format!("messages[{position}].content"), separator)?;
+    fn message(
+        mut self,
+        entry: &Value,
+        field: &str,
+        history: &mut History,
+    ) -> Result<Message, ApiError> {
+        let content_field = format!("{field}.content");
         Ok(match self.role {
-            Role::System => Message::System(content),
-            Role::User => Message::User(content),
-            Role::Tool => Message::Tool { call_id: self.tool_call_id.unwrap_or_default(), content },
-            Role::Assistant => Message::Assistant {
-                reasoning: self
-                    .reasoning_content
-                    .filter(|text| !text.is_empty())
-                    .or(self.reasoning)
-                    .unwrap_or_default(),
-                calls: self.tool_calls.into_iter().flatten().map(past_call).collect(),
-                content,
+            Role::System => Message::System(history.text(&self.content, &content_field)?),
+            Role::User => Message::User(history.text(&self.content, &content_field)?),
+            Role::Tool => Message::Tool {
+                call_id: self.tool_call_id.unwrap_or_default(),
+                content: history.result(&self.content, &content_field)?,
             },
+            Role::Assistant => {
+                let parts = self.content.as_array_mut().into_iter();
+                let in_parts =
+                    parts.flat_map(|parts| parts.extract_if(.., |part| is_reasoning(part)));
+                let in_parts = reasoning_text(&in_parts.collect());
+                let mut in_fields =
+                    REASONING_FIELDS.iter().map(|name| reasoning_text(&entry[name]));
+                let mut calls = Vec::new();
+                for (at, PastCall { id, function, custom }) in
+                    self.tool_calls.into_iter().flatten().enumerate()
+                {
+                    let custom = custom.map(|call| Function {
+                        arguments: json!({CUSTOM_INPUT: call.arguments}),
+                        ..call
+                    });
+                    let missing = || {
+                        ApiError::field(
+                            format!("{field}.tool_calls[{at}]"),
+                            "must have a `function`",
+                        )
+                    };
+                    let Function { name, arguments } = function.or(custom).ok_or_else(missing)?;
+                    calls.push(history.call(id.as_deref(), name, arguments)?);
+                }
+                Message::Assistant {
+                    reasoning: in_fields.find(|text| !text.is_empty()).unwrap_or(in_parts),
+                    content: history.text(&self.content, &content_field)?,
+                    calls,
+                }
+            }
         })
     }
 }
 
-fn past_call(PastCall { id, function }: PastCall) -> ToolCall {
-    conversation::call(id.as_deref(), function.name, function.arguments)
-}
-
 fn tool((position, mut entry): (usize, Value)) -> Result<Tool, ApiError> {
     let field = format!("tools[{position}]");
+    if entry["type"] == "custom" {
+        // Some clients spell it as in the responses API, without the inner object.
+        let definition = entry.get("custom").unwrap_or(&entry);
+        return conversation::custom_tool(&field, &definition["name"], definition);
+    }
     let is_function = entry["type"] == "function" || entry["type"].is_null();
     if !is_function || !entry["function"].is_object() {
         return Err(ApiError::field(field, "must have type \"function\" and a `function`"));

@@ -3,13 +3,13 @@
 mod reply;
 mod request;
 mod tools;
+mod truncation;
 
 use axum::response::Response;
 
 use super::{
-    body::{Admitted, salt},
+    body::Admitted,
     options::RequestOptions,
-    prompt,
     respond::{ReplyMetadata, respond},
 };
 use crate::error::ApiError;
@@ -19,13 +19,20 @@ use crate::error::ApiError;
 const CARRIED_REASONING: &str = "baton:";
 
 pub async fn create(mut request: Admitted) -> Result<Response, ApiError> {
-    let prepared = request.prepare(|router, body| {
-        let (chat, origins) = request::conversation(router, body)?;
+    let prepared = request.prepare(|request| {
+        let body = &request.body.json;
+        let (chat, origins) = request::conversation(request)?;
         let options = RequestOptions::read(body, &["max_output_tokens"], &[])?;
-        let valid = prompt::validate(router, chat, &options, salt(body), None)?;
-        Ok((valid, options.output_options(), origins, reply::echo(body)))
+        let logprobs = request::logprobs(body)?;
+        let validate = |chat: &_| request.validate(chat, &options, logprobs);
+        let valid = match body["truncation"] == "auto" {
+            true => truncation::until_it_fits(chat, validate)?,
+            false => validate(&chat)?,
+        };
+        Ok((valid, options.output_options(), origins, reply::Echo::of(body)))
     });
     let (valid, output_options, origins, echo) = prepared.await?;
-    let encoder = reply::ResponseEncoder::new(ReplyMetadata::new(&request, &valid), origins, echo);
-    respond(request, &valid, output_options.stream, encoder).await
+    let metadata = ReplyMetadata::new(&request, &valid);
+    let encoder = reply::ResponseEncoder::new(request.router.clone(), metadata, origins, echo);
+    respond(request, valid.into(), output_options.stream, encoder).await
 }

@@ -5,14 +5,15 @@ use serde_json::{Value, json};
 
 use super::{
     CARRIED_REASONING,
-    tools::{self, INPUT, ToolOrigins, flat_name},
+    tools::{TOOL_SEARCH, ToolOrigins, Tools},
 };
 use crate::{
-    Router,
     api::{
-        body::fields,
-        conversation::{self, text_of},
-        options::is_set,
+        body::Preparation,
+        conversation::{self, CUSTOM_INPUT, flat_name},
+        history::{History, note, reasoning_text},
+        json::{fields, first_given},
+        options::{MOST_LOGPROBS, is_set, within},
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
     chat::{Conversation, Message, PromptEnding, ToolCall},
@@ -27,16 +28,17 @@ const THINKING: ThinkingFields =
 #[derive(Deserialize)]
 struct Request {
     instructions: Option<String>,
-    tools: Option<Vec<Value>>,
+    #[serde(rename = "tools")]
+    _tools: Option<Vec<serde::de::IgnoredAny>>,
     parallel_tool_calls: Option<bool>,
 }
 
 /// Gathers input items into messages. The assistant's reasoning, text and calls are an item each.
 struct Transcript<'a> {
-    messages: Vec<Message>,
+    history: History<'a>,
     /// The assistant's message that further items may still add to.
     open: Option<AssistantItems>,
-    separator: &'a str,
+    tools: Tools,
 }
 
 #[derive(Default)]
@@ -46,137 +48,180 @@ struct AssistantItems {
     calls: Vec<ToolCall>,
 }
 
-pub fn conversation(
-    router: &Router,
-    body: &Value,
-) -> Result<(Conversation, ToolOrigins), ApiError> {
+pub fn conversation(preparation: &Preparation) -> Result<(Conversation, ToolOrigins), ApiError> {
+    let body = &preparation.body.json;
     if let Some(field) = STATEFUL.into_iter().find(|field| is_set(&body[field])) {
         let problem = "is not supported: Baton stores nothing, so send the whole `input`";
         return Err(ApiError::field(field, problem));
     }
     let request: Request = fields(body)?;
-    let separator = router.model.format.part_separator();
-    let messages = messages(request.instructions, &body[MESSAGES], separator)?;
-    let (tools, origins) = tools::flatten(&request.tools.unwrap_or_default())?;
+    let history = History::new(preparation, MESSAGES);
+    let mut transcript = Transcript { history, open: None, tools: Tools::default() };
+    transcript.tools.add(&body["tools"], "tools")?;
+    transcript.read(request.instructions, &body[MESSAGES])?;
 
-    let choice = &body["tool_choice"];
-    let tool_choice = match choice["name"].as_str() {
-        Some(name) => {
-            conversation::named_tool(&flat_name(choice["namespace"].as_str(), name), &tools)?
-        }
-        None => conversation::tool_choice(choice, &tools)?,
-    };
+    let Tools { offered, origins } = transcript.tools;
     let format = &body["text"]["format"];
     let chat = Conversation {
+        messages: transcript.history.finish()?,
+        tool_choice: conversation::tool_choice(&body["tool_choice"], &offered)?,
         one_call: request.parallel_tool_calls == Some(false),
         answer: conversation::answer_format("text.format", format, format)?,
         variables: conversation::template_variables(body)?,
-        effort: THINKING.read(router, body)?,
+        thinking: THINKING.read(preparation.router, body)?,
         ending: PromptEnding::NewTurn,
         messages_field: MESSAGES,
-        messages,
-        tools,
-        tool_choice,
+        tools: offered,
     };
     Ok((chat, origins))
 }
 
-fn messages(
-    instructions: Option<String>,
-    input: &Value,
-    separator: &str,
-) -> Result<Vec<Message>, ApiError> {
-    let messages = Vec::from_iter(instructions.map(Message::System));
-    let mut transcript = Transcript { messages, open: None, separator };
-    match input {
-        Value::String(text) => transcript.push(Message::User(text.clone())),
-        Value::Array(items) => {
-            for (at, item) in items.iter().enumerate() {
-                transcript.add(item, &format!("{MESSAGES}[{at}]"))?;
-            }
-        }
-        _ => return Err(ApiError::field(MESSAGES, "must be a string or a list of items")),
+/// How many alternatives each token is to have, if logprobs are wanted at all.
+pub fn logprobs(body: &Value) -> Result<Option<u32>, ApiError> {
+    #[derive(Deserialize)]
+    struct Fields {
+        top_logprobs: Option<i64>,
     }
-    transcript.close_assistant();
-    conversation::check_message_count(MESSAGES, transcript.messages.len())?;
-    Ok(transcript.messages)
+
+    let top = within(
+        "top_logprobs",
+        fields::<Fields>(body)?.top_logprobs.unwrap_or(0),
+        0..=MOST_LOGPROBS,
+    )?;
+    Ok((top > 0 || includes(body, "message.output_text.logprobs")).then_some(top as u32))
+}
+
+pub fn includes(body: &Value, extra: &str) -> bool {
+    body["include"].as_array().is_some_and(|all| all.iter().any(|name| name == extra))
 }
 
 impl Transcript<'_> {
-    fn add(&mut self, item: &Value, field: &str) -> Result<(), ApiError> {
-        let separator = self.separator;
-        let text = |name: &str| text_of(&item[name], &format!("{field}.{name}"), separator);
-        let call_id = item["call_id"].as_str();
-        match (item["type"].as_str().unwrap_or("message"), item["role"].as_str()) {
-            ("message", Some("user")) => self.push(Message::User(text("content")?)),
-            ("message", Some("system" | "developer")) => {
-                self.push(Message::System(text("content")?));
-            }
-            ("message", Some("assistant")) => {
-                if self.open.as_ref().is_some_and(|open| open.content.is_some()) {
-                    self.close_assistant();
+    fn read(&mut self, instructions: Option<String>, input: &Value) -> Result<(), ApiError> {
+        instructions.map(|text| self.push(Message::System(text))).transpose()?;
+        match input {
+            Value::String(text) => self.push(Message::User(text.clone()))?,
+            Value::Array(items) => {
+                for (at, item) in items.iter().enumerate() {
+                    self.add(item, &format!("{MESSAGES}[{at}]"))?;
                 }
-                self.assistant().content = Some(text("content")?);
             }
-            ("message", _) => {
-                let rule = "must be user, assistant, system or developer";
-                return Err(ApiError::field(format!("{field}.role"), rule));
-            }
-            ("reasoning", _) => {
-                self.close_assistant();
-                self.assistant().reasoning = reasoning(item);
-            }
-            (kind @ ("function_call" | "custom_tool_call"), _) => {
-                let name = flat_name(item["namespace"].as_str(), &text("name")?);
-                let arguments = match kind {
-                    "function_call" => item["arguments"].clone(),
-                    _ => json!({INPUT: item["input"]}),
-                };
-                self.assistant().calls.push(conversation::call(call_id, name, arguments));
-            }
-            ("function_call_output" | "custom_tool_call_output", _) => {
-                let call_id = call_id.unwrap_or_default().into();
-                self.push(Message::Tool { call_id, content: text("output")? });
-            }
-            ("web_search_call", _) => {}
-            (other, _) => {
-                let problem = format!("has type {other:?}, which is not supported");
-                return Err(ApiError::field(field, problem));
-            }
+            _ => return Err(ApiError::field(MESSAGES, "must be a string or a list of items")),
         }
+        self.close_assistant()
+    }
+
+    fn add(&mut self, item: &Value, field: &str) -> Result<(), ApiError> {
+        let is_reference = item["role"].is_null() && item["id"].is_string();
+        let kind = item["type"].as_str().unwrap_or(if is_reference {
+            "item_reference"
+        } else {
+            "message"
+        });
+        match kind {
+            "message" => self.add_message(item, field),
+            "reasoning" => {
+                self.close_assistant()?;
+                self.assistant().reasoning = reasoning(item);
+                Ok(())
+            }
+            "additional_tools" => self.tools.add(&item["tools"], &format!("{field}.tools")),
+            "item_reference" => {
+                let problem =
+                    "refers to a stored item, and Baton stores nothing: send `store: false`";
+                Err(ApiError::field(field, problem))
+            }
+            // Another server ran these tools, and the text that follows says what came of it.
+            _ if kind.ends_with("_call") && !item["call_id"].is_string() => Ok(()),
+            _ if kind.ends_with("_call") => self.add_call(kind, item, field),
+            _ if kind.ends_with("_output") => self.add_result(item, field),
+            _ => self.push(Message::User(note(kind))),
+        }
+    }
+
+    fn add_message(&mut self, item: &Value, field: &str) -> Result<(), ApiError> {
+        let role = item["role"].as_str();
+        if role != Some("assistant")
+            || self.open.as_ref().is_some_and(|open| open.content.is_some())
+        {
+            self.close_assistant()?;
+        }
+        let text = self.history.text(&item["content"], &format!("{field}.content"))?;
+        match role {
+            Some("user") => self.push(Message::User(text)),
+            Some("system" | "developer") => self.push(Message::System(text)),
+            Some("assistant") => {
+                self.assistant().content = Some(text);
+                Ok(())
+            }
+            _ => Err(ApiError::field(
+                format!("{field}.role"),
+                "must be user, assistant, system or developer",
+            )),
+        }
+    }
+
+    /// A call to one of OpenAI's own tools, such as `local_shell`, is shown as a function's.
+    fn add_call(&mut self, kind: &str, item: &Value, field: &str) -> Result<(), ApiError> {
+        let name = match self.history.text(&item["name"], &format!("{field}.name"))? {
+            name if name.is_empty() => kind.trim_end_matches("_call").into(),
+            name => flat_name(item["namespace"].as_str(), &name),
+        };
+        let arguments = match first_given(item, &["arguments", "action", "operation"]) {
+            _ if kind == "custom_tool_call" => json!({CUSTOM_INPUT: item["input"]}),
+            given => given.map_or(Value::Null, |(_, arguments)| arguments.clone()),
+        };
+        let call = self.history.call(item["call_id"].as_str(), name, arguments)?;
+        self.assistant().calls.push(call);
         Ok(())
     }
 
-    fn push(&mut self, message: Message) {
-        self.close_assistant();
-        self.messages.push(message);
+    fn add_result(&mut self, item: &Value, field: &str) -> Result<(), ApiError> {
+        let content = if item["type"].as_str().is_some_and(|kind| kind.starts_with(TOOL_SEARCH)) {
+            self.tools.add(&item["tools"], &format!("{field}.tools"))?;
+            let found = item["tools"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|tool| tool["name"].as_str());
+            format!("[these tools can now be called: {}]", Vec::from_iter(found).join(", "))
+        } else {
+            self.history.result(&item["output"], &format!("{field}.output"))?
+        };
+        match item["call_id"].as_str() {
+            None if item["execution"] == "server" => Ok(()),
+            id => self.push(Message::Tool { call_id: id.unwrap_or_default().into(), content }),
+        }
+    }
+
+    fn push(&mut self, message: Message) -> Result<(), ApiError> {
+        self.close_assistant()?;
+        self.history.push(message)
     }
 
     fn assistant(&mut self) -> &mut AssistantItems {
         self.open.get_or_insert_default()
     }
 
-    fn close_assistant(&mut self) {
-        if let Some(AssistantItems { reasoning, content, calls }) = self.open.take() {
-            let content = content.unwrap_or_default();
-            self.messages.push(Message::Assistant { reasoning, content, calls });
-        }
+    fn close_assistant(&mut self) -> Result<(), ApiError> {
+        let Some(AssistantItems { reasoning, content, calls }) = self.open.take() else {
+            return Ok(());
+        };
+        self.history.push(Message::Assistant {
+            reasoning,
+            content: content.unwrap_or_default(),
+            calls,
+        })
     }
 }
 
 /// A reasoning item's text, from the fullest form that the client has sent back.
 fn reasoning(item: &Value) -> String {
-    let joined = |name| {
-        item[name]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|part| part["text"].as_str())
-            .collect()
-    };
     let carried =
         item["encrypted_content"].as_str().and_then(|text| text.strip_prefix(CARRIED_REASONING));
-    let forms: [String; 3] =
-        [joined("content"), carried.unwrap_or_default().into(), joined("summary")];
+    let forms = [
+        reasoning_text(&item["content"]),
+        carried.unwrap_or_default().into(),
+        reasoning_text(&item["summary"]),
+    ];
     forms.into_iter().find(|text| !text.is_empty()).unwrap_or_default()
 }

@@ -2,87 +2,92 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
     api::{
-        conversation::{MOST_TOOLS, flat_tool},
+        conversation::{MOST_TOOLS, custom_tool, flat_name, flat_tool},
         options::at_most,
     },
     chat::Tool,
     error::ApiError,
 };
 
-/// The one parameter of a custom tool, whose input is free text.
-pub const INPUT: &str = "input";
+/// The type of the tool with which a client finds further tools, and the model's name for it.
+pub const TOOL_SEARCH: &str = "tool_search";
 
 /// A tool's name and kind in the client's request, in which its calls must come back.
 pub struct ToolOrigin {
     pub name: String,
     pub namespace: Option<String>,
-    pub is_custom: bool,
+    pub kind: ToolKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ToolKind {
+    Function,
+    Custom,
+    Search,
 }
 
 /// Keyed by the flat names that the model is given.
 pub type ToolOrigins = HashMap<String, ToolOrigin>;
 
-/// A tool's definition, and where in the request it stands.
-struct Listed<'a> {
-    field: String,
-    namespace: Option<&'a str>,
-    definition: &'a Value,
+/// The tools of a request, from its `tools` and from the input items that bring more.
+#[derive(Default)]
+pub struct Tools {
+    pub offered: Vec<Tool>,
+    pub origins: ToolOrigins,
 }
 
-/// Tools that OpenAI would host, such as web search, are left out.
-pub fn flatten(entries: &[Value]) -> Result<(Vec<Tool>, ToolOrigins), ApiError> {
-    let mut listed = Vec::from_iter(entries.iter().enumerate().flat_map(unnest));
-    listed.retain(|tool| matches!(tool.definition["type"].as_str(), Some("function" | "custom")));
-    at_most("tools", listed.len(), MOST_TOOLS)?;
-
-    let mut tools = Vec::new();
-    let mut origins = ToolOrigins::new();
-    for Listed { field, namespace, definition } in listed {
-        let name = definition["name"].as_str().unwrap_or_default();
-        let is_custom = definition["type"] == "custom";
-        let parameters =
-            if is_custom { &free_text(&definition["format"]) } else { &definition["parameters"] };
-        let tool = flat_tool(&field, &flat_name(namespace, name).into(), parameters, definition)?;
-        let origin =
-            ToolOrigin { name: name.into(), namespace: namespace.map(String::from), is_custom };
-        origins.insert(tool.name.clone(), origin);
-        tools.push(tool);
-    }
-    Ok((tools, origins))
-}
-
-/// The tools of a namespace, or else the entry itself.
-fn unnest((at, entry): (usize, &Value)) -> Vec<Listed<'_>> {
-    match entry["tools"].as_array() {
-        Some(nested) if entry["type"] == "namespace" => {
-            let namespace = entry["name"].as_str();
-            let listed = |(inner, definition)| Listed {
-                field: format!("tools[{at}].tools[{inner}]"),
-                namespace,
-                definition,
+impl Tools {
+    /// Tools that OpenAI would host, such as web search, are left out, and so is a second tool of
+    /// one name.
+    pub fn add(&mut self, entries: &Value, field: &str) -> Result<(), ApiError> {
+        for (at, entry) in entries.as_array().into_iter().flatten().enumerate() {
+            let field = format!("{field}[{at}]");
+            let Some(nested) = entry["tools"].as_array().filter(|_| entry["type"] == "namespace")
+            else {
+                self.add_one(entry, None, &field)?;
+                continue;
             };
-            nested.iter().enumerate().map(listed).collect()
+            for (inner, definition) in nested.iter().enumerate() {
+                self.add_one(
+                    definition,
+                    entry["name"].as_str(),
+                    &format!("{field}.tools[{inner}]"),
+                )?;
+            }
         }
-        _ => vec![Listed { field: format!("tools[{at}]"), namespace: None, definition: entry }],
+        Ok(())
     }
-}
 
-pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
-    match namespace {
-        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
-        None => name.into(),
+    fn add_one(
+        &mut self,
+        definition: &Value,
+        namespace: Option<&str>,
+        field: &str,
+    ) -> Result<(), ApiError> {
+        let own_name = definition["name"].as_str().unwrap_or_default();
+        let (kind, name) = match definition["type"].as_str() {
+            Some("function") => (ToolKind::Function, own_name),
+            Some("custom") => (ToolKind::Custom, own_name),
+            Some(TOOL_SEARCH) if definition["execution"] == "client" => {
+                (ToolKind::Search, TOOL_SEARCH)
+            }
+            _ => return Ok(()),
+        };
+        let flat = flat_name(namespace, name).into();
+        let tool = match kind {
+            ToolKind::Custom => custom_tool(field, &flat, definition)?,
+            _ => flat_tool(field, &flat, &definition["parameters"], definition)?,
+        };
+        if !self.origins.contains_key(&tool.name) {
+            let origin =
+                ToolOrigin { name: name.into(), namespace: namespace.map(String::from), kind };
+            self.origins.insert(tool.name.clone(), origin);
+            self.offered.push(tool);
+        }
+        at_most("tools", self.offered.len(), MOST_TOOLS)
     }
-}
-
-/// A custom tool's grammar is shown to the model, and is not enforced.
-fn free_text(format: &Value) -> Value {
-    let mut input = json!({"type": "string"});
-    if let Some(grammar) = format["definition"].as_str() {
-        input["description"] = format!("Text that follows this grammar:\n{grammar}").into();
-    }
-    json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT]})
 }

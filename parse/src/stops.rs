@@ -37,35 +37,3 @@ impl Stops {
         std::mem::take(&mut self.held)
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-
-    use super::*;
-
-    proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-            #[test]
-            fn the_text_ends_before_the_first_whole_stop_however_it_is_cut(
-                pieces in vec("[abé]{0,3}", 0..10),
-                strings in vec("[abé]{2,5}", 0..3),
-            ) {
-                let whole = pieces.concat();
-                let wanted = (0..=whole.len()).filter_map(|end| whole.get(..end)).find_map(|prefix| {
-                    strings.iter().filter_map(|stop| prefix.strip_suffix(stop)).min_by_key(|s| s.len())
-                });
-
-    let mut stops = Stops::new(strings.clone(), false);
-    let mut text = String::new();
-                let stopped = pieces.iter().any(|piece| {
-                    let (settled, stop) = stops.push(piece);
-                    text += &settled;
-                    stop.is_some()
-                });
-                prop_assert_eq!(stopped, wanted.is_some());
-                prop_assert_eq!(text + &stops.finish(), wanted.unwrap_or(&whole));
-            }
-        }
-}

@@ -1,0 +1,48 @@
+//! What must hold for any log. The property test and the fuzzer both check it.
+
+use std::path::Path;
+
+use super::{AuditError, Checksum, Contents, Outcome, Record, Rooms, Side};
+use crate::room::RoomId;
+
+/// Each room is counted once, and whatever lies around a whole record does not cost it. A byte of
+/// 0xE0 or more stands for a record, which the two bytes after it then damage.
+pub fn check_log(mut bytes: &[u8]) {
+    let mut log = Vec::new();
+    while let Some(&byte) = bytes.split_off_first() {
+        if byte < 0xE0 {
+            log.push(byte);
+            continue;
+        }
+        let mut line = line(&record(byte & 1, byte >> 1));
+        if let Some(&[at, new]) = bytes.split_off(..2) {
+            line.get_mut(2 * usize::from(at)).into_iter().for_each(|old| *old = new);
+        }
+        log.extend(line);
+    }
+    let last = record(9, 0);
+    log.extend([b"\n", &line(&last)[..]].concat());
+
+    let mut rooms = Rooms::default();
+    if let Err(error) = rooms.read_log(Path::new("log"), &log[..]) {
+        return assert!(matches!(error, AuditError::Newer { version: 2.., .. }), "{error}");
+    }
+    assert!(rooms.story(&last.room).contains(&&last));
+    let all = rooms.summary();
+    assert_eq!(all.rooms, all.matched + all.repaired + all.aborted + all.mismatched + all.unpaired);
+}
+
+fn record(number: u8, choices: u8) -> Record {
+    let side = [Side::Sender, Side::Receiver][usize::from(choices & 1)];
+    let outcomes = [Outcome::Sent, Outcome::Verified, Outcome::Repaired, Outcome::Aborted];
+    let checksum = Checksum((choices & 8).into());
+    Record {
+        outcome: outcomes[usize::from(choices >> 1 & 3)],
+        contents: Some(Contents { checksum, pools: Vec::new() }),
+        ..Record::new(side, RoomId { incarnation: 1, number: number.into() }, "r")
+    }
+}
+
+fn line(record: &Record) -> Vec<u8> {
+    format!("{}\n", serde_json::json!(record)).into()
+}
