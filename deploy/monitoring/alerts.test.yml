@@ -40,6 +40,17 @@ tests:
             exp_annotations: {summary: "A worker does not answer"}
   - interval: 1m
     input_series:
+      - series: 'baton_worker_mismatched{job="baton",instance="a",address="x"}'
+        values: 0x20 1x20
+    alert_rule_test:
+      - {eval_time: 22m, alertname: BatonWorkerMismatched, exp_alerts: []}
+      - eval_time: 40m
+        alertname: BatonWorkerMismatched
+        exp_alerts:
+          - exp_labels: {job: baton, address: x, severity: warning}
+            exp_annotations: {summary: "A worker differs from the others, and is not used"}
+  - interval: 1m
+    input_series:
       - series: 'baton_checksum_failures_total{job="baton",instance="a",worker="w"}'
         values: 0x30 1x10
     alert_rule_test:

@@ -21,6 +21,12 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A worker does not answer"}
+      - alert: BatonWorkerMismatched
+        expr: >-
+          max without (instance) (baton_worker_mismatched) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A worker differs from the others, and is not used"}
       - alert: BatonRoomDamaged
         expr: >-
           max without (instance) (increase(baton_checksum_failures_total[15m])) > 0
