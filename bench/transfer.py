@@ -48,7 +48,9 @@ def main() -> None:
     nixl = [install_nixl(args.peers), str(HERE / "nixl_bench.py"), "--page-kib", *PAGE_KIB]
     baton = [str(TARGET / "release/baton"), "bench", "transfer", "--json"]
 
-    print("| Transport | Page, KiB | NIXL, GB/s | Bare | Verified | Bare / NIXL | Verified / NIXL |")
+    print(
+        "| Transport | Page, KiB | NIXL, GB/s | Bare | Verified | Bare / NIXL | Verified / NIXL |"
+    )
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for link, settings in NIXL_SETTINGS.items():
         rates: dict[tuple[str, str], list[float]] = defaultdict(list)
