@@ -4,7 +4,13 @@ VENV := $(TARGET)/venv
 # DeepSeek's published prompt vectors are not ours to ship. They are checked if they are there.
 DSV4_VECTORS ?= ../shared/fixtures/dsv4-encoding
 
-.PHONY: run build test test-clients test-namespaces test-rdma sim lint bench bench-transfer bench-context bench-caching
+# Installs a package into the folder that is the rule's target.
+define FROM_CONDA_FORGE
+	@command -v micromamba >/dev/null || { echo 'This needs micromamba on the PATH.' >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge $(1) || { rm -rf $@; exit 1; }
+endef
+
+.PHONY: run build test test-clients test-namespaces test-rdma sim fuzz lint bench bench-limits bench-transfer bench-context bench-caching
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -30,6 +36,9 @@ test-clients:
 	@$(MAKE) --no-print-directory $(VENV)/tests.txt
 	npm install --silent --ignore-scripts --prefix $(TARGET)/opencode \
 		opencode-ai@1.19.5 @opencode-ai/plugin@1.19.3
+	npm install --silent --ignore-scripts --prefix $(TARGET)/clients \
+		@openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 ai@6.0.343 zod@4.6.7 \
+		@ai-sdk/anthropic@3.0.146 @ai-sdk/openai@3.0.141 @ai-sdk/openai-compatible@2.0.92
 	cargo build --locked --workspace --all-targets
 	cargo test --locked --workspace --test cluster -- --ignored clients::
 
@@ -51,21 +60,39 @@ sim:
 			--workspace --test simulation -- --nocapture no_seed || exit; \
 	done
 
-lint:
+# Five minutes for each target, or as in: make fuzz FUZZ_TARGETS=audit_log FUZZ_SECONDS=20
+# The parsers are safe Rust, so they need no sanitizer, and so no nightly compiler.
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+FUZZ_SECONDS ?= 300
+fuzz:
+	@bash scripts/setup.sh fuzz
+	cargo install --quiet --locked --debug --root $(TARGET)/tools cargo-fuzz@0.13.2
+	for name in $(FUZZ_TARGETS); do \
+		$(TARGET)/tools/bin/cargo-fuzz run --sanitizer none --target-dir $(TARGET)/fuzz $$name \
+			-- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; \
+	done
+
+lint: $(TARGET)/biome
 	@bash scripts/setup.sh lint
 	@$(MAKE) --no-print-directory $(VENV)/lint.txt
 	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	$(TARGET)/biome/bin/biome lint --error-on-warnings tests/clients
 	@$(MAKE) --no-print-directory lint-cuda lint-deploy
 
 # All of docs/performance.md, or parts of it, as in: make bench ARGS='router layer'
 bench: build
 	cargo build --locked --release --workspace --example instant_worker
 	python3 bench/performance.py $(ARGS)
+
+bench-limits: build
+	cargo build --locked --release --workspace --example instant_worker
+	python3 bench/limits.py $(ARGS)
 
 bench-transfer: build
 	python3 bench/transfer.py $(ARGS)
@@ -78,6 +105,9 @@ bench-context: build
 	python3 bench/context.py
 
 include deploy/deploy.mk kernels/cuda.mk
+
+$(TARGET)/biome:
+	$(call FROM_CONDA_FORGE,biome=2.4)
 
 $(VENV)/%.txt: scripts/requirements/%.txt
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)

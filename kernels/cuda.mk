@@ -62,8 +62,7 @@ $(TARGET)/cuda/requirements.txt: scripts/requirements/cuda.txt
 	cp $< $@
 
 $(TARGET)/ucx/%:
-	@command -v micromamba >/dev/null || { echo 'This needs micromamba on the PATH.' >&2; exit 1; }
-	micromamba create --quiet --yes --prefix $@ --channel conda-forge ucx=$* || { rm -rf $@; exit 1; }
+	$(call FROM_CONDA_FORGE,ucx=$*)
 
 $(EMULATOR)/%.o: kernels/emulator/%.cc $(HEADERS) $(TARGET)/cuda/requirements.txt
 	@mkdir -p $(@D)

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Installs what a step needs and the machine lacks.
 #
-#   scripts/setup.sh run|test|cuda|clients|namespaces|browser|lint|lists
+#   scripts/setup.sh run|test|cuda|fuzz|clients|namespaces|browser|lint|lists
 set -euo pipefail
 
-step=${1:?usage: setup.sh run|test|cuda|clients|namespaces|browser|lint|lists}
+step=${1:?usage: setup.sh run|test|cuda|fuzz|clients|namespaces|browser|lint|lists}
 packages=()
 
 has() { command -v "$1" >/dev/null; }
@@ -45,7 +45,7 @@ if [[ $step == lint ]]; then
   has clang-format-14 || packages+=(clang-format-14)
   has clang-tidy-14 || packages+=(clang-tidy-14)
 fi
-if [[ $step == cuda || $step == lint ]]; then
+if [[ $step == cuda || $step == fuzz || $step == lint ]]; then
   has g++ || packages+=(g++)
 fi
 
