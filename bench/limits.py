@@ -58,7 +58,7 @@ def filled(unit: str, size: int) -> str:
 
 def turns(size: int) -> Body:
     pair = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
-    return said("") | {"messages": pair * (size // 76)}
+    return said("") | {"messages": pair * (size // 82)}
 
 
 def tool_loops(size: int) -> Body:
@@ -98,8 +98,8 @@ SHAPES = [
     Shape("only spaces", lambda size: said(filled(" ", size))),
     Shape("special tokens", lambda size: said(filled("<｜User｜>", size))),
     Shape("words, in a Jinja template", lambda size: said(filled("word ", size)), model=GLM),
-    Shape("short turns", turns, largest=3_700_000),
-    Shape("short turns, in a Jinja template", turns, largest=3_700_000, model=GLM),
+    Shape("short turns", turns, largest=4_090_000),
+    Shape("short turns, in a Jinja template", turns, largest=4_090_000, model=GLM),
     Shape("1,000 calls in each turn", tool_loops, largest=5_400_000),
     Shape("1,000 calls, in a Jinja template", tool_loops, largest=5_400_000, model=GLM),
     Shape("strict tools of references", strict_tools, largest=4_400_000),
@@ -109,7 +109,7 @@ SHAPES = [
         lambda size: said("a", other=[{"a": "b" * 110}] * (size // 122)),
         largest=MOST_VALUES * 61,
     ),
-    Shape("a whole reply with logprobs", logprobs),
+    Shape("a whole reply with logprobs", logprobs, largest=12_800_000),
     Shape(
         "128 prompts",
         lambda size: {"prompt": [filled("1,2,", size // 128)] * 128, "max_tokens": 1},
