@@ -380,3 +380,20 @@ proptest! {
         prop_assert_eq!(Respeller::respell(&json), json);
     }
 }
+
+#[test]
+fn a_bare_call_before_an_unfinished_object_is_text_however_it_is_cut() {
+    let text = r#"{"name": "ls", "arguments": {}}{"name": "ls", "arguments": {"#;
+    for size in [1, text.len()] {
+        let events = parse(&config(&BareJson, false), pieces(text, size), false);
+        assert_eq!(events, [Content(text.into())]);
+    }
+}
+
+#[test]
+fn stray_text_after_a_name_is_the_same_however_it_is_cut() {
+    let text = "<tool_call>ls\t{} a<arg_key>s</arg_key><arg_value>b";
+    let [whole, cut] =
+        [text.len(), 1].map(|size| parse(&config(&Glm, false), pieces(text, size), false));
+    assert_eq!(whole, cut);
+}

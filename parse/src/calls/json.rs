@@ -22,6 +22,7 @@ impl CallReader {
         self.note_json(call.has_begun() && !had_begun);
         match outcome {
             Outcome::Unfinished => {
+                self.found.is_closed = false;
                 if !call.has_begun() {
                     self.unused += &token.text;
                 }

@@ -223,7 +223,7 @@ impl CallReader {
                 return self.json(JsonCall::new(false), Token::of_text(object));
             } else if begins_object && is_declared {
                 let call = self.begin(&name);
-                return self.in_call(call, String::new(), token);
+                return self.in_call(call, String::new(), Token::of_text(token.text.trim_start()));
             }
             text += &token.text;
             let may_be_key = is_declared && text.trim().len() <= LONGEST_BARE_KEY;
