@@ -22,7 +22,7 @@ const HEAP_BYTES: u64 = 1 << 30;
 /// Of the processor's time, so that the verdict does not depend on the load.
 const SECONDS: u64 = 5;
 const PATIENCE: Duration = Duration::from_secs(60);
-const NICENESS: i32 = 10;
+const NICENESS: i32 = 3;
 
 /// Succeeds if the compiler comes to an end within the limits, whether or not the grammar is sound.
 /// Dropping the future kills the trial.
