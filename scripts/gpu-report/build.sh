@@ -28,7 +28,8 @@ for library in $ucx $linked; do
   cp "/usr/share/doc/$package/copyright" "$bundle/licences/$package"
 done
 
-tar -C "$target" --owner=0 --group=0 -cJf "$bundle.tar.xz" baton-gpu-report
+# The programs have much code in common, which only a large dictionary finds.
+XZ_OPT=--lzma2=dict=128MiB tar -C "$target" --owner=0 --group=0 -cJf "$bundle.tar.xz" baton-gpu-report
 bytes=$(stat -c %s "$bundle.tar.xz")
 if ((bytes > MOST_BYTES)); then
   echo "The bundle has $bytes bytes, and may have $MOST_BYTES." >&2
