@@ -20,7 +20,7 @@ run() { env -i PATH=/usr/bin:/bin LD_LIBRARY_PATH="$target/emulator" "$@"; }
 status=0
 run EMULATED_BROKEN_KERNEL=rope baton-gpu-report/run.sh --small --results broken selftest || status=$?
 ((status == 1))
-grep -q 'WRONG rope' broken/report.md
+grep -q 'WRONG angles, rope' broken/report.md
 
 run baton-gpu-report/run.sh --small bits
 run baton-gpu-report/run.sh --small | tee second
