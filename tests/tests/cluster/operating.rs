@@ -99,9 +99,11 @@ fn a_request_has_one_id_in_the_json_logs_of_all_three_processes_whose_level_can_
         fleet.start(worker, "", &[]);
     }
     eventually("all were ready", || fleet.is_healthy());
-    let logged = |id: &str| {
+    let send = |id: &str| {
         let request = ureq::post(&format!("{}/v1/completions", fleet.url)).set("x-request-id", id);
         request.send_json(Output::request(&prompt(0, 20), 1, None)).unwrap();
+    };
+    let logged = |id: &str| {
         ["router", "prefill", "decode"].map(|name| {
             let log = fleet.log(name);
             let lines =
@@ -109,11 +111,13 @@ fn a_request_has_one_id_in_the_json_logs_of_all_three_processes_whose_level_can_
             lines.filter(|line| line["request_id"] == id).count()
         })
     };
-    assert_eq!(logged("quiet"), [0; 3]);
+    send("quiet");
     fleet.post("/log_level", &json!({"level": "info", "worker": "decode"}));
-    assert_eq!(logged("one"), [0, 0, 1]);
+    send("one");
     fleet.post("/log_level", &json!({"level": "info"}));
-    assert_eq!(logged("all"), [1; 3]);
+    send("all");
+    eventually("each had logged it", || logged("all") == [1; 3]);
+    assert_eq!(["quiet", "one"].map(logged), [[0; 3], [0, 0, 1]]);
     assert_eq!(
         fleet.get("/server_info")["workers"][0]["settings"]["log-level"],
         json!({"value": "info", "source": "api"})
