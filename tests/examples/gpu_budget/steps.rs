@@ -97,7 +97,11 @@ fn calls_per_page(ledger: &mut Ledger) -> u64 {
     let entries = ledger.until(SKIPPED + 2 * PAGE_TOKENS, is_own);
     let calls =
         Vec::from_iter(entries.iter().filter(|step| is_own(step)).map(|step| step.page_calls));
-    calls[SKIPPED..].windows(PAGE_TOKENS).map(|page| page.iter().sum()).max().unwrap()
+    // The median, since a call that falls a step late puts parts of two pages into one window.
+    let pages = calls[SKIPPED..].windows(PAGE_TOKENS);
+    let mut sums = Vec::<u64>::from_iter(pages.map(|page| page.iter().sum()));
+    sums.sort_unstable();
+    sums[sums.len() / 2]
 }
 
 /// Through the router and rooms. The prefill worker has the first four GPUs.
