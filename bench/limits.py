@@ -84,7 +84,7 @@ def strict_tools(size: int) -> Body:
 
 def logprobs(size: int) -> Body:
     """It is the reply that has the size."""
-    return said("a", n=64, max_tokens=size // 6400, logprobs=True, top_logprobs=20)
+    return said("a", n=64, max_tokens=size // 96_000, logprobs=True, top_logprobs=20)
 
 
 def response(size: int) -> Body:
@@ -109,7 +109,7 @@ SHAPES = [
         lambda size: said("a", other=[{"a": "b" * 110}] * (size // 122)),
         largest=MOST_VALUES * 61,
     ),
-    Shape("a whole reply with logprobs", logprobs, largest=12_800_000),
+    Shape("a whole reply with logprobs", logprobs, largest=190_000_000),
     Shape(
         "128 prompts",
         lambda size: {"prompt": [filled("1,2,", size // 128)] * 128, "max_tokens": 1},

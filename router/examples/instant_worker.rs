@@ -51,11 +51,15 @@ impl Decode for Instant {
         &self,
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>> {
-        let GenerateRequest { prompt, max_tokens, .. } = request.into_inner();
+        let GenerateRequest { prompt, max_tokens, sampling, .. } = request.into_inner();
         let token = prompt.get(prompt.len() / 2).copied().unwrap_or_default();
+        let alternatives = sampling.and_then(|sampling| sampling.logprobs);
         let reply = move |count| {
             let finish = if count == max_tokens { Finish::Length } else { Finish::Unspecified };
-            Ok(GenerateReply { token, finish: finish.into(), ..GenerateReply::default() })
+            let logprob = alternatives.map(|_| -1.234_567);
+            let alternative = |token| Alternative { token, logprob: -2.345_678 };
+            let top = (0..alternatives.unwrap_or(0)).map(alternative).collect();
+            Ok(GenerateReply { token, logprob, top, finish: finish.into(), ..Default::default() })
         };
         Ok(Response::new(stream::iter((1..=max_tokens).map(reply)).boxed()))
     }
