@@ -64,14 +64,15 @@ fn some(count: u64) -> f64 {
     count as f64
 }
 
+fn median(counts: impl Iterator<Item = u64>) -> u64 {
+    let mut counts = Vec::from_iter(counts);
+    counts.sort_unstable();
+    counts[counts.len() / 2]
+}
+
 /// The worst GPU's median. A call falls on a neighbouring step now and then, with two in flight.
 fn typical(steps: &[&Entry], count: fn(&Entry) -> u64) -> u64 {
-    let of_gpu = |gpu| {
-        let own = steps.iter().filter(|step| step.gpu == gpu);
-        let mut counts = Vec::from_iter(own.map(|step| count(step)));
-        counts.sort_unstable();
-        counts[counts.len() / 2]
-    };
+    let of_gpu = |gpu| median(steps.iter().filter(|step| step.gpu == gpu).map(|step| count(step)));
     steps.iter().map(|step| of_gpu(step.gpu)).max().unwrap()
 }
 
@@ -98,10 +99,7 @@ fn calls_per_page(ledger: &mut Ledger) -> u64 {
     let calls =
         Vec::from_iter(entries.iter().filter(|step| is_own(step)).map(|step| step.page_calls));
     // The median, since a call that falls a step late puts parts of two pages into one window.
-    let pages = calls[SKIPPED..].windows(PAGE_TOKENS);
-    let mut sums = Vec::<u64>::from_iter(pages.map(|page| page.iter().sum()));
-    sums.sort_unstable();
-    sums[sums.len() / 2]
+    median(calls[SKIPPED..].windows(PAGE_TOKENS).map(|page| page.iter().sum()))
 }
 
 /// Through the router and rooms. The prefill worker has the first four GPUs.

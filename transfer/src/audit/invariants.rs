@@ -14,13 +14,13 @@ pub fn check_log(mut bytes: &[u8]) {
             log.push(byte);
             continue;
         }
-        let mut line = line(&record(byte & 1, byte >> 1));
+        let mut line = line(&chosen_record(byte & 1, byte >> 1));
         if let Some(&[at, new]) = bytes.split_off(..2) {
             line.get_mut(2 * usize::from(at)).into_iter().for_each(|old| *old = new);
         }
         log.extend(line);
     }
-    let last = record(9, 0);
+    let last = chosen_record(9, 0);
     log.extend([b"\n", &line(&last)[..]].concat());
 
     let mut rooms = Rooms::default();
@@ -32,17 +32,17 @@ pub fn check_log(mut bytes: &[u8]) {
     assert_eq!(all.rooms, all.matched + all.repaired + all.aborted + all.mismatched + all.unpaired);
 }
 
-fn record(number: u8, choices: u8) -> Record {
+fn chosen_record(number: u8, choices: u8) -> Record {
     let side = [Side::Sender, Side::Receiver][usize::from(choices & 1)];
     let outcomes = [Outcome::Sent, Outcome::Verified, Outcome::Repaired, Outcome::Aborted];
-    let checksum = Checksum((choices & 8).into());
-    Record {
-        outcome: outcomes[usize::from(choices >> 1 & 3)],
-        contents: Some(Contents { checksum, pools: Vec::new() }),
-        ..Record::new(side, RoomId { incarnation: 1, number: number.into() }, "r")
-    }
+    record(number.into(), side, outcomes[usize::from(choices >> 1 & 3)], (choices & 8).into())
 }
 
-fn line(record: &Record) -> Vec<u8> {
+pub(super) fn record(number: u64, side: Side, outcome: Outcome, checksum: u32) -> Record {
+    let contents = Some(Contents { checksum: Checksum(checksum), pools: Vec::new() });
+    Record { outcome, contents, ..Record::new(side, RoomId { incarnation: 1, number }, "r") }
+}
+
+pub(super) fn line(record: &Record) -> Vec<u8> {
     format!("{}\n", serde_json::json!(record)).into()
 }

@@ -191,19 +191,7 @@ mod tests {
     use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 
     use super::{Outcome::*, Side::*, *};
-    use crate::{
-        audit::{Checksum, Contents},
-        room::RoomId,
-    };
-
-    fn record(number: u64, side: Side, outcome: Outcome, checksum: u32) -> Record {
-        let contents = Some(Contents { checksum: Checksum(checksum), pools: Vec::new() });
-        Record { outcome, contents, ..Record::new(side, RoomId { incarnation: 1, number }, "r") }
-    }
-
-    fn line(record: &Record) -> Vec<u8> {
-        format!("{}\n", serde_json::to_string(record).unwrap()).into()
-    }
+    use crate::audit::invariants::{check_log, line, record};
 
     fn read(log: &[u8]) -> Result<Rooms, AuditError> {
         let mut rooms = Rooms::default();
@@ -245,7 +233,7 @@ mod tests {
 
         #[test]
         fn any_log_counts_each_room_once(bytes in vec(prop_oneof![any::<u8>(), 0xE0u8..], 0..40)) {
-            crate::audit::invariants::check_log(&bytes);
+            check_log(&bytes);
         }
 
         #[test]
