@@ -33,7 +33,7 @@ endif
 
 test-clients:
 	@bash scripts/setup.sh clients
-	@$(MAKE) --no-print-directory $(VENV)/tests.txt
+	@$(MAKE) --no-print-directory $(VENV)/tests.txt $(TARGET)/lm-eval/requirements.txt
 	npm install --silent --ignore-scripts --prefix $(TARGET)/opencode \
 		opencode-ai@1.19.5 @opencode-ai/plugin@1.19.3
 	npm install --silent --ignore-scripts --prefix $(TARGET)/clients \
@@ -108,6 +108,12 @@ include deploy/deploy.mk kernels/cuda.mk
 
 $(TARGET)/biome:
 	$(call FROM_CONDA_FORGE,biome=2.4)
+
+# Apart from the other tools, since it has many requirements of its own.
+$(TARGET)/lm-eval/requirements.txt: scripts/requirements/lm-eval.txt
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	cp $< $@
 
 $(VENV)/%.txt: scripts/requirements/%.txt
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)

@@ -3,13 +3,14 @@
 import sys
 
 import layer
+import proof
 import serving
 import speculation
 from harness import print_table
 
 import router
 
-PARTS = {part.__name__: part.rows for part in (serving, speculation, router, layer)}
+PARTS = {part.__name__: part.rows for part in (serving, speculation, router, proof, layer)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -23,7 +23,7 @@ BATON = str(TARGET / "release/baton")
 MODEL = HERE.parent / "tests/fixtures/models/dsv4-tiny-bf16"
 FLAGS = (
     "--prefill 2 --decode 2 --threads 1 --cache-tokens 49152 --cache-snapshots 64"
-    " --host-cache-mb 24 --disk-cache-mb 256"
+    " --host-cache-mb 24 --disk-cache-mb 256 --spot-check 0.25 --capture-hours 1 --capture-mb 32"
 )
 SAMPLE_SECONDS = 5
 KILL_EVERY = 6
@@ -62,7 +62,7 @@ def main() -> None:
 
     print(f"\n{kills} workers were killed.")
     print({name: n for name, n in audit.items() if isinstance(n, int)}, audit["cache_damage"])
-    watched = ("baton_cache_hit", "baton_failovers")
+    watched = ("baton_cache_hit", "baton_failovers", "baton_verifications", "baton_spot")
     print(*(line for line in metrics if line.startswith(watched)), sep="\n")
     print("\n| Process | RSS in each quarter, MB | File descriptors |\n| --- | --- | --- |")
     is_flat = True
@@ -75,6 +75,10 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} |")
     # Random weights write markup as often as anything else, so leaks mean nothing here.
     faults = report["errors"] + report["differing_replays"] + audit["mismatched"]
+    faults += len(audit["mismatched_checks"])
+    for kind in ("pages", "spot_check"):
+        own = (line for line in metrics if f'kind="{kind}",outcome="match"' in line)
+        faults += sum(float(line.split()[-1]) for line in own) < seconds
     hits = [line.split() for line in metrics if line.startswith("baton_cache_hit")]
     faults += sum(
         not any(f'tier="{tier}"' in name and float(count) > 0 for name, count in hits)

@@ -1,83 +1,62 @@
 //! `baton audit`.
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
-use baton_transfer::audit::{AuditError, CacheDamage, DamageRecord, Peer, Record, Rooms, Summary};
+use baton_records::{CheckRecord, RequestRecord, id::leads_to};
+use baton_transfer::audit::{CacheDamage, DamageRecord, Peer, Record, Summary};
 use clap::Subcommand;
+use serde::Deserialize;
 
-use crate::printable;
+use crate::{Failure, logs::Logs, request};
 
 #[derive(Subcommand)]
 pub enum Arguments {
     /// Compare what both sides recorded of each room. Exits 1 if a used room's sides disagree
     Verify(Logs),
-    /// Tell the story of a room, or of all the rooms of a request. Exits 1 if there is none
+    /// Tell the story of a room, or of all the rooms of a request. Exits 1 if the id is unknown
     Show {
-        /// A room's id, or a request's `x-request-id`
+        /// A room's id, or any id of a request that its client saw
         id: String,
         #[command(flatten)]
         logs: Logs,
     },
 }
 
-#[derive(clap::Args)]
-pub struct Logs {
-    /// State folders, audit folders or log files, from any number of hosts [default: the state
-    /// folder]
-    paths: Vec<PathBuf>,
-    /// The state folder to read when no path is given
-    #[arg(long, env = "BATON_STATE_DIR", value_name = "FOLDER")]
-    state_dir: Option<PathBuf>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Audit(#[from] AuditError),
-    #[error("cannot print: {0}")]
-    Output(#[from] io::Error),
-}
-
-pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
-    let (text, good) = match arguments {
+pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+    match arguments {
         Arguments::Verify(logs) => {
-            let summary = logs.read()?.summary();
-            (logs.either(&summary, || verdict(&summary))?, summary.mismatched == 0)
+            let summary = logs.rooms()?.summary();
+            logs.print(&summary, verdict(&summary), summary.mismatched == 0)
         }
-        Arguments::Show { id, logs } => {
-            let rooms = logs.read()?;
-            let story = rooms.story(&id);
-            let told = || match story.is_empty() {
-                true => format!("no room or request has the id {id:?}"),
-                false => story.iter().map(|record| describe(record)).collect::<Vec<_>>().join("\n"),
-            };
-            (logs.either(&story, told)?, !story.is_empty())
-        }
-    };
-    writeln!(io::stdout(), "{text}")?;
-    Ok(if good { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Arguments::Show { id, logs } => show(&id, &logs),
+    }
 }
 
-impl Logs {
-    fn read(&self) -> Result<Rooms, AuditError> {
-        let usual = [self.state_dir.clone().unwrap_or_else(baton_service::default_state_dir)];
-        Rooms::read(if self.paths.is_empty() { &usual } else { &self.paths })
+fn show(id: &str, logs: &Logs) -> Result<ExitCode, Failure> {
+    let rooms = logs.rooms()?;
+    let story = rooms.story(|record| record.room == id.trim() || leads_to(id, &record.request_id));
+    let mut told = Vec::from_iter(story.iter().map(|record| describe(record)));
+    if told.is_empty() {
+        told.extend(logs.find(id, RequestRecord::find)?.iter().map(without_room));
     }
+    match told.is_empty() {
+        true => logs.print(&story, format!("no room or request has the id {id:?}"), false),
+        false => logs.print(&story, told.join("\n"), true),
+    }
+}
 
-    fn either(
-        &self,
-        data: &impl serde::Serialize,
-        prose: impl FnOnce() -> String,
-    ) -> io::Result<String> {
-        Ok(if self.json { serde_json::to_string(data)? } else { printable(&prose()) })
-    }
+fn without_room(record: &RequestRecord) -> String {
+    let RequestRecord { time, request_id, cached_tokens, prompt_tokens, status, .. } = record;
+    let mut legs = record.choices.iter().flat_map(|choice| &choice.workers);
+    let what = match legs.clone().find_map(|leg| leg.prefill.as_ref()) {
+        Some(prefill) => format!("had a room from {prefill}, which these logs lack"),
+        None if legs.any(|leg| leg.cache.is_some()) => format!(
+            "needed no room: decode had {cached_tokens} of its {prompt_tokens} tokens cached, and \
+             computed the rest itself"
+        ),
+        None => format!("had no room: it ended with status {status} before its first token"),
+    };
+    format!("{time} request {request_id} {what}")
 }
 
 fn verdict(summary: &Summary) -> String {
@@ -98,6 +77,9 @@ fn verdict(summary: &Summary) -> String {
             format!("{time} {worker} threw page {page} of {pool} out of its {tier} cache: {reason}")
         },
     ));
+    lines.extend(summary.mismatched_checks.iter().map(|line| {
+        CheckRecord::deserialize(line).map_or_else(|_| line.to_string(), |own| request::check(&own))
+    }));
     if summary.damaged_lines > 0 {
         lines.push(format!("{} damaged lines were left out", summary.damaged_lines));
     }
@@ -108,7 +90,7 @@ fn verdict(summary: &Summary) -> String {
     lines.join("\n")
 }
 
-fn describe(record: &Record) -> String {
+pub fn describe(record: &Record) -> String {
     let Record { time, room, request_id, .. } = record;
     let side = record.side.name();
     let outcome = record.outcome.name();
@@ -125,6 +107,7 @@ fn describe(record: &Record) -> String {
     lines.extend(record.reason.iter().map(|reason| format!("because {reason}")));
     if let Some(contents) = &record.contents {
         lines.push(format!("{} bytes, checksum {}", contents.bytes(), contents.checksum));
+        lines.push(format!("prefill had {} tokens cached", record.reused_tokens));
         lines.extend(contents.pools.iter().map(|pool| {
             format!(
                 "{}: {} pages, {} bytes, checksum {}",

@@ -6,9 +6,12 @@ mod chat;
 mod devices;
 mod doctor;
 mod inspect;
+mod logs;
 mod manuals;
 mod probe;
 mod remote;
+mod replay;
+mod request;
 mod selftest;
 mod soak;
 mod status;
@@ -46,6 +49,11 @@ enum Cli {
     /// Measure a part of Baton
     #[command(subcommand)]
     Bench(bench::Arguments),
+    /// Read the request log
+    #[command(subcommand)]
+    Request(request::Arguments),
+    /// Compute a reply again. Exits 0 if it is the same, 1 if it differs, and 2 if it cannot tell
+    Replay(replay::Arguments),
     /// Read the audit log
     #[command(subcommand)]
     Audit(audit::Arguments),
@@ -91,7 +99,9 @@ fn main() -> ExitCode {
         Cli::Trace(arguments) => trace::run(arguments),
         Cli::Selftest(arguments) => selftest::run(arguments),
         Cli::Bench(arguments) => bench::run(arguments),
-        Cli::Audit(arguments) => audit::run(arguments).map_err(Failure::from),
+        Cli::Request(arguments) => request::run(arguments),
+        Cli::Replay(arguments) => replay::run(arguments),
+        Cli::Audit(arguments) => audit::run(arguments),
     };
     result.unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "baton: {error}");

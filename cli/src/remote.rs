@@ -5,11 +5,12 @@ use std::{
     time::Duration,
 };
 
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::printable;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Remote {
     /// The server [default: http://127.0.0.1:PORT]
     #[arg(long)]
@@ -47,15 +48,39 @@ impl Remote {
         Ok(self.request("GET", path).call().map_err(refusal)?.into_json()?)
     }
 
+    /// `switches` are the names of headers to set.
+    pub fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        json: &[u8],
+        switches: &[&str],
+    ) -> Result<T, Error> {
+        let request = self.request("POST", path).set("content-type", "application/json");
+        let request = switches.iter().fold(request, |request, name| request.set(name, "1"));
+        Ok(request.send_bytes(json).map_err(refusal)?.into_json()?)
+    }
+
+    pub fn with_key(&self, key: Option<&str>) -> Self {
+        Self { api_key: key.or(self.api_key.as_deref()).map(String::from), ..self.clone() }
+    }
+
     /// Sends a chat that asks for a stream, and gives each of its events to `on_event`.
     pub fn chat(
         &self,
         body: &Value,
+        on_event: impl FnMut(&Value) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        self.stream("/v1/chat/completions", body, on_event)
+    }
+
+    pub fn stream(
+        &self,
+        path: &str,
+        body: &impl Serialize,
         mut on_event: impl FnMut(&Value) -> io::Result<()>,
     ) -> Result<(), Error> {
         const LARGEST_REPLY_BYTES: u64 = 1 << 30;
-        let reply =
-            self.request("POST", "/v1/chat/completions").send_json(body).map_err(refusal)?;
+        let reply = self.request("POST", path).send_json(body).map_err(refusal)?;
         for line in BufReader::new(io::Read::take(reply.into_reader(), LARGEST_REPLY_BYTES)).lines()
         {
             let line = line?;

@@ -3,7 +3,6 @@
 mod compiler;
 mod grammar;
 mod trial;
-mod wire;
 
 use std::{pin::Pin, process::ExitCode, sync::Arc};
 
@@ -11,7 +10,7 @@ use baton_proto::{
     GenerateReply, GenerateRequest, MESSAGE_BYTES, Role,
     decode_server::{Decode, DecodeServer},
 };
-use baton_worker::{Worker, status_of};
+use baton_worker::{Worker, status_of, wire};
 use compiler::Compiler;
 use futures::{Stream, StreamExt};
 use tonic::{Request, Response, Result, service::Routes};

@@ -145,3 +145,27 @@ tests:
         exp_alerts:
           - exp_labels: {job: baton, worker: w, severity: warning}
             exp_annotations: {summary: "Audit records are being lost"}
+  - interval: 1m
+    input_series:
+      - series: 'baton_verifications_total{job="baton",instance="a",kind="pages",outcome="match"}'
+        values: 0+9x41
+      - series: 'baton_verifications_total{job="baton",instance="a",kind="pages",outcome="mismatch"}'
+        values: 0x30 1x10
+    alert_rule_test:
+      - {eval_time: 20m, alertname: BatonCheckMismatched, exp_alerts: []}
+      - eval_time: 40m
+        alertname: BatonCheckMismatched
+        exp_alerts:
+          - exp_labels: {job: baton, instance: a, kind: pages, outcome: mismatch, severity: critical}
+            exp_annotations: {summary: "Two workers computed the same thing differently"}
+  - interval: 1m
+    input_series:
+      - series: 'baton_record_failures_total{job="baton",instance="a"}'
+        values: 0x30 1x10
+    alert_rule_test:
+      - {eval_time: 20m, alertname: BatonRecordsFailing, exp_alerts: []}
+      - eval_time: 40m
+        alertname: BatonRecordsFailing
+        exp_alerts:
+          - exp_labels: {job: baton, instance: a, severity: warning}
+            exp_annotations: {summary: "Request lines or captures are being lost"}

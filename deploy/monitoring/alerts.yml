@@ -37,6 +37,11 @@ groups:
           max without (instance) (increase(baton_cache_damage_total[15m])) > 0
         labels: {severity: critical}
         annotations: {summary: "A cached page failed its check"}
+      - alert: BatonCheckMismatched
+        expr: >-
+          increase(baton_verifications_total{outcome="mismatch"}[15m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Two workers computed the same thing differently"}
       - alert: BatonMarkupLeaking
         expr: >-
           increase(baton_markup_leaks_total[15m]) > 3
@@ -71,3 +76,8 @@ groups:
           max without (instance) (increase(baton_audit_write_failures_total[15m])) > 0
         labels: {severity: warning}
         annotations: {summary: "Audit records are being lost"}
+      - alert: BatonRecordsFailing
+        expr: >-
+          increase(baton_record_failures_total[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Request lines or captures are being lost"}

@@ -6,16 +6,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_kernels::{Device, HostMemory};
+use baton_kernels::{BackendError, Device, HostMemory, Shapes};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    Blueprint, Bounds, Cores, Damage, Intake, KvCache, Load, LoadError, Provision, Tiers, Transfer,
+    Blueprint, Bounds, Cores, Damage, Intake, KvCache, Load, LoadError, Provision, Target, Tiers,
+    Transfer,
     delivery::Delivery,
     provision::Loaded,
     scheduler::Policy,
-    step_loop::{BackgroundWork, PrefixLoad, StepLoop},
+    self_test,
+    step_loop::{BackgroundWork, Message, PrefixLoad, StepLoop},
     threads::{Pulse, StepThread, spawn, spawn_for_each},
 };
 
@@ -46,6 +48,8 @@ pub struct Engine {
     intake: Intake,
     cache: KvCache,
     device: Device,
+    target: Target,
+    shapes: Shapes,
     pulse: Arc<Mutex<Pulse>>,
     thread: thread::JoinHandle<()>,
 }
@@ -58,6 +62,7 @@ impl Engine {
     ) -> Result<(Self, Tasks), LoadError> {
         let Dependencies { data_plane, tiers, cores, on_damage, progress } = dependencies;
         let mut loaded = provision.load(data_plane, cores.clone(), progress)?;
+        loaded.executor.check_weights()?;
         loaded.capture_graphs()?;
         let Loaded { blueprint, executor, cache: memory, device, fingerprint } = loaded;
         let Blueprint { options, architecture, layout, max_context, .. } = &blueprint;
@@ -94,7 +99,10 @@ impl Engine {
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), load: Load::default() }));
         let thread =
             StepThread { step_loop, cache: cache.clone(), cores, pulse: pulse.clone() }.start()?;
-        Ok((Self { intake, cache, device, pulse, thread }, Tasks { delivery, transfers }))
+        let target = options.target.clone();
+        let shapes = architecture.shapes(options);
+        let engine = Self { intake, cache, device, target, shapes, pulse, thread };
+        Ok((engine, Tasks { delivery, transfers }))
     }
 
     /// Where requests go in.
@@ -121,5 +129,30 @@ impl Engine {
 
     pub fn load(&self) -> Load {
         self.pulse.lock().load
+    }
+
+    /// Compares the weights in memory with their CRCs from the start, between two steps. If they
+    /// differ or cannot be read, the step loop stops. `None` if it had stopped already.
+    pub async fn check_weights(&self) -> Option<Result<(), String>> {
+        let (asker, answer) = oneshot::channel();
+        self.intake.tell(Message::CheckWeights(asker));
+        answer.await.ok()
+    }
+
+    /// Blocks for the self-test, and gives the first kernel that is wrong. Steps go on meanwhile.
+    pub fn test_kernels(&self) -> Result<Option<String>, BackendError> {
+        self_test::beside_a_model(&self.target, self.shapes)
+    }
+
+    /// Ends every request. From its return on, none of them caches another page.
+    pub async fn end_requests(&self) {
+        let (done, ended) = oneshot::channel();
+        self.intake.tell(Message::Purge(done));
+        let _ = ended.await;
+    }
+
+    /// Has the step loop end after its current step.
+    pub fn stop(&self) {
+        self.intake.tell(Message::Stop);
     }
 }

@@ -1,4 +1,4 @@
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use baton_kernels::BackendError;
 
@@ -48,6 +48,10 @@ pub enum RequestError {
     NotFinite(usize),
     #[error("{0}")]
     Constraint(String),
+    #[error("page {page} of the prompt has another CRC here than on {peer}")]
+    Disputed { peer: Arc<str>, page: usize },
+    #[error("the worker has thrown away all its pages")]
+    Purged,
     #[error("the engine has stopped")]
     Stopped,
 }

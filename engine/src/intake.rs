@@ -12,10 +12,11 @@ use tokio::{
 };
 
 use crate::{
-    Chunk, Fingerprint, Generation, RequestError, Token, TokenMask, Updates,
+    Chunk, Fingerprint, Generation, RequestError, Sampling, ScoreKind, Scores, Scoring, Token,
+    TokenMask, Updates,
     cache::{AllocationRequest, Purpose},
     places::{MOST_CHOICES, Places},
-    scheduler::{Goal, RemotePrefill, Reply, Request, RequestId, Update},
+    scheduler::{Goal, RemotePrefill, Reply, Request, RequestId, Scorer, Update},
     step_loop::{Inbox, Message},
 };
 
@@ -88,12 +89,14 @@ impl Intake {
     }
 
     /// Computes `tokens`, and gives their pages as they are sealed, but for the first `skipped`.
+    /// Those it compares with `peer_checksums`.
     pub fn prefill(
         &self,
         request_id: &str,
         tokens: Vec<u32>,
         cache_salt: &str,
         skipped: usize,
+        peer_checksums: Vec<u32>,
     ) -> Result<Updates<Chunk>, RequestError> {
         if tokens.is_empty() {
             return Err(RequestError::Invalid("there are no tokens to compute".into()));
@@ -101,8 +104,35 @@ impl Intake {
         self.check_length(tokens.len())?;
         self.check_ids(&tokens)?;
         let need = self.need(&tokens, cache_salt);
-        let goal = Goal::Pages { sent: skipped };
+        let goal = Goal::Pages { sent: skipped, peer_checksums };
         self.submit(self.request(request_id, tokens, need, goal, None), Update::into_chunk)
+    }
+
+    pub fn score(
+        &self,
+        request_id: &str,
+        scoring: Scoring,
+    ) -> Result<Updates<Scores>, RequestError> {
+        let Scoring { tokens, first, cache_salt, kind, is_background } = &scoring;
+        if !(1..tokens.len()).contains(first) {
+            return Err(RequestError::Invalid("there is no token to score after the first".into()));
+        }
+        self.check_length(tokens.len())?;
+        let sampling = match kind {
+            ScoreKind::Prompt { top } => &Sampling { logprobs: Some(*top), ..Sampling::default() },
+            ScoreKind::Reply(sampling) => sampling,
+        };
+        self.check_ids(tokens.iter().chain(sampling.logit_bias.keys()))?;
+        sampling.check()?;
+        let need = self.need(&tokens[..first - 1], cache_salt);
+        let need = AllocationRequest { is_background: *is_background, ..need };
+        let (scorer, tokens) = Scorer::new(scoring);
+        let goal = Goal::Scores(scorer.into());
+        self.submit(self.request(request_id, tokens, need, goal, None), Update::into_scores)
+    }
+
+    pub(crate) fn tell(&self, message: Message) {
+        let _ = self.inbox.send(message);
     }
 
     fn request(
@@ -121,7 +151,8 @@ impl Intake {
     fn need(&self, tokens: &[u32], salt: &str) -> AllocationRequest {
         let root = Key::root(&self.bounds.fingerprint.0, salt);
         let keys = root.chain(tokens, self.bounds.page_tokens).into();
-        AllocationRequest { root, keys, tokens: tokens.len(), purpose: Purpose::Compute }
+        let purpose = Purpose::Compute;
+        AllocationRequest { root, keys, tokens: tokens.len(), purpose, is_background: false }
     }
 
     fn check_length(&self, tokens: usize) -> Result<(), RequestError> {
@@ -146,7 +177,8 @@ impl Intake {
     ) -> Result<Updates<T>, RequestError> {
         let place = self.places.take(request.name()).ok_or(RequestError::Overloaded)?;
         let unseen = self.unseen.clone().try_acquire_owned().or(Err(RequestError::Overloaded))?;
-        let id = RequestId(self.arrivals.fetch_add(1, Ordering::Relaxed));
+        let arrival = self.arrivals.fetch_add(1, Ordering::Relaxed);
+        let id = RequestId::new(arrival, request.need().is_background);
         let (reader, results) = mpsc::channel(self.bounds.unread_results);
         let arrival = Message::Arrival { id, request: request.into(), reader, _unseen: unseen };
         self.inbox.send(arrival).or(Err(RequestError::Stopped))?;
@@ -156,6 +188,6 @@ impl Intake {
 
 impl Drop for Intake {
     fn drop(&mut self) {
-        let _ = self.inbox.send(Message::Stop);
+        self.tell(Message::Stop);
     }
 }

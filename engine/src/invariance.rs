@@ -155,7 +155,10 @@ mod tests {
     #[test]
     fn one_bit_a_nan_or_a_missing_crc_is_a_difference() {
         let result = |logprob: f32, crcs: &[u32]| {
-            (vec![Ok(Sampled { token: 1, logprob: Some(logprob), top: Vec::new() })], crcs.into())
+            (
+                vec![Ok(Sampled { token: 1, logprob: Some(logprob), ..Sampled::default() })],
+                crcs.into(),
+            )
         };
         let verdict = |found, expected| {
             let Comparison { same_logprobs, same_pages, .. } =

@@ -28,6 +28,7 @@ mod rehearsal;
 mod request;
 mod sampler;
 mod scheduler;
+mod self_test;
 mod step_loop;
 mod target;
 mod threads;
@@ -41,8 +42,8 @@ pub use blueprint::{Blueprint, host_memory_bytes};
 #[cfg(fuzzing)]
 pub use cache::invariants;
 pub use cache::{
-    Change, Checked, Damage, Disk, Exposed, Extent, Host, KvCache, Layout, Quarantined, Reserved,
-    Sealed, Tiers, Usage, Verified,
+    Change, Checked, Damage, Disk, Dispute, Exposed, Extent, Host, KvCache, Layout, Miss,
+    Quarantined, Reserved, Reuse, Sealed, Tiers, Usage, Verified,
 };
 pub use constraint::{Constraint, TokenMask};
 pub use cores::Cores;
@@ -54,7 +55,7 @@ pub use intake::{Bounds, Intake};
 pub use invariance::Comparison;
 pub use options::{Options, Speculation};
 pub use provision::Provision;
-pub use request::{Chunk, Finish, Generation, Token};
+pub use request::{Chunk, Finish, Generation, Origin, ScoreKind, Scores, Scoring, Token};
 pub use sampler::Sampling;
 pub use scheduler::{Load, RoomFailure, RoomOrder};
 pub use target::Target;

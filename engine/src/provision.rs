@@ -17,7 +17,8 @@ use crate::{
     loader::Loader,
     models::ModelBackend,
     rank::Rank,
-    target::{cpu_cache, cuda_cache, self_test},
+    self_test,
+    target::{cpu_cache, cuda_cache},
 };
 
 /// What stays free on a GPU, for the driver's own use: a share of it, up to a limit.
@@ -75,8 +76,11 @@ impl Blueprint {
         // This refuses a hopeless GPU at once, before any kernel is compiled.
         let least_cache_bytes = self.layout_for(1)?.bytes();
         spare_bytes(ranks[0].free_bytes()?, estimated_model_bytes + least_cache_bytes)?;
-        if self.options.self_test {
-            self_test(gpus, &mut ranks, self.architecture.shapes(&self.options))?;
+        let shapes = self.architecture.shapes(&self.options);
+        if self.options.self_test
+            && let Some(wrong) = self_test::on_ranks(gpus, &mut ranks, shapes)?
+        {
+            return Err(BackendError::SelfTest(wrong).into());
         }
 
         let margin = GPU_MARGIN_BYTES.min(gpus.total_bytes()? / GPU_MARGIN_SHARE);

@@ -6,7 +6,7 @@ use baton_kernels::{Adjustment, Draw, Filter};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::{Generation, RequestError};
+use crate::RequestError;
 
 #[derive(Clone, Debug)]
 pub struct Sampling {
@@ -75,18 +75,17 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(generation: &Generation) -> Self {
-        let sampling = generation.sampling.clone();
+    pub fn new(sampling: Sampling, prompt: &[u32], generated: &[u32]) -> Self {
         let mut tokens: BTreeMap<_, _> =
             sampling.logit_bias.keys().map(|&token| (token, Seen::default())).collect();
         if sampling.repetition_penalty != 1.0 {
-            for &token in &generation.prompt {
+            for &token in prompt {
                 tokens.entry(token).or_default().anywhere = true;
             }
         }
         let key = ChaCha8Rng::seed_from_u64(sampling.seed).get_seed();
         let mut sampler = Self { sampling, key, tokens };
-        for &token in &generation.generated {
+        for &token in generated {
             sampler.observe(token);
         }
         sampler
@@ -129,15 +128,7 @@ mod tests {
     use super::*;
 
     fn sampler(sampling: Sampling, generated: &[u32]) -> Sampler {
-        let generated = generated.into();
-        Sampler::new(&Generation {
-            prompt: vec![1],
-            generated,
-            cache_salt: String::new(),
-            max_tokens: 9,
-            stop_tokens: vec![],
-            sampling,
-        })
+        Sampler::new(sampling, &[1], generated)
     }
 
     #[test]

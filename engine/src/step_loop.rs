@@ -2,7 +2,7 @@
 //!
 //! It starts no thread, so a simulation can run it on a virtual clock.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::ControlFlow, time::Duration};
 
 use baton_kernels::BackendError;
 use tokio::{
@@ -30,6 +30,10 @@ pub enum Message {
         _unseen: OwnedSemaphorePermit,
     },
     Event(Event),
+    /// Ends every request, and is answered when none can cache another page.
+    Purge(oneshot::Sender<()>),
+    /// Is answered between two steps. The loop stops if the weights have changed.
+    CheckWeights(oneshot::Sender<Result<(), String>>),
     Stop,
 }
 
@@ -41,6 +45,7 @@ pub struct StepLoop {
     inbox: Inbox,
     /// The message that ended the last wait.
     early: Option<Message>,
+    weight_checks: Vec<oneshot::Sender<Result<(), String>>>,
     posts: Vec<Post>,
     delivery: mpsc::UnboundedSender<Vec<Post>>,
     /// Dropping one withdraws its room.
@@ -107,6 +112,7 @@ impl StepLoop {
             messages,
             inbox: inbox.clone(),
             early: None,
+            weight_checks: Vec::new(),
             posts: Vec::new(),
             delivery: delivery.0,
             rooms: BTreeMap::new(),
@@ -134,10 +140,14 @@ impl StepLoop {
     pub fn turn(&mut self, before_step: impl FnOnce(Load)) -> Result<Turn, BackendError> {
         let now = Instant::now().into_std();
         while let Some(message) = self.early.take().or_else(|| self.messages.try_recv().ok()) {
-            let Some(event) = self.receive(message) else { return Ok(Turn::Stopped) };
-            self.scheduler.handle(event, now);
+            if self.receive(message, now).is_break() {
+                return Ok(Turn::Stopped);
+            }
         }
-        let plan = self.scheduler.plan(now);
+        if !self.weight_checks.is_empty() && self.scheduler.steps_in_flight() == 0 {
+            self.check_weights()?;
+        }
+        let plan = self.weight_checks.is_empty().then(|| self.scheduler.plan(now)).flatten();
         self.dispatch();
         if let Some(plan) = plan {
             before_step(self.load());
@@ -167,14 +177,26 @@ impl StepLoop {
         self.early.is_some()
     }
 
-    /// `None` if the loop is to stop.
-    fn receive(&mut self, message: Message) -> Option<Event> {
+    fn check_weights(&mut self) -> Result<(), BackendError> {
+        let found = self.executor.check_weights();
+        for asker in self.weight_checks.drain(..) {
+            let _ = asker.send(found.as_ref().map_err(ToString::to_string).copied());
+        }
+        found
+    }
+
+    fn receive(&mut self, message: Message, now: std::time::Instant) -> ControlFlow<()> {
         match message {
-            Message::Stop => None,
+            Message::Stop => return ControlFlow::Break(()),
+            Message::CheckWeights(asker) => self.weight_checks.push(asker),
+            Message::Purge(done) => {
+                self.scheduler.handle(Event::Purge, now);
+                let _ = done.send(());
+            }
             Message::Arrival { id, request, reader, .. } => {
                 let _ = self.prefetches.try_send(request.need().clone());
                 self.posts.push(Post::Subscribe(id, reader));
-                Some(Event::Arrived(id, request))
+                self.scheduler.handle(Event::Arrived(id, request), now);
             }
             Message::Event(event) => {
                 match &event {
@@ -182,9 +204,10 @@ impl StepLoop {
                     Event::RoomClosed(ticket) => drop(self.rooms.remove(ticket)),
                     _ => {}
                 }
-                Some(event)
+                self.scheduler.handle(event, now);
             }
         }
+        ControlFlow::Continue(())
     }
 
     /// Nothing here waits. A send fails only if its receiver has gone, and that drops the work.

@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_kernels::{
-    BackendError, Cpu, Cuda, Finding, Gpus, HostMemory, Replicas, SelfTest, Shapes,
-};
-use parking_lot::Mutex;
+use baton_kernels::{BackendError, Cpu, Cuda, Gpus, HostMemory, Replicas};
 
 /// How much of a room goes from the first rank to the others at a time. A CPU's should stay in its
 /// caches, and a GPU should be waited for seldom.
@@ -63,25 +60,4 @@ pub(crate) fn cuda_cache(
     let buffer = Arc::new(HostMemory::private(GPU_RELAY_BYTES)?);
     ranks[0].pin(buffer.clone())?;
     Ok(Replicas::relayed(caches, buffer))
-}
-
-/// Fails with the name of the first kernel that is wrong.
-pub(crate) fn self_test(
-    gpus: &Gpus,
-    ranks: &mut [Cuda],
-    shapes: Shapes,
-) -> Result<(), BackendError> {
-    let first_wrong = Mutex::new(None);
-    let report = |rank: usize, found: Finding| {
-        if !found.passed() {
-            let Finding { name, error, tolerance, .. } = found;
-            let gpu = gpus.ordinals[rank];
-            let wrong = format!(
-                "{name} on card {gpu}, with an error of {error:.1e} where {tolerance:.0e} is allowed"
-            );
-            first_wrong.lock().get_or_insert(BackendError::SelfTest(wrong));
-        }
-    };
-    let ran = SelfTest::short(vec![shapes]).on_gpus(ranks, &report);
-    first_wrong.into_inner().map_or(ran, Err)
 }

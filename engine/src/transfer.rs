@@ -3,7 +3,7 @@
 use tokio::sync::oneshot;
 
 use crate::{
-    RoomFailure, RoomOrder, Verified,
+    Reuse, RoomFailure, RoomOrder, Verified,
     scheduler::{Event, Ticket},
     step_loop::{Inbox, Message},
 };
@@ -27,9 +27,9 @@ impl RoomReport {
         let _ = (&mut self.withdrawal).await;
     }
 
-    /// The peer found `reused_tokens` of the prompt in its own cache.
-    pub fn filled(&self, pages: Verified, reused_tokens: usize) {
-        self.tell(Event::RoomFilled { ticket: self.ticket, pages: pages.into(), reused_tokens });
+    /// `reuse` is of the peer's own cache.
+    pub fn filled(&self, pages: Verified, reuse: Reuse) {
+        self.tell(Event::RoomFilled { ticket: self.ticket, pages: pages.into(), reuse });
     }
 
     pub fn failed(&self, failure: RoomFailure) {

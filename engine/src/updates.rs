@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 use tokio::sync::mpsc;
 
 use crate::{
-    Chunk, RequestError, Token,
+    Chunk, RequestError, Scores, Token,
     places::Place,
     scheduler::{Event, RequestId, Update},
     step_loop::{Inbox, Message},
@@ -73,7 +73,7 @@ impl Update {
         match self {
             Self::Token(token) => Ok(token),
             Self::Failed(error) => Err(error),
-            Self::Chunk(_) => unreachable!("a reply has no chunks"),
+            _ => unreachable!("a reply has only tokens"),
         }
     }
 
@@ -81,7 +81,15 @@ impl Update {
         match self {
             Self::Chunk(chunk) => Ok(chunk),
             Self::Failed(error) => Err(error),
-            Self::Token(_) => unreachable!("a prompt for a peer has no tokens"),
+            _ => unreachable!("a prompt for a peer has only chunks"),
+        }
+    }
+
+    pub(crate) fn into_scores(self) -> Result<Scores, RequestError> {
+        match self {
+            Self::Scores(scores) => Ok(scores),
+            Self::Failed(error) => Err(error),
+            _ => unreachable!("a scoring has only scores"),
         }
     }
 }

@@ -32,6 +32,8 @@ struct Alternative {
 // The chosen token is NOWHERE if a logit was not finite, or if the mask leaves none.
 struct Sampled {
   Alternative chosen;
+  u32 logits_checksum;
+  u32 rank;
   Alternative top[MOST_LOGPROBS];
 };
 
@@ -100,9 +102,17 @@ DEVICE void find_logprobs(const float* logits, u32 vocabulary, u32 chosen, u32 w
   EACH_ITEM(token, vocabulary) most = larger(most, logits[token]);
   most = over_block(most, Max{});
   float total = 0.0F;
-  EACH_ITEM(token, vocabulary) total += expf(logits[token] - most);
+  u32 likelier = 0;
+  EACH_ITEM(token, vocabulary) {
+    total += expf(logits[token] - most);
+    likelier += logits[token] > logits[chosen];
+  }
   const float log_total = logf(over_block(total, Sum{}));
-  if (threadIdx.x == 0) out.chosen.logprob = logits[chosen] - most - log_total;
+  likelier = over_block(likelier, Sum{});
+  if (threadIdx.x == 0) {
+    out.chosen.logprob = logits[chosen] - most - log_total;
+    out.rank = likelier + 1;
+  }
   if (wanted == 0) return;
 
   const auto sort_key = [&](u32 token) { return sort_key_of(logits[token], token); };
@@ -137,9 +147,15 @@ KERNEL(sample, 512, const float* logits, u32 vocabulary, const Draw* draws, cons
     if (kept) kept[blockIdx.x] = token == NOWHERE ? 0 : token;
   };
   u32 largest = 0;
-  EACH_ITEM(token, vocabulary)
-  largest = larger(largest, magnitude_bits(work[token] = logits[token]));
+  u32 checksum = 0;
+  EACH_ITEM(token, vocabulary) {
+    const float logit = work[token] = logits[token];
+    largest = larger(largest, magnitude_bits(logit));
+    checksum += __float_as_uint(logit) * (2 * token + 1);
+  }
   if (over_block(largest, Max{}) >= INFINITE_BITS) return give(NOWHERE);
+  checksum = over_block(checksum, Sum{});
+  if (threadIdx.x == 0) out.logits_checksum = checksum;
   adjust(work, vocabulary, draw, words);
   const u32 chosen = choose(work, vocabulary, draw);
   give(chosen);

@@ -19,8 +19,18 @@ pub enum BackendError {
     NoGpu,
     #[error("the self-test failed at {0}")]
     SelfTest(String),
+    #[error(
+        "rank {rank}'s weights have changed in memory since they were loaded, in {changed} MiB or less"
+    )]
+    WeightsChanged { rank: usize, changed: usize },
     #[error("{0}")]
     Cuda(String),
+}
+
+/// Cuts weights into the stretches of [`Backend::weight_checksums`].
+pub(crate) fn stretches(bytes: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    const STRETCH_BYTES: usize = 1 << 20;
+    bytes.clone().step_by(STRETCH_BYTES).map(move |at| at..bytes.end.min(at + STRETCH_BYTES))
 }
 
 /// What a backend runs on.
@@ -74,6 +84,10 @@ pub trait Backend: Ops + Collectives {
     /// The CRCs of bytes of the cache that no step in flight writes. It waits neither for those
     /// steps nor for another thread's copies.
     fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>, BackendError>;
+
+    /// The CRCs of all weights, as they lie in memory now, in stretches of up to a mebibyte. The
+    /// cache must have been made.
+    fn weight_checksums(&mut self) -> Result<Vec<u32>, BackendError>;
 
     /// Sets rows from the host, for the self-test.
     fn write(&mut self, values: &[f32], rows: &mut Self::Rows) -> Result<(), BackendError>;

@@ -47,11 +47,23 @@ impl Default for Draw {
     }
 }
 
+impl Draw {
+    /// Takes `token` whatever its logit, for its logprob and the `top` likeliest.
+    pub fn forced(token: u32, top: usize) -> Self {
+        let lift = Adjustment { token, bias: f32::MAX, repetition: 1.0, penalty: 0.0 };
+        Self { adjustments: vec![lift], logprobs: Some(top), ..Self::default() }
+    }
+}
+
 /// A chosen token. Logprobs are of the raw logits, before any adjustment or filter.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sampled {
     pub token: u32,
+    /// `Σ bits(logits[i]) * (2 i + 1)` modulo 2³², which shows a change in any one logit.
+    pub logits_checksum: u32,
     pub logprob: Option<f32>,
+    /// With a logprob, one more than the number of likelier tokens.
+    pub rank: u32,
     pub top: Vec<(u32, f32)>,
 }
 

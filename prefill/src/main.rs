@@ -2,7 +2,7 @@
 
 use std::{pin::Pin, process::ExitCode, sync::Arc, time::Duration};
 
-use baton_engine::{Chunk, Fingerprint, Updates};
+use baton_engine::{Chunk, Fingerprint, Miss, RequestError};
 use baton_proto::{
     MESSAGE_BYTES, Open, Role, RoomReply, RoomRequest,
     prefill_server::{Prefill, PrefillServer},
@@ -13,7 +13,7 @@ use baton_transfer::{
     room::{ControlStream, RoomError, SILENCE, SealedChunk, Sender},
 };
 use baton_worker::{Worker, sealed_chunk_of, status_of};
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Status, Streaming, service::Routes};
@@ -50,10 +50,10 @@ impl Prefill for Rooms {
     ) -> Result<Response<Self::OpenRoomStream>> {
         let worker = self.0.clone();
         let mut requests = request.into_inner();
-        let Open { tokens, fingerprint, cache_salt, skipped_pages, request_id } =
+        let Open { tokens, fingerprint, cache_salt, skipped_pages, request_id, page_checksums } =
             opening(&mut requests).await?;
         let call = worker.drain.admit()?;
-        tracing::info!(request_id, tokens = tokens.len(), skipped_pages, "filling a room");
+        let length = tokens.len();
         if let Some(difference) =
             worker.engine.bounds().fingerprint.difference(&Fingerprint(fingerprint))
         {
@@ -63,8 +63,20 @@ impl Prefill for Rooms {
         let chunks = worker
             .engine
             .intake()
-            .prefill(&request_id, tokens, &cache_salt, skipped_pages as usize)
+            .prefill(&request_id, tokens, &cache_salt, skipped_pages as usize, page_checksums)
             .map_err(status_of)?;
+        let chunks = chunks.inspect_ok(move |Chunk { reuse, is_last, .. }| {
+            if *is_last {
+                tracing::info!(
+                    request_id,
+                    tokens = length,
+                    cached_tokens = reuse.tokens(),
+                    miss = reuse.miss.map(Miss::name),
+                    pages_that_decode_has = skipped_pages,
+                    "computed a room's prompt"
+                );
+            }
+        });
 
         Ok(run_room(requests, async move |control| {
             let _held = call;
@@ -114,7 +126,7 @@ fn frame_of(request: Result<RoomRequest>) -> Result<Vec<u8>, String> {
 /// Ends in an error if the engine stalls, since the room's heartbeats would hide that.
 fn sealed_chunks(
     worker: &Worker,
-    chunks: Updates<Chunk>,
+    chunks: impl Stream<Item = Result<Chunk, RequestError>> + Unpin,
 ) -> impl Stream<Item = Result<SealedChunk, String>> {
     stream::unfold(chunks, async |mut chunks| {
         let chunk = loop {

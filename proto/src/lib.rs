@@ -3,6 +3,7 @@
 mod connection;
 
 pub use connection::{Connection, Credentials, CredentialsError, MESSAGE_BYTES, connect};
+pub use prost::Message;
 
 tonic::include_proto!("baton.v1");
 
@@ -17,6 +18,28 @@ pub fn describe(status: &tonic::Status) -> String {
             format!("{}: {cause}", status.message())
         }
         _ => status.message().into(),
+    }
+}
+
+impl Dispute {
+    pub fn into_status(self, message: String) -> tonic::Status {
+        tonic::Status::with_details(tonic::Code::Internal, message, self.encode_to_vec().into())
+    }
+
+    pub fn of(status: &tonic::Status) -> Option<Self> {
+        let has_one = status.code() == tonic::Code::Internal && !status.details().is_empty();
+        Self::decode(status.details()).ok().filter(|_| has_one)
+    }
+}
+
+impl WorkerStatus {
+    /// A short name for the fingerprint, as replies carry it.
+    pub fn system_fingerprint(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        for (field, value) in &self.fingerprint {
+            hasher.update(format!("{field}={value}\n").as_bytes());
+        }
+        format!("fp_{}", &hasher.finalize().to_hex()[..16])
     }
 }
 

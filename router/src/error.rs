@@ -1,6 +1,6 @@
 //! Why the router cannot start, and why a request gets no reply.
 
-use std::fmt::Display;
+use std::{fmt::Display, io, path::PathBuf};
 
 use axum::http::StatusCode;
 use baton_service::{ModelError, ServiceError};
@@ -29,6 +29,8 @@ pub enum StartError {
     NoDecodeWorkers,
     #[error("a worker's address is wrong: {0}")]
     Address(String),
+    #[error("captures cannot be kept in {}: {source}", folder.display())]
+    Captures { folder: PathBuf, source: io::Error },
 }
 
 impl StartError {

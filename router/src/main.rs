@@ -10,19 +10,29 @@ mod latency;
 mod memory;
 mod model;
 mod output;
+mod proof;
 mod reply;
 mod text;
 
-use std::{io::Write, net::SocketAddr, process::ExitCode, sync::Arc, time::Instant};
+use std::{
+    io::Write,
+    net::SocketAddr,
+    process::ExitCode,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use baton_service::{Files, Metrics, ROUTER_PORT, SERVING, ServiceError, Sourced, systemd};
 use cluster::Cluster;
 use error::StartError;
 use model::Model;
 use parking_lot::Mutex;
+use proof::{Recorder, SpotChecks};
 
 /// More threads than this only take cores from the workers.
 const MOST_THREADS: usize = 8;
+/// Replies that are cut off at the end have this long to be dropped, which sends their lines.
+const LAST_LINES: Duration = Duration::from_secs(1);
 
 /// The state that all HTTP handlers share.
 pub struct Router {
@@ -58,6 +68,8 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
         "baton_failovers_total",
         "baton_handovers_total",
         "baton_stream_errors_total",
+        "baton_record_failures_total",
+        "baton_spot_checks_skipped_total",
     ] {
         metrics.expect(name, None);
     }
@@ -66,13 +78,16 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     systemd::status("finding the model");
     let folder = settings.model.find(Files::WithoutWeights)?;
     let model = Model::load(&folder, &settings)?;
+    let (picker, spot_checks) = SpotChecks::new(settings.proof.spot_check);
+    let recorder = Recorder::start(&settings, picker)?;
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = baton_service::runtime(threads)?;
     let served = runtime.block_on(async {
         let stop = baton_service::termination()?;
         let drain_time = settings.process.drain_time();
-        let cluster = Cluster::watch(&settings, folder.digest().into()).await?;
+        let cluster = Cluster::watch(&settings, folder.digest().into(), recorder.clone()).await?;
+        tokio::spawn(spot_checks.run(cluster.clone()));
         tokio::spawn(announce(cluster.clone(), settings.process.supervisor.is_some()));
         tokio::spawn(metrics.clone().keep_up());
         let router = Router {
@@ -91,7 +106,8 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
         http::serve(listener, tls, api::routes(Arc::new(router)), stop, drain_time).await;
         Ok(())
     });
-    runtime.shutdown_background();
+    runtime.shutdown_timeout(LAST_LINES);
+    recorder.flush();
     served
 }
 

@@ -2,7 +2,7 @@
 
 use baton_service::{ModelFolder, Revision, Settings, Sourced};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     chat::{ChatFormat, GLM_TEMPLATE},
@@ -18,6 +18,8 @@ pub struct Model {
     has_tokenizer: bool,
     pub format: ChatFormat,
     pub end_tokens: Vec<u32>,
+    /// The answer to `GET /tokenizer_info`.
+    pub tokenizer_info: Value,
     pub defaults: SamplingDefaults,
     /// Whether the operator has set `--reasoning-effort`.
     pub is_effort_chosen: bool,
@@ -84,6 +86,7 @@ impl Model {
         let is_effort_chosen = settings.is_given("reasoning-effort");
         let created = jiff::Timestamp::now().as_second();
         Ok(Self {
+            tokenizer_info: tokenizer_info(&tokenizer_config, &format, &vocabulary, &end_tokens),
             name: settings.model_name().into(),
             vocabulary,
             has_tokenizer: tokenizer.is_some(),
@@ -101,6 +104,28 @@ impl Model {
             "needs a tokenizer, and this model has none; send token ids to /v1/completions";
         if self.has_tokenizer { Ok(()) } else { Err(ApiError::field(field, problem)) }
     }
+}
+
+fn tokenizer_info(
+    config: &Value,
+    format: &ChatFormat,
+    vocabulary: &Vocabulary,
+    end_tokens: &[u32],
+) -> Value {
+    let named = |name: &str| Template::special_token(&config[name]);
+    let first_end = end_tokens.first().map(|&id| String::from_utf8_lossy(vocabulary.bytes(id)));
+    let template = match format {
+        ChatFormat::Jinja { template, .. } => template.sources().next(),
+        _ => None,
+    };
+    json!({
+        "tokenizer_class": config["tokenizer_class"].as_str().unwrap_or("PreTrainedTokenizerFast"),
+        "bos_token": named("bos_token"),
+        "eos_token": named("eos_token").or(first_end.as_deref()),
+        "pad_token": named("pad_token"),
+        "unk_token": named("unk_token"),
+        "chat_template": template,
+    })
 }
 
 fn format(

@@ -1,6 +1,8 @@
 //! Splits one choice's text into reasoning, content and tool calls, and ends it at a stop string or
 //! at the limit on calls.
 
+use std::collections::BTreeMap;
+
 use baton_parse::{ParseEvent, Parser, ParserConfig, Stops};
 
 use crate::reply::FinishReason;
@@ -15,7 +17,16 @@ pub struct OutputRules {
     pub most_calls: usize,
 }
 
+/// Where the model's output was malformed.
+#[derive(Default)]
+pub struct Slips {
+    /// The calls that the parser understood all the same, by kind.
+    pub repairs: BTreeMap<&'static str, usize>,
+    pub has_leak: bool,
+}
+
 pub struct OutputProcessor {
+    pub slips: Slips,
     parser: Parser,
     stops: Stops,
     calls_left: usize,
@@ -25,7 +36,8 @@ pub struct OutputProcessor {
 
 impl OutputProcessor {
     pub fn new(OutputRules { parser, stops, most_calls }: OutputRules) -> Self {
-        Self { parser: Parser::new(parser), stops, calls_left: most_calls, call_is_whole: None }
+        let parser = Parser::new(parser);
+        Self { slips: Slips::default(), parser, stops, calls_left: most_calls, call_is_whole: None }
     }
 
     pub fn is_reasoning(&self) -> bool {
@@ -78,9 +90,13 @@ impl OutputProcessor {
                 return (self.calls_left == 0).then_some(FinishReason::Stop);
             }
             ParseEvent::Recovery(kind) => {
+                *self.slips.repairs.entry(kind).or_default() += 1;
                 metrics::counter!("baton_parser_recoveries_total", "kind" => kind).increment(1)
             }
-            ParseEvent::Leak => metrics::counter!("baton_markup_leaks_total").increment(1),
+            ParseEvent::Leak => {
+                self.slips.has_leak = true;
+                metrics::counter!("baton_markup_leaks_total").increment(1)
+            }
             ParseEvent::Reasoning(_) | ParseEvent::Arguments(_) => events.push(event),
         }
         None

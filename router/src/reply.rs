@@ -3,7 +3,8 @@
 use std::{collections::HashSet, sync::Arc, time::Instant};
 
 use baton_parse::ParseEvent;
-use baton_proto::{Finish, GenerateReply, GenerateRequest, Sampling, WorkerStatus};
+use baton_proto::{Finish, GenerateReply, Sampling, WorkerStatus};
+use baton_records::{Order, Rules};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -12,10 +13,11 @@ use futures::{
 use crate::{
     Router,
     chat::Constraint,
-    cluster::TokenStream,
+    cluster::{Job, TokenStream},
     error::ApiError,
     latency::Latency,
     output::{OutputProcessor, OutputRules},
+    proof::{EndedChoice, Trail},
     text::Utf8Decoder,
 };
 
@@ -32,6 +34,8 @@ pub struct ValidRequest {
     pub sampling: Sampling,
     pub stop_tokens: Vec<u32>,
     pub constraint: Option<Constraint>,
+    /// `off` if the model is not to think, and `None` if the prompt is no conversation.
+    pub reasoning_effort: Option<&'static str>,
     pub thinking_budget: Option<ThinkingBudget>,
     /// The tools whose calls the client wants as free text.
     pub custom_tools: HashSet<String>,
@@ -77,6 +81,17 @@ pub enum FinishReason {
     Calls,
 }
 
+impl FinishReason {
+    /// As OpenAI's API spells it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Stop | Self::StopString(_) => "stop",
+            Self::Length => "length",
+            Self::Calls => "tool_calls",
+        }
+    }
+}
+
 pub struct Reply {
     /// The decode worker on which the first choice was placed.
     pub worker: Option<Arc<WorkerStatus>>,
@@ -86,6 +101,7 @@ pub struct Reply {
 
 struct Choice {
     router: Arc<Router>,
+    trail: Trail,
     index: usize,
     /// Usage counts each prompt once.
     is_first_of_prompt: bool,
@@ -96,7 +112,10 @@ struct Choice {
     /// With the tokens of reasoning that are left.
     thinking_budget: Option<ThinkingBudget>,
     skips_special_tokens: bool,
+    /// A capture has logprobs even if the client wants none.
+    shows_logprobs: bool,
     at_start_of_text: bool,
+    finish_reason: Option<FinishReason>,
     began: Instant,
     last_token: Option<Instant>,
     _permit: AdmissionPermit,
@@ -107,15 +126,22 @@ impl ValidRequest {
         self.prompts.len() * self.choices_per_prompt
     }
 
-    /// About the memory that its choices take: each has a copy of its prompt and its grammar, and
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(Vec::len).sum()
+    }
+
+    /// About the memory that its choices take: each has a copy of its prompt and its grammars, and
     /// a message that is made of them.
     pub fn held_bytes(&self) -> usize {
         let prompts: usize = self.prompts.iter().map(|prompt| size_of_val(&prompt[..])).sum();
         let grammar =
-            self.constraint.as_ref().map_or(0, |constraint| constraint.grammar.lark.len());
+            self.constraint.as_ref().map_or(0, |Constraint { grammar, loose, .. }| {
+                2 * grammar.lark.len() + loose.as_ref().map_or(0, String::len)
+            });
         prompts
             + self.rules.parser.tools.values().map(|tool| tool.footprint()).sum::<usize>()
-            + 2 * (prompts * self.choices_per_prompt + grammar * self.choices())
+            + 2 * prompts * self.choices_per_prompt
+            + grammar * self.choices()
     }
 
     /// Places each choice on a decode worker. The RPCs are sent when the reply is first polled.
@@ -123,47 +149,49 @@ impl ValidRequest {
     pub async fn start(
         &self,
         router: &Arc<Router>,
-        request_id: &str,
+        trail: &Trail,
         Affinity { cache_salt, session }: Affinity,
         permit: AdmissionPermit,
     ) -> Result<Reply, ApiError> {
         let more = (1..self.choices()).map(|_| router.admit());
         let permits = [Ok(permit)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
-        let loose_grammar =
-            self.constraint.as_ref().and_then(|own| own.loose.as_deref()).map(Arc::from);
+        let request_id = trail.request_id();
+        let captured_logprobs = router.cluster.recorder().keeps_captures().then_some(0);
         let mut choices = Vec::new();
         for (index, permit) in permits.into_iter().enumerate() {
             // Placing hashes the whole prompt, so other requests get their turns in between.
             if index > 0 {
                 tokio::task::yield_now().await;
             }
-            let request = GenerateRequest {
+            let order = self.order(index);
+            let job = Job {
+                request_id: request_id.clone(),
+                max_tokens: self.max_tokens.min(self.context - order.prompt.len()),
+                logprobs: self.sampling.logprobs.or(captured_logprobs),
                 cache_salt: cache_salt.clone(),
-                ..self.request(index, request_id)
+                session,
+                avoid: Vec::new(),
             };
             choices.push(Choice {
                 is_first_of_prompt: index.is_multiple_of(self.choices_per_prompt),
                 router: router.clone(),
+                trail: trail.clone(),
                 index,
                 began: Instant::now(),
-                tokens: TokenStream::place(
-                    &router.cluster,
-                    request,
-                    loose_grammar.clone(),
-                    session,
-                )
-                .await?,
+                tokens: TokenStream::place(&router.cluster, order, job).await?,
                 utf8: Utf8Decoder::default(),
                 processor: OutputProcessor::new(self.rules.clone()),
                 grammar_field: self.constraint.as_ref().map_or("", |constraint| constraint.field),
                 thinking_budget: self.thinking_budget.clone(),
                 skips_special_tokens: self.skips_special_tokens,
                 at_start_of_text: self.starts_text,
+                shows_logprobs: self.sampling.logprobs.is_some(),
+                finish_reason: None,
                 last_token: None,
                 _permit: permit,
             });
         }
-        let tokens = self.prompts.iter().map(Vec::len).sum::<usize>() as u64;
+        let tokens = self.prompt_tokens() as u64;
         metrics::counter!("baton_prompt_tokens_total").increment(tokens);
         let worker = choices.first().map(|choice| choice.tokens.worker());
         let decode = worker.as_ref().map(|worker| &worker.id);
@@ -177,22 +205,19 @@ impl ValidRequest {
         Ok(Reply { worker, deltas: stream::select_all(choices.into_iter().map(deltas)).boxed() })
     }
 
-    fn request(&self, choice: usize, request_id: &str) -> GenerateRequest {
+    pub fn order(&self, choice: usize) -> Order {
         let prompt = self.prompts[choice / self.choices_per_prompt].clone();
         // Each choice has a seed of its own. With a stride of 1, the second choice of seed n would
         // be the first choice of seed n + 1.
         let offset =
             ((choice % self.choices_per_prompt) as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let seed = self.sampling.seed.wrapping_add(offset);
-        GenerateRequest {
-            request_id: request_id.into(),
-            max_tokens: self.max_tokens.min(self.context - prompt.len()) as u64,
-            prompt,
+        let rules = Rules {
+            sampling: Sampling { seed: 0, logprobs: None, ..self.sampling.clone() },
             stop_tokens: self.stop_tokens.clone(),
-            sampling: Some(Sampling { seed, ..self.sampling.clone() }),
-            grammar: self.constraint.as_ref().map(|constraint| constraint.grammar.clone()),
-            ..GenerateRequest::default()
-        }
+            grammar: self.constraint.as_ref().map(|own| own.grammar.clone()),
+            loose_grammar: self.constraint.as_ref().and_then(|own| own.loose.clone()),
+        };
+        Order { prompt, seed: self.sampling.seed.wrapping_add(offset), rules }
     }
 }
 
@@ -228,6 +253,7 @@ fn deltas(choice: Choice) -> BoxStream<'static, Result<Delta, ApiError>> {
 impl Choice {
     fn read(&mut self, mut token: GenerateReply) -> Delta {
         token.cached_tokens *= u64::from(self.is_first_of_prompt);
+        token.logprob = token.logprob.filter(|_| self.shows_logprobs);
         self.measure(token.cached_tokens);
         let vocabulary = &self.router.model.vocabulary;
         let finish = token.finish();
@@ -255,6 +281,7 @@ impl Choice {
         if is_reasoning && finish_reason.is_none() {
             self.spend_thinking_budget();
         }
+        self.finish_reason.clone_from(&finish_reason);
         Delta {
             choice: self.index,
             token,
@@ -279,6 +306,7 @@ impl Choice {
 
     fn measure(&mut self, cached_tokens: u64) {
         if self.last_token.is_none() {
+            self.trail.note_first_token(cached_tokens as usize);
             metrics::counter!("baton_cached_prompt_tokens_total").increment(cached_tokens);
         }
         let (name, kind, since) = match self.last_token.replace(Instant::now()) {
@@ -288,5 +316,16 @@ impl Choice {
         metrics::histogram!(name).record(since.elapsed());
         self.router.latencies.record(kind, since.elapsed());
         metrics::counter!("baton_generated_tokens_total").increment(1);
+    }
+}
+
+impl Drop for Choice {
+    fn drop(&mut self) {
+        self.trail.note_choice(EndedChoice {
+            index: self.index,
+            finish_reason: self.finish_reason.take(),
+            slips: std::mem::take(&mut self.processor.slips),
+            course: self.tokens.take_course(),
+        });
     }
 }

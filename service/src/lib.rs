@@ -21,7 +21,7 @@ pub use process::{
     DECODE_PORT, LISTENING_ON, PREFILL_PORT, ROUTER_PORT, SERVING, ServiceError, bind, listen, run,
     runtime, termination,
 };
-pub use settings::{Settings, default_state_dir};
+pub use settings::{Settings, default_state_dir, up_to};
 pub use sources::{Effective, SettingsError, Sourced};
 pub use tls::TlsError;
 

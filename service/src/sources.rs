@@ -168,6 +168,7 @@ fn typed(value: &toml::Value, may_be_list: bool) -> Option<String> {
     match value {
         toml::Value::String(text) => Some(text.clone()),
         toml::Value::Integer(number) => Some(number.to_string()),
+        toml::Value::Float(number) => Some(number.to_string()),
         toml::Value::Boolean(switch) => Some(switch.to_string()),
         toml::Value::Array(items) if may_be_list => {
             Some(items.iter().map(|item| typed(item, false)).collect::<Option<Vec<_>>>()?.join(","))

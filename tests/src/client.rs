@@ -21,8 +21,20 @@ pub struct Output {
 impl Client {
     /// A POST if there is a body. Any status is an answer.
     pub fn send(&self, path: &str, body: Option<&[u8]>) -> ureq::Response {
+        self.send_with(path, body, &[])
+    }
+
+    pub fn send_with(
+        &self,
+        path: &str,
+        body: Option<&[u8]>,
+        headers: &[(&str, &str)],
+    ) -> ureq::Response {
         let method = if body.is_some() { "POST" } else { "GET" };
         let mut request = ureq::request(method, &format!("{}{path}", self.url)).timeout(PATIENCE);
+        for (name, value) in headers {
+            request = request.set(name, value);
+        }
         if let Some(key) = &self.key {
             request = request.set("authorization", &format!("Bearer {key}"));
         }
@@ -36,6 +48,11 @@ impl Client {
     pub fn try_post(&self, path: &str, body: &Value) -> (u16, Value) {
         let response = self.send(path, Some(body.to_string().as_bytes()));
         (response.status(), response.into_json().unwrap())
+    }
+
+    /// Sends a request under the id `id`.
+    pub fn post_as(&self, id: &str, path: &str, body: &Value) -> ureq::Response {
+        self.send_with(path, Some(body.to_string().as_bytes()), &[("x-request-id", id)])
     }
 
     pub fn post(&self, path: &str, body: &Value) -> Value {

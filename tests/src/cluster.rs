@@ -15,6 +15,8 @@ use crate::{Client, Failpoint, eventually, program_in, programs};
 pub struct Process {
     child: Child,
     log: NamedTempFile,
+    /// Otherwise a mismatch in its log fails the test, although the cluster would hide it.
+    expects_mismatch: bool,
 }
 
 /// `baton up` on a free port, with a state folder of its own.
@@ -32,7 +34,15 @@ impl Process {
 
     /// Only its standard error goes to `log`.
     pub(crate) fn spawn(command: &mut Command, log: NamedTempFile) -> Self {
-        Self { child: command.stderr(appending(&log)).spawn().unwrap(), log }
+        Self {
+            child: command.stderr(appending(&log)).spawn().unwrap(),
+            log,
+            expects_mismatch: false,
+        }
+    }
+
+    pub fn expect_mismatch(&mut self) {
+        self.expects_mismatch = true;
     }
 
     /// Waits for it to end by itself.
@@ -81,6 +91,9 @@ impl Drop for Process {
         self.stop(Signal::TERM);
         if std::thread::panicking() {
             eprintln!("{}", self.log());
+        } else if !self.expects_mismatch {
+            let log = self.log();
+            assert!(!log.contains("a check has mismatched"), "{log}");
         }
     }
 }
@@ -125,10 +138,7 @@ impl Cluster {
 
     /// Every record of the audit log.
     pub fn records(&self) -> Vec<Value> {
-        let logs = fs::read_dir(self.state().join("audit")).unwrap();
-        let text: String =
-            logs.map(|log| fs::read_to_string(log.unwrap().path()).unwrap()).collect();
-        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        crate::json_lines(&self.state().join("audit"))
     }
 }
 

@@ -11,9 +11,11 @@ mod failpoint;
 mod fleet;
 mod golden;
 mod ledger;
+mod records;
 pub mod release;
 mod scripted;
 mod sessions;
+mod weights;
 
 use std::{
     path::{Path, PathBuf},
@@ -29,8 +31,10 @@ pub use failpoint::{FAILPOINTS, Failpoint};
 pub use fleet::Fleet;
 pub use golden::{Case, check_near_goldens, golden_cases};
 pub use ledger::{Entry, Ledger, late_setup};
+pub use records::{json_lines, request_line};
 pub use scripted::{Line, Scripted};
 pub use sessions::Sessions;
+pub use weights::{change_weight_in_memory, restore_weight_in_memory};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// A V4 that was trained to recite reasoning and tool calls.
@@ -75,6 +79,8 @@ fn program_in(folder: &Path, name: &str) -> Command {
     command
         .env("BATON_DRAIN_SECONDS", "2")
         .env("BATON_DEVICE", "cpu")
+        .env("BATON_SPOT_CHECK", "0")
+        .env("XDG_STATE_HOME", programs().join("state"))
         .env("BATON_KERNEL_CACHE", programs().join("kernels"));
     command
 }
@@ -84,6 +90,13 @@ pub fn baton(arguments: &str) -> String {
     let output = program("baton").args(arguments.split_whitespace()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// The exit code of `baton`, and all that it printed.
+pub fn try_baton(arguments: &str) -> (i32, String) {
+    let output = program("baton").args(arguments.split_whitespace()).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (output.status.code().unwrap(), text)
 }
 
 /// The summary of `baton audit verify`, which must pass.

@@ -155,6 +155,7 @@ impl Decode for ScriptedWorker {
                 top: vec![Alternative { token, logprob: -0.5 }; alternatives.unwrap_or(0) as usize],
                 finish: if at + 1 == length { end } else { Finish::Unspecified }.into(),
                 cached_tokens: if at == 0 { cached_tokens } else { 0 },
+                ..GenerateReply::default()
             })
         };
         let replies = Vec::from_iter(tokens[..length].iter().enumerate().map(reply));

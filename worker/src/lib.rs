@@ -1,7 +1,9 @@
 //! What a prefill worker and a decode worker have in common: an engine whose KV cache is on a data
 //! plane, and a gRPC server that reports on both.
 
+mod check;
 mod devices;
+mod diagnosis;
 mod drain;
 mod gpudirect;
 mod incoming;
@@ -14,6 +16,7 @@ mod serve;
 mod start;
 mod status;
 mod tiers;
+pub mod wire;
 
 use std::{
     sync::{Arc, OnceLock, Weak},
@@ -21,7 +24,7 @@ use std::{
 };
 
 use baton_engine::{Chunk, Engine, Extent, RequestError, Sealed};
-use baton_proto::{Credentials, Role};
+use baton_proto::{Credentials, Dispute, Message, Role, RoomNote};
 use baton_service::{Metrics, ModelFolder, Sourced};
 use baton_transfer::{
     DataPlane,
@@ -50,6 +53,7 @@ pub struct Worker {
     pub local: LocalPeer,
     pub credentials: Credentials,
     pub drain: drain::Drain,
+    doctor: diagnosis::Doctor,
     role: Role,
     ucx_version: Option<String>,
     /// A decode worker's, once it serves rooms.
@@ -63,18 +67,24 @@ impl Worker {
     pub fn fault(&self) -> Option<String> {
         let limit = Duration::from_secs(self.settings.scheduler.stall_seconds.into());
         match self.engine.silence() {
-            None => Some("its step loop has died".into()),
+            None => Some(self.doctor.fault().unwrap_or("its step loop has died").into()),
             Some(silence) => (silence > limit)
                 .then(|| format!("its step loop has stalled for {} s", silence.as_secs())),
         }
     }
 }
 
-pub fn sealed_chunk_of(Chunk { sealed, reused_tokens, .. }: Chunk) -> SealedChunk {
+pub fn sealed_chunk_of(Chunk { sealed, reuse, dispute, .. }: Chunk) -> SealedChunk {
+    let disputed_page = dispute.as_ref().map(|dispute| dispute.page as u32);
+    if let Some(dispute) = dispute {
+        tracing::error!(page = dispute.page, "decode has a page with another CRC");
+        incoming::blocking(|| dispute.forget());
+    }
+    let note = RoomNote { reuse: Some(wire::reuse(reuse)), disputed_page }.encode_to_vec();
     incoming::blocking(|| Sealed::export(&sealed));
     let parts = sealed.iter().flat_map(Sealed::parts);
     let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
-    SealedChunk { parts, hold: Arc::new(sealed), reused_tokens: reused_tokens as u64 }
+    SealedChunk { parts, hold: Arc::new(sealed), reused_tokens: reuse.tokens() as u64, note }
 }
 
 fn part_of(Extent { pool, page, bytes }: Extent) -> Part {
@@ -92,6 +102,9 @@ pub fn status_of(error: RequestError) -> Status {
         RequestError::NotFinite(_) => Status::data_loss(message),
         RequestError::Constraint(_) => Status::failed_precondition(message),
         RequestError::Unread(_) => Status::aborted(message),
-        RequestError::Stopped => Status::unavailable(message),
+        RequestError::Disputed { peer, page } => {
+            Dispute { prefill: peer.to_string(), page: page as u64 }.into_status(message)
+        }
+        RequestError::Stopped | RequestError::Purged => Status::unavailable(message),
     }
 }

@@ -1,11 +1,13 @@
 //! Runs the rooms that a decode worker's scheduler asks for, and tells it how each went.
 
-use baton_engine::{Reserved, RoomFailure, RoomOrder, Transfer, Verified};
-use baton_proto::Open;
+use baton_engine::{Reserved, Reuse, RoomFailure, RoomOrder, RoomReport, Transfer, Verified};
+use baton_proto::{Message, Open, RoomNote};
 use baton_transfer::room::{
     Arrival, ControlStream, LocalPeer, ReceiveBuffer, ReceiveHandle, Receiver, RoomError, RoomId,
 };
 use tokio::sync::oneshot;
+
+use crate::{incoming::blocking, wire};
 
 /// How a decode worker reaches its peers: by gRPC and UCX, or in a simulation.
 pub trait Network: Sync {
@@ -39,6 +41,7 @@ pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
         cache_salt,
         request_id: request_id.to_string(),
         skipped_pages: pages.cached_pages() as u32,
+        page_checksums: pages.prefix_checksums(),
         ..Open::default()
     };
     let (answer, answered) = oneshot::channel();
@@ -61,7 +64,7 @@ pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
         };
         network.note(&peer, outcome.as_ref());
         match outcome {
-            Ok(arrival) => report.filled(arrival.pages, arrival.reused_tokens as usize),
+            Ok(arrival) => take_in(arrival, &report),
             Err(error) => {
                 let request_id = &*request_id;
                 tracing::warn!(
@@ -76,4 +79,28 @@ pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
         }
     };
     tokio::join!(biased; run, relay);
+}
+
+fn take_in(Arrival { pages, reused_tokens, note, .. }: Arrival<Verified>, report: &RoomReport) {
+    match RoomNote::decode(&note[..]).unwrap_or_default() {
+        RoomNote { disputed_page: Some(page), .. } => {
+            blocking(|| pages.dispute(page as usize).forget());
+            report.failed(RoomFailure::Dispute(page as usize));
+        }
+        RoomNote { reuse: Some(reuse), .. } => {
+            count_matching_pages(pages.confirm_prefix());
+            report.filled(pages, wire::reuse_of(reuse));
+        }
+        // A sender that writes no note has compared nothing, and does not say which tier it used.
+        RoomNote { reuse: None, .. } => {
+            let tokens = reused_tokens as usize;
+            let reuse = Reuse { device_tokens: tokens, matched_tokens: tokens, ..Reuse::default() };
+            report.filled(pages, reuse);
+        }
+    }
+}
+
+pub fn count_matching_pages(pages: usize) {
+    metrics::counter!("baton_verifications_total", "kind" => "pages", "outcome" => "match")
+        .increment(pages as u64);
 }

@@ -2,14 +2,14 @@
 
 use std::{process::ExitCode, sync::Arc, time::Duration};
 
-use baton_proto::{Role, worker_server::WorkerServer};
+use baton_proto::{MESSAGE_BYTES, Role, check_server::CheckServer, worker_server::WorkerServer};
 use baton_service::{DECODE_PORT, PREFILL_PORT, ServiceError, Sourced, systemd};
 use tonic::{
     service::{InterceptorLayer, Routes},
     transport::server::TcpIncoming,
 };
 
-use crate::{FLUSH_PATIENCE, Worker, peers::serve_rooms, start::StartError};
+use crate::{FLUSH_PATIENCE, Worker, check::Checks, peers::serve_rooms, start::StartError};
 
 /// The model has its own threads, so these only move messages and check pages.
 const SERVER_THREADS: usize = 2;
@@ -42,6 +42,8 @@ fn serve(
         let incoming =
             TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE));
         let routes = routes(worker.clone()).add_service(WorkerServer::from_arc(worker.clone()));
+        let checks = CheckServer::new(Checks(worker.clone()));
+        let routes = routes.add_service(checks.max_decoding_message_size(MESSAGE_BYTES));
         let server = worker
             .credentials
             .server()?
@@ -63,7 +65,7 @@ fn serve(
         tokio::select! {
             served = server => Ok(served?),
             () = drain_after(termination, &worker) => Ok(()),
-            () = death_of(&worker) => Err(StartError::EngineDied),
+            cause = death_of(&worker) => Err(cause),
         }
     })?;
     if !worker.engine.cache().write_through(FLUSH_PATIENCE) {
@@ -72,10 +74,13 @@ fn serve(
     Ok(())
 }
 
-async fn death_of(worker: &Worker) {
+async fn death_of(worker: &Worker) -> StartError {
     while worker.engine.silence().is_some() {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
+    worker.doctor.finish().await;
+    tokio::time::sleep(LAST_MESSAGES).await;
+    worker.doctor.fault().map_or(StartError::EngineDied, |fault| StartError::Faulty(fault.into()))
 }
 
 /// Routers move a draining worker's replies to others, or let them finish if there is none.

@@ -19,7 +19,8 @@ use baton_service::{
     TlsError, systemd,
 };
 use baton_transfer::{
-    DataPlane, DataPlaneError, Environment, Identity, NetworkScope, Ucx, audit::AuditLog,
+    DataPlane, DataPlaneError, Environment, Identity, NetworkScope, Ucx,
+    audit::{AuditLog, Side},
     room::LocalPeer,
 };
 
@@ -55,6 +56,8 @@ pub enum StartError {
     Serve(#[from] tonic::transport::Error),
     #[error("the step loop has died")]
     EngineDied,
+    #[error("it has left service, as {0}")]
+    Faulty(String),
 }
 
 impl Worker {
@@ -97,13 +100,17 @@ impl Worker {
         });
         let metrics = Metrics::install(&[("role", role.name()), ("worker", &id)])?;
         let folder = settings.process.state_dir().join("audit");
-        let audit =
-            AuditLog::open(folder.clone(), settings.process.audit_mb.get().saturating_mul(1 << 20))
-                .map_err(|source| StartError::Audit { folder, source })?;
+        let side = if role == Role::Prefill { Side::Sender } else { Side::Receiver };
+        let audit = AuditLog::open(
+            folder.clone(),
+            side,
+            settings.process.audit_mb.get().saturating_mul(1 << 20),
+        )
+        .map_err(|source| StartError::Audit { folder, source })?;
         let audit = Arc::new(audit);
         let identity = Identity::of_this_process(id.clone());
         let (tiers, on_damage) =
-            (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), role, identity.clone()));
+            (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), side, identity.clone()));
 
         let cores = shared_cores(&settings, &options.target, role)?;
 
@@ -164,6 +171,7 @@ impl Worker {
             local,
             credentials,
             drain: Default::default(),
+            doctor: Default::default(),
             role,
             ucx_version,
             peers: Default::default(),
@@ -256,5 +264,6 @@ fn expect_rare_events(metrics: &Metrics, role: Role) {
         );
         metrics.expect("baton_checksum_failures_total", None);
         metrics.expect("baton_fences_total", None);
+        crate::rooms::count_matching_pages(0);
     }
 }

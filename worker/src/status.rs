@@ -28,8 +28,13 @@ impl worker_server::Worker for Worker {
 
     async fn flush_cache(
         &self,
-        _: Request<FlushCacheRequest>,
+        request: Request<FlushCacheRequest>,
     ) -> Result<Response<FlushCacheReply>> {
+        let ends_requests = request.get_ref().ends_requests;
+        tracing::info!(worker = self.local.identity.name, ends_requests, "the cache is flushed");
+        if ends_requests {
+            self.engine.end_requests().await;
+        }
         match blocking(|| self.engine.cache().clear(FLUSH_PATIENCE)) {
             true => Ok(Response::new(FlushCacheReply {})),
             false => Err(Status::deadline_exceeded("its disk cache is not yet empty")),

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use baton_engine::{Change, Damage, Disk, Host, KvCache, Tiers};
-use baton_proto::{CacheChanges, Role};
+use baton_proto::CacheChanges;
 use baton_service::Settings;
 use baton_transfer::{
     Identity,
@@ -32,10 +32,9 @@ pub fn open(settings: &Settings, worker: &str) -> Result<Tiers, StartError> {
 
 pub fn reporter(
     audit: Arc<AuditLog>,
-    role: Role,
+    side: Side,
     worker: Identity,
 ) -> Box<dyn Fn(Damage) + Send + Sync> {
-    let side = if role == Role::Prefill { Side::Sender } else { Side::Receiver };
     Box::new(move |Damage { tier, pool, page, reason }| {
         tracing::error!(tier, pool, page, reason, "a cached page is damaged, and is not used");
         let damage = CacheDamage { tier: tier.into(), pool: pool.map(String::from), page, reason };

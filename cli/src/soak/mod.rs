@@ -1,5 +1,6 @@
 //! `baton soak`: many agents at once against any OpenAI-compatible server, and then a few alone.
 
+mod recall;
 mod reply;
 mod report;
 mod session;
@@ -53,6 +54,9 @@ pub struct Arguments {
     /// How many turns are asked again, alone, at the end
     #[arg(long, value_name = "N", default_value_t = 50)]
     replays: u16,
+    /// Fail unless this share of facts is recalled, at every length and depth that is asked for
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = baton_service::up_to(1.0))]
+    min_recall: f64,
     /// Require the same logprobs too, which only a batch-invariant server gives
     #[arg(long)]
     logprobs: bool,
@@ -105,7 +109,7 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
     bar.finish_and_clear();
 
     let run = json!({"url": arguments.remote.root(), "model": arguments.model, "sessions": arguments.sessions, "seed": seed, "seconds": seconds});
-    let report = tally.report(run);
+    let report = tally.report(run, arguments.min_recall);
     file.map(|file| serde_json::to_writer_pretty(file, &report)).transpose()?;
     writeln!(
         io::stdout(),

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 
-use super::reply::Reply;
+use super::{
+    recall::{self, Fact, Recall},
+    reply::Reply,
+};
 use crate::remote::Error;
 
 const EXAMPLES: usize = 10;
@@ -14,6 +17,7 @@ const FAULTS: [&str; 3] = ["errors", "leaked_markup", "differing_replays"];
 pub struct Tally {
     counts: BTreeMap<&'static str, u64>,
     examples: BTreeMap<&'static str, Vec<Value>>,
+    recall: Recall,
     ttft: Latencies,
     gaps: Latencies,
     /// A reservoir sample of the turns, to be replayed at the end.
@@ -52,6 +56,7 @@ impl Tally {
         Self {
             counts: BTreeMap::new(),
             examples: BTreeMap::new(),
+            recall: Recall::default(),
             ttft: Latencies::default(),
             gaps: Latencies::default(),
             sample: Vec::new(),
@@ -76,7 +81,7 @@ impl Tally {
     pub fn note(
         &mut self,
         request: Value,
-        fact: Option<String>,
+        fact: Option<Fact>,
         reply: Result<Reply, Error>,
     ) -> (u64, u64) {
         match reply {
@@ -86,18 +91,19 @@ impl Tally {
         (self.count("turns", 1), FAULTS.map(|name| self.count(name, 0)).iter().sum())
     }
 
-    fn note_reply(&mut self, request: Value, fact: Option<String>, reply: Reply) {
+    fn note_reply(&mut self, request: Value, fact: Option<Fact>, reply: Reply) {
         if let Some(markup) = reply.leaked_markup() {
             self.fault(
                 "leaked_markup",
                 json!({"id": reply.id, "markup": markup, "content": reply.output.content}),
             );
         }
-        self.count("facts_asked", fact.is_some().into());
-        self.count(
-            "facts_recalled",
-            fact.is_some_and(|fact| reply.output.content.contains(&fact)).into(),
-        );
+        if let Some(Fact { code, depth }) = fact {
+            let is_recalled = reply.output.content.contains(&code);
+            self.count("facts_asked", 1);
+            self.count("facts_recalled", is_recalled.into());
+            self.recall.add(reply.usage["prompt_tokens"].as_u64().unwrap_or(0), depth, is_recalled);
+        }
         self.count("tool_calls", reply.output.calls.len() as u64);
         for (name, place) in [
             ("prompt_tokens", "/prompt_tokens"),
@@ -134,9 +140,14 @@ impl Tally {
     }
 
     /// Adds the counts and the latencies to `run`, which describes the run.
-    pub fn report(mut self, mut run: Value) -> Value {
+    pub fn report(mut self, mut run: Value, min_recall: f64) -> Value {
         run["version"] = 1.into();
-        run["passed"] = FAULTS.iter().all(|name| self.count(name, 0) == 0).into();
+        let recalls_enough = self.recall.reaches(min_recall);
+        run["passed"] =
+            (FAULTS.iter().all(|name| self.count(name, 0) == 0) && recalls_enough).into();
+        run["min_recall"] = min_recall.into();
+        run["recalls_enough"] = recalls_enough.into();
+        run["recall"] = self.recall.report();
         let others = [
             "turns",
             "replays",
@@ -178,7 +189,6 @@ pub fn prose(report: &Value) -> String {
         format!("errors             {}", of("errors")),
         format!("leaked markup      {}", of("leaked_markup")),
         format!("differing replays  {} of {}", of("differing_replays"), of("replays")),
-        format!("facts recalled     {} of {}", of("facts_recalled"), of("facts_asked")),
         format!(
             "prompt tokens      {}, of which {} were cached",
             of("prompt_tokens"),
@@ -186,7 +196,12 @@ pub fn prose(report: &Value) -> String {
         ),
         format!("first token        {}", latency("first_token_ms")),
         format!("token gap          {}", latency("token_gap_ms")),
+        format!("facts recalled     {} of {}", of("facts_recalled"), of("facts_asked")),
     ];
+    lines.extend(recall::table(of("recall")));
+    if *of("recalls_enough") == false {
+        lines.push(format!("recall has not reached --min-recall {} throughout", of("min_recall")));
+    }
     let first = |name: &str| {
         Some(format!(
             "the first of the {}: {:.300}",

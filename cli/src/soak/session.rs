@@ -3,7 +3,7 @@
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 
-use super::{Arguments, reply::Reply};
+use super::{Arguments, recall::Fact, reply::Reply};
 
 const FILLER: [&str; 16] = [
     "build", "branch", "cache", "check", "commit", "error", "file", "index", "merge", "module",
@@ -15,8 +15,8 @@ pub struct Session<'a> {
     random: StdRng,
     seed: u32,
     messages: Vec<Value>,
-    /// Each vault's number and its code.
-    facts: Vec<(usize, String)>,
+    /// Each vault's number, its code, and the index of the message that ends with it.
+    facts: Vec<(usize, String, usize)>,
     turn: usize,
 }
 
@@ -37,19 +37,19 @@ impl<'a> Session<'a> {
     }
 
     /// The next request, and the fact that its reply should hold if it asks for one.
-    pub fn next_request(&mut self) -> (Value, Option<String>) {
+    pub fn next_request(&mut self) -> (Value, Option<Fact>) {
         let Arguments { model, words, max_tokens, logprobs, no_tools, .. } = self.arguments;
         let mut wanted = None;
         let question = match (self.turn % 3, self.facts.choose(&mut self.random)) {
             (1, _) if !no_tools => "Use your tool to list the files".into(),
-            (2, Some((vault, code))) => {
-                wanted = Some(code.clone());
+            (2, Some((vault, code, message))) => {
+                wanted = Some((code.clone(), *message));
                 format!("What is the code of vault {vault}?")
             }
             _ => {
                 let vault = self.turn + 1;
                 let code = self.random.random_range(10_000..100_000).to_string();
-                self.facts.push((vault, code.clone()));
+                self.facts.push((vault, code.clone(), self.messages.len()));
                 format!("The code of vault {vault} is {code}. Remember it, and say hello")
             }
         };
@@ -64,7 +64,11 @@ impl<'a> Session<'a> {
             let parameters = json!({"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]});
             request["tools"] = json!([{"type": "function", "function": {"name": "bash", "description": "Run a shell command.", "parameters": parameters}}]);
         }
-        (request, wanted)
+        let bytes = |messages: &[Value]| {
+            messages.iter().map(|message| message.to_string().len()).sum::<usize>() as f64
+        };
+        let depth = |message| bytes(&self.messages[..=message]) / bytes(&self.messages);
+        (request, wanted.map(|(code, message)| Fact { code, depth: depth(message) }))
     }
 
     /// Adds the reply to the conversation. If the request failed, a short stand-in is added.

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use baton_prefix::Key;
 
 use super::{
-    Extent, KvCache, Name, PrefixMatch, Sealed,
+    Extent, KvCache, Miss, Name, PrefixMatch, Reuse, Sealed,
     kv_cache::{Block, Bookkeeping},
     layout::Kind,
     pending::PendingPrefix,
@@ -36,6 +36,8 @@ pub struct AllocationRequest {
     /// How many tokens it wants pages for.
     pub tokens: usize,
     pub purpose: Purpose,
+    /// It runs only when others leave time, so none may wait for its pages.
+    pub is_background: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +78,7 @@ pub struct Reserved {
     /// For the state after the last of the keys, if that is not cached.
     pub(super) snapshot: Option<Block>,
     pub(super) state: Block,
+    pub reuse: Reuse,
 }
 
 impl KvCache {
@@ -118,6 +121,12 @@ impl KvCache {
             return Err(Wait::Snapshot);
         }
 
+        let miss = keys.get(usable).map(|&key| match lookup {
+            _ if usable < matched => Miss::NoSnapshot,
+            Lookup::AllTiers => self.0.directory.why_missing(Name::page(key, usable)),
+            Lookup::Device | Lookup::Nothing => Miss::Unloaded,
+        });
+
         bookkeeping.allocations += 1;
         let allocation_number = bookkeeping.allocations;
         // All that is on the device is held before anything is taken, since taking may evict.
@@ -138,6 +147,11 @@ impl KvCache {
             pages: (usable..pages).map(|page| take(Kind::Page, page)).collect(),
             snapshot: prompt_snapshot.map(|_| take(Kind::Snapshot, keys.len())),
             state: take(Kind::State, 0),
+            reuse: Reuse {
+                matched_tokens: matched * layout.page_tokens(),
+                miss,
+                ..Reuse::default()
+            },
         };
         // Where the cached pages end, this conversation forks from another.
         let due = [matched, keys.len()].into_iter().filter(|&pages| resumes && pages > usable);
@@ -153,6 +167,7 @@ impl KvCache {
             keys: [].into(),
             tokens,
             purpose: Purpose::Compute,
+            is_background: false,
         };
         self.allocate(&need, 0, Lookup::Nothing).ok()?.load()
     }

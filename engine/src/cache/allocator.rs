@@ -34,6 +34,8 @@ struct Shared {
     lru_key: LruKey,
     holders: u32,
     checksums: Arc<[u32]>,
+    /// This worker computed it, and no peer has been found to have the same.
+    is_unconfirmed: bool,
 }
 
 impl BlockAllocator {
@@ -109,9 +111,20 @@ impl BlockAllocator {
             return self.give_back(other);
         }
         let lru_key = (allocation_number, Reverse(name.ordinal));
-        self.shared.insert(id, Shared { name: Some(name), lru_key, holders: 1, checksums });
+        let shared =
+            Shared { name: Some(name), lru_key, holders: 1, checksums, is_unconfirmed: false };
+        self.shared.insert(id, shared);
         self.ids.insert(name, id);
         self.directory.add(name);
+    }
+
+    pub fn mark_computed_here(&mut self, id: u32) {
+        self.shared.entry(id).and_modify(|shared| shared.is_unconfirmed = true);
+    }
+
+    /// Says whether it was computed here, and is confirmed for the first time.
+    pub fn confirm(&mut self, id: u32) -> bool {
+        self.shared.get_mut(&id).is_some_and(|shared| std::mem::take(&mut shared.is_unconfirmed))
     }
 
     /// Its holders keep the block, and nobody else will find it.

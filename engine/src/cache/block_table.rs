@@ -62,8 +62,17 @@ pub struct Scheduled {
 
 impl From<Reserved> for BlockTable {
     fn from(reserved: Reserved) -> Self {
-        let Reserved { need, allocation_number, pending, prefix, resumed, pages, snapshot, state } =
-            reserved;
+        let Reserved {
+            need,
+            allocation_number,
+            pending,
+            prefix,
+            resumed,
+            pages,
+            snapshot,
+            state,
+            ..
+        } = reserved;
         let tokens = prefix.len() * state.cache.layout().page_tokens();
         let page_ids = prefix.iter().map(|page| &*page.block).chain(&pages).map(|page| page.id);
         Self {
@@ -133,7 +142,11 @@ impl BlockTable {
         &self.page_ids
     }
 
-    fn cache(&self) -> &KvCache {
+    pub(super) fn prompt_keys(&self) -> Arc<[Key]> {
+        self.prompt_keys.clone()
+    }
+
+    pub(super) fn cache(&self) -> &KvCache {
         &self.state.cache
     }
 
@@ -251,7 +264,11 @@ impl BlockTable {
             return;
         }
         let mut own = checksums.iter().copied().skip(step.page_checksums.start);
+        let sealed_before = self.sealed.len();
         self.seal_pages(self.computed / self.page_tokens(), tokens, &mut own);
+        for &id in &self.page_ids[sealed_before..self.sealed.len()] {
+            self.cache().0.bookkeeping.lock()[Kind::Page].mark_computed_here(id);
+        }
         if let Some(block) = step.snapshot {
             self.keep_snapshot(Sealed::with(block, &mut own));
         }

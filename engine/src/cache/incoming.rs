@@ -27,6 +27,13 @@ impl Reserved {
     }
 }
 
+impl Verified {
+    /// The tokens whose pages this worker had, and was not sent.
+    pub fn skipped_tokens(&self) -> usize {
+        self.pages.reuse.tokens()
+    }
+}
+
 impl Exposed {
     /// Compares every part, on every rank, with `expected`, which is in the order of
     /// [`Reserved::extents`].

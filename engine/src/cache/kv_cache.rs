@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::broadcast;
 
 use super::{
-    Change, Copier, Damage, Sealed, Tiers, Writer,
+    Change, Copier, Damage, Miss, Sealed, Tiers, Writer,
     allocator::BlockAllocator,
     directory::Directory,
     layout::{Extent, Kind, Layout},
@@ -56,7 +56,7 @@ pub(super) struct Shared {
     layout: Layout,
     memory: Replicas,
     blank_byte: u8,
-    directory: Arc<Directory>,
+    pub directory: Arc<Directory>,
     pub bookkeeping: Mutex<Bookkeeping>,
     pub tiers: Arc<Tiers>,
     pub offers: SyncSender<Task<Sealed>>,
@@ -136,6 +136,7 @@ impl KvCache {
 
     /// Empties the device's cache. Running requests keep what they hold.
     pub(crate) fn forget_all(&self) {
+        self.0.directory.explain_all(Miss::Flushed);
         self.0.bookkeeping.lock().allocators.iter_mut().for_each(BlockAllocator::forget_all);
     }
 

@@ -24,6 +24,7 @@ pub struct PendingPrefixes(BTreeMap<u64, Leader>);
 struct Leader {
     keys: Arc<[Key]>,
     purpose: Purpose,
+    is_background: bool,
     /// The pages that it has cached.
     published: usize,
     /// Those, and the pages that its steps in flight fill.
@@ -49,6 +50,7 @@ impl PendingPrefixes {
         let leader = Leader {
             keys: need.keys.clone(),
             purpose: need.purpose,
+            is_background: need.is_background,
             published: cached_pages,
             scheduled: cached_pages,
             snapshots_due,
@@ -59,7 +61,7 @@ impl PendingPrefixes {
     /// Whether another request will soon have cached at least `least` of `keys`, with a snapshot
     /// after them if that is wanted. A leader that computes is told to take that snapshot.
     pub fn follow(&mut self, keys: &[Key], least: usize, wants_snapshot: bool) -> bool {
-        self.0.values_mut().any(|leader| {
+        self.0.values_mut().filter(|leader| !leader.is_background).any(|leader| {
             let shares = |pages: usize| {
                 keys.get(pages - 1).is_some_and(|key| leader.keys.get(pages - 1) == Some(key))
             };

@@ -1,7 +1,7 @@
 //! Brings a cached prefix to the device and verifies all of it, before any of it can be read.
 
 use super::{
-    AllocationRequest, Extent, KvCache, Name, Reserved, Sealed, item::Item, kv_cache::Block,
+    AllocationRequest, Extent, KvCache, Miss, Name, Reserved, Sealed, item::Item, kv_cache::Block,
     layout::Kind, tier::Tier,
 };
 
@@ -78,8 +78,10 @@ impl PrefixMatch {
             if name.kind == Kind::Snapshot {
                 reserved.resumed = Some(sealed);
             } else {
-                let tokens = cache.layout().page_tokens() as u64;
-                metrics::counter!("baton_cache_hit_tokens_total", "tier" => tier).increment(tokens);
+                let tokens = cache.layout().page_tokens();
+                metrics::counter!("baton_cache_hit_tokens_total", "tier" => tier)
+                    .increment(tokens as u64);
+                reserved.reuse.add(tier, tokens);
                 reserved.prefix.push(sealed);
             }
         }
@@ -146,6 +148,7 @@ impl KvCache {
     }
 
     fn discard(&self, name: Name, tier: Option<&Tier>, pool: Option<&'static str>, reason: String) {
+        self.0.directory.explain(name, Miss::Damaged);
         match tier {
             Some(tier) => tier.remove(&name),
             None => self.0.bookkeeping.lock()[name.kind].forget(&name),

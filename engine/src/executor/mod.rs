@@ -11,6 +11,7 @@
 
 mod rank_runner;
 mod tp_group;
+mod weight_digests;
 
 use std::ops::Range;
 
@@ -49,6 +50,9 @@ pub trait Executor: Send {
 
     /// Waits until every rank has finished the oldest step.
     fn wait(&mut self) -> Result<StepOutput, BackendError>;
+
+    /// Fails if any weight is not as it was at the first call. No step may be in flight.
+    fn check_weights(&mut self) -> Result<(), BackendError>;
 }
 
 /// The executor of a real model.

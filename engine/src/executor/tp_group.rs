@@ -12,7 +12,9 @@ use std::{
 
 use baton_kernels::{Backend, BackendError, Batch, Draw, Profiling, Timing};
 
-use super::{Executor, ModelRunner, RankRunner, StepOutput, StepPlan};
+use super::{
+    Executor, ModelRunner, RankRunner, StepOutput, StepPlan, weight_digests::WeightDigests,
+};
 use crate::{
     Blueprint, LoadError,
     loader::Loader,
@@ -26,6 +28,7 @@ const QUEUED_ORDERS: usize = 4;
 pub struct TpGroup<B: Backend> {
     model: Model<B>,
     backend: B,
+    digests: WeightDigests,
     followers: Vec<Follower>,
     in_flight: VecDeque<Arc<StepPlan>>,
     most_in_flight: usize,
@@ -44,6 +47,7 @@ enum Order {
     Wait,
     Capture(Arc<Batch>),
     Profile(Profiling),
+    CheckWeights,
 }
 
 impl<B: Backend> TpGroup<B> {
@@ -75,14 +79,15 @@ impl<B: Backend> TpGroup<B> {
             let mut digest = blake3::Hasher::new();
             let mut followers = Vec::new();
             digest.update(own.as_bytes());
-            for other in others {
+            for (rank, other) in (1..).zip(others) {
                 let (own, model, backend) = other.join().or(Err(BackendError::RankLost))??;
                 digest.update(own.as_bytes());
-                followers.push(Follower::start(model, backend)?);
+                followers.push(Follower::start(rank, model, backend)?);
             }
             let group = Self {
                 model,
                 backend,
+                digests: WeightDigests::of_rank(0),
                 followers,
                 in_flight: VecDeque::new(),
                 most_in_flight: options.steps_in_flight(),
@@ -134,6 +139,12 @@ impl<B: Backend> Executor for TpGroup<B> {
         self.hear_followers()?;
         Ok(StepOutput { drawn, checksums })
     }
+
+    fn check_weights(&mut self) -> Result<(), BackendError> {
+        self.tell_followers(Order::CheckWeights)?;
+        self.digests.check(&mut self.backend)?;
+        self.hear_followers()
+    }
 }
 
 impl<B: Backend> ModelRunner for TpGroup<B> {
@@ -152,14 +163,19 @@ impl<B: Backend> ModelRunner for TpGroup<B> {
 }
 
 impl Follower {
-    fn start<B: Backend>(mut model: Model<B>, mut backend: B) -> Result<Self, BackendError> {
+    fn start<B: Backend>(
+        rank: usize,
+        mut model: Model<B>,
+        mut backend: B,
+    ) -> Result<Self, BackendError> {
         let (orders, inbox) = sync_channel(QUEUED_ORDERS);
         let (outbox, results) = sync_channel(QUEUED_ORDERS);
         let run = move || {
             let mut runner = RankRunner { model: &mut model, backend: &mut backend };
+            let mut digests = WeightDigests::of_rank(rank);
             for order in inbox {
                 let is_awaited = !matches!(order, Order::Submit(_));
-                let result = obey(&mut runner, order);
+                let result = obey(&mut runner, &mut digests, order);
                 if is_awaited || result.is_err() {
                     let _ = outbox.send(result);
                 }
@@ -170,14 +186,20 @@ impl Follower {
     }
 }
 
-fn obey<B: Backend>(runner: &mut RankRunner<'_, B>, order: Order) -> Result<(), BackendError> {
+fn obey<B: Backend>(
+    runner: &mut RankRunner<'_, B>,
+    digests: &mut WeightDigests,
+    order: Order,
+) -> Result<(), BackendError> {
     match order {
         Order::Submit(plan) => runner.submit(&plan).and_then(|()| runner.end_step(&[])),
         Order::SubmitAndWait(plan) => {
-            obey(runner, Order::Submit(plan)).and_then(|()| obey(runner, Order::Wait))
+            obey(runner, digests, Order::Submit(plan))?;
+            obey(runner, digests, Order::Wait)
         }
         Order::Wait => runner.backend.wait_for_step().map(drop),
         Order::Capture(batch) => runner.capture(&batch),
+        Order::CheckWeights => digests.check(runner.backend),
         Order::Profile(profiling) => {
             runner.backend.profile(profiling);
             Ok(())

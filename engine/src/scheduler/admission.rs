@@ -71,7 +71,7 @@ impl Scheduler {
     fn has_its_share(&self, id: RequestId) -> bool {
         let name = &self.requests[&id].name;
         let is_running_sibling = |(id, other): (&RequestId, &Request)| {
-            other.holds_blocks() && other.name == *name && !self.stalled_readers.contains(id)
+            other.holds_blocks() && other.name == *name && !self.yielding.contains(id)
         };
         !name.is_empty()
             && self.cache.available().slots <= self.policy.slots_kept_for_others()
@@ -97,16 +97,16 @@ impl Scheduler {
         Some(if wait == Wait::Snapshot { 0 } else { left.saturating_sub(held) })
     }
 
-    /// Requests whose readers have stalled give up their blocks, until this one has its own.
+    /// Those that are to yield give up their blocks, until this request has its own.
     fn admit_or_evict(&mut self, id: RequestId, now: Instant) -> Result<(), Obstacle> {
         loop {
             let outcome = self.try_admit(id, now);
             let lacks_blocks =
                 matches!(outcome, Err(Obstacle::Cache(wait)) if wait != Wait::Sibling);
-            if !lacks_blocks || self.stalled_readers.is_empty() {
+            if !lacks_blocks || id.is_background() || self.yielding.is_empty() {
                 return outcome;
             }
-            match self.pages_left_beside(id, now).and_then(|_| self.stalled_readers.pop()) {
+            match self.pages_left_beside(id, now).and_then(|_| self.yielding.pop()) {
                 Some(stalled) => self.preempt(stalled, now),
                 None => return outcome,
             }
@@ -148,6 +148,10 @@ impl Scheduler {
         let prefix = prefix.map_err(Obstacle::Cache)?;
 
         let Some(request) = self.requests.get_mut(&id) else { return Ok(()) };
+        if request.attempts == 0 {
+            let queued = now.saturating_duration_since(request.queued_since);
+            request.note(|origin| origin.queued = queued);
+        }
         request.attempts += 1;
         let ticket = Ticket { request: id, attempt: request.attempts };
         request.enter(Phase::LoadingPrefix(ticket), now);
@@ -157,6 +161,7 @@ impl Scheduler {
             Place::Here(Some(reason)) => {
                 metrics::counter!("baton_local_prefills_total", "reason" => reason).increment(1);
                 request.remote = None;
+                request.note(|origin| origin.local_reason = Some(reason));
                 request.log_start(false);
             }
         }

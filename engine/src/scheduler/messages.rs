@@ -4,13 +4,25 @@ use std::sync::Arc;
 
 use super::Request;
 use crate::{
-    Chunk, RequestError, Token,
+    Chunk, RequestError, Reuse, Scores, Token,
     cache::{PrefixMatch, Reserved, Verified},
 };
 
-/// Ids rise with the order of arrival.
+/// Ids rise with the order of arrival, and those of background requests come after all others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
+
+impl RequestId {
+    const BACKGROUND: u64 = 1 << 63;
+
+    pub fn new(arrival: u64, is_background: bool) -> Self {
+        Self(if is_background { Self::BACKGROUND | arrival } else { arrival })
+    }
+
+    pub(super) fn is_background(self) -> bool {
+        self.0 >= Self::BACKGROUND
+    }
+}
 
 /// Names one allocation of a request's blocks, with the load of its prefix and its room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,21 +38,25 @@ pub enum Event {
     Read(RequestId, usize),
     /// Without pages if any of the prefix was damaged or had gone.
     PrefixLoaded(Ticket, Option<Box<Reserved>>),
-    /// The peer found `reused_tokens` of the prompt in its own cache.
+    /// `reuse` is of the peer's own cache.
     RoomFilled {
         ticket: Ticket,
         pages: Box<Verified>,
-        reused_tokens: usize,
+        reuse: Reuse,
     },
     RoomFailed(Ticket, RoomFailure),
     /// Nobody can write the room's blocks any more. Every room ends with this.
     RoomClosed(Ticket),
+    /// No page can be trusted, so every request ends, and may be continued anew.
+    Purge,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RoomFailure {
     /// The peer stopped answering. It gets no further room until this one has closed.
     Silence,
+    /// The peer has that page of the cached prefix with another CRC.
+    Dispute(usize),
     Other,
 }
 
@@ -65,6 +81,7 @@ pub struct RoomOrder {
 pub enum Update {
     Token(Token),
     Chunk(Chunk),
+    Scores(Scores),
     Failed(RequestError),
 }
 
@@ -73,6 +90,7 @@ impl Update {
         match self {
             Self::Token(token) => token.finish.is_some(),
             Self::Chunk(chunk) => chunk.is_last,
+            Self::Scores(scores) => scores.is_last,
             Self::Failed(_) => true,
         }
     }

@@ -15,6 +15,7 @@ mod messages;
 mod policy;
 mod reply;
 mod request;
+mod scorer;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -31,9 +32,10 @@ pub use self::{
     policy::Policy,
     reply::Reply,
     request::{Goal, Phase, RemotePrefill, Request},
+    scorer::Scorer,
 };
 use crate::{
-    RequestError,
+    Origin, RequestError, Reuse,
     cache::{BlockTable, KvCache, Reserved, Verified},
 };
 
@@ -44,8 +46,9 @@ pub struct Scheduler {
     budget: Budget,
     /// When each load from the lower tiers began. One may outlive its request.
     tier_loads: BTreeMap<Ticket, Instant>,
-    /// The paused requests that are to yield to a queued one, the youngest last.
-    stalled_readers: Vec<RequestId>,
+    /// The background requests and those with stalled readers, which are to give their blocks to
+    /// a queued one. The youngest is last.
+    yielding: Vec<RequestId>,
     in_flight: VecDeque<InFlight>,
     /// Whether the last step was the MTP block's.
     has_drafted: bool,
@@ -78,7 +81,7 @@ impl Scheduler {
             requests: BTreeMap::new(),
             budget: Budget::default(),
             tier_loads: BTreeMap::new(),
-            stalled_readers: Vec::new(),
+            yielding: Vec::new(),
             in_flight: VecDeque::new(),
             has_drafted: false,
             actions: VecDeque::new(),
@@ -130,8 +133,15 @@ impl Scheduler {
             Event::PrefixLoaded(ticket, pages) => {
                 self.prefix_loaded(ticket, pages.map(|pages| *pages), now);
             }
-            Event::RoomFilled { ticket, pages, reused_tokens } => {
-                self.room_filled(ticket, *pages, reused_tokens, now);
+            Event::RoomFilled { ticket, pages, reuse } => {
+                self.room_filled(ticket, *pages, reuse, now)
+            }
+            Event::RoomFailed(ticket, RoomFailure::Dispute(page)) => {
+                let peer = self.budget.peer_of(ticket).unwrap_or_default();
+                if self.waiting_for(ticket).is_some() {
+                    let failure = Update::Failed(RequestError::Disputed { peer, page });
+                    self.send(ticket.request, [failure], now);
+                }
             }
             Event::RoomFailed(ticket, failure) => {
                 if failure == RoomFailure::Silence {
@@ -142,6 +152,11 @@ impl Scheduler {
             Event::RoomClosed(ticket) => {
                 self.room_failed(ticket, now);
                 self.budget.close(ticket);
+            }
+            Event::Purge => {
+                for id in Vec::from_iter(self.requests.keys().copied()) {
+                    self.send(id, [Update::Failed(RequestError::Purged)], now);
+                }
             }
         }
     }
@@ -156,7 +171,6 @@ impl Scheduler {
     fn prefix_loaded(&mut self, ticket: Ticket, pages: Option<Reserved>, now: Instant) {
         self.tier_loads.remove(&ticket);
         let peer = self.budget.peer_of(ticket);
-        let page_tokens = self.cache.layout().page_tokens();
         let Some(request) = self.waiting_for(ticket) else { return self.budget.close(ticket) };
         match (pages, peer.zip(request.remote.as_ref())) {
             (None, _) => {
@@ -176,21 +190,23 @@ impl Scheduler {
                 self.actions.push_back(Action::OpenRoom(ticket, Box::new(order)));
             }
             (Some(pages), None) => {
-                let reused_tokens = pages.cached_pages() * page_tokens;
-                self.run(ticket.request, pages.into(), reused_tokens, now);
+                request.note(|origin| origin.reuse = pages.reuse);
+                self.run(ticket.request, pages.into(), now);
             }
         }
     }
 
-    fn room_filled(&mut self, ticket: Ticket, pages: Verified, reused: usize, now: Instant) {
+    fn room_filled(&mut self, ticket: Ticket, pages: Verified, reuse: Reuse, now: Instant) {
+        let peer = self.budget.peer_of(ticket);
+        let skipped_tokens = pages.skipped_tokens();
         self.budget.close(ticket);
         // This caches the pages, even if nobody waits for them any more.
         let table = BlockTable::from(pages);
         if let Some(request) = self.waiting_for(ticket) {
             request.remote = None;
             request.log_start(true);
-            let reused_tokens = reused.min(table.computed());
-            self.run(ticket.request, table, reused_tokens, now);
+            request.note(|origin| *origin = Origin { reuse, peer, skipped_tokens, ..*origin });
+            self.run(ticket.request, table, now);
         }
     }
 
@@ -205,9 +221,9 @@ impl Scheduler {
         }
     }
 
-    fn run(&mut self, id: RequestId, table: BlockTable, reused_tokens: usize, now: Instant) {
+    fn run(&mut self, id: RequestId, table: BlockTable, now: Instant) {
         let Some(request) = self.requests.get_mut(&id) else { return };
-        request.reused_tokens.get_or_insert(reused_tokens);
+        request.has_run = true;
         request.enter(Phase::Prefill(table), now);
         request.settle(now);
         let cached = request.next_chunk(None);
@@ -242,7 +258,7 @@ impl Scheduler {
     fn preempt(&mut self, id: RequestId, now: Instant) {
         metrics::counter!("baton_preemptions_total").increment(1);
         self.take_blocks(id, now);
-        self.stalled_readers.retain(|&stalled| stalled != id);
+        self.yielding.retain(|&stalled| stalled != id);
         if let Some(request) = self.requests.get_mut(&id) {
             request.extend_need(self.cache.layout().page_tokens());
             request.queued_since = now;
@@ -266,10 +282,13 @@ impl Scheduler {
         let deadlines = &self.policy.deadlines;
         let has_passed = |deadline, since| deadlines.has_passed(deadline, since, now);
         let mut failures = Vec::new();
-        self.stalled_readers.clear();
+        self.yielding.clear();
         for (&id, request) in &mut self.requests {
             let since = request.phase_since;
             match request.phase {
+                Phase::Prefill(_) if id.is_background() && request.steps_in_flight == 0 => {
+                    self.yielding.push(id);
+                }
                 Phase::Prefill(_) | Phase::Decode(_) | Phase::Ending(_) => {}
                 Phase::AwaitingTransfer(_) => {}
                 Phase::Paused(_) | Phase::Queued(_) if request.credit() == 0 => {
@@ -280,7 +299,7 @@ impl Scheduler {
                         && request.holds_blocks()
                         && request.steps_in_flight == 0
                     {
-                        self.stalled_readers.push(id);
+                        self.yielding.push(id);
                     }
                 }
                 Phase::Paused(_) => {}

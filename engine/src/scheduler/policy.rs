@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Deadlines, Phase, Request, RequestId};
+use super::{Deadlines, Goal, Phase, Request, RequestId};
 use crate::{KvCache, Options, Speculation, cache::Blocks};
 
 #[derive(Clone, Debug)]
@@ -19,6 +19,13 @@ pub struct Policy {
     /// What the rooms of all peers, and those of one, may pin.
     pub all_rooms: Blocks,
     pub one_peer: Blocks,
+}
+
+/// How many tokens each request may feed in a step.
+pub(super) struct Shares {
+    pub tokens: Vec<(RequestId, usize)>,
+    /// The rows of logits that are left when each of them has those that it needs.
+    spare_rows: usize,
 }
 
 impl Policy {
@@ -61,10 +68,8 @@ impl Policy {
 
     /// How many tokens each request may feed in the next step. A reply's one always rides along.
     /// Prompts share the chunk oldest first, but half of it is for the one nearest its end.
-    pub(super) fn share_tokens(
-        &self,
-        requests: &BTreeMap<RequestId, Request>,
-    ) -> Vec<(RequestId, usize)> {
+    /// Background requests get what is left, and nothing while another request is queued.
+    pub(super) fn share_tokens(&self, requests: &BTreeMap<RequestId, Request>) -> Shares {
         struct Prompt {
             id: RequestId,
             unscheduled: usize,
@@ -73,11 +78,22 @@ impl Policy {
         }
         let mut shares = Vec::with_capacity(self.capacity.slots);
         let mut prompts = Vec::new();
+        let feeders = requests.values().filter(|request| request.feedable() > 0).count();
+        let mut spare_rows = self.capacity.slots.saturating_sub(feeders);
+        let mut is_one_queued = false;
         for (&id, request) in requests {
+            is_one_queued |= !id.is_background() && !request.holds_blocks() && request.credit() > 0;
             match (&request.phase, request.feedable()) {
                 (_, 0) => {}
+                _ if id.is_background() && is_one_queued => {}
                 (Phase::Prefill(table), unscheduled) => {
-                    let wanted = unscheduled.min(table.step_limit());
+                    let mut wanted = unscheduled.min(table.step_limit()).min(self.chunk_tokens);
+                    if let Goal::Scores(scorer) = &request.goal {
+                        let rows = scorer.rows_among(table.scheduled()..table.scheduled() + wanted);
+                        let granted = rows.min(1 + spare_rows);
+                        wanted -= rows - granted;
+                        spare_rows -= granted.saturating_sub(1);
+                    }
                     prompts.push(Prompt { id, unscheduled, wanted, share: 0 });
                 }
                 _ => shares.push((id, 1)),
@@ -89,23 +105,23 @@ impl Policy {
             prompt.share += more;
             budget -= more;
         };
-        if let Some(shortest) = prompts.iter_mut().min_by_key(|prompt| prompt.unscheduled) {
+        let foreground = prompts.iter_mut().filter(|prompt| !prompt.id.is_background());
+        if let Some(shortest) = foreground.min_by_key(|prompt| prompt.unscheduled) {
             give(shortest, self.chunk_tokens / 2);
         }
         for prompt in &mut prompts {
             give(prompt, usize::MAX);
         }
         shares.extend(prompts.iter().filter(|own| own.share > 0).map(|own| (own.id, own.share)));
-        shares
+        Shares { tokens: shares, spare_rows }
     }
 
     /// How many draft tokens a step of these shares may add. They keep it within the rows that
     /// have logits and a CUDA graph.
-    pub(super) fn draft_tokens(&self, shares: &[(RequestId, usize)]) -> usize {
-        let tokens: usize = shares.iter().map(|&(_, share)| share).sum();
-        let is_graph_sized = tokens <= self.capacity.slots;
-        let rows = if is_graph_sized { tokens } else { shares.len() };
-        self.capacity.slots.saturating_sub(rows).min(self.chunk_tokens.saturating_sub(tokens))
+    pub(super) fn draft_tokens(&self, shares: &Shares) -> usize {
+        let tokens: usize = shares.tokens.iter().map(|&(_, share)| share).sum();
+        let in_graph = self.capacity.slots.checked_sub(tokens).unwrap_or(usize::MAX);
+        shares.spare_rows.min(in_graph).min(self.chunk_tokens.saturating_sub(tokens))
     }
 }
 

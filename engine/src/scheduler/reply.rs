@@ -31,7 +31,11 @@ impl Reply {
     pub fn new(generation: &Generation, mask: Option<TokenMask>, max_context: usize) -> Self {
         let prompt_tokens = generation.prompt.len();
         Self {
-            sampler: Sampler::new(generation),
+            sampler: Sampler::new(
+                generation.sampling.clone(),
+                &generation.prompt,
+                &generation.generated,
+            ),
             stop_tokens: generation.stop_tokens.clone(),
             mask,
             most_tokens: max_context.min(prompt_tokens.saturating_add(generation.max_tokens)),

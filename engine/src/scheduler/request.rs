@@ -11,8 +11,11 @@ use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
 use tracing::Span;
 
-use super::{Ticket, admission::Blocked, reply::Reply};
-use crate::cache::{AllocationRequest, BlockTable};
+use super::{Ticket, admission::Blocked, reply::Reply, scorer::Scorer};
+use crate::{
+    Origin,
+    cache::{AllocationRequest, BlockTable},
+};
 
 pub struct Request {
     /// The client's id for it. The choices of one completion share theirs.
@@ -32,8 +35,9 @@ pub struct Request {
     /// How many allocations it has had, and how many of their prefixes failed to load.
     pub(super) attempts: u32,
     pub(super) failed_loads: u32,
-    /// How many tokens it did not have to compute, until that has been reported.
-    pub(super) reused_tokens: Option<usize>,
+    /// Of its first allocation, until a reply's first token takes it.
+    pub(super) origin: Option<Box<Origin>>,
+    pub(super) has_run: bool,
     /// How many more results its reader is known to have space for.
     pub(super) reader_space: usize,
     pub(super) steps_in_flight: usize,
@@ -46,7 +50,10 @@ pub enum Goal {
     /// A prompt's pages, for a peer. It has the first `sent` of them.
     Pages {
         sent: usize,
+        /// The CRCs of the pages that the peer had from the start.
+        peer_checksums: Vec<u32>,
     },
+    Scores(Box<Scorer>),
 }
 
 pub enum Phase {
@@ -113,7 +120,8 @@ impl Request {
             remote,
             attempts: 0,
             failed_loads: 0,
-            reused_tokens: None,
+            origin: Some(Box::default()),
+            has_run: false,
             reader_space,
             steps_in_flight: 0,
             pending_draw: None,
@@ -128,9 +136,20 @@ impl Request {
         &self.need
     }
 
-    /// The tokens that must be cached before a reply's first step, or all of a prompt for a peer.
+    /// The tokens before the first whose logits it needs. Only they may come from a cache.
     pub(super) fn history(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - usize::from(matches!(self.goal, Goal::Reply(_)))]
+        &self.tokens[..match &self.goal {
+            Goal::Reply(_) => self.tokens.len() - 1,
+            Goal::Pages { .. } => self.tokens.len(),
+            Goal::Scores(scorer) => scorer.first_row(),
+        }]
+    }
+
+    /// Changes the record of where its prompt came from, unless it is being computed again.
+    pub(super) fn note(&mut self, change: impl FnOnce(&mut Origin)) {
+        if let Some(origin) = self.origin.as_mut().filter(|_| !self.has_run) {
+            change(origin);
+        }
     }
 
     pub(super) fn holds_blocks(&self) -> bool {

@@ -9,7 +9,7 @@ use super::{
     reply::Draft,
 };
 use crate::{
-    Chunk, RequestError, Speculation, Token,
+    Chunk, RequestError, Scores, Speculation, Token,
     cache::Scheduled,
     executor::{StepOutput, StepPlan},
 };
@@ -54,11 +54,12 @@ impl Scheduler {
             Growth::MustDrain => return None,
         }
         let mut shares = self.policy.share_tokens(&self.requests);
-        shares.retain(|(id, share)| {
+        shares.tokens.retain(|(id, share)| {
             let table = self.requests.get_mut(id).and_then(|request| request.phase.table_mut());
             table.is_some_and(|table| table.grow(*share))
         });
         let spare = self.policy.draft_tokens(&shares);
+        let shares = shares.tokens;
         if self.policy.speculation == Some(Speculation::Mtp)
             && !mem::take(&mut self.has_drafted)
             && let Some(plan) = self.plan_drafts(&shares, spare)
@@ -144,21 +145,24 @@ impl Scheduler {
     /// The draws of the oldest step in flight.
     pub fn draws(&self) -> Vec<Draw> {
         let mut draws = Vec::with_capacity(self.requests.len().min(self.policy.capacity.slots));
-        let mut add = |id, draft: &Draft| {
-            if let Some(Request { goal: Goal::Reply(reply), tokens, .. }) = self.requests.get(id) {
-                reply.add_draws(tokens.len(), draft, &mut draws);
+        let mut add = |id, draft: &Draft, count| {
+            let Some(Request { goal, tokens, .. }) = self.requests.get(id) else { return };
+            match goal {
+                Goal::Reply(reply) => reply.add_draws(tokens.len(), draft, &mut draws),
+                Goal::Scores(scorer) => scorer.add_draws(tokens, count, &mut draws),
+                Goal::Pages { .. } => {}
             }
         };
         match self.in_flight.front() {
             None => {}
             Some(InFlight::Main(sequences)) => {
                 for sequence in sequences.iter().filter(|sequence| sequence.draws > 0) {
-                    add(&sequence.id, &sequence.draft);
+                    add(&sequence.id, &sequence.draft, sequence.draws);
                 }
             }
             Some(InFlight::Draft(ids)) => {
                 for id in ids {
-                    add(id, &Draft::default());
+                    add(id, &Draft::default(), 1);
                 }
                 for draw in &mut draws {
                     draw.logprobs = None;
@@ -238,7 +242,7 @@ impl Request {
     fn drafter_rests(&mut self) -> bool {
         match &mut self.goal {
             Goal::Reply(reply) => reply.drafter.rests(),
-            Goal::Pages { .. } => true,
+            Goal::Pages { .. } | Goal::Scores(_) => true,
         }
     }
 
@@ -280,7 +284,11 @@ impl Request {
         }
         let scheduled = table.schedule(share + draft.tokens.len(), plan);
         let mut sequence = Sequence { id, scheduled, draft, draws: 0, freeze_checksums: None };
-        match self.goal {
+        match &self.goal {
+            Goal::Scores(scorer) => {
+                sequence.draws = scorer.rows_among(position..position + share);
+                plan.batch.want_logits_after_last(sequence.draws);
+            }
             _ if !is_last => {}
             Goal::Pages { .. } => sequence.freeze_checksums = Some(table.schedule_freeze(plan)),
             Goal::Reply(_) => {
@@ -303,6 +311,7 @@ impl Request {
         if self.steps_in_flight == 0 {
             self.pending_draw = None;
         }
+        updates.extend(self.score(drawn));
         let is_right = |(token, drawn): &(&u32, &Result<Sampled, _>)| {
             drawn.as_ref().is_ok_and(|sampled| sampled.token == **token)
         };
@@ -323,6 +332,19 @@ impl Request {
         updates.extend(self.next_chunk(freeze_checksums.and_then(|first| checksums.get(first..))));
     }
 
+    /// Takes all of `drawn`, if these are a scorer's.
+    fn score(&mut self, drawn: &mut Vec<Result<Sampled, NotFinite>>) -> Option<Update> {
+        let Goal::Scores(scorer) = &mut self.goal else { return None };
+        let first_row = scorer.first_row();
+        let count = Some(drawn.len()).filter(|&count| count > 0)?;
+        let scores = Vec::from_iter(drawn.drain(..).map_while(Result::ok));
+        if scores.len() < count {
+            return Some(Update::Failed(RequestError::NotFinite(first_row + scores.len())));
+        }
+        self.phase.table_mut()?.will_not_freeze();
+        Some(Update::Scores(Scores { scores, is_last: scorer.advance(&self.tokens, count) }))
+    }
+
     /// Adds a token to a reply.
     fn emit(&mut self, drawn: Result<Sampled, NotFinite>, updates: &mut Vec<Update>) {
         let Goal::Reply(reply) = &mut self.goal else { return };
@@ -335,8 +357,7 @@ impl Request {
         let token = sampled.token;
         self.tokens.push(token);
         let finish = reply.finish(token, self.tokens.len());
-        let reused_tokens = self.reused_tokens.replace(0).unwrap_or(0);
-        updates.push(Update::Token(Token { sampled, finish, reused_tokens }));
+        updates.push(Update::Token(Token { sampled, finish, origin: self.origin.take() }));
         if finish.is_none() {
             updates.extend(reply.observe(token).err().map(Update::Failed));
         }
@@ -345,15 +366,16 @@ impl Request {
     /// What a prompt for a peer has sealed since its last chunk. `freeze_checksums` are those of
     /// the step that ended the prompt, if one just has.
     pub(super) fn next_chunk(&mut self, freeze_checksums: Option<&[u32]>) -> Option<Update> {
-        let Goal::Pages { sent } = &mut self.goal else { return None };
+        let Goal::Pages { sent, peer_checksums } = &mut self.goal else { return None };
         let table = self.phase.table()?;
         let mut sealed = table.sealed().get(*sent..).unwrap_or_default().to_vec();
         *sent += sealed.len();
         let is_last = table.computed() == self.tokens.len();
+        let dispute = is_last.then(|| table.compare(peer_checksums)).flatten();
         if is_last {
             sealed.extend(self.take_table()?.freeze(freeze_checksums));
         }
-        let reused_tokens = self.reused_tokens.unwrap_or(0);
-        (!sealed.is_empty()).then_some(Update::Chunk(Chunk { sealed, reused_tokens, is_last }))
+        let reuse = self.origin.as_ref().map(|origin| origin.reuse).unwrap_or_default();
+        (!sealed.is_empty()).then_some(Update::Chunk(Chunk { sealed, reuse, dispute, is_last }))
     }
 }

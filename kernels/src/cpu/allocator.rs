@@ -1,13 +1,13 @@
 //! A model's buffers in host memory.
 
-use super::{Cpu, Rows, TopkIndices, matrix::Matrix};
+use super::{Cpu, Rows, TopkIndices, Vector, matrix::Matrix};
 use crate::{Allocator, BackendError, Weights};
 
 impl Allocator for Cpu {
     type Matrix = Matrix;
     type Stack = Vec<Matrix>;
     type F32Matrix = Matrix;
-    type Vector = Box<[f32]>;
+    type Vector = Vector;
     type Rows = Rows;
     type TopkIndices = TopkIndices;
 
@@ -23,8 +23,8 @@ impl Allocator for Cpu {
         self.matrix(weights)
     }
 
-    fn vector(&mut self, values: &[f32]) -> Result<Box<[f32]>, BackendError> {
-        Ok(values.into())
+    fn vector(&mut self, values: &[f32]) -> Result<Vector, BackendError> {
+        self.weights.vector(values)
     }
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows, BackendError> {
@@ -36,6 +36,6 @@ impl Allocator for Cpu {
     }
 
     fn table(&mut self, ids: &[u32], width: usize) -> Result<TopkIndices, BackendError> {
-        TopkIndices::of(ids, width)
+        TopkIndices::table(ids, width, &mut self.weights)
     }
 }

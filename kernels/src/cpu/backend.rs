@@ -55,6 +55,10 @@ impl Backend for Cpu {
         Ok(self.memory.checksums_unlocked(ranges))
     }
 
+    fn weight_checksums(&mut self) -> Result<Vec<u32>, BackendError> {
+        Ok(self.weights.checksums())
+    }
+
     fn write(&mut self, values: &[f32], rows: &mut Rows) -> Result<(), BackendError> {
         rows.resize(values.len() / rows.width()).copy_from_slice(values);
         Ok(())

@@ -1,7 +1,7 @@
 //! The operations that only some model families need, as tasks for the threads.
 
 use super::{
-    Cpu, Rows, TopkIndices, codec, compress, experts, hyper_connections, indexer, mla,
+    Cpu, Rows, TopkIndices, Vector, codec, compress, experts, hyper_connections, indexer, mla,
     ops::each_row, pointwise, simd::vectorize,
 };
 use crate::{
@@ -76,7 +76,7 @@ impl CompressorOps for Cpu {
         &mut self,
         values: &Rows,
         gates: &Rows,
-        bias: &Box<[f32]>,
+        bias: &Vector,
         carry: Carry,
         out: &mut Rows,
     ) {

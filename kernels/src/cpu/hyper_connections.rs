@@ -18,7 +18,7 @@ pub fn compute_weights(
 ) {
     // The RMSNorm of the streams is a single factor, so it can be applied after the projection.
     let norm = inverse_rms(streams, connection.norm_eps);
-    for (at, (mix, base)) in mixes.iter_mut().zip(&connection.base).enumerate() {
+    for (at, (mix, base)) in mixes.iter_mut().zip(connection.base.iter()).enumerate() {
         *mix = *mix * norm * connection.scale[(at / count).min(2)] + base;
     }
     let (pre, rest) = mixes.split_at_mut(count);

@@ -34,8 +34,14 @@ mod x86;
 use std::{ops::Range, sync::Arc, time::Instant};
 
 use self::{
-    arena::Arena, exchange::Exchange, rows::Rows, scratch::Scratch, simd::Isa,
-    stopwatch::Stopwatch, threads::Threads, topk::TopkIndices,
+    arena::{Arena, Vector},
+    exchange::Exchange,
+    rows::Rows,
+    scratch::Scratch,
+    simd::Isa,
+    stopwatch::Stopwatch,
+    threads::Threads,
+    topk::TopkIndices,
 };
 use crate::{BackendError, Batch, CacheMemory, Ceilings, HostMemory, NotFinite, Sampled};
 

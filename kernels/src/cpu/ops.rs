@@ -1,6 +1,8 @@
 //! The operations that every backend has, as tasks for the threads.
 
-use super::{Cpu, Rows, codec, gqa::Gqa, matmul, matrix::Matrix, pointwise, simd::vectorize};
+use super::{
+    Cpu, Rows, Vector, codec, gqa::Gqa, matmul, matrix::Matrix, pointwise, simd::vectorize,
+};
 use crate::{Collectives, Ops, Paged, Rope, Work};
 
 /// Gives `$out` `$len` rows, and runs `$body` on each with the processor's vectors.
@@ -61,12 +63,12 @@ impl Ops for Cpu {
         each_row!(self, rows, other.len(), |at, row| pointwise::add(row, other.row(at)));
     }
 
-    fn add_bias(&mut self, rows: &mut Rows, bias: &Box<[f32]>) {
+    fn add_bias(&mut self, rows: &mut Rows, bias: &Vector) {
         self.stopwatch.start("add_bias");
         each_row!(self, rows, rows.len(), |_, row| pointwise::add(row, bias));
     }
 
-    fn rms_norm(&mut self, input: &Rows, gain: &Box<[f32]>, eps: f32, out: &mut Rows) {
+    fn rms_norm(&mut self, input: &Rows, gain: &Vector, eps: f32, out: &mut Rows) {
         self.stopwatch.start("rms_norm");
         each_row!(self, out, input.len(), |at, row| pointwise::rms_norm(
             input.row(at),
@@ -81,7 +83,7 @@ impl Ops for Cpu {
         each_row!(self, gate, up.len(), |at, row| pointwise::swiglu(row, up.row(at), limit));
     }
 
-    fn rope_angles(&mut self, frequencies: &Box<[f32]>, group_tokens: usize, out: &mut Rows) {
+    fn rope_angles(&mut self, frequencies: &Vector, group_tokens: usize, out: &mut Rows) {
         self.stopwatch.start("angles");
         let rows = &self.batch.rows;
         each_row!(self, out, rows.len(), |at, row| {

@@ -26,6 +26,7 @@ pub fn sample(logits: &[f32], draw: &Draw, scratch: &mut Scratch) -> Result<Samp
     if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
         return Err(NotFinite);
     }
+    let logits_checksum = checksum(logits);
     let [work, candidates] = scratch.carve::<f32, 2>([logits.len(), 2 * logits.len()]);
     let candidates = bytemuck::cast_slice_mut(candidates);
 
@@ -43,7 +44,7 @@ pub fn sample(logits: &[f32], draw: &Draw, scratch: &mut Scratch) -> Result<Samp
     let token = choose(work, draw, candidates);
 
     let Some(wanted) = draw.logprobs else {
-        return Ok(Sampled { token, logprob: None, top: Vec::new() });
+        return Ok(Sampled { token, logits_checksum, ..Sampled::default() });
     };
     let most = math::max(logits);
     for (weight, logit) in work.iter_mut().zip(logits) {
@@ -52,7 +53,15 @@ pub fn sample(logits: &[f32], draw: &Draw, scratch: &mut Scratch) -> Result<Samp
     let log_total = libm::logf(math::sum(work));
     let logprob = |token: u32| logits[token as usize] - most - log_total;
     let top = likeliest(logits, wanted).into_iter().map(|token| (token, logprob(token))).collect();
-    Ok(Sampled { token, logprob: Some(logprob(token)), top })
+    let own = logits[token as usize];
+    let rank = logits.iter().fold(1, |rank, &logit| rank + u32::from(logit > own));
+    Ok(Sampled { token, logits_checksum, logprob: Some(logprob(token)), rank, top })
+}
+
+#[inline(always)]
+fn checksum(logits: &[f32]) -> u32 {
+    let term = |(at, logit): (usize, &f32)| logit.to_bits().wrapping_mul(2 * at as u32 + 1);
+    logits.iter().enumerate().map(term).fold(0, u32::wrapping_add)
 }
 
 #[inline(always)]
@@ -114,6 +123,9 @@ fn count_to_pass(candidates: &[Candidate], target: f64) -> usize {
 
 /// The ids of the `count` largest logits, largest first.
 fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
+    if count == 0 {
+        return Vec::new();
+    }
     let mut best: Vec<u32> = Vec::with_capacity(count + 1);
     for (token, &logit) in (0..).zip(logits) {
         if best.len() < count || best.last().is_some_and(|&last| logit > logits[last as usize]) {

@@ -229,7 +229,7 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
     check(&expected, &[1, 67, TOKENS], |cpu, chunk| {
         cpu.share(HostMemory::private(bytes).unwrap()).fill(0..bytes, 0xFF);
         let mut out = cpu.rows(chunk, heads * width).unwrap();
-        let sinks = sinks[..].into();
+        let sinks = cpu.vector(&sinks).unwrap();
         let step = |start: usize| {
             let end = TOKENS.min(start + chunk);
             let part = |values: &[f32], n| rows_of(&values[start * n..end * n], n);
@@ -344,7 +344,8 @@ fn norm_and_activation_agree_on_every_processor() {
     check(&expected, &[1], |cpu, _| {
         let input = rows_of(&input, width);
         let mut out = cpu.rows(4, width).unwrap();
-        cpu.rms_norm(&input, &gain[..].into(), 1e-5, &mut out);
+        let gain = cpu.vector(&gain).unwrap();
+        cpu.rms_norm(&input, &gain, 1e-5, &mut out);
         cpu.swiglu(&mut out, &input, f32::INFINITY);
         out.values().to_vec()
     });

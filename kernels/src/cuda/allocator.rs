@@ -35,7 +35,7 @@ impl Allocator for Cuda {
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Buffer> {
-        self.queue.stream.upload(values)
+        self.queue.stream.upload(values).map(Buffer::of_weights)
     }
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
@@ -56,6 +56,7 @@ impl Allocator for Cuda {
     fn table(&mut self, ids: &[u32], width: usize) -> Result<TopkIndices> {
         let lists =
             ids.chunks(width).flat_map(|ids| [width as u32].into_iter().chain(ids.iter().copied()));
-        Ok(TopkIndices { memory: self.queue.stream.upload(&Vec::from_iter(lists))?, width })
+        let memory = self.queue.stream.upload(&Vec::from_iter(lists))?.of_weights();
+        Ok(TopkIndices { memory, width })
     }
 }

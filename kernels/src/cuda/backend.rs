@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Backend, BackendError, Batch, CacheMemory, Device, Draw, Edit, NotFinite, Profiling, Sampled,
-    Timing,
+    Timing, backend::stretches,
 };
 
 impl Backend for Cuda {
@@ -81,6 +81,12 @@ impl Backend for Cuda {
     fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
         let found = self.cache.as_ref().map_or(Ok(Vec::new()), |cache| cache.seal(ranges));
         self.queue.exchange.share(found)
+    }
+
+    fn weight_checksums(&mut self) -> Result<Vec<u32>> {
+        let no_cache = || BackendError::Cuda("weights are checked on the cache's stream".into());
+        let addresses = Vec::from_iter(self.queue.stream.weights().into_iter().flat_map(stretches));
+        self.cache.as_ref().ok_or_else(no_cache)?.checksums_at(&addresses)
     }
 
     fn write(&mut self, values: &[f32], rows: &mut Rows) -> Result<()> {

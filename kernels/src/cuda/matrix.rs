@@ -68,6 +68,7 @@ impl Matrix {
         let steps = weights.outputs().div_ceil(TILE) * weights.inputs().div_ceil(STEP);
         let code_bytes = steps * format.code_bytes_per_step();
         let memory = queue.stream.allocate(code_bytes + steps * format.scale_bytes_per_step())?;
+        let memory = memory.of_weights();
         let mut place = arguments::Matrix {
             codes: memory.start,
             scales: memory.start + code_bytes,
@@ -109,7 +110,7 @@ impl Stack {
         formats.sort_unstable();
         formats.dedup();
         let table = stream.upload(&Vec::from_iter(matrices.iter().map(|matrix| matrix.place)))?;
-        Ok(Self { table, formats, matrices })
+        Ok(Self { table: table.of_weights(), formats, matrices })
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {

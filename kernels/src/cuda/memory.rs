@@ -57,13 +57,18 @@ impl Lane {
         Ok(Self { queue, ranges, checksums })
     }
 
-    fn find_checksums(&mut self, memory: Address, ranges: &[[u64; 2]]) -> Result<&[u32]> {
-        let list = self.ranges.send(&[bytemuck::cast_slice(ranges)])?;
-        let found = self.checksums.reserve(0)?;
-        let grid = Grid::new([ranges.len(), 1, 1], 256);
-        self.queue.launch(Module::Checksum, "checksum", grid, &[&memory, &list, &found]);
-        self.queue.finish()?;
-        Ok(self.checksums.read(ranges.len()))
+    fn find_checksums(&mut self, memory: Address, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
+        let mut checksums = Vec::with_capacity(ranges.len());
+        for some in ranges.chunks(CHECKSUMS_AT_ONCE) {
+            let ends = Vec::from_iter(some.iter().map(|own| [own.start as u64, own.end as u64]));
+            let list = self.ranges.send(&[bytemuck::cast_slice(&ends)])?;
+            let found = self.checksums.reserve(0)?;
+            let grid = Grid::new([some.len(), 1, 1], 256);
+            self.queue.launch(Module::Checksum, "checksum", grid, &[&memory, &list, &found]);
+            self.queue.finish()?;
+            checksums.extend(self.checksums.read::<u32>(some.len()));
+        }
+        Ok(checksums)
     }
 }
 
@@ -97,17 +102,16 @@ impl GpuMemory {
         self.checksums_on(&mut self.sealing_lane.lock(), ranges)
     }
 
+    /// The CRCs of memory outside the cache, whose `addresses` must ascend.
+    pub fn checksums_at(&self, addresses: &[Range<usize>]) -> Result<Vec<u32>> {
+        let base = addresses.first().map_or(0, |first| first.start);
+        let ranges = Vec::from_iter(addresses.iter().map(|own| own.start - base..own.end - base));
+        self.sealing_lane.lock().find_checksums(Address(base as u64), &ranges)
+    }
+
     fn checksums_on(&self, lane: &mut Lane, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
-        let ends = |range: &Range<usize>| {
-            self.locate(range.start, range.len());
-            [range.start as u64, range.end as u64]
-        };
-        let mut checksums = Vec::with_capacity(ranges.len());
-        for some in ranges.chunks(CHECKSUMS_AT_ONCE) {
-            let some = Vec::from_iter(some.iter().map(ends));
-            checksums.extend(lane.find_checksums(self.start, &some)?);
-        }
-        Ok(checksums)
+        assert!(ranges.iter().all(|range| range.end <= self.bytes), "range outside cache memory");
+        lane.find_checksums(self.start, ranges)
     }
 
     /// Fails if anything that was done to the memory has.

@@ -32,8 +32,15 @@ struct Order {
     unused: u32,
 }
 
-/// The chosen token and then the likeliest, each with the bits of its logprob.
-type Drawn = [[u32; 2]; 1 + MOST_LOGPROBS];
+/// As `Sampled` in `cuda/sample.cu`. Each token has the bits of its logprob.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Drawn {
+    chosen: [u32; 2],
+    logits_checksum: u32,
+    rank: u32,
+    top: [[u32; 2]; MOST_LOGPROBS],
+}
 
 type Outcome = std::result::Result<Sampled, NotFinite>;
 
@@ -149,7 +156,8 @@ impl Sampler {
     }
 }
 
-fn outcome([[token, logprob], top @ ..]: &Drawn, order: &Order, vocabulary: usize) -> Outcome {
+fn outcome(drawn: &Drawn, order: &Order, vocabulary: usize) -> Outcome {
+    let Drawn { chosen: [token, logprob], logits_checksum, rank, top } = drawn;
     if *token as usize >= vocabulary {
         return Err(NotFinite);
     }
@@ -157,7 +165,9 @@ fn outcome([[token, logprob], top @ ..]: &Drawn, order: &Order, vocabulary: usiz
     let top = top[..wanted.unwrap_or(0)].iter().map(|&[token, bits]| (token, f32::from_bits(bits)));
     Ok(Sampled {
         token: *token,
+        logits_checksum: *logits_checksum,
         logprob: wanted.map(|_| f32::from_bits(*logprob)),
+        rank: wanted.map_or(0, |_| *rank),
         top: top.collect(),
     })
 }

@@ -1,6 +1,8 @@
 //! A GPU's streams, and the memory that is ordered by them.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering},
@@ -28,6 +30,8 @@ pub struct Stream {
     allocations: AtomicU64,
     /// Dropped buffers, which launches that are recorded but not yet issued may still name.
     dropped: Mutex<Vec<Address>>,
+    /// The sizes of the live buffers that hold weights, by address.
+    weights: Mutex<BTreeMap<u64, usize>>,
     /// While it is there, buffers are only counted in it.
     survey: Mutex<Option<Footprint>>,
 }
@@ -54,6 +58,7 @@ impl Stream {
             handle,
             allocations: AtomicU64::new(0),
             dropped: Mutex::default(),
+            weights: Mutex::default(),
             survey: Mutex::default(),
         }))
     }
@@ -91,6 +96,12 @@ impl Stream {
         let start = unsafe { result::malloc_async(self.bind()?, bytes.max(1)) };
         let start = Address(start.map_err(|error| out_of_memory(error, bytes))?);
         Ok(Buffer { start, bytes, stream: Some(self.clone()) })
+    }
+
+    /// The addresses of all weights.
+    pub fn weights(&self) -> Vec<Range<usize>> {
+        let range = |(&start, &bytes): (&u64, &usize)| start as usize..start as usize + bytes;
+        self.weights.lock().iter().map(range).collect()
     }
 
     pub fn allocations(&self) -> u64 {
@@ -178,9 +189,20 @@ impl Drop for Stream {
     }
 }
 
+impl Buffer {
+    /// Counts it among the [weights](Stream::weights), which nothing writes once they are loaded.
+    pub fn of_weights(self) -> Self {
+        if let Some(stream) = &self.stream {
+            stream.weights.lock().insert(self.start.0, self.bytes);
+        }
+        self
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(stream) = &self.stream {
+            stream.weights.lock().remove(&self.start.0);
             stream.dropped.lock().push(self.start);
         }
     }

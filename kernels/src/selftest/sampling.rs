@@ -46,8 +46,9 @@ pub fn sample(rig: &mut Rig<'_, impl Backend>) -> Outcome {
     let entry = |(token, logprob): (u32, f32)| {
         token.to_le_bytes().map(f32::from).into_iter().chain([logprob])
     };
-    let numbers = |Sampled { token, logprob, top }| {
-        [(token, logprob.unwrap_or(1.0))].into_iter().chain(top).flat_map(entry)
+    let numbers = |Sampled { token, logits_checksum, logprob, rank, top }| {
+        let own = [(token, logprob.unwrap_or(1.0)), (logits_checksum, 0.0), (rank, 0.0)];
+        own.into_iter().chain(top).flat_map(entry)
     };
     let drawn = rig.sample(&logits, &draws)?;
     let timed = |b: &mut _, (): &mut ()| drop(Backend::sample(b, &logits, &draws));

@@ -31,14 +31,18 @@ pub enum BlockChange {
     Closed,
 }
 
-#[derive(Default)]
 pub struct ContentBlocks {
+    request_id: String,
     pub all: Vec<ContentBlock>,
     pub finish_reason: Option<FinishReason>,
     is_open: bool,
 }
 
 impl ContentBlocks {
+    pub fn of(request_id: &str) -> Self {
+        Self { request_id: request_id.into(), all: Vec::new(), finish_reason: None, is_open: false }
+    }
+
     pub fn push(&mut self, delta: Delta) -> Vec<(usize, BlockChange)> {
         self.finish_reason = delta.finish_reason;
         delta.events.into_iter().flat_map(|event| self.add(event)).collect()
@@ -70,7 +74,7 @@ impl ContentBlocks {
 
     fn open(&mut self, kind: BlockKind) -> Vec<(usize, BlockChange)> {
         let closed = self.close();
-        let id = super::respond::fresh_id("");
+        let id = format!("_{}", baton_records::id::of_part(&self.request_id));
         let complete = !matches!(kind, BlockKind::Call(_));
         self.all.push(ContentBlock { id, kind, text: String::new(), complete });
         self.is_open = true;

@@ -7,21 +7,20 @@ use std::{
 };
 
 use axum::extract::{FromRequest, Request};
+use baton_records::DRY_RUN;
 use futures::StreamExt;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::{
-    RequestId,
-    json::{self, Body, MOST_VALUES, VALUE_BYTES, fields},
-};
+use super::json::{self, Body, MOST_VALUES, VALUE_BYTES, fields};
 use crate::{
     Router,
     deadline::{Deadline, PREPARATION},
     error::{ApiError, clipped},
     http::Connection,
     memory::Share,
+    proof::Trail,
     reply::{AdmissionPermit, Affinity},
 };
 
@@ -46,7 +45,8 @@ pub struct Lanes {
 /// A request whose body has been read, and that has been admitted.
 pub struct Admitted {
     pub router: Arc<Router>,
-    pub id: String,
+    pub trail: Trail,
+    pub is_dry_run: bool,
     pub permit: AdmissionPermit,
     /// Until the body has been prepared, this has only what the headers say.
     pub affinity: Affinity,
@@ -93,7 +93,8 @@ impl FromRequest<Arc<Router>> for Admitted {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, router: &Arc<Router>) -> Result<Self, ApiError> {
-        let id = request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
+        let trail = request.extensions().get().cloned().ok_or(ApiError::NoRoute)?;
+        let is_dry_run = request.headers().contains_key(DRY_RUN);
         let connection = request.extensions().get().map(std::sync::Weak::clone);
         let session = request.headers().get("x-session-affinity").map(|name| hash(name.as_bytes()));
         let mut memory = router.memory.share();
@@ -103,7 +104,7 @@ impl FromRequest<Arc<Router>> for Admitted {
         let permit = router.admit()?;
         let held = Held { memory, _connection: connection.and_then(|own| own.upgrade()) };
         let affinity = Affinity { session, ..Affinity::default() };
-        Ok(Self { router: router.clone(), id, permit, affinity, held, body })
+        Ok(Self { router: router.clone(), trail, is_dry_run, permit, affinity, held, body })
     }
 }
 
@@ -130,6 +131,13 @@ async fn read(request: Request, memory: &mut Share) -> Result<Vec<u8>, ApiError>
 }
 
 impl Admitted {
+    /// For the body of an administrator's request, which has a fixed shape.
+    pub fn parse<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
+        let body = std::mem::take(&mut self.body);
+        tokio::task::block_in_place(|| serde_json::from_slice(&body))
+            .map_err(|error| ApiError::Body(clipped(format!("is wrong: {error}"))))
+    }
+
     /// Parses the body and runs `prepare` on it, on a blocking thread so that no stream is held up.
     pub async fn prepare<T: Send + 'static>(
         &mut self,

@@ -6,15 +6,17 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    body::{Admitted, Preparation},
+    body::{Admitted, LARGEST_BODY, Preparation},
     choices::{ChoiceOutput, ChoicesEncoder, Dialect, OutputOptions, respond},
     envelope::{ChoiceBody, Logprobs},
     json::{ValueCount, fields, raw_list},
     options::{
         ApiInputs, MOST_CHOICES, MOST_LOGPROBS, RequestOptions, at_most, check_prompt_tokens,
-        token_ids, within,
+        is_set, token_ids, within,
     },
     prompt::TextKind,
+    prompt_scores::PromptReport,
+    tokens::spell,
 };
 use crate::{chat::AnswerFormat, cluster::Limits, error::ApiError, reply::ValidRequest};
 
@@ -44,10 +46,15 @@ pub async fn complete(mut request: Admitted) -> Result<Response, ApiError> {
     respond(request, prepared, &DIALECT).await
 }
 
-fn prepare(request: &Preparation) -> Result<(ValidRequest, OutputOptions), ApiError> {
+fn prepare(request: &Preparation) -> Result<(ValidRequest, OutputOptions, PromptReport), ApiError> {
     let router = request.router;
     let body = &request.body.json;
-    let options = RequestOptions::read_openai(body)?;
+    let echoes = is_set(&body["echo"]);
+    if echoes && body["echo"] != true {
+        return Err(ApiError::field("echo", "must be true or false"));
+    }
+    let mut report = PromptReport::read(body)?;
+    let options = RequestOptions::read_openai(body, echoes || report.prompt_logprobs.is_some())?;
     let limits = router.cluster.limits()?;
     let Request { logprobs, add_special_tokens, best_of, n } = fields(body)?;
     if best_of.is_some_and(|best_of| best_of > n.unwrap_or(1)) {
@@ -61,29 +68,45 @@ fn prepare(request: &Preparation) -> Result<(ValidRequest, OutputOptions), ApiEr
         router.model.require_tokenizer(constraint.field)?;
     }
     let kind = TextKind::Plain { add_special_tokens: add_special_tokens != Some(false) };
+    let (prompts, texts): (Vec<_>, Vec<_>) = prompts(request, limits, kind)?.into_iter().unzip();
+    report.echo = echoes.then(|| echo(request, &prompts, texts)).transpose()?;
     let inputs = ApiInputs {
         constraint,
         parser: ParserConfig::default(),
         most_calls: 0,
-        prompts: prompts(request, limits, kind)?,
+        prompts,
         prompt_field: PROMPT,
         default_max_tokens: DEFAULT_MAX_TOKENS,
         logprobs: logprobs.map(|count| count as u32),
         starts_text: false,
     };
-    Ok((options.validate(router, limits, inputs)?, options.output_options()))
+    Ok((options.validate(router, limits, inputs)?, options.output_options(), report))
 }
 
+/// Each prompt's text: as it was given, or else as its tokens spell it.
+fn echo(
+    request: &Preparation,
+    prompts: &[Vec<u32>],
+    texts: Vec<Option<String>>,
+) -> Result<Vec<String>, ApiError> {
+    let most_bytes = LARGEST_BODY / prompts.len().max(1);
+    let spelt = |tokens| spell(&request.router.model.vocabulary, PROMPT, tokens, most_bytes);
+    prompts.iter().zip(texts).map(|(tokens, text)| text.map_or_else(|| spelt(tokens), Ok)).collect()
+}
+
+/// Each prompt's tokens, and its text if it was given as one.
 fn prompts(
     request: &Preparation,
     limits: Limits,
     kind: TextKind,
-) -> Result<Vec<Vec<u32>>, ApiError> {
+) -> Result<Vec<(Vec<u32>, Option<String>)>, ApiError> {
     let wrong =
         || ApiError::field(PROMPT, "must be a string, a list of token ids, or a list of either");
-    let encode = |text: &str| request.encode(PROMPT, text, kind, limits.context);
+    let encode = |text: String| {
+        request.encode(PROMPT, &text, kind, limits.context).map(|tokens| (tokens, Some(text)))
+    };
     let Some(list) = request.body.lists.get(PROMPT) else {
-        return Ok(vec![encode(request.body.json[PROMPT].as_str().ok_or_else(wrong)?)?]);
+        return Ok(vec![encode(request.body.json[PROMPT].as_str().ok_or_else(wrong)?.into())?]);
     };
     let length = |list: &RawValue| ValueCount::of(list.get().as_bytes()).outermost;
     let batch = if list.get()[1..].trim_start().starts_with(['"', '[']) {
@@ -98,39 +121,38 @@ fn prompts(
         let prompt = if entry.get().starts_with('[') {
             limits.check_prompt(PROMPT, length(entry))?;
             let ids: Vec<i64> = serde_json::from_str(entry.get()).map_err(|_| wrong())?;
-            token_ids(PROMPT, &ids, limits.vocabulary)?
+            (token_ids(PROMPT, &ids, limits.vocabulary)?, None)
         } else {
-            encode(&String::deserialize(entry).map_err(|_| wrong())?)?
+            encode(String::deserialize(entry).map_err(|_| wrong())?)?
         };
-        limits.check_prompt(PROMPT, prompt.len())?;
-        tokens += prompt.len();
+        limits.check_prompt(PROMPT, prompt.0.len())?;
+        tokens += prompt.0.len();
         check_prompt_tokens(PROMPT, tokens)?;
         prompts.push(prompt);
     }
     Ok(prompts)
 }
 
-fn logprobs(
-    encoder: &ChoicesEncoder,
-    ChoiceOutput { tokens, offset, .. }: &ChoiceOutput,
-) -> Logprobs {
-    let names: Vec<_> = tokens.iter().map(|token| encoder.token_name(token.token)).collect();
-    let offsets = names
-        .iter()
-        .scan(*offset, |next, name| Some(std::mem::replace(next, *next + name.chars().count())));
-    let tops = tokens.iter().map(|token| {
-        let top = token.top.iter().map(|top| (top.token, top.logprob));
+fn logprobs(encoder: &ChoicesEncoder, output: &ChoiceOutput) -> Logprobs {
+    let tokens = || encoder.listed(output);
+    let names: Vec<_> = tokens().map(|token| encoder.token_name(token.token)).collect();
+    let offsets = names.iter().scan(output.offset, |next, name| {
+        Some(std::mem::replace(next, *next + name.chars().count()))
+    });
+    let alternatives = encoder.valid.sampling.logprobs.unwrap_or(0) as usize;
+    let tops = tokens().map(|token| {
+        let top = token.top.iter().take(alternatives).map(|top| (top.token, top.logprob));
         let mut named = serde_json::Map::new();
         // Tokens that are not whole characters can share a name; the likeliest keeps it.
-        for (id, logprob) in top.chain([(token.token, token.logprob())]) {
+        for (id, logprob) in top.chain([(token.token, token.logprob?)]) {
             named.entry(encoder.token_name(id)).or_insert(logprob.into());
         }
-        Value::Object(named)
+        Some(named)
     });
     Logprobs::Completion {
         text_offset: offsets.collect(),
-        token_logprobs: raw_list(tokens.iter().map(|token| token.logprob().into())),
-        top_logprobs: raw_list(tops),
+        token_logprobs: raw_list(tokens().map(|token| token.logprob.into())),
+        top_logprobs: raw_list(tops.map(Value::from)),
         tokens: names,
     }
 }

@@ -10,7 +10,10 @@ pub struct Envelope<'a> {
     pub object: &'a str,
     pub created: i64,
     pub model: &'a str,
+    pub system_fingerprint: Option<&'a str>,
     pub choices: Vec<Choice<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<&'a Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,6 +44,8 @@ pub struct Choice<'a> {
     pub finish_reason: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<&'a Vec<u32>>,
 }

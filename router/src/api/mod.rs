@@ -16,6 +16,8 @@ mod options;
 mod origin;
 mod page;
 mod prompt;
+mod prompt_scores;
+mod replay;
 mod respond;
 mod responses;
 mod status;
@@ -32,24 +34,24 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{delete, get, post},
 };
+use baton_records::DRY_RUN;
 pub use body::Lanes;
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 
-use crate::{Router, error::ApiError};
+use crate::{Router, error::ApiError, proof::Trail};
 
 const REQUEST_ID: &str = "x-request-id";
 const LONGEST_RETRY_SECONDS: u64 = 30;
 const LONGEST_REQUEST_ID: usize = 128;
-
-/// The client's `x-request-id` if it has only plain characters, or else a new one.
-#[derive(Clone)]
-struct RequestId(String);
+/// The name under which `--api-key` is logged.
+const ONLY_KEY: &str = "default";
 
 pub fn routes(router: Arc<Router>) -> axum::Router {
     let admin = axum::Router::new()
         .route("/flush_cache", post(admin::flush_cache))
         .route("/log_level", post(admin::set_log_level))
+        .route("/replay", post(replay::replay))
         .route("/workers", post(admin::add))
         .route("/workers/{id}", delete(admin::remove))
         .route("/workers/{id}/drain", post(admin::drain))
@@ -65,6 +67,7 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
         .route("/v1/models/{*name}", get(status::model))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
+        .route("/tokenizer_info", get(tokens::tokenizer_info))
         .route("/workers", get(status::workers))
         .route("/status", get(status::overview))
         .route("/metrics", get(status::metrics))
@@ -77,7 +80,7 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
         .method_not_allowed_fallback(async || ApiError::WrongMethod)
         .layer(middleware::from_fn_with_state(router.clone(), origin::refuse_foreign))
         .layer(middleware::from_fn_with_state(router.clone(), advise_retries))
-        .layer(middleware::from_fn(identify))
+        .layer(middleware::from_fn_with_state(router.clone(), identify))
         .with_state(router.clone());
     if router.settings.security.cors_origins.is_empty() {
         routes
@@ -92,9 +95,7 @@ async fn advise_retries(
     request: Request,
     next: Next,
 ) -> Response {
-    let path = request.uri().path();
-    let generates =
-        request.method() == Method::POST && path.starts_with("/v1/") && !path.ends_with("_tokens");
+    let generates = generates(&request);
     let mut response = next.run(request).await;
     let mut refusing_since = router.refusing_since.lock();
     match response.status() {
@@ -113,7 +114,14 @@ async fn advise_retries(
     response
 }
 
-async fn identify(mut request: Request, next: Next) -> Response {
+fn generates(request: &Request) -> bool {
+    let path = request.uri().path();
+    let is_post = request.method() == Method::POST && !request.headers().contains_key(DRY_RUN);
+    is_post && path.starts_with("/v1/") && !path.ends_with("_tokens")
+}
+
+/// A request's id is the client's `x-request-id` if that has only plain characters.
+async fn identify(State(router): State<Arc<Router>>, mut request: Request, next: Next) -> Response {
     let plain = |id: &&str| {
         (1..=LONGEST_REQUEST_ID).contains(&id.len())
             && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
@@ -122,12 +130,14 @@ async fn identify(mut request: Request, next: Next) -> Response {
     let id = given.map_or_else(|| format!("{:032x}", rand::random::<u128>()), String::from);
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str);
     let route = route.to_owned();
-    request.extensions_mut().insert(RequestId(id.clone()));
+    let recorder = generates(&request).then(|| router.cluster.recorder().clone());
+    let trail = Trail::begin(&id, &route, recorder);
+    request.extensions_mut().insert(trail.clone());
 
     let mut response = next.run(request).await;
-    if let Some(error) =
-        response.extensions_mut().remove().filter(|_| route.starts_with("/v1/messages"))
-    {
+    trail.note_status(response.status());
+    let error = response.extensions_mut().remove().inspect(|error| trail.note_error(error));
+    if let Some(error) = error.filter(|_| route.starts_with("/v1/messages")) {
         *response.body_mut() = anthropic::error_body(&error).to_string().into();
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }
@@ -143,7 +153,11 @@ async fn identify(mut request: Request, next: Next) -> Response {
 async fn authorize(State(router): State<Arc<Router>>, request: Request, next: Next) -> Response {
     match &router.settings.security.api_key {
         Some(key) if !carries_key(request.headers(), key) => ApiError::Unauthorized.into_response(),
-        _ => next.run(request).await,
+        key => {
+            let trail = request.extensions().get::<Trail>().filter(|_| key.is_some());
+            trail.inspect(|trail| trail.note_key(ONLY_KEY));
+            next.run(request).await
+        }
     }
 }
 

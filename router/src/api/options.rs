@@ -25,17 +25,15 @@ const LONGEST_STOP_BYTES: usize = 1024;
 const MOST_LISTED_TOKENS: usize = 4096;
 
 /// Fields of other servers that would change the reply, and so must not be ignored.
-const UNSUPPORTED: [&str; 14] = [
+const UNSUPPORTED: [&str; 12] = [
     "allowed_token_ids",
     "bad_words",
-    "echo",
     "functions",
     "guided_choice",
     "guided_grammar",
     "guided_json",
     "guided_regex",
     "min_tokens",
-    "prompt_logprobs",
     "structured_outputs",
     "suffix",
     "truncate_prompt_tokens",
@@ -44,6 +42,7 @@ const UNSUPPORTED: [&str; 14] = [
 
 pub struct RequestOptions {
     max_tokens: Option<usize>,
+    wants_no_token: bool,
     stop_strings: Vec<String>,
     common: CommonFields,
     openai: OpenAiFields,
@@ -96,12 +95,19 @@ pub struct ApiInputs {
 }
 
 impl RequestOptions {
-    /// The options of chat completions and plain completions.
-    pub fn read_openai(body: &Value) -> Result<Self, ApiError> {
+    /// The options of chat completions and plain completions. A reply that `shows_prompt` may have
+    /// no token of its own.
+    pub fn read_openai(body: &Value, shows_prompt: bool) -> Result<Self, ApiError> {
         if let Some(field) = UNSUPPORTED.into_iter().find(|field| is_set(&body[field])) {
             return Err(ApiError::field(field, "is not supported"));
         }
-        let options = Self::read(body, &["max_completion_tokens", "max_tokens"], &["stop"])?;
+        let lengths = ["max_completion_tokens", "max_tokens"];
+        let options = match first_given(body, &lengths) {
+            Some((_, tokens)) if shows_prompt && *tokens == 0 => {
+                Self::read(body, &[], &["stop"])?.with_one_token()
+            }
+            _ => Self::read(body, &lengths, &["stop"])?,
+        };
         Ok(Self { openai: fields(body)?, ..options })
     }
 
@@ -114,6 +120,7 @@ impl RequestOptions {
         let stop_strings = first_given(body, stop_fields).map(stop_strings).transpose()?;
         Ok(Self {
             max_tokens: first_given(body, max_tokens_fields).map(max_tokens).transpose()?,
+            wants_no_token: false,
             stop_strings: stop_strings.unwrap_or_default(),
             common: fields(body)?,
             openai: OpenAiFields::default(),
@@ -122,7 +129,7 @@ impl RequestOptions {
 
     /// For a request that wants no token, which a worker must still compute one for.
     pub fn with_one_token(self) -> Self {
-        Self { max_tokens: Some(1), ..self }
+        Self { max_tokens: Some(1), wants_no_token: true, ..self }
     }
 
     pub fn output_options(&self) -> OutputOptions {
@@ -132,6 +139,7 @@ impl RequestOptions {
             streamed_usage: usage == Some(true),
             token_ids: self.openai.return_token_ids == Some(true),
             tokens_as_ids: self.openai.return_tokens_as_token_ids == Some(true),
+            wants_no_token: self.wants_no_token,
         }
     }
 
@@ -171,6 +179,7 @@ impl RequestOptions {
             prompts,
             choices_per_prompt,
             custom_tools: Default::default(),
+            reasoning_effort: None,
             thinking_budget: None,
             max_tokens: self.max_tokens.unwrap_or(default_max_tokens),
             context: limits.context,
@@ -211,9 +220,10 @@ impl RequestOptions {
         })
     }
 
-    /// The router draws a missing seed, so that any worker can continue the reply.
+    /// The router draws a missing seed, so that any worker can continue the reply. It has 53 bits,
+    /// since JavaScript would round a longer one.
     fn seed(&self) -> Result<u64, ApiError> {
-        let Some(seed) = &self.common.seed else { return Ok(rand::random()) };
+        let Some(seed) = &self.common.seed else { return Ok(rand::random::<u64>() >> 11) };
         let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
         seed.ok_or_else(|| ApiError::field("seed", "must be an integer of at most 64 bits"))
     }

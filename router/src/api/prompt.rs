@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use baton_parse::{ParserConfig, Signature, THINK_CLOSE, THINK_OPEN};
+use baton_service::Effort;
 
 use super::{
     body::Preparation,
@@ -108,6 +109,12 @@ impl Preparation<'_> {
         };
         Ok(ValidRequest {
             custom_tools: custom_tools.collect(),
+            reasoning_effort: Some(match chat.thinking.effort {
+                Some(Effort::Low) => "low",
+                Some(Effort::High) => "high",
+                Some(Effort::Max) => "max",
+                None => "off",
+            }),
             thinking_budget: chat
                 .thinking
                 .budget

@@ -22,12 +22,13 @@ use super::{
 };
 use crate::{
     error::ApiError,
+    proof::Trail,
     reply::{Delta, Reply, ValidRequest},
 };
 
 /// A stream's headers wait this long for its first token, so that an early failure has a status.
 const FIRST_TOKEN_PATIENCE: Duration = Duration::from_secs(2);
-const KEEP_ALIVE: Duration = Duration::from_secs(3);
+pub const KEEP_ALIVE: Duration = Duration::from_secs(3);
 /// The most that an encoder may hold of its reply.
 const LARGEST_REPLY_BYTES: usize = 400 << 20;
 /// A reply that is larger is written out on a blocking thread.
@@ -35,6 +36,7 @@ const SMALL_REPLY_BYTES: usize = 256 << 10;
 
 /// Encodes one reply in one API's format. Each method gives the events that a stream would carry.
 pub trait ReplyEncoder: Send + 'static {
+    fn metadata(&mut self) -> &mut ReplyMetadata;
     /// `first` is the delta that will be pushed next, if it has come.
     fn start(&mut self, first: Option<&Delta>) -> Vec<Event>;
     fn push(&mut self, delta: Delta) -> Vec<Event>;
@@ -53,6 +55,7 @@ struct Metered<E> {
     encoder: E,
     held: Held,
     request_bytes: usize,
+    trail: Trail,
 }
 
 /// A whole reply, which counts against the budget until its client has read it.
@@ -67,6 +70,8 @@ pub struct ReplyMetadata {
     pub id: String,
     pub model: String,
     pub created: i64,
+    /// Of the worker that gave the first token, or else that is to give it.
+    pub system_fingerprint: Option<String>,
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub reasoning_tokens: usize,
@@ -76,17 +81,21 @@ pub struct ReplyMetadata {
 impl ReplyMetadata {
     pub fn new(request: &Admitted, valid: &ValidRequest) -> Self {
         Self {
-            id: request.id.clone(),
+            id: request.trail.request_id(),
             model: request.router.model.name.clone(),
             created: jiff::Timestamp::now().as_second(),
-            prompt_tokens: valid.prompts.iter().map(Vec::len).sum(),
+            system_fingerprint: None,
+            prompt_tokens: valid.prompt_tokens(),
             completion_tokens: 0,
             reasoning_tokens: 0,
             cached_tokens: 0,
         }
     }
 
-    pub fn count(&mut self, delta: &Delta) {
+    fn count(&mut self, delta: &Delta) {
+        if self.completion_tokens == 0 {
+            self.system_fingerprint = Some(delta.worker.system_fingerprint());
+        }
         self.completion_tokens += 1;
         self.cached_tokens += delta.token.cached_tokens as usize;
         self.reasoning_tokens += usize::from(delta.is_reasoning);
@@ -95,33 +104,46 @@ impl ReplyMetadata {
 
 impl<E: ReplyEncoder> Metered<E> {
     fn push(&mut self, delta: Delta) -> Result<Vec<Event>, ApiError> {
+        self.encoder.metadata().count(&delta);
         let events = self.encoder.push(delta);
         self.charge().map(|()| events)
     }
 
     fn charge(&mut self) -> Result<(), ApiError> {
-        match self.encoder.held_bytes() {
-            ..=LARGEST_REPLY_BYTES => {
-                self.held.memory.resize(self.request_bytes + self.encoder.held_bytes())
-            }
+        self.held.charge(self.request_bytes, self.encoder.held_bytes())
+    }
+}
+
+impl Held {
+    pub fn charge(&mut self, request_bytes: usize, reply_bytes: usize) -> Result<(), ApiError> {
+        match reply_bytes {
+            ..=LARGEST_REPLY_BYTES => self.memory.resize(request_bytes + reply_bytes),
             _ => Err(ApiError::ReplyTooLarge(LARGEST_REPLY_BYTES)),
         }
     }
 }
 
 pub async fn respond(
-    Admitted { router, id, affinity, permit, held, .. }: Admitted,
+    Admitted { router, trail, is_dry_run, affinity, permit, held, .. }: Admitted,
     valid: Arc<ValidRequest>,
     streams: bool,
     encoder: impl ReplyEncoder,
 ) -> Result<Response, ApiError> {
-    let mut metered = Metered { encoder, held, request_bytes: valid.held_bytes() };
+    trail.note_prepared(&valid);
+    let mut metered = Metered { encoder, held, request_bytes: valid.held_bytes(), trail };
     metered.charge()?;
-    let Reply { mut worker, mut deltas } = valid.start(&router, &id, affinity, permit).await?;
+    if is_dry_run {
+        let orders = || to_json(&Vec::from_iter((0..valid.choices()).map(|at| valid.order(at))));
+        return whole(tokio::task::block_in_place(orders), metered.held);
+    }
+    let Reply { mut worker, mut deltas } =
+        valid.start(&router, &metered.trail, affinity, permit).await?;
     let mut response = if streams {
         let first =
             timeout(FIRST_TOKEN_PATIENCE, deltas.next()).await.ok().flatten().transpose()?;
         worker = first.as_ref().map(|delta| delta.worker.clone()).or(worker);
+        metered.encoder.metadata().system_fingerprint =
+            worker.as_ref().map(|worker| worker.system_fingerprint());
         let opening = metered.encoder.start(first.as_ref());
         let rest = events(metered, stream::iter(first.map(Ok)).chain(deltas).boxed());
         let events = Sse::new(stream::iter(opening).chain(rest).map(Ok::<_, Infallible>));
@@ -131,7 +153,7 @@ pub async fn respond(
             worker = Some(delta.worker.clone());
             metered.push(delta)?;
         }
-        let Metered { mut encoder, held, request_bytes } = metered;
+        let Metered { mut encoder, held, request_bytes, .. } = metered;
         let is_small = request_bytes + encoder.held_bytes() < SMALL_REPLY_BYTES;
         let mut write = move || {
             encoder.finish();
@@ -139,6 +161,7 @@ pub async fn respond(
         };
         whole(if is_small { write() } else { tokio::task::block_in_place(write) }, held)?
     };
+    set_header(&mut response, "x-baton-seed", &valid.sampling.seed.to_string());
     if let Some(worker) = worker {
         set_header(&mut response, "x-baton-decode", &worker.id);
     }
@@ -177,6 +200,7 @@ fn events<E: ReplyEncoder>(metered: Metered<E>, deltas: Deltas) -> impl Stream<I
             Ok(events) => (events, Some((metered, deltas, Instant::now()))),
             Err(error) => {
                 metrics::counter!("baton_stream_errors_total").increment(1);
+                metered.trail.note_error(&error);
                 (metered.encoder.fail(&error), None)
             }
         })
@@ -198,8 +222,4 @@ pub fn logprob<'a>(token: &GenerateReply, spell: impl Fn(u32) -> (String, &'a [u
 /// An event that is named after the `type` in its data.
 pub fn typed_event(data: &Value) -> Event {
     Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
-}
-
-pub fn fresh_id(prefix: &str) -> String {
-    format!("{prefix}_{:024x}", rand::random::<u128>() >> 32)
 }

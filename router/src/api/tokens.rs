@@ -1,17 +1,18 @@
-//! `POST /tokenize` and `POST /detokenize`, in vLLM's shapes.
+//! `/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes.
 
-use axum::response::Response;
+use axum::{Json, extract::State, response::Response};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     body::{Admitted, LARGEST_BODY, Preparation},
-    json::{ValueCount, fields},
+    json::{ValueCount, fields, first_given},
     options::{at_most, token_ids},
     prompt::TextKind,
     respond::{to_json, whole},
+    status::Shared,
 };
-use crate::error::ApiError;
+use crate::{chat::Conversation, error::ApiError, text::Vocabulary};
 
 /// How many contexts' worth of text may be tokenized. Clients do that to learn by how much a text
 /// is too long.
@@ -36,15 +37,69 @@ pub async fn tokenize(mut request: Admitted) -> Result<Response, ApiError> {
         let kind = TextKind::Plain { add_special_tokens: add_special_tokens != Some(false) };
         let tokens = match prompt {
             Some(text) => request.encode("prompt", &text, kind, most_tokens(request)?)?,
-            None if request.body.json["messages"].is_null() => {
-                return Err(ApiError::field("prompt", "or `messages` must be given"));
-            }
-            None => request.render(&super::chat::conversation(request)?, most_tokens(request)?)?.1,
+            None => request.render(&conversation(request)?, most_tokens(request)?)?.1,
         };
         let max_model_len = request.router.cluster.limits()?.context;
         Ok(to_json(&Tokenized { count: tokens.len(), max_model_len, tokens }))
     });
     whole(reply.await?, request.held)
+}
+
+/// Reads a body of any API. `api` names that, and otherwise the body's own fields tell.
+fn conversation(request: &Preparation) -> Result<Conversation, ApiError> {
+    let body = &request.body.json;
+    let api = match &body["api"] {
+        Value::Null if !body["messages"].is_null() => {
+            if is_anthropic(body) {
+                "messages"
+            } else {
+                "chat"
+            }
+        }
+        Value::Null if !body["input"].is_null() => "responses",
+        Value::Null => {
+            return Err(ApiError::field("prompt", "or `messages` or `input` must be given"));
+        }
+        named => named.as_str().unwrap_or_default(),
+    };
+    match api {
+        "chat" => super::chat::conversation(request),
+        "messages" => super::anthropic::conversation(request),
+        "responses" => Ok(super::responses::conversation(request)?.0),
+        _ => Err(ApiError::field("api", "must be chat, messages or responses")),
+    }
+}
+
+/// Whether a body with `messages` has something that only Anthropic's API has.
+fn is_anthropic(body: &Value) -> bool {
+    fn items(list: &Value) -> impl Iterator<Item = &Value> {
+        list.as_array().into_iter().flatten()
+    }
+    let mut blocks = items(&body["messages"]).flat_map(|message| items(&message["content"]));
+    first_given(body, &["system", "stop_sequences", "output_config", "output_format"]).is_some()
+        || items(&body["tools"]).any(|tool| !tool["input_schema"].is_null())
+        || blocks.any(|block| block["type"] == "tool_use" || block["type"] == "tool_result")
+}
+
+pub async fn tokenizer_info(State(router): Shared) -> Json<Value> {
+    Json(router.model.tokenizer_info.clone())
+}
+
+/// The text of `tokens`, special ones included.
+pub fn spell(
+    vocabulary: &Vocabulary,
+    field: &str,
+    tokens: &[u32],
+    most_bytes: usize,
+) -> Result<String, ApiError> {
+    let mut text = Vec::new();
+    for (at, &id) in tokens.iter().enumerate() {
+        text.extend(if at == 0 { vocabulary.first_bytes(id) } else { vocabulary.bytes(id) });
+        if text.len() > most_bytes {
+            return Err(ApiError::field(field, format!("may spell at most {most_bytes} bytes")));
+        }
+    }
+    Ok(String::from_utf8_lossy(&text).into())
 }
 
 pub fn most_tokens(request: &Preparation) -> Result<usize, ApiError> {
@@ -60,17 +115,8 @@ pub async fn detokenize(mut request: Admitted) -> Result<Response, ApiError> {
         let tokens: Vec<i64> = serde_json::from_str(list).map_err(|_| wrong())?;
         let vocabulary = &request.router.model.vocabulary;
         let known = request.router.cluster.limits()?.vocabulary.max(vocabulary.size() as u32);
-        let mut text = Vec::new();
-        for (at, id) in token_ids(FIELD, &tokens, known)?.into_iter().enumerate() {
-            text.extend(if at == 0 { vocabulary.first_bytes(id) } else { vocabulary.bytes(id) });
-            if text.len() > LARGEST_BODY {
-                return Err(ApiError::field(
-                    FIELD,
-                    format!("may spell at most {LARGEST_BODY} bytes"),
-                ));
-            }
-        }
-        Ok(to_json(&json!({"prompt": String::from_utf8_lossy(&text)})))
+        let text = spell(vocabulary, FIELD, &token_ids(FIELD, &tokens, known)?, LARGEST_BODY)?;
+        Ok(to_json(&json!({"prompt": text})))
     });
     whole(reply.await?, request.held)
 }

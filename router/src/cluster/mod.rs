@@ -2,7 +2,10 @@
 
 mod agreement;
 mod cache_index;
+mod course;
+mod inquiry;
 mod placement;
+mod scoring;
 mod token_stream;
 mod worker;
 mod worker_set;
@@ -17,17 +20,21 @@ use std::{
 };
 
 use baton_prefix::Key;
-use baton_proto::{GenerateRequest, Link, Role, WorkerStatus};
+use baton_proto::{Link, Role, WorkerStatus};
 use baton_service::Settings;
+pub use course::Course;
 use parking_lot::Mutex;
 use placement::{Candidate, Placer};
-pub use token_stream::TokenStream;
+pub use token_stream::{Job, TokenStream};
 use tokio::time::Instant;
 pub use worker::RemoteWorker;
 use worker::{Assignment, Health, JOB_TOKENS, WorkerState};
 use worker_set::WorkerSet;
 
-use crate::error::{ApiError, StartError};
+use crate::{
+    error::{ApiError, StartError},
+    proof::Recorder,
+};
 
 /// How long a request waits for a decode worker to come back when none is ready.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(10);
@@ -49,6 +56,7 @@ struct Shared {
     /// of a burst sees the load of those before it.
     placers: [Mutex<Placer>; 2],
     local_prefill_below: usize,
+    recorder: Recorder,
 }
 
 /// What placement knows of a request.
@@ -59,6 +67,8 @@ struct Prompt {
     session: Option<u64>,
     /// The prefix keys of `history`, computed once for each fingerprint.
     keys: Vec<(Fingerprint, Arc<[Key]>)>,
+    /// The ids of workers to keep off, if any other of their role is ready.
+    avoid: Vec<String>,
 }
 
 /// A worker that has been given a request.
@@ -70,10 +80,9 @@ struct Pick {
 }
 
 impl Prompt {
-    fn new(request: &GenerateRequest, session: Option<u64>) -> Self {
-        let mut history = [&request.prompt[..], &request.generated].concat();
+    fn of(mut history: Vec<u32>, salt: &str, session: Option<u64>) -> Self {
         history.pop();
-        Self { history, salt: request.cache_salt.clone(), session, keys: Vec::new() }
+        Self { history, salt: salt.into(), session, keys: Vec::new(), avoid: Vec::new() }
     }
 
     fn keys(&mut self, WorkerStatus { fingerprint, page_tokens, .. }: &WorkerStatus) -> Arc<[Key]> {
@@ -96,7 +105,11 @@ pub struct Limits {
 
 impl Cluster {
     /// Starts probing every worker that the settings name.
-    pub async fn watch(settings: &Settings, model_digest: String) -> Result<Self, StartError> {
+    pub async fn watch(
+        settings: &Settings,
+        model_digest: String,
+        recorder: Recorder,
+    ) -> Result<Self, StartError> {
         let worker_set = WorkerSet::new(settings.security.credentials()?, model_digest);
         let mut probed = worker_set.probed.subscribe();
         for (role, named) in [
@@ -115,7 +128,17 @@ impl Cluster {
         let placers = [(); 2].map(|()| Mutex::new(Placer::new(settings.router.placement)));
         let has_started = false.into();
         let local_prefill_below = settings.scheduler.local_prefill_below;
-        Ok(Self(Arc::new(Shared { worker_set, has_started, placers, local_prefill_below })))
+        Ok(Self(Arc::new(Shared {
+            worker_set,
+            has_started,
+            placers,
+            local_prefill_below,
+            recorder,
+        })))
+    }
+
+    pub fn recorder(&self) -> &Recorder {
+        &self.0.recorder
     }
 
     pub fn worker_set(&self) -> &WorkerSet {
@@ -171,17 +194,21 @@ impl Cluster {
         Ok(Limits { context: smallest.max_context as usize, vocabulary: smallest.vocabulary })
     }
 
-    /// Picks the best decode worker, among those with `fingerprint` if one is given. If none is
-    /// ready, it waits a while for one.
+    /// Picks the best decode worker, among those with `fingerprint` if one is given.
     async fn decode(
         &self,
         prompt: &mut Prompt,
         fingerprint: Option<&Fingerprint>,
     ) -> Result<Pick, ApiError> {
+        self.when_ready(|| self.pick(Role::Decode, prompt, fingerprint, |_| true)).await
+    }
+
+    /// Waits a while for `pick` to find a worker.
+    async fn when_ready<T>(&self, mut pick: impl FnMut() -> Option<T>) -> Result<T, ApiError> {
         let mut probed = self.worker_set().probed.subscribe();
         let deadline = Instant::now() + OUTAGE_PATIENCE;
         loop {
-            if let Some(pick) = self.pick(Role::Decode, prompt, fingerprint, |_| true) {
+            if let Some(pick) = pick() {
                 self.worker_set().note_serving();
                 return Ok(pick);
             }
@@ -224,6 +251,10 @@ impl Cluster {
         fitting.retain(|assignment| {
             fingerprint.is_none_or(|wanted| *wanted == assignment.status.fingerprint)
         });
+        let is_welcome = |assignment: &Assignment| !prompt.avoid.contains(&assignment.status.id);
+        if fitting.iter().any(is_welcome) {
+            fitting.retain(is_welcome);
+        }
         let keys = Vec::from_iter(fitting.iter().map(|assignment| prompt.keys(&assignment.status)));
         let mut placer = self.0.placers[usize::from(role == Role::Decode)].lock();
         let candidate = |(Assignment { worker, status, .. }, keys): (&Assignment, Arc<[Key]>)| {
@@ -247,6 +278,10 @@ impl Cluster {
         (0..workers.len())
             .map(move |at| workers[at].clone())
             .filter(move |worker| worker.role == role)
+    }
+
+    fn status_at(&self, address: &str) -> Option<Arc<WorkerStatus>> {
+        self.workers().iter().find(|worker| worker.address == address)?.health().status
     }
 
     fn outage(&self) -> String {

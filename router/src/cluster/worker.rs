@@ -9,9 +9,9 @@ use std::{
 };
 
 use baton_proto::{
-    AdjustRequest, CacheChanges, Connection, Credentials, FlushCacheRequest, MESSAGE_BYTES,
-    MetricsRequest, Role, StatusRequest, WatchCacheRequest, WorkerStatus,
-    worker_client::WorkerClient,
+    AdjustRequest, CacheChanges, Connection, Credentials, DiagnoseRequest, Diagnosis,
+    FlushCacheRequest, MESSAGE_BYTES, MetricsRequest, Role, StatusRequest, WatchCacheRequest,
+    WorkerStatus, check_client::CheckClient, worker_client::WorkerClient,
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -31,6 +31,7 @@ const PROBE_OTHERS: Duration = Duration::from_millis(100);
 /// A worker that takes this long to answer is frozen or out of reach.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(120);
 /// The load of a running request in tokens, besides the prompt tokens that it still needs computed.
 pub const JOB_TOKENS: usize = 16;
 
@@ -242,12 +243,26 @@ impl RemoteWorker {
     }
 
     pub async fn flush_cache(&self) -> Result<(), String> {
+        self.flush(FlushCacheRequest { ends_requests: false }).await
+    }
+
+    /// Empties its cache, and has its running replies begin again without their pages.
+    pub(super) async fn purge(&self) -> Result<(), String> {
+        self.flush(FlushCacheRequest { ends_requests: true }).await
+    }
+
+    async fn flush(&self, request: FlushCacheRequest) -> Result<(), String> {
         let mut client = WorkerClient::new(self.connection());
-        let flushed = timeout(FLUSH_TIMEOUT, client.flush_cache(FlushCacheRequest {})).await;
-        flushed
-            .or(Err("it did not answer in time"))?
-            .map(drop)
-            .map_err(|status| baton_proto::describe(&status))
+        within(FLUSH_TIMEOUT, client.flush_cache(request)).await.map(drop)
+    }
+
+    pub(super) async fn diagnose(&self) -> Result<Diagnosis, String> {
+        let mut client = CheckClient::new(self.connection());
+        let diagnosis = within(DIAGNOSIS_TIMEOUT, client.diagnose(DiagnoseRequest {})).await?;
+        if diagnosis.fault.is_some() {
+            self.suspect();
+        }
+        Ok(diagnosis)
     }
 
     pub async fn adjust(&self, request: AdjustRequest) -> Result<(), String> {
@@ -363,6 +378,15 @@ impl RemoteWorker {
         };
         answer.map(Response::into_inner).map_err(|status| baton_proto::describe(&status))
     }
+}
+
+/// For calls that take long even on a sound worker.
+async fn within<T>(
+    patience: Duration,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, String> {
+    let answer = timeout(patience, call).await.or(Err("it did not answer in time"))?;
+    answer.map(Response::into_inner).map_err(|status| baton_proto::describe(&status))
 }
 
 impl Assignment {

@@ -8,6 +8,7 @@ mod compute;
 mod kv_cache;
 mod model;
 mod process;
+mod proof;
 mod router;
 mod scheduler;
 mod security;
@@ -20,6 +21,7 @@ pub use compute::ComputeSettings;
 pub use kv_cache::KvCacheSettings;
 pub use model::ModelSettings;
 pub use process::{ProcessSettings, default_state_dir};
+pub use proof::{ProofSettings, up_to};
 pub use router::RouterSettings;
 pub use scheduler::SchedulerSettings;
 pub use security::SecuritySettings;
@@ -36,6 +38,8 @@ pub struct Settings {
     pub security: SecuritySettings,
     #[command(flatten)]
     pub router: RouterSettings,
+    #[command(flatten)]
+    pub proof: ProofSettings,
     #[command(flatten)]
     pub compute: ComputeSettings,
     #[command(flatten)]

@@ -30,7 +30,7 @@ pub struct ProcessSettings {
     #[arg(long, value_name = "N")]
     pub drain_seconds: Option<u32>,
 
-    /// Holds the audit log and the disk cache [default: $XDG_STATE_HOME/baton, or
+    /// Holds the logs, the captures and the disk cache [default: $XDG_STATE_HOME/baton, or
     /// ~/.local/state/baton]
     #[arg(long, value_name = "FOLDER")]
     pub state_dir: Option<PathBuf>,

@@ -1,5 +1,7 @@
 //! What single steps of V4-Flash cost, at 32k of context on four GPUs for each role.
 
+use std::sync::Arc;
+
 use baton_tests::*;
 use serde_json::{Value, json};
 
@@ -32,12 +34,16 @@ pub fn dry_cluster(model: &str, flags: &str) -> (Cluster, Ledger) {
     (Cluster::up_with(&shapes(model), &flags, &variables), ledger)
 }
 
-/// A reply that goes on until it is dropped. This returns once it has begun.
-pub fn endless_reply(client: &Client, prompt: &[u32]) -> impl Iterator<Item = Value> + use<> {
+/// A reply that goes on until it is dropped. This returns once it has begun. It is read all the
+/// while, since a worker pauses a reply that nobody reads.
+pub fn endless_reply(client: &Client, prompt: &[u32]) -> Arc<()> {
     let request = json!({"prompt": prompt, "max_tokens": 100_000, "ignore_eos": true});
     let mut events = client.stream("/v1/completions", &request);
     events.next().unwrap();
-    events
+    let reply = Arc::new(());
+    let wanted = Arc::downgrade(&reply);
+    std::thread::spawn(move || events.take_while(|_| wanted.strong_count() > 0).count());
+    reply
 }
 
 /// A step of the first rank, in which one launch of each shape runs and has its loads counted.

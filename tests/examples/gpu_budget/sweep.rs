@@ -43,12 +43,10 @@ fn sweep(model: &str, gpus: usize) -> Vec<Entry> {
             replies.truncate(running);
             eventually("the others ended", || cluster.workers()[0]["jobs"] == running);
             entries.extend(ledger.news());
-            // The first two may have been planned before that. A reply that is computed again adds
-            // steps that no graph runs.
-            let is_due =
-                |step: &Entry| step.gpu == 0 && step.is_graph && step.rows >= running as u64;
-            let news = ledger.until(3, is_due);
-            let last = news.iter().rfind(|step| is_due(step)).unwrap();
+            // The first two may have been planned before that.
+            let news = ledger.until(3, |step| step.gpu == 0);
+            let last = news.iter().rfind(|step| step.gpu == 0).unwrap();
+            assert!(last.is_graph, "{model}: {last:?}");
             replayed.insert((length, last.rows));
             entries.extend(news);
         }

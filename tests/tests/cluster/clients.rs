@@ -204,3 +204,39 @@ fn the_ai_sdk_runs_a_tool_loop_and_sends_the_reasoning_back_with_each_provider()
         );
     }
 }
+
+#[test]
+#[ignore = "needs the clients that `make test-clients` installs"]
+fn lm_eval_scores_choices_and_perplexity_as_the_completions_route_does() {
+    let cluster = Cluster::up(&fixture(AGENT), "--served-model-name tiny");
+    let results = tempfile::tempdir().unwrap();
+    let model = format!(
+        "model=tiny,base_url={}/v1/completions,tokenizer_backend=remote,max_length=512",
+        cluster.url
+    );
+    let mut lm_eval = Command::new(programs().with_file_name("lm-eval/bin/lm_eval"));
+    lm_eval.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/clients/lm_eval"));
+    lm_eval.args(["--model", "local-completions", "--model_args", &model, "--batch_size", "2"]);
+    lm_eval.args(["--include_path", ".", "--tasks", "choices,perplexity", "--log_samples"]);
+    lm_eval.arg("--output_path").arg(results.path()).env("HF_HOME", results.path());
+    let table = succeeds(lm_eval.envs([("HF_HUB_OFFLINE", "1"), ("HF_DATASETS_OFFLINE", "1")]));
+    assert!(table.contains("|acc ") && table.contains("word_perplexity"), "{table}");
+
+    let files = fs::read_dir(results.path().join("tiny")).unwrap().map(|file| file.unwrap().path());
+    let samples = files.into_iter().find(|path| path.to_str().unwrap().contains("samples_choices"));
+    let samples = fs::read_to_string(samples.unwrap()).unwrap();
+    let sample: Value = samples.lines().next().unwrap().parse().unwrap();
+    let score = |text: String| {
+        let body = json!({"prompt": text, "max_tokens": 0, "echo": true, "logprobs": 0, "add_special_tokens": false});
+        let all =
+            cluster.post("/v1/completions", &body)["choices"][0]["logprobs"]["token_logprobs"]
+                .take();
+        all.as_array().unwrap().iter().filter_map(Value::as_f64).sum::<f64>()
+    };
+    let [question, choice] =
+        [&sample["doc"]["question"], &sample["doc"]["choices"][0]].map(|own| own.as_str().unwrap());
+    let found: f64 = sample["filtered_resps"][0][0].as_str().unwrap().parse().unwrap();
+    assert!(
+        (found - (score(format!("{question} {choice}")) - score(question.into()))).abs() < 1e-6
+    );
+}

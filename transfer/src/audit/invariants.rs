@@ -27,7 +27,7 @@ pub fn check_log(mut bytes: &[u8]) {
     if let Err(error) = rooms.read_log(Path::new("log"), &log[..]) {
         return assert!(matches!(error, AuditError::Newer { version: 2.., .. }), "{error}");
     }
-    assert!(rooms.story(&last.room).contains(&&last));
+    assert!(rooms.story(|own| own.room == last.room).contains(&&last));
     let all = rooms.summary();
     assert_eq!(all.rooms, all.matched + all.repaired + all.aborted + all.mismatched + all.unpaired);
 }

@@ -3,11 +3,13 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader},
     path::{Path, PathBuf},
 };
 
+use baton_jsonl::{files_in, lines, version_of};
 use serde::Serialize;
+use serde_json::Value;
 
 use super::{DamageRecord, Outcome, Record, Side, record::VERSION};
 
@@ -28,6 +30,7 @@ pub struct Rooms {
     records: BTreeMap<String, Vec<Record>>,
     damaged_lines: usize,
     cache_damage: Vec<DamageRecord>,
+    mismatched_checks: Vec<Value>,
 }
 
 /// Each room is counted under one of the five results.
@@ -44,6 +47,8 @@ pub struct Summary {
     pub unpaired_rooms: Vec<Finding>,
     /// What the caches found damaged, and did not use.
     pub cache_damage: Vec<DamageRecord>,
+    /// The routers' records of pages and replies that two workers computed differently.
+    pub mismatched_checks: Vec<Value>,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -67,7 +72,7 @@ impl Rooms {
         for path in paths {
             let nested = path.join("audit");
             let path = if nested.is_dir() { &nested } else { path };
-            let logs = if path.is_file() { Ok(vec![path.clone()]) } else { logs_in(path) };
+            let logs = if path.is_file() { Ok(vec![path.clone()]) } else { files_in(path) };
             for log in logs.map_err(unreadable(path))? {
                 rooms
                     .read_log(&log, BufReader::new(File::open(&log).map_err(unreadable(&log))?))?;
@@ -76,28 +81,27 @@ impl Rooms {
         Ok(rooms)
     }
 
-    pub(super) fn read_log(
-        &mut self,
-        path: &Path,
-        mut log: impl BufRead,
-    ) -> Result<(), AuditError> {
-        loop {
-            let mut line = Vec::new();
-            let read = log.by_ref().take(LONGEST_LINE_BYTES).read_until(b'\n', &mut line);
-            if read.map_err(unreadable(path))? == 0 {
-                return Ok(());
-            }
+    pub(super) fn read_log(&mut self, path: &Path, log: impl BufRead) -> Result<(), AuditError> {
+        for line in lines(log, LONGEST_LINE_BYTES) {
+            let line = line.map_err(unreadable(path))?;
             match serde_json::from_slice::<Record>(&line) {
                 Ok(record) if record.version == VERSION => self.add(record),
-                _ if line.trim_ascii().is_empty() => {}
                 _ => match version_of(&line).filter(|&version| version > VERSION.into()) {
                     Some(version) => return Err(AuditError::Newer { path: path.into(), version }),
-                    None => match serde_json::from_slice(&line) {
-                        Ok(damage) => self.cache_damage.push(damage),
-                        Err(_) => self.damaged_lines += 1,
-                    },
+                    None => self.add_other(serde_json::from_slice(&line).unwrap_or_default()),
                 },
             }
+        }
+        Ok(())
+    }
+
+    fn add_other(&mut self, line: Value) {
+        if line["outcome"] == "mismatch" {
+            return self.mismatched_checks.push(line);
+        }
+        match serde_json::from_value(line) {
+            Ok(damage) => self.cache_damage.push(damage),
+            Err(_) => self.damaged_lines += 1,
         }
     }
 
@@ -105,10 +109,10 @@ impl Rooms {
         self.records.entry(record.room.clone()).or_default().push(record);
     }
 
-    /// The records of the room, or of all rooms of the request, that has this id, oldest first.
-    pub fn story(&self, id: &str) -> Vec<&Record> {
+    /// The records that are `wanted`, oldest first.
+    pub fn story(&self, wanted: impl Fn(&Record) -> bool) -> Vec<&Record> {
         let records = self.records.values().flatten();
-        let mut story: Vec<_> = records.filter(|r| r.room == id || r.request_id == id).collect();
+        let mut story: Vec<_> = records.filter(|r| wanted(r)).collect();
         story.sort_by_key(|record| record.time);
         story
     }
@@ -120,6 +124,7 @@ impl Rooms {
             rooms,
             damaged_lines,
             cache_damage: self.cache_damage.clone(),
+            mismatched_checks: self.mismatched_checks.clone(),
             ..Summary::default()
         };
         for (room, records) in &self.records {
@@ -171,19 +176,8 @@ fn disagreement(sent: &Record, used: &Record) -> Option<String> {
     }
 }
 
-fn version_of(line: &[u8]) -> Option<u64> {
-    serde_json::from_slice::<serde_json::Value>(line).ok()?.get("version")?.as_u64()
-}
-
 fn unreadable(path: &Path) -> impl Fn(io::Error) -> AuditError {
     move |source| AuditError::Unreadable { path: path.into(), source }
-}
-
-pub(super) fn logs_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let paths = folder.read_dir()?.map(|entry| Ok(entry?.path()));
-    let mut logs = paths.collect::<io::Result<Vec<_>>>()?;
-    logs.retain(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
-    Ok(logs)
 }
 
 #[cfg(test)]
@@ -242,7 +236,7 @@ mod tests {
             let text = line(&whole);
             let torn = &text[..1 + cut.index(text.len() - 2)];
             let rooms = read(&[&text, torn, &noise, b"\n", &text, torn].concat()).unwrap();
-            prop_assert_eq!(rooms.story(&whole.room), [&whole, &whole]);
+            prop_assert_eq!(rooms.story(|own| own.room == whole.room), [&whole, &whole]);
             prop_assert_eq!(rooms.summary().damaged_lines, 2);
         }
     }

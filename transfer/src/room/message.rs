@@ -140,6 +140,8 @@ pub struct Sentinel {
     /// As in [`SealedChunk`](super::SealedChunk).
     #[prost(uint64, tag = 6)]
     pub reused_tokens: u64,
+    #[prost(bytes, tag = 7)]
+    pub note: Vec<u8>,
 }
 
 pub fn seal(message: &impl Message) -> Vec<u8> {
@@ -178,7 +180,15 @@ mod tests {
         (any::<(u64, u64, u64, u32, u32)>(), vec(entry, 0..20)).prop_map(
             |((incarnation, number, sender_incarnation, round, checksum), manifest)| {
                 let room = RoomId { incarnation, number };
-                Sentinel { room, sender_incarnation, round, manifest, checksum, reused_tokens: 9 }
+                Sentinel {
+                    room,
+                    sender_incarnation,
+                    round,
+                    manifest,
+                    checksum,
+                    reused_tokens: 9,
+                    note: vec![1],
+                }
             },
         )
     }

@@ -67,6 +67,7 @@ pub struct Receiver<'a, I> {
     record: Record,
     opened: Instant,
     drained: bool,
+    note: Vec<u8>,
 }
 
 /// What came of a room.
@@ -75,6 +76,8 @@ pub struct Arrival<P> {
     pub transport: Transport,
     /// How much of the prompt the sender found cached.
     pub reused_tokens: u64,
+    /// As in [`SealedChunk`](super::SealedChunk).
+    pub note: Vec<u8>,
 }
 
 type Answer<L> = oneshot::Sender<Result<Arrival<<L as ReceiveBuffer>::Verified>, RoomError>>;
@@ -104,6 +107,7 @@ impl<'a, I: ReceiveHandle> Receiver<'a, I> {
             record,
             opened: Instant::now(),
             drained: false,
+            note: Vec::new(),
         }
     }
 
@@ -138,7 +142,8 @@ impl<'a, I: ReceiveHandle> Receiver<'a, I> {
                 self.close(if repaired { Outcome::Repaired } else { Outcome::Verified });
                 let transport = accept.transport;
                 let reused_tokens = self.record.reused_tokens;
-                let _ = answer.send(Ok(Arrival { pages, transport, reused_tokens }));
+                let note = std::mem::take(&mut self.note);
+                let _ = answer.send(Ok(Arrival { pages, transport, reused_tokens, note }));
                 // Hanging up first might cost the sender the verdict.
                 let _ = timeout(SILENCE, self.control.last_report()).await;
             }
@@ -203,6 +208,7 @@ impl<'a, I: ReceiveHandle> Receiver<'a, I> {
                     let from = (sentinel.room, sentinel.sender_incarnation, sentinel.round);
                     if from == (self.room, sender.incarnation, round) {
                         self.record.reused_tokens = sentinel.reused_tokens;
+                        self.note.clone_from(&sentinel.note);
                         return Ok(sentinel);
                     }
                 }

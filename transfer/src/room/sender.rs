@@ -25,6 +25,8 @@ pub struct SealedChunk {
     pub hold: Hold,
     /// How much of the prompt the sender found cached. The receiver and the log are told.
     pub reused_tokens: u64,
+    /// Whatever else the sender's worker tells the receiver's. The last chunk's is delivered.
+    pub note: Vec<u8>,
 }
 
 /// A copy from this process's KV cache to an offset in the receiver's.
@@ -139,7 +141,7 @@ impl<'a, O: SendHandle> Sender<'a, O> {
         chunks: impl Stream<Item = Result<SealedChunk, String>>,
     ) -> Result<(), RoomError> {
         let Destinations { parts } = by(soon(), self.control.hear()).await?;
-        self.put_all(&parts, chunks).await?;
+        let note = self.put_all(&parts, chunks).await?;
         let manifest: Vec<Entry> = self.sent.iter().flatten().map(|sent| sent.entry).collect();
         let contents = manifest::contents(&manifest, &self.local.pools);
         let bytes = contents.bytes();
@@ -148,6 +150,7 @@ impl<'a, O: SendHandle> Sender<'a, O> {
             sender_incarnation: self.local.identity.incarnation,
             round: 0,
             reused_tokens: self.record.reused_tokens,
+            note,
             checksum: contents.checksum.0,
             manifest,
         };
@@ -168,15 +171,17 @@ impl<'a, O: SendHandle> Sender<'a, O> {
         }
     }
 
+    /// Gives the last chunk's note.
     async fn put_all(
         &mut self,
         destinations: &[Destination],
         chunks: impl Stream<Item = Result<SealedChunk, String>>,
-    ) -> Result<(), RoomError> {
+    ) -> Result<Vec<u8>, RoomError> {
         let mut missing = positions(destinations, &self.invite.rma_target)?;
         self.sent = vec![None; destinations.len()];
         let mut chunks = pin!(chunks);
         let mut next_beat = Instant::now() + HEARTBEAT;
+        let mut last_note = Vec::new();
         while !missing.is_empty() {
             let chunk = tokio::select! {
                 biased;
@@ -191,8 +196,10 @@ impl<'a, O: SendHandle> Sender<'a, O> {
                 chunk = chunks.next() => chunk,
             };
             let chunk = chunk.ok_or(RoomError::Protocol("it asked for an unknown part"))?;
-            let SealedChunk { parts, hold, reused_tokens } = chunk.map_err(RoomError::Source)?;
+            let SealedChunk { parts, hold, reused_tokens, note } =
+                chunk.map_err(RoomError::Source)?;
             self.record.reused_tokens = reused_tokens;
+            last_note = note;
             let mut puts = Vec::new();
             for (Part { pool, page, bytes: from }, checksum) in parts {
                 let Some(position) = missing.remove(&(pool, page)) else { continue };
@@ -207,7 +214,7 @@ impl<'a, O: SendHandle> Sender<'a, O> {
             }
             self.put(merged(puts), hold).await;
         }
-        Ok(())
+        Ok(last_note)
     }
 
     async fn put_again(&mut self, positions: &[u32], round: u32) -> Result<(), RoomError> {

@@ -160,8 +160,12 @@ impl Executor for ToyExecutor {
             choose(logits + u64::from(is_wrong), draw.adjustments.len(), is_allowed)
         };
         self.last_tokens = logits.into_iter().zip(draws).map(draw).collect();
-        let sampled = |&token| Ok(Sampled { token, logprob: None, top: Vec::new() });
+        let sampled = |&token| Ok(Sampled { token, ..Sampled::default() });
         let drawn = self.last_tokens.iter().map(sampled).collect();
         Ok(StepOutput { drawn, checksums: self.memory.bytes.checksums(&seal) })
+    }
+
+    fn check_weights(&mut self) -> Result<(), BackendError> {
+        unreachable!("the toy model has no weights")
     }
 }

@@ -147,6 +147,7 @@ impl Request {
             keys: ROOT.chain(prompt, PAGE_TOKENS).into(),
             tokens: prompt.len(),
             purpose,
+            is_background: false,
         };
         Self { tokens, need, stage: Stage::Waiting }
     }

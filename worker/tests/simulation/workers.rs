@@ -86,8 +86,14 @@ impl Prefill {
     fn open_room(&self, wire: Wire, control: ControlStream, open: Open) {
         self.node.process.spawn(async move {
             let Node { intake, local, .. } = &*wire.prefill.node;
-            let Open { request_id, tokens, cache_salt, skipped_pages, .. } = open;
-            let chunks = intake.prefill(&request_id, tokens, &cache_salt, skipped_pages as usize);
+            let Open { request_id, tokens, cache_salt, skipped_pages, page_checksums, .. } = open;
+            let chunks = intake.prefill(
+                &request_id,
+                tokens,
+                &cache_salt,
+                skipped_pages as usize,
+                page_checksums,
+            );
             let chunks = chunks.unwrap().map_ok(sealed_chunk_of).map_err(|error| error.to_string());
             if let Ok(sender) = Sender::accept(local, control, &wire).await {
                 let _ = sender.send(chunks.boxed()).await;

@@ -62,6 +62,7 @@ impl Pages {
             parts: parts.by_ref().take(ranges.len()).zip(self.checksums(ranges)).collect(),
             hold: self.memory.clone(),
             reused_tokens: 0,
+            note: Vec::new(),
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod admission;
 mod rooms;
+mod scoring;
 mod steps;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -87,7 +88,7 @@ impl Rig {
     }
 
     fn arrive(&mut self, request: Request) -> RequestId {
-        let id = RequestId(self.arrivals);
+        let id = RequestId::new(self.arrivals, request.need().is_background);
         self.arrivals += 1;
         self.tell(Event::Arrived(id, request.into()));
         id
@@ -137,8 +138,7 @@ impl Rig {
         let draws = self.scheduler.draws();
         assert_eq!(draws.len(), plan.batch.logit_rows());
         let mut token = || if plan.batch.part == ModelPart::Draft { (self.drafts)() } else { 1 };
-        let drawn =
-            draws.iter().map(|_| Ok(Sampled { token: token(), logprob: None, top: vec![] }));
+        let drawn = draws.iter().map(|_| Ok(Sampled { token: token(), ..Sampled::default() }));
         let output =
             StepOutput { drawn: drawn.collect(), checksums: self.memory.checksums(&plan.seal) };
         self.scheduler.commit(output, self.now);
@@ -188,7 +188,7 @@ impl Rig {
         let (ticket, order) = self.open_rooms.remove(&id).unwrap();
         let checksums = self.memory.checksums(&Extent::ranges(order.pages.extents()));
         let pages = order.pages.expose().check(&checksums).pages.ok().unwrap().into();
-        self.tell(Event::RoomFilled { ticket, pages, reused_tokens: 0 });
+        self.tell(Event::RoomFilled { ticket, pages, reuse: Reuse::default() });
         self.tell(Event::RoomClosed(ticket));
     }
 
@@ -219,5 +219,5 @@ fn generation(prompt: Vec<u32>, max_tokens: usize) -> Generation {
 fn need(tokens: &[u32], purpose: Purpose) -> AllocationRequest {
     let root = Key([0; 32]);
     let keys = root.chain(tokens, PAGE_TOKENS).into();
-    AllocationRequest { root, keys, tokens: tokens.len(), purpose }
+    AllocationRequest { root, keys, tokens: tokens.len(), purpose, is_background: false }
 }

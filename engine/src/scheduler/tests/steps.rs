@@ -71,7 +71,7 @@ fn a_prefill_gives_exactly_the_parts_that_a_room_expects_cached_or_not() {
         let wanted = wanted.ok().and_then(PrefixMatch::load).unwrap().extents();
         for reused in [0, tokens.len() / PAGE_TOKENS * PAGE_TOKENS] {
             let need = need(&tokens, Purpose::Compute);
-            let goal = Goal::Pages { sent: 0 };
+            let goal = Goal::Pages { sent: 0, peer_checksums: Vec::new() };
             let request = Request::new("", tokens.clone(), need, goal, None, READER_SPACE, rig.now);
             let id = rig.arrive(request);
             assert_eq!(rig.settle().iter().sum::<usize>(), tokens.len() - reused);
@@ -89,7 +89,10 @@ fn prompts_that_arrive_together_compute_what_they_share_once() {
     let mut rig = Rig::new(200, 50);
     let replies = [5, 6, 7].map(|own| rig.reply_to([vec![0; 102], vec![own; 20]].concat(), 1));
     assert_eq!(rig.settle().iter().sum::<usize>(), 122 + 2 * 22);
-    assert_eq!(replies.map(|reply| rig.tokens(reply)[0].reused_tokens), [0, 100, 100]);
+    assert_eq!(
+        replies.map(|reply| rig.tokens(reply)[0].origin.as_ref().unwrap().reuse.tokens()),
+        [0, 100, 100]
+    );
 }
 
 #[test]

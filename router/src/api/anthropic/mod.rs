@@ -4,6 +4,7 @@ mod reply;
 mod request;
 
 use axum::{Json, http::StatusCode, response::Response};
+pub use request::conversation;
 use serde_json::{Value, json};
 
 use super::{
@@ -18,16 +19,17 @@ pub async fn create(mut request: Admitted) -> Result<Response, ApiError> {
     let prepared = request.prepare(|request| {
         let body = &request.body.json;
         let chat = request::conversation(request)?;
-        let only_warms_cache = body["max_tokens"] == 0;
-        let options = match only_warms_cache {
+        let options = match body["max_tokens"] == 0 {
             true => RequestOptions::read(body, &[], &["stop_sequences"])?.with_one_token(),
             false => RequestOptions::read(body, &["max_tokens"], &["stop_sequences"])?,
         };
-        Ok((request.validate(&chat, &options, None)?, options.output_options(), only_warms_cache))
+        Ok((request.validate(&chat, &options, None)?, options.output_options()))
     });
-    let (valid, output_options, only_warms_cache) = prepared.await?;
-    let encoder =
-        reply::MessageEncoder::new(ReplyMetadata::new(&request, &valid), only_warms_cache);
+    let (valid, output_options) = prepared.await?;
+    let encoder = reply::MessageEncoder::new(
+        ReplyMetadata::new(&request, &valid),
+        output_options.wants_no_token,
+    );
     respond(request, valid.into(), output_options.stream, encoder).await
 }
 

@@ -24,7 +24,7 @@ pub struct MessageEncoder {
 
 impl MessageEncoder {
     pub fn new(metadata: ReplyMetadata, only_warms_cache: bool) -> Self {
-        Self { metadata, blocks: ContentBlocks::default(), only_warms_cache }
+        Self { blocks: ContentBlocks::of(&metadata.id), metadata, only_warms_cache }
     }
 
     fn events(&self, changes: impl IntoIterator<Item = (usize, BlockChange)>) -> Vec<Event> {
@@ -57,6 +57,7 @@ impl MessageEncoder {
             "type": "message",
             "role": "assistant",
             "model": self.metadata.model,
+            "system_fingerprint": self.metadata.system_fingerprint,
             "content": self.blocks.all.iter().map(|block| content(block, &block.text)).collect::<Value>(),
             "stop_reason": stop["stop_reason"],
             "stop_sequence": stop["stop_sequence"],
@@ -101,6 +102,10 @@ fn content(ContentBlock { id, kind, .. }: &ContentBlock, text: &str) -> Value {
 }
 
 impl ReplyEncoder for MessageEncoder {
+    fn metadata(&mut self) -> &mut ReplyMetadata {
+        &mut self.metadata
+    }
+
     fn start(&mut self, first: Option<&Delta>) -> Vec<Event> {
         let mut message = self.message();
         message["usage"] = self.usage(first.map_or(0, |delta| delta.token.cached_tokens as usize));
@@ -112,7 +117,6 @@ impl ReplyEncoder for MessageEncoder {
     }
 
     fn push(&mut self, delta: Delta) -> Vec<Event> {
-        self.metadata.count(&delta);
         if self.only_warms_cache {
             self.metadata.completion_tokens = 0;
             self.blocks.finish_reason = Some(FinishReason::Length);

@@ -6,15 +6,24 @@ mod request;
 use axum::response::Response;
 pub use request::conversation;
 
-use super::{body::Admitted, choices::respond, options::RequestOptions};
+use super::{
+    body::Admitted,
+    choices::respond,
+    options::{RequestOptions, is_set},
+    prompt_scores::PromptReport,
+};
 use crate::error::ApiError;
 
 pub async fn complete(mut request: Admitted) -> Result<Response, ApiError> {
     let prepared = request.prepare(|request| {
-        let options = RequestOptions::read_openai(&request.body.json)?;
-        let logprobs = request::logprobs(&request.body.json)?;
+        let body = &request.body.json;
+        if is_set(&body["echo"]) {
+            return Err(ApiError::field("echo", "is supported only by /v1/completions"));
+        }
+        let options = RequestOptions::read_openai(body, false)?;
+        let logprobs = request::logprobs(body)?;
         let valid = request.validate(&conversation(request)?, &options, logprobs)?;
-        Ok((valid, options.output_options()))
+        Ok((valid, options.output_options(), PromptReport::read(body)?))
     });
     let prepared = prepared.await?;
     respond(request, prepared, &reply::DIALECT).await

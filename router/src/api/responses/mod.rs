@@ -6,6 +6,7 @@ mod tools;
 mod truncation;
 
 use axum::response::Response;
+pub use request::conversation;
 
 use super::{
     body::Admitted,

@@ -83,7 +83,8 @@ impl ResponseEncoder {
         origins: ToolOrigins,
         echo: Echo,
     ) -> Self {
-        let (blocks, tokens, unplaced) = Default::default();
+        let blocks = ContentBlocks::of(&metadata.id);
+        let (tokens, unplaced) = Default::default();
         Self { router, metadata, origins, echo, blocks, tokens, unplaced, logprobs: 0, sent: 0 }
     }
 
@@ -259,6 +260,7 @@ impl ResponseEncoder {
             "object": "response",
             "created_at": created,
             "model": model,
+            "system_fingerprint": self.metadata.system_fingerprint,
             "status": self.status(),
             "error": null,
             "incomplete_details": is_cut_off.then(|| json!({"reason": "max_output_tokens"})),
@@ -289,6 +291,10 @@ impl ResponseEncoder {
 }
 
 impl ReplyEncoder for ResponseEncoder {
+    fn metadata(&mut self) -> &mut ReplyMetadata {
+        &mut self.metadata
+    }
+
     fn start(&mut self, _: Option<&Delta>) -> Vec<Event> {
         ["created", "in_progress"]
             .map(|kind| self.event(kind, json!({"response": self.response()})))
@@ -301,7 +307,6 @@ impl ReplyEncoder for ResponseEncoder {
     }
 
     fn push(&mut self, delta: Delta) -> Vec<Event> {
-        self.metadata.count(&delta);
         let is_listed = delta.token.logprob.is_some() && !delta.is_reasoning;
         self.unplaced.extend(is_listed.then(|| delta.token.clone()));
         let changes = self.blocks.push(delta);

@@ -106,6 +106,21 @@ fn speculation_changes_no_bit() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn a_forced_pass_has_the_bits_of_the_decode_steps() {
+    let cluster = up(TINY_V4, "--tp 2 --spot-check 1");
+    let tokens = prompt(0, 5);
+    let reply = cluster.complete(&Output::request(&tokens, 6, Some(1)));
+    let mut request = Output::request(&[&tokens[..], &reply.tokens].concat(), 0, None);
+    request["echo"] = true.into();
+    let mut echoed = cluster.post("/v1/completions", &request);
+    echoed["choices"][0]["logprobs"]["top_logprobs"].as_array_mut().unwrap().drain(..tokens.len());
+    assert_eq!(Output::default().with(&echoed).logprobs, reply.logprobs);
+    let labels = "kind=\"spot_check\",outcome=\"match\"";
+    eventually("both matched", || cluster.metric("baton_verifications_total", labels) == 2.);
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn every_tier_gives_the_cold_bits_on_two_gpus() {
     let scene = |tier| {
         Scene::new(&fixture(AGENT), 257, &format!("--device cuda --tp 2 --{tier}-cache-mb 64"))

@@ -1,5 +1,7 @@
 //! `baton trace`.
 
+mod input;
+
 use std::{
     io::{self, Write},
     process::ExitCode,
@@ -9,6 +11,7 @@ use baton_engine::{Blueprint, Observation, Options, Target};
 use baton_kernels::Gpus;
 use baton_service::{Device, Dtype, Files, LoadFormat, ModelSource};
 use baton_worker::{cache_dtype, usable_gpus};
+use input::Input;
 
 use crate::Failure;
 
@@ -24,12 +27,8 @@ pub struct Arguments {
     /// The branch, the tag or the commit of a model on the hub [default: main]
     #[arg(long)]
     revision: Option<String>,
-    /// The text to run, as it is
-    #[arg(long, default_value = "The quick brown fox jumps over the lazy dog.")]
-    prompt: String,
-    /// Token ids to run instead
-    #[arg(long, value_name = "ID,...", value_delimiter = ',', conflicts_with = "prompt")]
-    tokens: Vec<u32>,
+    #[command(flatten)]
+    input: Input,
     /// What computes the model
     #[arg(long, value_enum, value_delimiter = ',', default_value = "auto")]
     device: Vec<Device>,
@@ -53,15 +52,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let folder =
         ModelSource { id_or_folder: &arguments.model, revision: arguments.revision.as_deref() }
             .find(arguments.load_format.files(Files::All))?;
-    let tokens = match arguments.tokens.clone() {
-        tokens if !tokens.is_empty() => tokens,
-        _ => {
-            let tokenizer = tokenizers::Tokenizer::from_bytes(
-                folder.tokenizer().ok_or("the model has no tokenizer.json; give --tokens")?,
-            )?;
-            tokenizer.encode_fast(arguments.prompt.as_str(), true)?.get_ids().into()
-        }
-    };
+    let tokens = arguments.input.tokens(&folder)?;
     let trace = |run| -> Result<_, Failure> {
         Ok(Blueprint::read(folder.path(), arguments.options(run, tokens.len())?)?.trace(&tokens)?)
     };
