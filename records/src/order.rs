@@ -149,6 +149,6 @@ mod tests {
     #[test]
     fn the_hashes_are_those_that_logs_hold() {
         assert_eq!(hash(&[1, 2]), "7ba5b071a43fd516032da086a85f651c");
-        assert_eq!(Rules::default().hash(), "@H2");
+        assert_eq!(Rules::default().hash(), "0299d4d6986e4e1543315d4ff58c28fe");
     }
 }
