@@ -94,12 +94,14 @@ fn echo(
     prompts.iter().zip(texts).map(|(tokens, text)| text.map_or_else(|| spelt(tokens), Ok)).collect()
 }
 
-/// Each prompt's tokens, and its text if it was given as one.
+/// A prompt's tokens, and its text if it was given as one.
+type GivenPrompt = (Vec<u32>, Option<String>);
+
 fn prompts(
     request: &Preparation,
     limits: Limits,
     kind: TextKind,
-) -> Result<Vec<(Vec<u32>, Option<String>)>, ApiError> {
+) -> Result<Vec<GivenPrompt>, ApiError> {
     let wrong =
         || ApiError::field(PROMPT, "must be a string, a list of token ids, or a list of either");
     let encode = |text: String| {

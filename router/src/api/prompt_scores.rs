@@ -73,7 +73,7 @@ impl PromptReport {
             let (scores, _) = request.router.cluster.score(&pass, |_| true).await?;
             Ok::<_, ApiError>([first].into_iter().chain(scores).collect())
         };
-        let passes = Vec::from_iter((0..valid.prompts.len()).map(|at| score(at)));
+        let passes = Vec::from_iter((0..valid.prompts.len()).map(&score));
         self.scores = stream::iter(passes).buffered(SCORED_AT_ONCE).try_collect().await?;
         Ok(())
     }
