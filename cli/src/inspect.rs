@@ -5,9 +5,9 @@ use std::{
     process::ExitCode,
 };
 
-use baton_engine::{Blueprint, Holding, Inspection, Options};
-use baton_service::{Dtype, LoadFormat, ModelSource};
-use baton_worker::cache_dtype;
+use baton_engine::{Blueprint, DrafterCost, Holding, Inspection, Options};
+use baton_service::{Dtype, LoadFormat, ModelSource, Speculate};
+use baton_worker::{cache_dtype, speculation};
 use clap::value_parser;
 use serde_json::json;
 
@@ -34,6 +34,9 @@ pub struct Arguments {
     /// The format of cached index keys [default: bf16, or f32 if the cache is f32]
     #[arg(long, value_enum, value_name = "FORMAT")]
     index_dtype: Option<Dtype>,
+    /// The drafter that is counted in the totals
+    #[arg(long, value_enum, value_name = "DRAFTER", default_value_t = Speculate::Off)]
+    speculate: Speculate,
     /// The GPUs of one worker
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
     cards: u16,
@@ -58,6 +61,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         dummy_weights: arguments.load_format == LoadFormat::Dummy,
         cache_dtype: cache_dtype(arguments.cache_dtype),
         index_dtype: cache_dtype(index_dtype),
+        speculation: speculation(arguments.speculate),
         ..Options::for_one_sequence(1, baton_engine::Target::Cpu { ranks: 1, threads: 1 })
     };
     let model = Blueprint::read(folder.path(), options)?.inspect()?;
@@ -114,6 +118,15 @@ impl Arguments {
                 detail(&format!("{name} {}", format.as_deref().unwrap_or_default()), *bytes)
             }));
         }
+        lines.push(
+            "drafters       bytes of weights, and more for each token and each request".into(),
+        );
+        lines.extend(model.drafters.iter().map(|cost| {
+            let DrafterCost { name, weight_bytes, bytes_per_token, bytes_per_request } = *cost;
+            let [token, request] =
+                [bytes_per_token, bytes_per_request].map(|own| grouped(own as f64));
+            format!("{}{token:>10}{request:>12}", detail(name, weight_bytes as f64))
+        }));
         let fit = match self.tokens_that_fit(model) {
             Some(tokens) => format!("room for {} tokens of cache", grouped(tokens as f64)),
             None => "the weights do not fit".into(),

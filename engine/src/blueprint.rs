@@ -5,8 +5,9 @@ use std::{fs, path::Path};
 use baton_kernels::{Device, NUMERICS_VERSION};
 
 use crate::{
-    Fingerprint, Layout, LoadError, Options, Target,
+    Fingerprint, Layout, LoadError, Options, Speculation, Target,
     checkpoint::{Checkpoint, JsonFile},
+    drafter::Drafter,
     dummy::Dummy,
     loader::Source,
     models::Architecture,
@@ -23,21 +24,29 @@ pub struct Blueprint {
     /// A GPU's has one page until the GPUs have been provisioned, unless its size was given.
     pub(crate) layout: Layout,
     pub(crate) max_context: usize,
-    config: JsonFile,
+    /// What the checkpoint can speculate with, the best first.
+    pub(crate) drafters: Vec<Speculation>,
+    pub(crate) config: JsonFile,
 }
 
 impl Blueprint {
-    pub fn read(folder: &Path, options: Options) -> Result<Self, LoadError> {
+    pub fn read(folder: &Path, mut options: Options) -> Result<Self, LoadError> {
         let mut config = JsonFile::read(folder.join("config.json"))?;
         if let Some(layers) = options.layers {
             config.lower("num_hidden_layers", layers);
         }
-        let architecture = Architecture::parse(&config, options.runs_mtp())?;
-        architecture.check_ranks(options.tensor_parallelism())?;
+        let trunk = Architecture::parse(&config, Drafter::None)?;
+        trunk.check_ranks(options.tensor_parallelism())?;
         let source = match options.dummy_weights {
             true => Source::Dummy(Dummy::read(folder, &config)?),
             false => Source::Checkpoint(Checkpoint::open(folder)?),
         };
+        let own_drafter = trunk.drafter().filter(|(_, tensor)| source.has(tensor));
+        let drafters =
+            Vec::from_iter(own_drafter.map(|own| own.0).into_iter().chain([Speculation::Ngram]));
+        options.speculation =
+            options.speculation.map(|own| choose(own, &drafters, &config)).transpose()?;
+        let architecture = Architecture::parse(&config, options.drafter())?;
 
         let own_context = architecture.outline.max_position_embeddings;
         let max_context = options.max_context.unwrap_or(own_context);
@@ -46,7 +55,8 @@ impl Blueprint {
         }
         let layout =
             Layout::new(architecture.cache(&options), 1, options.max_running, options.snapshots)?;
-        let mut blueprint = Self { options, architecture, source, layout, max_context, config };
+        let mut blueprint =
+            Self { options, architecture, source, layout, max_context, drafters, config };
         match (blueprint.options.cache_tokens, &blueprint.options.target) {
             (Some(tokens), _) => blueprint.size_cache(tokens)?,
             (None, Target::Cpu { ranks, .. }) => {
@@ -56,6 +66,11 @@ impl Blueprint {
             (None, Target::Cuda(_)) => {}
         }
         Ok(blueprint)
+    }
+
+    /// Never [`Speculation::Auto`].
+    pub fn speculation(&self) -> Option<Speculation> {
+        self.options.speculation
     }
 
     pub(crate) fn layout_for(&self, tokens: usize) -> Result<Layout, LoadError> {
@@ -89,11 +104,25 @@ impl Blueprint {
             ("device", device.arithmetic.clone()),
             ("numerics", NUMERICS_VERSION.to_string()),
         ];
-        let mtp = self.options.runs_mtp().then(|| ("speculate", "mtp".into()));
+        let with_state = self.speculation().filter(|_| self.options.drafter() != Drafter::None);
+        let drafter = with_state.map(|kind| ("speculate", kind.name().into()));
         let dummy = self.options.dummy_weights.then(|| ("load-format", "dummy".into()));
-        let fields = fields.into_iter().chain(mtp).chain(dummy);
+        let fields = fields.into_iter().chain(drafter).chain(dummy);
         Fingerprint(fields.map(|(field, value)| (field.into(), value)).collect())
     }
+}
+
+fn choose(
+    wanted: Speculation,
+    drafters: &[Speculation],
+    config: &JsonFile,
+) -> Result<Speculation, LoadError> {
+    let chosen = drafters.iter().find(|&&own| own == wanted || wanted == Speculation::Auto);
+    chosen.copied().ok_or_else(|| {
+        let lacking = if wanted == Speculation::Mtp { "MTP block" } else { "DSpark drafter" };
+        let names = Vec::from_iter(drafters.iter().map(|own| own.name())).join(" or ");
+        config.unsupported(format!("it has no {lacking}; its --speculate can be {names}"))
+    })
 }
 
 /// The machine's memory, or the limit of the container or the systemd unit if that is lower.

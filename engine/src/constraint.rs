@@ -31,12 +31,15 @@ impl TokenMask {
         Ok(())
     }
 
+    pub(crate) fn allows(&self, token: u32) -> bool {
+        self.allowed.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+    }
+
     /// The mask after each token of `draft`, up to the first token that is not allowed.
     pub(crate) fn look_ahead(&self, draft: &[u32]) -> Vec<Arc<[u32]>> {
         let mut ahead = Self { constraint: self.constraint.fork(), allowed: self.allowed.clone() };
         let after = |&token: &u32| {
-            let is_allowed = ahead.allowed.get(token as usize / 32)? >> (token % 32) & 1 == 1;
-            (is_allowed && ahead.observe(token).is_ok()).then(|| ahead.allowed.clone())
+            (ahead.allows(token) && ahead.observe(token).is_ok()).then(|| ahead.allowed.clone())
         };
         draft.iter().map_while(after).collect()
     }

@@ -15,7 +15,7 @@ use crate::{
 /// Where NVIDIA's ModelOpt says what it quantised, if `config.json` does not.
 const MODELOPT_FILE: &str = "hf_quant_config.json";
 /// The matrices that no release quantises, whatever its config says.
-const NEVER_QUANTISED: [&str; 8] = [
+const NEVER_QUANTISED: [&str; 9] = [
     "embed",
     "*.embed_tokens",
     "head",
@@ -24,6 +24,7 @@ const NEVER_QUANTISED: [&str; 8] = [
     "*.compressor.*",
     "*.weights_proj",
     "*.eh_proj",
+    "*.markov_head.*",
 ];
 
 #[derive(Deserialize)]

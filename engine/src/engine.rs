@@ -80,7 +80,7 @@ impl Engine {
             places: options.max_running + options.max_queued,
             unread_results: UNREAD_RESULTS,
         };
-        let policy = Policy::new(options, &cache);
+        let policy = Policy::new(options, architecture.draft_block(), &cache);
         let (step_loop, intake, background) =
             StepLoop::new(executor, cache.clone(), policy, bounds);
         let BackgroundWork {

@@ -6,8 +6,9 @@ use baton_kernels::{Allocator, BackendError, Encoding, Weights};
 use serde::Serialize;
 
 use crate::{
-    Blueprint, LoadError,
+    Blueprint, Layout, LoadError, Options, Speculation,
     loader::{Loader, Source},
+    models::Architecture,
     rank::Rank,
 };
 
@@ -26,6 +27,17 @@ pub struct Inspection {
     pub page_tokens: usize,
     pub per_token: Vec<Holding>,
     pub per_request: Vec<Holding>,
+    /// What `--speculate` can be, the best first.
+    pub drafters: Vec<DrafterCost>,
+}
+
+/// What a drafter adds to a decode worker.
+#[derive(Serialize)]
+pub struct DrafterCost {
+    pub name: &'static str,
+    pub weight_bytes: u64,
+    pub bytes_per_token: usize,
+    pub bytes_per_request: usize,
 }
 
 /// A pool, or a piece of state.
@@ -47,11 +59,46 @@ pub struct Survey {
 
 impl Blueprint {
     pub(crate) fn survey(&self) -> Result<Survey, LoadError> {
+        self.survey_of(&self.architecture, &self.layout)
+    }
+
+    fn survey_of(&self, architecture: &Architecture, layout: &Layout) -> Result<Survey, LoadError> {
         let mut survey = Survey::default();
         let rank = Rank { index: 0, count: self.options.tensor_parallelism() };
         let mut loader = Loader::new(&self.source, &mut survey, rank, None);
-        self.architecture.survey(&mut loader, &self.layout, self.options.capacity())?;
+        architecture.survey(&mut loader, layout, self.options.capacity())?;
         Ok(Survey { formats: loader.formats, tensors: loader.tensors, ..survey })
+    }
+
+    /// The bytes of weights, of a token and of a request.
+    fn sizes_with(&self, speculation: Option<Speculation>) -> Result<[usize; 3], LoadError> {
+        let options = Options { speculation, ..self.options.clone() };
+        let architecture = Architecture::parse(&self.config, options.drafter())?;
+        let cache = architecture.cache(&options);
+        let per_token = cache.page_bytes() / cache.page_tokens;
+        let per_request = cache.state.iter().map(|state| state.bytes).sum();
+        let layout = Layout::new(cache, 1, options.max_running, options.snapshots)?;
+        let weights: u64 = self.survey_of(&architecture, &layout)?.formats.values().sum();
+        Ok([weights as usize, per_token, per_request])
+    }
+
+    /// One that would not load is left out with a warning, since the model is served without it.
+    fn drafter_costs(&self) -> Result<Vec<DrafterCost>, LoadError> {
+        let trunk = self.sizes_with(None)?;
+        let cost = |&kind: &Speculation| {
+            let name = kind.name();
+            let warn = |error: &LoadError| tracing::warn!("--speculate {name} would fail: {error}");
+            let sizes = self.sizes_with(Some(kind)).inspect_err(warn).ok()?;
+            let [weights, bytes_per_token, bytes_per_request] =
+                [0, 1, 2].map(|at| sizes[at] - trunk[at]);
+            Some(DrafterCost {
+                name,
+                weight_bytes: weights as u64,
+                bytes_per_token,
+                bytes_per_request,
+            })
+        };
+        Ok(self.drafters.iter().filter_map(cost).collect())
     }
 
     pub fn inspect(&self) -> Result<Inspection, LoadError> {
@@ -86,6 +133,7 @@ impl Blueprint {
             page_tokens: cache.page_tokens,
             per_token: per_token.collect(),
             per_request: per_request.collect(),
+            drafters: self.drafter_costs()?,
         })
     }
 }

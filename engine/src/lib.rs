@@ -10,6 +10,7 @@ mod checkpoint;
 mod constraint;
 mod cores;
 mod delivery;
+mod drafter;
 mod dummy;
 mod engine;
 mod error;
@@ -36,7 +37,7 @@ mod trace;
 mod transfer;
 mod updates;
 
-pub use baton_kernels::{Filter, Sampled};
+pub use baton_kernels::{Drafted, Filter, Sampled};
 pub use bench::{Bench, BenchError, KernelCost, Measurement};
 pub use blueprint::{Blueprint, host_memory_bytes};
 #[cfg(fuzzing)]
@@ -47,19 +48,20 @@ pub use cache::{
 };
 pub use constraint::{Constraint, TokenMask};
 pub use cores::Cores;
+pub use drafter::Speculation;
 pub use engine::{Dependencies, Engine, Tasks, Transfers};
 pub use error::{LoadError, RequestError};
 pub use fingerprint::Fingerprint;
-pub use inspect::{Holding, Inspection};
+pub use inspect::{DrafterCost, Holding, Inspection};
 pub use intake::{Bounds, Intake};
 pub use invariance::Comparison;
-pub use options::{Options, Speculation};
+pub use options::Options;
 pub use provision::Provision;
 pub use request::{Chunk, Finish, Generation, Origin, ScoreKind, Scores, Scoring, Token};
 pub use sampler::Sampling;
 pub use scheduler::{Load, RoomFailure, RoomOrder};
 pub use target::Target;
-pub use trace::{Observation, TraceError};
+pub use trace::{Observation, Trace, TraceError};
 pub use transfer::{RoomReport, Transfer};
 pub use updates::Updates;
 
@@ -71,6 +73,7 @@ pub mod parts {
             AllocationRequest, BlockTable, Blocks, Copier, Lookup, Name, PrefixMatch, Purpose,
             Store, Writer,
         },
+        drafter::DraftBlock,
         executor::{Executor, StepOutput, StepPlan},
         scheduler::{Deadline, Policy},
         step_loop::{BackgroundWork, StepLoop, Turn},

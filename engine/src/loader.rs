@@ -22,6 +22,16 @@ pub enum Source {
     Dummy(Dummy),
 }
 
+impl Source {
+    /// Dummy weights have whatever their config implies.
+    pub fn has(&self, tensor: &str) -> bool {
+        match self {
+            Self::Checkpoint(checkpoint) => checkpoint.tensor(tensor).is_ok(),
+            Self::Dummy(_) => true,
+        }
+    }
+}
+
 pub struct Loader<'a, A> {
     source: &'a Source,
     pub device: &'a mut A,
@@ -186,6 +196,15 @@ impl<'a, A: Allocator> Loader<'a, A> {
     /// The hash of every byte that was loaded, in the order of loading. The fingerprint has it.
     pub fn digest(&self) -> blake3::Hash {
         self.digest.finalize()
+    }
+
+    /// Keeps what `load` loads out of the digest. That suits weights which can change no token
+    /// and no byte of the cache, and which a peer may therefore lack.
+    pub fn outside_digest<T>(&mut self, load: impl FnOnce(&mut Self) -> T) -> T {
+        let before = self.digest.clone();
+        let loaded = load(self);
+        self.digest = before;
+        loaded
     }
 
     fn unquantised<T>(

@@ -2,18 +2,13 @@
 
 use std::time::Duration;
 
-use baton_kernels::{BackendError, CacheDtype};
+use baton_kernels::{BackendError, Bucket, CacheDtype};
 
-use crate::{Target, models::Capacity};
-
-/// Where drafts of a reply's next tokens come from. They change no token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Speculation {
-    /// The reply's own context.
-    Ngram,
-    /// The model's block for multi-token prediction.
-    Mtp,
-}
+use crate::{
+    Speculation, Target,
+    drafter::{Drafter, LONGEST_DRAFT},
+    models::Capacity,
+};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -89,12 +84,29 @@ impl Options {
         if matches!(self.target, Target::Cuda(_)) && self.speculation.is_none() { 2 } else { 1 }
     }
 
-    pub(crate) fn runs_mtp(&self) -> bool {
-        self.speculation == Some(Speculation::Mtp)
+    pub(crate) fn drafter(&self) -> Drafter {
+        match self.speculation {
+            Some(Speculation::Mtp) => Drafter::Mtp,
+            Some(Speculation::Dspark) if self.decodes => Drafter::Dspark,
+            Some(Speculation::Dspark) => Drafter::DsparkContext,
+            _ => Drafter::None,
+        }
+    }
+
+    pub(crate) fn verifies_drafts(&self) -> bool {
+        self.decodes && self.speculation.is_some()
+    }
+
+    /// The rows of logits that a step may have for drafts, beyond one for each request. They end
+    /// where CUDA graphs do.
+    pub(crate) fn draft_rows(&self) -> usize {
+        let in_graph = Bucket::MOST_ROWS.saturating_sub(self.max_running).max(LONGEST_DRAFT);
+        if self.verifies_drafts() { in_graph.min(self.max_running * LONGEST_DRAFT) } else { 0 }
     }
 
     pub(crate) fn capacity(&self) -> Capacity {
-        Capacity { tokens: self.chunk_tokens + self.max_running, sequences: self.max_running }
+        let logit_rows = self.max_running + self.draft_rows();
+        Capacity { tokens: self.chunk_tokens + logit_rows, logit_rows }
     }
 }
 

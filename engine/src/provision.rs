@@ -87,8 +87,11 @@ impl Blueprint {
         let mut first = None;
         let mut spare = usize::MAX;
         for (index, cuda) in ranks.iter_mut().enumerate() {
-            if self.options.decodes && self.options.steps_in_flight() > 1 {
-                cuda.keep_sampled_tokens(self.options.max_running)?;
+            let logit_rows = self.options.capacity().logit_rows;
+            if self.options.verifies_drafts() {
+                cuda.expect_drafts(logit_rows)?;
+            } else if self.options.decodes {
+                cuda.keep_sampled_tokens(logit_rows)?;
             }
             let footprint = cuda.survey(|cuda| self.rehearse(cuda, index))?;
             // An operator who sets the cache's size may know better than the two estimates.
@@ -111,9 +114,10 @@ impl Blueprint {
             self.architecture.load(&mut loader, &self.layout, self.options.capacity())?;
         let mut runner = RankRunner { model: &mut model, backend: cuda };
         for batch in self.largest_steps() {
-            let draws = if index == 0 { self.options.max_running } else { 0 };
-            runner.submit(&StepPlan { batch, ..StepPlan::default() })?;
-            runner.end_step(&vec![Draw::default(); draws])?;
+            let draws = if index == 0 { self.options.capacity().logit_rows } else { 0 };
+            let plan = StepPlan { batch, ..StepPlan::default() };
+            runner.submit(&plan)?;
+            runner.end_step(&plan, &vec![Draw::default(); draws])?;
             runner.backend.wait_for_step()?;
         }
         Ok(self.graph_steps().try_for_each(|batch| runner.capture(&batch))?)

@@ -1,12 +1,15 @@
 //! Runs one prompt and sums up the result of each operation.
 
-use baton_kernels::{BackendError, Batch, Cpu, Cuda, Replicas};
+use baton_kernels::{BackendError, Batch, Cpu, Cuda, Drafted, Draw, ModelPart, Replicas};
 
 use crate::{
-    Blueprint, LoadError, RequestError, Target,
+    Blueprint, LoadError, RequestError, Speculation, Target,
+    drafter::{Drafter, mtp_guess, push_draft},
+    executor::{RankRunner, StepPlan},
     loader::Loader,
     models::{ModelBackend, Pass},
     rank::Rank,
+    scheduler::NgramIndex,
     target::{cpu_cache, cuda_cache},
 };
 
@@ -20,6 +23,12 @@ pub enum TraceError {
     Prompt(#[from] RequestError),
     #[error(transparent)]
     Backend(#[from] BackendError),
+}
+
+pub struct Trace {
+    pub observations: Vec<Observation>,
+    /// What the drafter guesses after the last token, before the trunk has seen that.
+    pub draft: Vec<Drafted>,
 }
 
 /// One operation's results for all the tokens.
@@ -39,7 +48,7 @@ pub struct Observation {
 
 impl Blueprint {
     /// The target must have one rank.
-    pub fn trace(&self, tokens: &[u32]) -> Result<Vec<Observation>, TraceError> {
+    pub fn trace(&self, tokens: &[u32]) -> Result<Trace, TraceError> {
         self.check_prompt(tokens)?;
         match &self.options.target {
             &Target::Cpu { threads, .. } => {
@@ -61,7 +70,7 @@ impl Blueprint {
         mut backends: Vec<impl ModelBackend>,
         cache: Replicas,
         tokens: &[u32],
-    ) -> Result<Vec<Observation>, TraceError> {
+    ) -> Result<Trace, TraceError> {
         let mut backend = backends.remove(0);
         let mut quiet = |_| ();
         let capacity = self.options.capacity();
@@ -72,8 +81,15 @@ impl Blueprint {
         let pages = Vec::from_iter(0..self.layout.pages_for(tokens.len()) as u32);
         let mut observations = Vec::<Observation>::new();
         let mut failure = Ok(());
-        for (position, chunk) in (0..).step_by(capacity.tokens).zip(tokens.chunks(capacity.tokens))
-        {
+        let mut draft = Vec::new();
+        let has_drafter = self.options.drafter() != Drafter::None;
+        let (known, anchor) = tokens.split_at(tokens.len() - usize::from(has_drafter));
+        let mut position = 0;
+        for chunk in known.chunks(capacity.tokens).chain(anchor.chunks(1)) {
+            if position == known.len() {
+                let runner = RankRunner { model: &mut model, backend: &mut backend };
+                draft = self.draft(runner, chunk[0], position, &pages)?;
+            }
             let mut batch = Batch::default();
             batch.push(chunk, position, 0, &pages);
             batch.want_logits();
@@ -89,10 +105,34 @@ impl Blueprint {
                 }
                 next += 1;
             };
-            model.forward(&mut Pass::new(&mut backend, true, Some(&mut observer)));
+            model.forward(&mut Pass::new(&mut backend, true, Some(&mut observer)), ModelPart::Main);
             backend.finish()?;
+            position += chunk.len();
         }
-        Ok(failure.map(|()| observations)?)
+        if self.speculation() == Some(Speculation::Ngram) {
+            draft = NgramIndex::default().guess(tokens);
+        }
+        Ok(failure.map(|()| Trace { observations, draft })?)
+    }
+
+    /// An MTP block's token is its likeliest.
+    fn draft<B: ModelBackend>(
+        &self,
+        mut runner: RankRunner<'_, B>,
+        anchor: u32,
+        position: usize,
+        pages: &[u32],
+    ) -> Result<Vec<Drafted>, BackendError> {
+        let mut plan = StepPlan::default();
+        let block = self.architecture.draft_block();
+        push_draft(&mut plan.batch, block, anchor, position, 0, pages);
+        runner.submit(&plan)?;
+        runner.end_step(&plan, block.is_none().then(Draw::default).as_slice())?;
+        let drawn = runner.backend.wait_for_step()?;
+        Ok(match block {
+            Some(block) => runner.backend.drafted(block.tokens),
+            None => drawn.iter().flatten().map(mtp_guess).collect(),
+        })
     }
 
     fn check_prompt(&self, tokens: &[u32]) -> Result<(), RequestError> {

@@ -32,6 +32,9 @@ struct KvSource {
   // How many query heads share a KV head.
   u32 group;
   float scale;
+  // If not 0, each sequence has so many rows, which see each other and the whole window before.
+  u32 block_tokens;
+  u32 unused;
 };
 
 // The rows that the token at `blockIdx.x` attends to.
@@ -39,6 +42,8 @@ struct Visible {
   Token token;
   const u32* pages;
   const u32* chosen;
+  // How many of the step's later rows it sees.
+  u32 ahead;
   u32 in_window;
   u32 count;
   bool has_nan;
@@ -47,7 +52,8 @@ struct Visible {
       : token(step.tokens[blockIdx.x]),
         pages(step.pages + token.first_page),
         chosen(source.topk.lists && !token.is_idle() ? source.topk.of(blockIdx.x) : nullptr),
-        in_window(smaller(token.position + 1, source.window_tokens)),
+        ahead(source.block_tokens > 0 ? token.end_row - 1 - blockIdx.x : 0),
+        in_window(smaller(token.position + ahead + 1, source.window_tokens + source.block_tokens)),
         count(in_window),
         has_nan(chosen && chosen[0] == HAS_NAN) {
     if (chosen) {
@@ -63,10 +69,10 @@ struct Visible {
       return pool.locate(pages, head, chosen ? chosen[1 + at - in_window] : at - in_window);
     }
     const u32 age = in_window - 1 - at;
-    if (age <= blockIdx.x - token.first_row) {
-      return source.new_rows + u64(blockIdx.x - age) * pool.row.bytes;
+    if (age <= blockIdx.x + ahead - token.first_row) {
+      return source.new_rows + u64(blockIdx.x + ahead - age) * pool.row.bytes;
     }
-    const u64 place = (token.position - age) % source.window_tokens;
+    const u64 place = (token.position + ahead - age) % source.window_tokens;
     return source.window.locate(token.slot) + place * pool.row.bytes;
   }
 };

@@ -10,11 +10,29 @@ KERNEL(store, 32, Step step, const float* rows, Paged to) {
              to.locate(step.pages + token.first_page, blockIdx.y, entry));
 }
 
-KERNEL(store_window, 32, Step step, const float* rows, RowFormat format, Slotted to, u32 tokens) {
+KERNEL(store_window, 32, Step step, const float* rows, RowFormat format, Ring to) {
   const Token token = step.tokens[blockIdx.x];
-  if (token.is_idle() || token.end_row - blockIdx.x > tokens) return;
-  encode_row(format, rows + u64(blockIdx.x) * format.width,
-             to.locate(token.slot) + u64(token.position % tokens) * format.bytes);
+  if (token.is_idle() || blockIdx.x + to.tokens < token.draft_row) return;
+  encode_row(format, rows + u64(blockIdx.x) * format.width, to.destination(token, blockIdx.x));
+}
+
+// Accepts each draft as far as it has the tokens that were drawn, and moves those tokens' held
+// rows into the state. Drafts lie along x, and rings along y.
+KERNEL(commit, 256, Step step, const Draft* drafts, const Ring* rings) {
+  const Draft draft = drafts[blockIdx.x];
+  const Ring ring = rings[blockIdx.y];
+  const Token* tokens = step.tokens + draft.first_row;
+  const u32 drafted = tokens->end_row - draft.first_row;
+  u32 accepted = 0;
+  while (accepted < drafted && tokens[accepted].id == step.sampled[draft.first_draw + accepted]) {
+    ++accepted;
+  }
+  for (u32 nth = accepted - smaller(accepted, ring.tokens); nth < accepted; ++nth) {
+    const Token token = tokens[nth];
+    const auto* from = reinterpret_cast<const u16*>(ring.destination(token, draft.first_row + nth));
+    auto* to = reinterpret_cast<u16*>(ring.locate(token.slot, token.position));
+    EACH_ITEM(at, ring.row_bytes / 2) to[at] = from[at];
+  }
 }
 
 KERNEL(preceding, 256, Step step, const float* rows, Slotted last, float* to, u32 width) {
@@ -58,9 +76,10 @@ struct RunningSoftmax {
 
 // A thread pools one channel of one group, token by token. An entry depends on its own group and at
 // most the one before, so the thread replays that one first. The thread of a sequence's first row
-// in the step does the two groups that depend on the stored carry, and then stores the new carry.
+// in the step does the two groups that depend on the stored carry, and then gives the carry after
+// the last known token and after each draft token.
 KERNEL(compress, 256, Step step, const float* values, const float* gates, const float* bias,
-       Slotted carry, u32 group, u32 overlaps, float* to, u32 width) {
+       Ring carry, u32 group, u32 overlaps, float* to, u32 width) {
   const u32 row = blockIdx.x;
   const Token token = step.tokens[row];
   if (token.is_idle()) return;
@@ -85,6 +104,11 @@ KERNEL(compress, 256, Step step, const float* values, const float* gates, const 
         if (overlaps) next.absorb(values[item], gates[item] + own_bias[0]);
         present.absorb(values[item + last], gates[item + last] + own_bias[last]);
         if (writes) to[at * width + channel] = present.mixed / present.total;
+        if (row == token.first_row && at + 1 >= token.draft_row) {
+          float* sums = reinterpret_cast<float*>(carry.destination(token, at)) + channel;
+          if (overlaps) next.store(sums, width);
+          present.store(sums + 3 * last, width);
+        }
       }
     };
     if (row != token.first_row) {
@@ -92,13 +116,11 @@ KERNEL(compress, 256, Step step, const float* values, const float* gates, const 
       walk(row, smaller(token.end_row, row + group), true);
       continue;
     }
-    float* sums = reinterpret_cast<float*>(carry.locate(token.slot)) + channel;
+    const float* sums = reinterpret_cast<float*>(carry.locate(token.slot, 0)) + channel;
     if (overlaps) next.load(sums, width);
     present.load(sums + 3 * (wide - width), width);
     walk(row, carried_end, true);
-    const u32 last_two = 2 * group - (group - 1 - (start + token.end_row - row - 1) % group);
-    walk(larger(carried_end + last_two, token.end_row) - last_two, token.end_row, false);
-    if (overlaps) next.store(sums, width);
-    present.store(sums + 3 * (wide - width), width);
+    const u32 last_two = 2 * group - (group - 1 - (start + token.draft_row - row - 1) % group);
+    walk(larger(carried_end + last_two, token.draft_row) - last_two, token.end_row, false);
   }
 }

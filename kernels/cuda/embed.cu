@@ -4,8 +4,7 @@
 #include "weights.cuh"
 
 // A thread unpacks the two runs that one lane has of the token's row in one step.
-KERNEL(embed, 256, Step step, Matrix table, float* to) {
-  const u32 id = step.token_id(blockIdx.x);
+DEVICE void look_up(const Matrix& table, u32 id, float* to) {
   const u32 steps = ceil_div(table.inputs, 64);
   EACH_CHANNEL(item, 4 * steps) {
     const u32 own_lane = id % 8 * 4 + item % 4;
@@ -22,4 +21,13 @@ KERNEL(embed, 256, Step step, Matrix table, float* to) {
       to[u64(blockIdx.x) * table.inputs + input] = value * scale;
     }
   }
+}
+
+KERNEL(embed, 256, Step step, Matrix table, float* to) {
+  look_up(table, step.token_id(blockIdx.x), to);
+}
+
+// The sequences of a block draft lie along x.
+KERNEL(embed_slot, 256, Step step, u32 slot, u32 block_tokens, Matrix table, float* to) {
+  look_up(table, step.tokens[blockIdx.x * block_tokens + slot].id, to);
 }

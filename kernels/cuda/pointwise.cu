@@ -27,6 +27,15 @@ KERNEL(add, 256, float* rows, const float* other, u32 other_stride, u32 width) {
   }
 }
 
+KERNEL(mean_streams, 256, const float* streams, u32 count, float* to, u32 to_width, u32 width) {
+  EACH_CHANNEL(channel, width) {
+    float sum = 0.0F;
+    for (u32 nth = 0; nth < count; ++nth)
+      sum += streams[row_start(count * width) + nth * width + channel];
+    to[row_start(to_width) + channel] = sum / float(count);
+  }
+}
+
 KERNEL(zero, 256, float* rows, u32 width) {
   EACH_CHANNEL(channel, width) rows[row_start(width) + channel] = 0.0F;
 }

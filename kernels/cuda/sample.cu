@@ -162,3 +162,32 @@ KERNEL(sample, 512, const float* logits, u32 vocabulary, const Draw* draws, cons
   if (chosen == NOWHERE || draw.logprobs == NOWHERE) return;
   find_logprobs(logits, vocabulary, chosen, draw.logprobs, out);
 }
+
+struct Drafted {
+  u32 token;
+  float confidence;
+};
+
+// Takes the likeliest token of one slot of a block draft, and makes it the next slot's token.
+// Sequences lie along x. `results` are in host memory.
+KERNEL(draft_slot, 512, Token* tokens, u32 slot, u32 block_tokens, const float* logits,
+       const float* bias, u32 vocabulary, const float* hidden, u32 hidden_size,
+       const float* embedding, u32 rank, const float* weights, Drafted* results) {
+  const u64 sequence = blockIdx.x;
+  const u64 row = sequence * block_tokens + slot;
+  if (tokens[row].is_idle()) return;
+  u64 best = 0;
+  EACH_ITEM(token, vocabulary) {
+    const float logit = logits[row * vocabulary + token] + bias[sequence * vocabulary + token];
+    best = larger(best, sort_key_of(logit, token));
+  }
+  const u32 token = index_of(over_block(best, Max{}));
+
+  float sum = 0.0F;
+  EACH_ITEM(at, hidden_size) sum = fmaf(hidden[row * hidden_size + at], weights[at], sum);
+  EACH_ITEM(at, rank) sum = fmaf(embedding[sequence * rank + at], weights[hidden_size + at], sum);
+  const float confidence = over_block(sum, Sum{});
+  if (threadIdx.x != 0) return;
+  results[row] = {token, confidence};
+  if (slot + 1 < block_tokens) tokens[row + 1].id = token;
+}

@@ -23,6 +23,9 @@ struct Token {
   u32 first_row;
   u32 end_row;
   u32 first_page;
+  // Where the sequence's draft begins, or `end_row`, and how many draft rows come before it.
+  u32 draft_row;
+  u32 first_held;
 
   constexpr bool is_idle() const { return end_row == 0; }
 };
@@ -30,7 +33,7 @@ struct Token {
 struct Step {
   const Token* tokens;
   const u32* pages;
-  // The tokens that the step before drew.
+  // The tokens of the last draws.
   const u32* sampled;
 
   // An id with the top bit set is the number of one of those draws.
@@ -69,6 +72,31 @@ struct Slotted {
   u64 slot_bytes;
 
   constexpr u8* locate(u32 slot) const { return start + slot * slot_bytes; }
+};
+
+// A piece of state as a step writes it: each token replaces the oldest of `tokens` rows.
+struct Ring {
+  Slotted place;
+  // A row for each draft token of the step, which waits here until it is accepted.
+  u8* held;
+  u32 tokens;
+  u32 row_bytes;
+
+  constexpr u8* locate(u32 slot, u32 position) const {
+    return place.locate(slot) + u64(position % tokens) * row_bytes;
+  }
+
+  // Where the step's `row`, which has `token`, puts what it adds.
+  constexpr u8* destination(const Token& token, u32 row) const {
+    return row < token.draft_row ? locate(token.slot, token.position)
+                                 : held + u64(token.first_held + row - token.draft_row) * row_bytes;
+  }
+};
+
+struct Draft {
+  u32 first_row;
+  // The draw that judges its first token.
+  u32 first_draw;
 };
 
 enum Encoding : u16 { F32, BF16, FP8, MXFP4, NVFP4 };

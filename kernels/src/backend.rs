@@ -1,7 +1,8 @@
 use std::{ops::Range, sync::Arc};
 
 use crate::{
-    Batch, CacheMemory, Collectives, Draw, Edit, NotFinite, Ops, Profiling, Sampled, Timing,
+    Batch, CacheMemory, Collectives, Drafted, Draw, Edit, NotFinite, Ops, Profiling, Sampled,
+    Timing,
 };
 
 /// Why a device could not do what it was asked.
@@ -45,8 +46,8 @@ pub struct Device {
 
 /// The life cycle of a step on one device.
 ///
-/// A step is [`begin`](Self::begin), any number of [operations](Ops), [`launch`](Self::launch) and
-/// [`end_step`](Self::end_step). The next one may begin before
+/// A step is [`begin`](Self::begin), any number of [operations](Ops), [`launch`](Self::launch),
+/// [`draw`](Self::draw) and [`end_step`](Self::end_step). The next one may begin before
 /// [`wait_for_step`](Self::wait_for_step) has given its tokens.
 pub trait Backend: Ops + Collectives {
     fn device(&self) -> Device;
@@ -64,6 +65,12 @@ pub trait Backend: Ops + Collectives {
     /// Changes the cache, after the steps launched so far and before those to come.
     fn edit(&mut self, edits: &[Edit]) -> Result<(), BackendError>;
 
+    /// Prepares for steps that have drafts, and up to `logit_rows` rows of logits. With 0, none
+    /// may have any. It must come before a graph is captured.
+    fn expect_drafts(&mut self, _logit_rows: usize) -> Result<(), BackendError> {
+        Ok(())
+    }
+
     fn begin(&mut self, batch: &Batch);
 
     /// Whether the step will replay a CUDA graph, so that its operations may be left out.
@@ -76,10 +83,18 @@ pub trait Backend: Ops + Collectives {
 
     /// Starts to draw a token from each of the first rows of `logits`. The draws of an earlier
     /// step must have been waited for.
-    fn end_step(&mut self, logits: &Self::Rows, draws: &[Draw]) -> Result<(), BackendError>;
+    ///
+    /// Each draft is then accepted as far as it has the drawn tokens, and its sequence's state is
+    /// committed that far. Only the first rank has draws, but all ranks must call this.
+    fn draw(&mut self, logits: &Self::Rows, draws: &[Draw]) -> Result<(), BackendError>;
+
+    fn end_step(&mut self) -> Result<(), BackendError>;
 
     /// Waits for the oldest step that has ended, and for no later one.
     fn wait_for_step(&mut self) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError>;
+
+    /// The tokens of the first `rows` of a block draft, which has been waited for.
+    fn drafted(&self, rows: usize) -> Vec<Drafted>;
 
     /// The CRCs of bytes of the cache that no step in flight writes. It waits neither for those
     /// steps nor for another thread's copies.
@@ -120,7 +135,8 @@ pub trait Backend: Ops + Collectives {
         draws: &[Draw],
     ) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
         self.launch()?;
-        self.end_step(logits, draws)?;
+        self.draw(logits, draws)?;
+        self.end_step()?;
         self.wait_for_step()
     }
 }

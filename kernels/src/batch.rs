@@ -9,8 +9,10 @@ const SAMPLED: u32 = 1 << 31;
 pub enum ModelPart {
     #[default]
     Main,
-    /// Only the block that drafts the next token.
+    /// Only the block that drafts the next token, which is drawn from its logits.
     Draft,
+    /// Only a drafter that chooses a token for each row by itself.
+    BlockDraft,
 }
 
 /// The tokens of one step, and where their sequences' caches are.
@@ -21,6 +23,7 @@ pub struct Batch {
     pub(crate) spans: Vec<Span>,
     pub(crate) outputs: Vec<usize>,
     pub(crate) pages: Vec<u32>,
+    pub(crate) draft_rows: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +40,19 @@ pub(crate) struct Span {
     /// Which copy of the per-request state is this sequence's.
     pub slot: u32,
     pub pages: Range<usize>,
+    pub draft: DraftRows,
+}
+
+/// The last rows of a span, whose tokens may be rejected. What they add to the sequence's state is
+/// held aside until that is known.
+#[derive(Clone, Debug)]
+pub(crate) struct DraftRows {
+    /// Empty, and at the span's end, if it has no draft.
+    pub rows: Range<usize>,
+    /// How many draft rows the spans before it have.
+    pub first_held: usize,
+    /// The draw that judges its first token.
+    pub first_draw: usize,
 }
 
 /// One row of a batch, for an executor that is not a backend.
@@ -46,6 +62,7 @@ pub struct BatchRow<'a> {
     pub slot: u32,
     pub pages: &'a [u32],
     pub wants_logits: bool,
+    pub is_draft: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +87,7 @@ impl Batch {
         self.spans.clear();
         self.outputs.clear();
         self.pages.clear();
+        self.draft_rows = 0;
     }
 
     /// Makes room for more sequences, whose page tables have `pages` entries in all.
@@ -94,10 +112,12 @@ impl Batch {
         let rows = tokens.into_iter().zip(first_position..);
         self.rows.extend(rows.map(|(&token, position)| Row { token, position, span }));
         self.pages.extend_from_slice(pages);
+        let end_row = self.rows.len();
         self.spans.push(Span {
-            rows: first_row..self.rows.len(),
+            rows: first_row..end_row,
             slot,
             pages: first_page..self.pages.len(),
+            draft: DraftRows { rows: end_row..end_row, first_held: self.draft_rows, first_draw: 0 },
         });
     }
 
@@ -117,6 +137,18 @@ impl Batch {
         self.outputs.extend(self.rows.len().saturating_sub(count)..self.rows.len());
     }
 
+    /// Makes a draft of the last `count` tokens, which must follow a known one in their sequence.
+    /// Asks for the logits that judge each of them, and for those after the last.
+    pub fn verify_last(&mut self, count: usize) {
+        if let Some(Span { rows, draft, .. }) = self.spans.last_mut() {
+            assert!(count < rows.len());
+            draft.rows.start -= count;
+            draft.first_draw = self.outputs.len();
+            self.draft_rows += count;
+            self.want_logits_after_last(1 + count);
+        }
+    }
+
     pub fn wants_logits(&self) -> bool {
         !self.outputs.is_empty()
     }
@@ -132,6 +164,7 @@ impl Batch {
             slot: self.spans[row.span].slot,
             pages: self.pages(row.span),
             wants_logits: self.outputs.binary_search(&at).is_ok(),
+            is_draft: self.spans[row.span].draft.rows.contains(&at),
         })
     }
 
@@ -162,5 +195,6 @@ impl Batch {
         self.spans.clone_from(&other.spans);
         self.outputs.clone_from(&other.outputs);
         self.pages.clone_from(&other.pages);
+        self.draft_rows = other.draft_rows;
     }
 }

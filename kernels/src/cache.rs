@@ -118,8 +118,28 @@ pub struct Window {
 
 impl Window {
     #[inline(always)]
+    pub(crate) fn ring(&self) -> Ring {
+        Ring { place: self.place, tokens: self.tokens, row_bytes: self.row.bytes() }
+    }
+
+    #[inline(always)]
     pub(crate) fn locate(&self, slot: u32, position: usize) -> Range<usize> {
-        self.place.locate(slot, position % self.tokens * self.row.bytes(), self.row.bytes())
+        self.ring().locate(slot, position)
+    }
+}
+
+/// Any piece of state, as a step writes it: each token replaces the oldest of `tokens` rows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ring {
+    pub place: Slotted,
+    pub tokens: usize,
+    pub row_bytes: usize,
+}
+
+impl Ring {
+    #[inline(always)]
+    pub fn locate(&self, slot: u32, position: usize) -> Range<usize> {
+        self.place.locate(slot, position % self.tokens * self.row_bytes, self.row_bytes)
     }
 }
 
@@ -136,6 +156,10 @@ pub struct Carry {
 impl Carry {
     pub fn bytes(entry_width: usize, overlaps: bool) -> usize {
         (1 + usize::from(overlaps)) * 3 * entry_width * size_of::<f32>()
+    }
+
+    pub(crate) fn ring(&self, entry_width: usize) -> Ring {
+        Ring { place: self.place, tokens: 1, row_bytes: Self::bytes(entry_width, self.overlaps) }
     }
 }
 

@@ -28,15 +28,16 @@ pub use cpu::Cpu;
 pub use cuda::{Bucket, Cuda, Footprint, Gpus, compile_products, count_gpus};
 pub use memory::{CacheMemory, Edit, HostMemory};
 pub use operands::{
-    ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Rope, Routing, Scoring,
+    DraftSlot, ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Rope, Routing, Scoring,
+    SlotInputs,
 };
 pub use ops::{
-    Collectives, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, Ops,
-    WindowOps,
+    BlockDraftOps, Collectives, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps,
+    MtpOps, Ops, WindowOps,
 };
 pub use profile::{Ceilings, Profiling, Timing, Work};
 pub use replicas::Replicas;
-pub use sampling::{Adjustment, Draw, Filter, NotFinite, Sampled};
+pub use sampling::{Adjustment, Drafted, Draw, Filter, NotFinite, Sampled};
 pub use selftest::{Effort, Finding, Peak, SelfTest, Shapes};
 pub use weights::{Encoding, ScaleEncoding, Scales, Weights};
 

@@ -53,11 +53,34 @@ pub struct MlaInputs<'a, A: Allocator> {
     pub scale: f32,
     /// A sliding window, and this step's rows, which have not been stored in it yet.
     pub window: Option<(Window, &'a A::Rows)>,
+    /// In a block draft, the rows of each sequence. They all see each other, and the whole window
+    /// before the first. With 0, attention is causal.
+    pub block_tokens: usize,
     pub entries: Option<Paged>,
     /// The entries that each token attends to. Without this, it attends to all complete ones.
     pub topk: Option<&'a A::TopkIndices>,
     /// Attention sinks: for each head, a logit that counts in the softmax and has no value.
     pub sinks: Option<&'a A::Vector>,
+}
+
+/// One of the `block_tokens` rows that each sequence has in a block draft.
+#[derive(Clone, Copy, Debug)]
+pub struct DraftSlot {
+    pub index: usize,
+    pub block_tokens: usize,
+}
+
+/// What a slot's draft token is chosen from.
+pub struct SlotInputs<'a, A: Allocator> {
+    /// `[tokens, vocabulary]`, and the `[tokens, hidden_size]` that they came from.
+    pub logits: &'a A::Rows,
+    pub hidden: &'a A::Rows,
+    /// `[sequences, rank]`: the token before the draft, and `[sequences, vocabulary]`: what that
+    /// token adds to the logits.
+    pub embedding: &'a A::Rows,
+    pub bias: &'a A::Rows,
+    /// `[hidden_size + rank]`: its product with `hidden ‖ embedding` is the confidence.
+    pub confidence: &'a A::Vector,
 }
 
 /// How an MoE router's logits become scores.

@@ -67,6 +67,15 @@ pub struct Sampled {
     pub top: Vec<(u32, f32)>,
 }
 
+/// A token that a block drafter has chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Drafted {
+    pub token: u32,
+    /// The logit of its chance to be accepted, if the tokens before it are.
+    pub confidence: f32,
+}
+
 /// The logits of one row held a NaN or an infinity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotFinite;

@@ -33,6 +33,8 @@ pub enum Speculate {
     Off,
     Ngram,
     Mtp,
+    Dspark,
+    Auto,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

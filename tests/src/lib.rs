@@ -40,6 +40,7 @@ pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// A V4 that was trained to recite reasoning and tool calls.
 pub const AGENT: &str = "dsv4-tiny-agent";
 pub const TINY_V4: &str = "dsv4-tiny-bf16";
+pub const DSPARK: &str = "dsv4-tiny-dspark";
 pub const TINY_MODELS: [&str; 5] =
     [TINY_V4, "dsv4-tiny-native", "dsv4-tiny-nvfp4", "glm5-tiny-bf16", "glm52-tiny-bf16"];
 /// No test measures time. This only keeps one that has failed from hanging.

@@ -36,7 +36,7 @@ pub use incoming::Incoming;
 pub use mapping::memory_of;
 pub use rooms::{Network, receive};
 pub use serve::run;
-pub use start::{StartError, cache_dtype, options};
+pub use start::{StartError, cache_dtype, options, speculation};
 use tonic::Status;
 
 /// How long the cache may take to be written through, or to be emptied.

@@ -126,6 +126,7 @@ impl Worker {
             tracing::warn!("{id} starts without testing its kernels");
         }
         let blueprint = Blueprint::read(model.path(), options)?;
+        settings.settle("speculate", blueprint.speculation().map_or("off", Speculation::name));
         systemd::status("testing the kernels");
         let provision = blueprint.provision()?;
         let bytes = provision.cache_bytes();
@@ -215,12 +216,26 @@ pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
     }
 }
 
+pub fn speculation(speculate: Speculate) -> Option<Speculation> {
+    match speculate {
+        Speculate::Off => None,
+        Speculate::Ngram => Some(Speculation::Ngram),
+        Speculate::Mtp => Some(Speculation::Mtp),
+        Speculate::Dspark => Some(Speculation::Dspark),
+        Speculate::Auto => Some(Speculation::Auto),
+    }
+}
+
 pub fn options(settings: &Settings) -> Result<Options, StartError> {
     let target = crate::target(settings)?;
     let chunk_tokens = match settings.scheduler.chunk_tokens {
         Some(given) => given as usize,
         None => target.default_chunk_tokens()?,
     };
+    // A model's own drafter changes the fingerprint, and any drafter costs a GPU its second step in
+    // flight.
+    let default_speculate =
+        if matches!(target, Target::Cpu { .. }) { Speculate::Ngram } else { Speculate::Off };
     Ok(Options {
         target,
         dummy_weights: settings.model.load_format == LoadFormat::Dummy,
@@ -233,11 +248,7 @@ pub fn options(settings: &Settings) -> Result<Options, StartError> {
         decodes: true,
         max_running: settings.scheduler.max_running.into(),
         max_queued: settings.scheduler.max_queued.into(),
-        speculation: match settings.scheduler.speculate {
-            Speculate::Off => None,
-            Speculate::Ngram => Some(Speculation::Ngram),
-            Speculate::Mtp => Some(Speculation::Mtp),
-        },
+        speculation: speculation(settings.scheduler.speculate.unwrap_or(default_speculate)),
         snapshots: settings.cache_snapshots().into(),
         local_prefill_below: settings.scheduler.local_prefill_below,
         queue_timeout: Duration::from_secs(settings.scheduler.queue_seconds.into()),

@@ -7,11 +7,12 @@ use std::{
     process::ExitCode,
 };
 
-use baton_engine::{Blueprint, Observation, Options, Target};
+use baton_engine::{Blueprint, Observation, Options, Target, Trace};
 use baton_kernels::Gpus;
-use baton_service::{Device, Dtype, Files, LoadFormat, ModelSource};
-use baton_worker::{cache_dtype, usable_gpus};
+use baton_service::{Device, Dtype, Files, LoadFormat, ModelSource, Speculate};
+use baton_worker::{cache_dtype, speculation, usable_gpus};
 use input::Input;
+use serde_json::{Value, json};
 
 use crate::Failure;
 
@@ -41,6 +42,12 @@ pub struct Arguments {
     /// The relative distance beyond which two runs have parted
     #[arg(long, default_value_t = 1e-5)]
     tolerance: f64,
+    /// Also show what this drafter guesses after the last token
+    #[arg(long, value_enum, value_name = "DRAFTER", default_value_t = Speculate::Off)]
+    speculate: Speculate,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
@@ -56,9 +63,24 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let trace = |run| -> Result<_, Failure> {
         Ok(Blueprint::read(folder.path(), arguments.options(run, tokens.len())?)?.trace(&tokens)?)
     };
-    let first = trace(0)?;
-    let second = (runs == 2).then(|| trace(1)).transpose()?;
-    print(&first, second.as_deref(), arguments.tolerance)?;
+    let Trace { observations: first, draft } = trace(0)?;
+    let second = (runs == 2).then(|| trace(1)).transpose()?.map(|own| own.observations);
+    let (draft, confidences): (Vec<_>, Vec<_>) =
+        draft.iter().map(|own| (own.token, own.confidence)).unzip();
+    if arguments.json {
+        let operations = operations(&first, second.as_deref());
+        let report =
+            json!({"operations": operations, "draft": draft, "draft_confidences": confidences});
+        writeln!(io::stdout(), "{report}")?;
+    } else {
+        print(&first, second.as_deref(), arguments.tolerance)?;
+        if arguments.speculate != Speculate::Off {
+            writeln!(
+                io::stdout(),
+                "The draft is {draft:?}, with the confidences {confidences:.3?}."
+            )?;
+        }
+    }
     let spoilt = first.iter().chain(second.iter().flatten()).any(is_spoilt);
     Ok(if spoilt { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
@@ -78,9 +100,25 @@ impl Arguments {
             dummy_weights: self.load_format == LoadFormat::Dummy,
             cache_dtype: cache_dtype(cache),
             index_dtype: cache_dtype(of_run(&self.index_dtype).unwrap_or(cache.of_index_keys())),
+            speculation: speculation(self.speculate),
             ..Options::for_one_sequence(tokens.max(1), target)
         })
     }
+}
+
+fn operations(first: &[Observation], second: Option<&[Observation]>) -> Vec<Value> {
+    let describe = |(at, seen): (usize, &Observation)| {
+        json!({
+            "layer": seen.layer,
+            "operation": seen.operation,
+            "rms": seen.rms(),
+            "largest": seen.largest,
+            "nans": seen.nans,
+            "infinities": seen.infinities,
+            "distance": second.and_then(|second| second.get(at)).map(|other| seen.distance(other)),
+        })
+    };
+    first.iter().enumerate().map(describe).collect()
 }
 
 fn print(first: &[Observation], second: Option<&[Observation]>, tolerance: f64) -> io::Result<()> {

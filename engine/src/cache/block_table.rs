@@ -7,7 +7,7 @@
 //!           shared, with CRCs   a step in flight may write   held for tokens to come
 //! ```
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
 use baton_kernels::Edit;
 use baton_prefix::Key;
@@ -28,8 +28,8 @@ pub struct BlockTable {
     scheduled: usize,
     /// The pages before this one hold nothing of an earlier request.
     clean_pages: usize,
-    /// What the next step must do to the state before it runs.
-    state_reset: Option<StateReset>,
+    /// Whether the state still holds an earlier request's.
+    has_stale_state: bool,
     prompt_keys: Arc<[Key]>,
     last_sealed_key: Key,
     allocation_number: u64,
@@ -40,13 +40,6 @@ pub struct BlockTable {
     prompt_snapshot: Option<Sealed>,
     /// The snapshot at a reply's last whole page. It is cached only when no later one will come.
     reply_snapshot: Option<(Name, Sealed)>,
-    /// Where the next step saves the state, in case its draft is rejected.
-    backup: Option<Block>,
-}
-
-enum StateReset {
-    Blank,
-    Restore(Block),
 }
 
 /// One sequence's part of a step in flight, with the blocks that only that step uses.
@@ -56,8 +49,6 @@ pub struct Scheduled {
     /// Where its CRCs lie in the step's output: those of its pages, then those of its snapshot.
     page_checksums: Range<usize>,
     snapshot: Option<Block>,
-    backup: Option<Block>,
-    _restored_from: Option<Block>,
 }
 
 impl From<Reserved> for BlockTable {
@@ -80,7 +71,7 @@ impl From<Reserved> for BlockTable {
             computed: tokens,
             scheduled: tokens,
             clean_pages: prefix.len(),
-            state_reset: resumed.is_none().then_some(StateReset::Blank),
+            has_stale_state: resumed.is_none(),
             last_sealed_key: prefix.len().checked_sub(1).map_or(need.root, |last| need.keys[last]),
             pending: pending.filter(|_| prefix.len() < need.keys.len()),
             prompt_snapshot: resumed.filter(|_| prefix.len() == need.keys.len()),
@@ -91,7 +82,6 @@ impl From<Reserved> for BlockTable {
             allocation_number,
             prompt_snapshot_block: snapshot,
             reply_snapshot: None,
-            backup: None,
         }
     }
 }
@@ -111,7 +101,7 @@ impl From<Verified> for BlockTable {
             computed: tokens,
             scheduled: tokens,
             clean_pages: table.page_ids.len(),
-            state_reset: None,
+            has_stale_state: false,
             pending: None,
             ..table
         }
@@ -176,22 +166,10 @@ impl BlockTable {
         true
     }
 
-    /// As [`grow`](Self::grow), for a step whose last tokens may be rejected.
-    pub fn grow_for_draft(&mut self, more: usize) -> bool {
-        if !self.grow(more) {
-            return false;
-        }
-        if !self.cache().layout().has_state() {
-            return true;
-        }
-        self.backup = self.cache().take(Kind::Snapshot, self.sealed.len());
-        self.backup.is_some()
-    }
-
     /// Wipes what an earlier request left wherever the next `more` tokens go, so that it cannot
     /// travel in this one's unused rows.
     pub fn clean(&mut self, more: usize, edits: &mut Vec<Edit>) {
-        if self.state_reset.take_if(|reset| matches!(reset, StateReset::Blank)).is_some() {
+        if mem::take(&mut self.has_stale_state) {
             edits.extend(self.state.blanking());
         }
         while self.clean_pages * self.page_tokens() < self.scheduled + more {
@@ -203,16 +181,6 @@ impl BlockTable {
     /// Adds to `plan` all that goes with the next `more` tokens, for which it must have grown.
     pub fn schedule(&mut self, more: usize, plan: &mut StepPlan) -> Scheduled {
         self.clean(more, &mut plan.before);
-        let mut restored_from = None;
-        if let Some(StateReset::Restore(backup)) = self.state_reset.take() {
-            plan.before.extend(backup.copying_to(&self.state));
-            restored_from = Some(backup);
-        }
-        let backup = self.backup.take();
-        if let Some(backup) = &backup {
-            plan.before.extend(self.state.copying_to(backup));
-        }
-
         let page_tokens = self.page_tokens();
         let filled = self.scheduled / page_tokens..(self.scheduled + more) / page_tokens;
         self.scheduled += more;
@@ -226,8 +194,7 @@ impl BlockTable {
             plan.after.extend(self.state.copying_to(snapshot));
             plan.seal.extend(snapshot.ranges());
         }
-        let end = self.scheduled;
-        Scheduled { end, page_checksums, snapshot, backup, _restored_from: restored_from }
+        Scheduled { end: self.scheduled, page_checksums, snapshot }
     }
 
     /// A block for the state after `pages`, if a snapshot is due there. Only the prompt's last one
@@ -250,14 +217,9 @@ impl BlockTable {
     /// its start, as far as the step was right, and `checksums` are all those of the step's output.
     pub fn commit(&mut self, step: Scheduled, tokens: &[u32], checksums: &[u32]) {
         let is_rejected = tokens.len() < step.end;
-        if is_rejected && let Some(backup) = step.backup {
-            // A page's later rows are written again before they are read, but a state has moved on.
-            self.state_reset = Some(StateReset::Restore(backup));
-            self.scheduled = self.computed;
-            return;
-        }
         self.computed = tokens.len();
         if is_rejected {
+            // The rejected tokens' rows of a page are written again before they are read.
             self.scheduled = self.computed;
         }
         if step.page_checksums.is_empty() {
@@ -269,7 +231,7 @@ impl BlockTable {
         for &id in &self.page_ids[sealed_before..self.sealed.len()] {
             self.cache().0.bookkeeping.lock()[Kind::Page].mark_computed_here(id);
         }
-        if let Some(block) = step.snapshot {
+        if let Some(block) = step.snapshot.filter(|_| !is_rejected) {
             self.keep_snapshot(Sealed::with(block, &mut own));
         }
         if let Some(pending) = &self.pending {

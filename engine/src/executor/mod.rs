@@ -15,7 +15,9 @@ mod weight_digests;
 
 use std::ops::Range;
 
-use baton_kernels::{BackendError, Batch, Draw, Edit, NotFinite, Profiling, Sampled, Timing};
+use baton_kernels::{
+    BackendError, Batch, Drafted, Draw, Edit, NotFinite, Profiling, Sampled, Timing,
+};
 pub(crate) use rank_runner::RankRunner;
 pub(crate) use tp_group::TpGroup;
 
@@ -24,6 +26,7 @@ pub(crate) use tp_group::TpGroup;
 pub struct StepPlan {
     pub before: Vec<Edit>,
     pub batch: Batch,
+    /// These see the state as far as the step's drafts were accepted.
     pub after: Vec<Edit>,
     /// The bytes of the cache whose CRCs are wanted. No later step writes them.
     pub seal: Vec<Range<usize>>,
@@ -35,6 +38,8 @@ pub type Drawn = Vec<Result<Sampled, NotFinite>>;
 #[derive(Debug, Default)]
 pub struct StepOutput {
     pub drawn: Drawn,
+    /// One for each row of a block draft.
+    pub drafted: Vec<Drafted>,
     /// One for each range of [`StepPlan::seal`].
     pub checksums: Vec<u32>,
 }
@@ -45,7 +50,9 @@ pub trait Executor: Send {
     fn submit(&mut self, plan: StepPlan) -> Result<(), BackendError>;
 
     /// Says how the tokens of the step submitted last are chosen, one draw for each row of its
-    /// logits. It is called once for each step, when all earlier ones have been waited for.
+    /// logits. It is called once for each step, when all earlier ones have been waited for. A
+    /// draft is accepted, and its state committed, as far as it has the drawn tokens. A block
+    /// draft has no draws.
     fn sample(&mut self, draws: &[Draw]) -> Result<(), BackendError>;
 
     /// Waits until every rank has finished the oldest step.

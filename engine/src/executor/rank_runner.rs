@@ -1,6 +1,6 @@
 //! One rank's model on its device.
 
-use baton_kernels::{Backend, BackendError, Batch, Draw, ModelPart};
+use baton_kernels::{Backend, BackendError, Batch, Draw};
 
 use super::StepPlan;
 use crate::models::{Model, Pass};
@@ -18,12 +18,13 @@ impl<B: Backend> RankRunner<'_, B> {
         if !self.backend.has_graph() {
             self.forward(&plan.batch);
         }
-        self.backend.launch()?;
-        self.backend.edit(&plan.after)
+        self.backend.launch()
     }
 
-    pub fn end_step(&mut self, draws: &[Draw]) -> Result<(), BackendError> {
-        self.backend.end_step(self.model.logits(), draws)
+    pub fn end_step(&mut self, plan: &StepPlan, draws: &[Draw]) -> Result<(), BackendError> {
+        self.backend.draw(self.model.logits(), draws)?;
+        self.backend.edit(&plan.after)?;
+        self.backend.end_step()
     }
 
     pub fn capture(&mut self, batch: &Batch) -> Result<(), BackendError> {
@@ -34,9 +35,6 @@ impl<B: Backend> RankRunner<'_, B> {
 
     fn forward(&mut self, batch: &Batch) {
         let pass = &mut Pass::new(self.backend, batch.wants_logits(), None);
-        match batch.part {
-            ModelPart::Main => self.model.forward(pass),
-            ModelPart::Draft => self.model.forward_mtp(pass),
-        };
+        self.model.forward(pass, batch.part);
     }
 }

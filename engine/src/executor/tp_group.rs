@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use baton_kernels::{Backend, BackendError, Batch, Draw, Profiling, Timing};
+use baton_kernels::{Backend, BackendError, Batch, Draw, ModelPart, Profiling, Timing};
 
 use super::{
     Executor, ModelRunner, RankRunner, StepOutput, StepPlan, weight_digests::WeightDigests,
@@ -126,7 +126,8 @@ impl<B: Backend> Executor for TpGroup<B> {
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<(), BackendError> {
-        self.leader().end_step(draws)
+        let plan = self.in_flight.back().cloned().unwrap_or_default();
+        self.leader().end_step(&plan, draws)
     }
 
     fn wait(&mut self) -> Result<StepOutput, BackendError> {
@@ -136,8 +137,12 @@ impl<B: Backend> Executor for TpGroup<B> {
         let plan = self.in_flight.pop_front().unwrap_or_default();
         let drawn = self.backend.wait_for_step()?;
         let checksums = self.backend.checksums(&plan.seal)?;
+        let drafted = match plan.batch.part {
+            ModelPart::BlockDraft => self.backend.drafted(plan.batch.tokens()),
+            ModelPart::Main | ModelPart::Draft => Vec::new(),
+        };
         self.hear_followers()?;
-        Ok(StepOutput { drawn, checksums })
+        Ok(StepOutput { drawn, drafted, checksums })
     }
 
     fn check_weights(&mut self) -> Result<(), BackendError> {
@@ -192,7 +197,7 @@ fn obey<B: Backend>(
     order: Order,
 ) -> Result<(), BackendError> {
     match order {
-        Order::Submit(plan) => runner.submit(&plan).and_then(|()| runner.end_step(&[])),
+        Order::Submit(plan) => runner.submit(&plan).and_then(|()| runner.end_step(&plan, &[])),
         Order::SubmitAndWait(plan) => {
             obey(runner, digests, Order::Submit(plan))?;
             obey(runner, digests, Order::Wait)

@@ -4,20 +4,34 @@ use baton_kernels::{Backend, Cpu, Cuda, Shapes};
 
 use super::{Outline, Pass};
 use crate::{
-    Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, inspect::Survey,
+    Layout, LoadError, Options, Speculation,
+    cache::CacheSpec,
+    checkpoint::JsonFile,
+    drafter::{DraftBlock, Drafter},
+    inspect::Survey,
     loader::Loader,
 };
 
 /// A family's parsed config.
 pub trait Family: Load<Cpu> + Load<Cuda> + Send + Sync + 'static {
     /// Must refuse every config that the model would panic on, or compute wrongly.
-    fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError>
+    fn parse(file: &JsonFile, drafter: Drafter) -> Result<Self, LoadError>
     where
         Self: Sized;
 
     fn outline(&self) -> &Outline;
 
     fn tensor_names(&self) -> TensorNames;
+
+    /// The drafter that the config promises, and a tensor by which to tell that it is there.
+    fn drafter(&self) -> Option<(Speculation, String)> {
+        None
+    }
+
+    /// If it was parsed with a drafter of whole blocks.
+    fn draft_block(&self) -> Option<DraftBlock> {
+        None
+    }
 
     /// Whether the model can be split over this many tensor-parallel ranks.
     fn can_split(&self, ranks: usize) -> bool;
@@ -61,6 +75,12 @@ pub trait Trunk<B: Backend>: Send {
     /// The same for the MTP block. It is never called for a family with no
     /// [`mtp_norm`](TensorNames::mtp_norm).
     fn forward_mtp(&mut self, _pass: &mut Pass<'_, B>, _hidden: &mut B::Rows) {}
+
+    /// Turns the embeddings of a [block](Family::draft_block) into the input of the LM head.
+    fn forward_block(&mut self, _pass: &mut Pass<'_, B>, _hidden: &mut B::Rows) {}
+
+    /// Chooses that block's tokens, on the rank that has its `logits`.
+    fn choose_block(&mut self, _pass: &mut Pass<'_, B>, _logits: &B::Rows) {}
 }
 
 /// What a checkpoint calls the tensors around the trunk, without `.weight`.

@@ -19,7 +19,7 @@ mod registry;
 #[cfg(test)]
 mod tests;
 
-use baton_kernels::{Allocator, Backend, Shapes};
+use baton_kernels::{Allocator, Backend, ModelPart, Shapes};
 pub use family::ModelBackend;
 use family::{Family, Trunk};
 use layers::embedding::{After, Embedding, LmHead};
@@ -27,7 +27,11 @@ pub use outline::Outline;
 pub use pass::Pass;
 
 use crate::{
-    Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, inspect::Survey,
+    Layout, LoadError, Options, Speculation,
+    cache::CacheSpec,
+    checkpoint::JsonFile,
+    drafter::{DraftBlock, Drafter},
+    inspect::Survey,
     loader::Loader,
 };
 
@@ -35,7 +39,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub tokens: usize,
-    pub sequences: usize,
+    pub logit_rows: usize,
 }
 
 /// A model as its `config.json` describes it, before any weight is read.
@@ -54,17 +58,18 @@ pub struct Model<A: Allocator, T = Box<dyn Trunk<A>>> {
 }
 
 impl Architecture {
-    /// With `has_mtp`, the model also runs its block for multi-token prediction (MTP).
-    pub fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
-        let family = registry::parse(file, has_mtp)?;
-        let outline = family.outline().clone();
-        let can_draft =
-            outline.num_nextn_predict_layers > 0 && family.tensor_names().mtp_norm.is_some();
-        if has_mtp && !can_draft {
-            let advice = "it has no MTP block for --speculate mtp; ngram works with any model";
-            return Err(file.unsupported(advice));
-        }
-        Ok(Self { outline, family })
+    pub fn parse(file: &JsonFile, drafter: Drafter) -> Result<Self, LoadError> {
+        let family = registry::parse(file, drafter)?;
+        Ok(Self { outline: family.outline().clone(), family })
+    }
+
+    /// The drafter that the config promises, and a tensor by which to tell that it is there.
+    pub fn drafter(&self) -> Option<(Speculation, String)> {
+        self.family.drafter()
+    }
+
+    pub fn draft_block(&self) -> Option<DraftBlock> {
+        self.family.draft_block()
     }
 
     /// Refuses a number of tensor-parallel ranks that the model cannot be split over.
@@ -119,15 +124,23 @@ impl Architecture {
         let names = self.family.tensor_names();
         let embedding = Embedding::load(loader, names.embedding, &self.outline)?;
         let trunk = load_trunk(loader)?;
-        let head = LmHead::load(loader, &names, &self.outline, capacity.sequences)?;
+        let head = LmHead::load(loader, &names, &self.outline, capacity.logit_rows)?;
         let hidden = loader.device.rows(capacity.tokens, self.outline.hidden_size)?;
         Ok(Model { embedding, trunk, head, hidden })
     }
 }
 
 impl<B: Backend> Model<B> {
-    /// Runs the batch that the backend has begun, and returns the logits that it asks for.
-    pub fn forward(&mut self, pass: &mut Pass<'_, B>) -> &B::Rows {
+    /// Runs the batch that the backend has begun.
+    pub fn forward(&mut self, pass: &mut Pass<'_, B>, part: ModelPart) {
+        match part {
+            ModelPart::Main => self.forward_trunk(pass),
+            ModelPart::Draft => self.forward_mtp(pass),
+            ModelPart::BlockDraft => self.forward_block(pass),
+        }
+    }
+
+    fn forward_trunk(&mut self, pass: &mut Pass<'_, B>) {
         self.embedding.forward(pass, &mut self.hidden);
         pass.trace("embedding", &self.hidden);
         self.trunk.forward(pass, &mut self.hidden);
@@ -137,16 +150,23 @@ impl<B: Backend> Model<B> {
             // The MTP block is one more layer of the KV cache, so it must see every token too.
             self.forward_mtp(&mut Pass::new(&mut **pass, false, None));
         }
-        self.head.logits()
     }
 
     /// Runs only the MTP block, whose logits are those of a draft token. They may be asked for only
     /// of tokens that the trunk will see next.
-    pub fn forward_mtp(&mut self, pass: &mut Pass<'_, B>) -> &B::Rows {
+    fn forward_mtp(&mut self, pass: &mut Pass<'_, B>) {
         self.embedding.forward(pass, &mut self.hidden);
         self.trunk.forward_mtp(pass, &mut self.hidden);
         self.head.forward(pass, After::Mtp, &self.embedding, &mut self.hidden);
-        self.head.logits()
+    }
+
+    fn forward_block(&mut self, pass: &mut Pass<'_, B>) {
+        self.embedding.forward(pass, &mut self.hidden);
+        self.trunk.forward_block(pass, &mut self.hidden);
+        if self.head.is_here() {
+            self.head.project(pass, &self.embedding, &self.hidden);
+            self.trunk.choose_block(pass, self.head.logits());
+        }
     }
 
     /// The logits of the last pass.

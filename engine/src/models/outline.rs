@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::{LoadError, checkpoint::JsonFile};
+use crate::{LoadError, checkpoint::JsonFile, drafter::Drafter};
 
 #[derive(Clone, Deserialize)]
 pub struct Outline {
@@ -23,21 +23,25 @@ pub struct Outline {
     /// How many MTP blocks the checkpoint has.
     #[serde(default)]
     pub(super) num_nextn_predict_layers: usize,
-    /// Whether the first MTP block is run, as one more layer.
     #[serde(skip)]
-    pub(super) has_mtp: bool,
+    pub(super) drafter: Drafter,
 }
 
 impl Outline {
-    pub(super) fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
-        let outline = Self { has_mtp, ..file.parse()? };
+    pub(super) fn parse(file: &JsonFile, drafter: Drafter) -> Result<Self, LoadError> {
+        let outline = Self { drafter, ..file.parse()? };
         file.require(outline.rms_norm_eps > 0.0, "rms_norm_eps must be positive")?;
         file.only("hidden_act", "silu")?;
         Ok(outline)
     }
 
+    /// Whether the first MTP block is run, as one more layer.
+    pub(super) fn has_mtp(&self) -> bool {
+        self.drafter == Drafter::Mtp
+    }
+
     pub(super) fn layers_with_mtp(&self) -> usize {
-        self.num_hidden_layers + usize::from(self.has_mtp)
+        self.num_hidden_layers + usize::from(self.has_mtp())
     }
 }
 

@@ -3,9 +3,9 @@
 use serde::Deserialize;
 
 use super::{Family, deepseek_v4, glm, llama};
-use crate::{LoadError, checkpoint::JsonFile};
+use crate::{LoadError, checkpoint::JsonFile, drafter::Drafter};
 
-type Parse = fn(&JsonFile, bool) -> Result<Box<dyn Family>, LoadError>;
+type Parse = fn(&JsonFile, Drafter) -> Result<Box<dyn Family>, LoadError>;
 
 const FAMILIES: &[(&str, Parse)] = &[
     ("deepseek_v4", parse_as::<deepseek_v4::Config>),
@@ -14,12 +14,12 @@ const FAMILIES: &[(&str, Parse)] = &[
     ("mistral", parse_as::<llama::Config>),
 ];
 
-fn parse_as<F: Family>(file: &JsonFile, has_mtp: bool) -> Result<Box<dyn Family>, LoadError> {
-    Ok(Box::new(F::parse(file, has_mtp)?))
+fn parse_as<F: Family>(file: &JsonFile, drafter: Drafter) -> Result<Box<dyn Family>, LoadError> {
+    Ok(Box::new(F::parse(file, drafter)?))
 }
 
 /// Reads a `config.json` as the family that its `model_type` names.
-pub fn parse(file: &JsonFile, has_mtp: bool) -> Result<Box<dyn Family>, LoadError> {
+pub fn parse(file: &JsonFile, drafter: Drafter) -> Result<Box<dyn Family>, LoadError> {
     #[derive(Deserialize)]
     struct Keys {
         model_type: String,
@@ -30,5 +30,5 @@ pub fn parse(file: &JsonFile, has_mtp: bool) -> Result<Box<dyn Family>, LoadErro
         let known = Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name)).join(", ");
         return Err(file.unsupported(format!("model_type is {model_type:?}; Baton runs {known}")));
     };
-    parse(file, has_mtp)
+    parse(file, drafter)
 }

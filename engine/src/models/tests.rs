@@ -6,7 +6,7 @@ use safetensors::SafeTensors;
 use tempfile::TempDir;
 
 use super::{family::Family, glm};
-use crate::{Blueprint, Observation, Options, Target, checkpoint::JsonFile};
+use crate::{Blueprint, Observation, Options, Target, checkpoint::JsonFile, drafter::Drafter};
 
 const GLM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/models/glm5-tiny-bf16");
 const PROMPT: [u32; 6] = [30, 7, 31, 12, 9, 40];
@@ -17,7 +17,7 @@ fn blueprint(folder: &Path) -> Blueprint {
 }
 
 fn logits(blueprint: &Blueprint) -> Observation {
-    let logits = blueprint.trace(&PROMPT).unwrap().pop().unwrap();
+    let logits = blueprint.trace(&PROMPT).unwrap().observations.pop().unwrap();
     assert!(logits.operation == "logits" && logits.nans == 0 && logits.rms() > 0.0);
     logits
 }
@@ -36,7 +36,7 @@ fn edited_glm(edit: impl Fn(&str, &mut Vec<u8>)) -> TempDir {
 #[test]
 fn mla_without_an_indexer_has_one_pool_and_equals_a_topk_that_keeps_every_token() {
     let file = JsonFile::read(Path::new(GLM).join("config.json")).unwrap();
-    let mut config = glm::Config::parse(&file, false).unwrap();
+    let mut config = glm::Config::parse(&file, Drafter::None).unwrap();
     let indexer = config.attention.indexer.take().unwrap();
     assert!(indexer.topk >= PROMPT.len());
     config.indexed_layers.clear();

@@ -10,12 +10,12 @@
 mod admission;
 mod budget;
 mod deadline;
-mod drafter;
 mod messages;
 mod policy;
 mod reply;
 mod request;
 mod scorer;
+mod speculation;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -25,7 +25,7 @@ use std::{
     time::Instant,
 };
 
-use self::{budget::Budget, step::InFlight};
+use self::{budget::Budget, speculation::Speculator, step::InFlight};
 pub use self::{
     deadline::{Deadline, Deadlines},
     messages::{Action, Event, RequestId, RoomFailure, RoomOrder, Ticket, Update},
@@ -33,6 +33,7 @@ pub use self::{
     reply::Reply,
     request::{Goal, Phase, RemotePrefill, Request},
     scorer::Scorer,
+    speculation::NgramIndex,
 };
 use crate::{
     Origin, RequestError, Reuse,
@@ -50,8 +51,9 @@ pub struct Scheduler {
     /// a queued one. The youngest is last.
     yielding: Vec<RequestId>,
     in_flight: VecDeque<InFlight>,
-    /// Whether the last step was the MTP block's.
-    has_drafted: bool,
+    speculator: Speculator,
+    /// When the last step was planned.
+    planned_at: Option<Instant>,
     actions: VecDeque<Action>,
     /// Kept only for its allocation.
     updates: Vec<Update>,
@@ -83,7 +85,8 @@ impl Scheduler {
             tier_loads: BTreeMap::new(),
             yielding: Vec::new(),
             in_flight: VecDeque::new(),
-            has_drafted: false,
+            speculator: Speculator::default(),
+            planned_at: None,
             actions: VecDeque::new(),
             updates: Vec::new(),
         }

@@ -3,14 +3,20 @@
 
 use std::collections::BTreeMap;
 
+use baton_kernels::Bucket;
+
 use super::{Deadlines, Goal, Phase, Request, RequestId};
-use crate::{KvCache, Options, Speculation, cache::Blocks};
+use crate::{KvCache, Options, Speculation, cache::Blocks, drafter::DraftBlock};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     /// The most prompt tokens in one step.
     pub chunk_tokens: usize,
     pub speculation: Option<Speculation>,
+    /// Without one, the model's drafter is an MTP block.
+    pub draft_block: Option<DraftBlock>,
+    /// The rows of logits that a step has beyond one for each slot.
+    pub draft_rows: usize,
     pub steps_in_flight: usize,
     /// A prompt that lacks fewer tokens than this gets no room.
     pub local_prefill_below: usize,
@@ -29,7 +35,7 @@ pub(super) struct Shares {
 }
 
 impl Policy {
-    pub fn new(options: &Options, cache: &KvCache) -> Self {
+    pub fn new(options: &Options, draft_block: Option<DraftBlock>, cache: &KvCache) -> Self {
         let capacity = cache.capacity();
         // A worker with one block of a kind could otherwise open no room at all.
         let all_but = |count: usize, share: usize| (count - count.div_ceil(share)).max(1);
@@ -37,6 +43,8 @@ impl Policy {
         Self {
             chunk_tokens: options.chunk_tokens,
             speculation: options.speculation,
+            draft_block,
+            draft_rows: options.draft_rows(),
             steps_in_flight: options.steps_in_flight(),
             local_prefill_below: options.local_prefill_below.max(1),
             deadlines: Deadlines::new(options.queue_timeout),
@@ -119,9 +127,26 @@ impl Policy {
     /// How many draft tokens a step of these shares may add. They keep it within the rows that
     /// have logits and a CUDA graph.
     pub(super) fn draft_tokens(&self, shares: &Shares) -> usize {
+        if self.draft_rows == 0 {
+            return 0;
+        }
         let tokens: usize = shares.tokens.iter().map(|&(_, share)| share).sum();
-        let in_graph = self.capacity.slots.checked_sub(tokens).unwrap_or(usize::MAX);
-        shares.spare_rows.min(in_graph).min(self.chunk_tokens.saturating_sub(tokens))
+        let in_graph = self.logit_rows().checked_sub(tokens).unwrap_or(usize::MAX);
+        in_graph.min(shares.spare_rows + self.draft_rows)
+    }
+
+    pub(super) fn has_drafter(&self) -> bool {
+        matches!(self.speculation, Some(Speculation::Mtp | Speculation::Dspark))
+    }
+
+    /// How many replies one pass of the model's drafter can serve.
+    pub(super) fn most_drafting(&self) -> usize {
+        let blocks = |block: DraftBlock| self.logit_rows().min(Bucket::MOST_ROWS) / block.tokens;
+        self.draft_block.map_or(self.capacity.slots, blocks)
+    }
+
+    fn logit_rows(&self) -> usize {
+        self.capacity.slots + self.draft_rows
     }
 }
 

@@ -4,19 +4,17 @@ use std::{borrow::Cow, sync::Arc};
 
 use baton_kernels::Draw;
 
-use super::drafter::Drafter;
+use super::speculation::Guesses;
 use crate::{Finish, Generation, RequestError, TokenMask, sampler::Sampler};
 
 pub struct Reply {
     sampler: Sampler,
     stop_tokens: Vec<u32>,
-    mask: Option<TokenMask>,
+    pub(super) mask: Option<TokenMask>,
     /// The most tokens of the prompt and the reply together.
     pub(super) most_tokens: usize,
     pub(super) prompt_tokens: usize,
-    pub(super) drafter: Drafter,
-    /// The MTP block's token, between the step that drafted it and the step that checks it.
-    pub(super) mtp_draft: Option<u32>,
+    pub(super) guesses: Guesses,
 }
 
 /// Tokens that may come next, which a step feeds along with the known one.
@@ -40,8 +38,7 @@ impl Reply {
             mask,
             most_tokens: max_context.min(prompt_tokens.saturating_add(generation.max_tokens)),
             prompt_tokens,
-            drafter: Drafter::default(),
-            mtp_draft: None,
+            guesses: Guesses::default(),
         }
     }
 

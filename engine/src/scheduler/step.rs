@@ -2,23 +2,24 @@
 
 use std::{collections::btree_map::Entry, mem, time::Instant};
 
-use baton_kernels::{Draw, ModelPart, NotFinite, Sampled};
+use baton_kernels::{Draw, NotFinite, Sampled};
 
-use super::{
-    Goal, Phase, Request, RequestId, Scheduler, Update, drafter::propose_ngram_draft, policy,
-    reply::Draft,
-};
+use super::{Goal, Phase, Request, RequestId, Scheduler, Update, policy, reply::Draft};
 use crate::{
-    Chunk, RequestError, Scores, Speculation, Token,
+    Chunk, RequestError, Scores, Token,
     cache::Scheduled,
     executor::{StepOutput, StepPlan},
 };
 
 /// A step whose output has not come.
 pub enum InFlight {
-    /// The MTP block drafts one token for each of these.
+    /// The model's drafter guesses for each of these.
     Draft(Vec<RequestId>),
-    Main(Vec<Sequence>),
+    Main {
+        sequences: Vec<Sequence>,
+        /// Its size, if all its rows have logits.
+        decode_rows: Option<usize>,
+    },
 }
 
 /// One request's rows of a step.
@@ -60,13 +61,11 @@ impl Scheduler {
         });
         let spare = self.policy.draft_tokens(&shares);
         let shares = shares.tokens;
-        if self.policy.speculation == Some(Speculation::Mtp)
-            && !mem::take(&mut self.has_drafted)
-            && let Some(plan) = self.plan_drafts(&shares, spare)
-        {
-            return Some(plan);
-        }
-        (!shares.is_empty()).then(|| self.plan_main(&shares, spare, now))
+        let plan = self.plan_drafts(&shares, spare);
+        let plan =
+            plan.or_else(|| (!shares.is_empty()).then(|| self.plan_main(&shares, spare, now)))?;
+        self.planned_at = Some(now);
+        Some(plan)
     }
 
     fn grow_replies(&mut self, now: Instant) -> Growth {
@@ -91,54 +90,22 @@ impl Scheduler {
         }
     }
 
-    /// The MTP block is given each reply's next step, with the same draw. That makes its token
-    /// agree with the model's most often.
-    fn plan_drafts(&mut self, shares: &[(RequestId, usize)], spare: usize) -> Option<StepPlan> {
-        let mut plan = StepPlan::default();
-        plan.batch.part = ModelPart::Draft;
-        let mut ids = Vec::new();
-        for &(id, _) in shares {
-            let request = self.requests.get_mut(&id)?;
-            if ids.len() == spare || request.longest_draft() == 0 || request.drafter_rests() {
-                continue;
-            }
-            let table = request.phase.table_mut()?;
-            table.clean(1, &mut plan.before);
-            let position = table.scheduled();
-            plan.batch.push(&request.tokens[position..], position, table.slot(), table.page_ids());
-            plan.batch.want_logits();
-            request.steps_in_flight += 1;
-            ids.push(id);
-        }
-        if ids.is_empty() {
-            return None;
-        }
-        self.has_drafted = true;
-        self.in_flight.push_back(InFlight::Draft(ids));
-        Some(plan)
-    }
-
-    fn plan_main(
-        &mut self,
-        shares: &[(RequestId, usize)],
-        mut spare: usize,
-        now: Instant,
-    ) -> StepPlan {
+    fn plan_main(&mut self, shares: &[(RequestId, usize)], spare: usize, now: Instant) -> StepPlan {
+        let mut drafts = self.choose_drafts(shares, spare).into_iter();
         let mut plan = StepPlan::default();
         let tables = shares.iter().filter_map(|(id, _)| self.requests.get(id)?.phase.table());
         plan.batch.reserve(shares.len(), tables.map(|table| table.page_ids().len()).sum());
         let mut sequences = Vec::with_capacity(shares.len());
         for &(id, share) in shares {
+            let draft = drafts.next().unwrap_or_default();
             let Some(request) = self.requests.get_mut(&id) else { continue };
-            let draft = self.policy.speculation.and_then(|kind| request.take_draft(kind, spare));
-            let draft = draft.unwrap_or_default();
-            spare -= draft.tokens.len();
             sequences.extend(request.schedule(id, share, draft, &mut plan));
             request.settle(now);
         }
         metrics::counter!("baton_steps_total").increment(1);
         metrics::counter!("baton_computed_tokens_total").increment(plan.batch.tokens() as u64);
-        self.in_flight.push_back(InFlight::Main(sequences));
+        let decode_rows = Some(plan.batch.tokens()).filter(|&rows| rows == plan.batch.logit_rows());
+        self.in_flight.push_back(InFlight::Main { sequences, decode_rows });
         plan
     }
 
@@ -155,11 +122,13 @@ impl Scheduler {
         };
         match self.in_flight.front() {
             None => {}
-            Some(InFlight::Main(sequences)) => {
+            Some(InFlight::Main { sequences, .. }) => {
                 for sequence in sequences.iter().filter(|sequence| sequence.draws > 0) {
                     add(&sequence.id, &sequence.draft, sequence.draws);
                 }
             }
+            Some(InFlight::Draft(_)) if self.policy.draft_block.is_some() => {}
+            // With the reply's own draw, an MTP block's token agrees with the model's most often.
             Some(InFlight::Draft(ids)) => {
                 for id in ids {
                     add(id, &Draft::default(), 1);
@@ -173,18 +142,21 @@ impl Scheduler {
     }
 
     /// Takes the output of the oldest step in flight.
-    pub fn commit(&mut self, StepOutput { drawn, checksums }: StepOutput, now: Instant) {
-        let mut drawn = drawn.into_iter();
+    pub fn commit(&mut self, output: StepOutput, now: Instant) {
+        // That is the step's time if it was alone in flight, as it is wherever drafts are made.
+        let took = now.saturating_duration_since(self.planned_at.unwrap_or(now));
         match self.in_flight.pop_front() {
             None => {}
             Some(InFlight::Draft(ids)) => {
-                for (id, sampled) in ids.into_iter().zip(drawn) {
-                    if let Some(Request { goal: Goal::Reply(reply), .. }) = self.leave_step(id) {
-                        reply.mtp_draft = sampled.ok().map(|sampled| sampled.token);
-                    }
-                }
+                self.speculator.cost.time_pass(took);
+                self.commit_drafts(ids, output);
             }
-            Some(InFlight::Main(sequences)) => {
+            Some(InFlight::Main { sequences, decode_rows }) => {
+                if let Some(rows) = decode_rows {
+                    self.speculator.cost.time_step(rows, took);
+                }
+                let StepOutput { drawn, checksums, .. } = output;
+                let mut drawn = drawn.into_iter();
                 let mut own = Vec::new();
                 for sequence in sequences {
                     own.clear();
@@ -196,7 +168,7 @@ impl Scheduler {
     }
 
     /// Gives the request, unless it had ended and only this step was keeping it.
-    fn leave_step(&mut self, id: RequestId) -> Option<&mut Request> {
+    pub(super) fn leave_step(&mut self, id: RequestId) -> Option<&mut Request> {
         let Entry::Occupied(mut entry) = self.requests.entry(id) else {
             return None;
         };
@@ -230,40 +202,6 @@ impl Scheduler {
 }
 
 impl Request {
-    /// The most tokens that could be drafted for its next step.
-    fn longest_draft(&self) -> usize {
-        let (Goal::Reply(reply), Phase::Decode(table)) = (&self.goal, &self.phase) else {
-            return 0;
-        };
-        let left = reply.most_tokens.saturating_sub(self.tokens.len());
-        table.step_limit().min(left).min(self.credit()).saturating_sub(1)
-    }
-
-    fn drafter_rests(&mut self) -> bool {
-        match &mut self.goal {
-            Goal::Reply(reply) => reply.drafter.rests(),
-            Goal::Pages { .. } | Goal::Scores(_) => true,
-        }
-    }
-
-    /// A draft of at most `most` tokens for the next step, with the blocks that it takes.
-    fn take_draft(&mut self, kind: Speculation, most: usize) -> Option<Draft> {
-        let most = most.min(self.longest_draft());
-        let Goal::Reply(reply) = &mut self.goal else { return None };
-        let tokens = match kind {
-            Speculation::Mtp => reply.mtp_draft.take().into_iter().take(most).collect(),
-            Speculation::Ngram => {
-                if most == 0 || reply.drafter.rests() {
-                    return None;
-                }
-                propose_ngram_draft(&self.tokens).take(most).collect()
-            }
-        };
-        let draft = reply.vet(tokens);
-        let table = self.phase.table_mut().filter(|_| !draft.tokens.is_empty())?;
-        table.grow_for_draft(1 + draft.tokens.len()).then_some(draft)
-    }
-
     /// Adds its next `share` tokens and the draft to `plan`.
     fn schedule(
         &mut self,
@@ -294,7 +232,7 @@ impl Request {
             Goal::Reply(_) => {
                 sequence.draws = 1 + sequence.draft.tokens.len();
                 self.pending_draw = Some(plan.batch.logit_rows());
-                plan.batch.want_logits_after_last(sequence.draws);
+                plan.batch.verify_last(sequence.draft.tokens.len());
             }
         }
         self.steps_in_flight += 1;
@@ -317,13 +255,18 @@ impl Request {
         };
         let drafted = draft.tokens.len();
         let accepted = draft.tokens.iter().zip(&*drawn).take_while(is_right).count();
+        let known = self.tokens.len();
         for drawn in drawn.drain(..).take(accepted + 1) {
             if updates.last().is_none_or(|update| !update.is_last()) {
                 self.emit(drawn, updates);
             }
         }
-        if let (Goal::Reply(reply), 1..) = (&mut self.goal, drafted) {
-            reply.drafter.learn(drafted, accepted);
+        if let (Goal::Reply(reply), came @ [_, ..]) = (&mut self.goal, &self.tokens[known..]) {
+            reply.guesses.judge(came);
+        }
+        if drafted > 0 {
+            metrics::counter!("baton_draft_tokens_total").increment(drafted as u64);
+            metrics::counter!("baton_draft_tokens_accepted_total").increment(accepted as u64);
         }
         let right = self.tokens.len().min(scheduled.end - drafted + accepted);
         if let Some(table) = self.phase.table_mut() {

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use super::{Cpu, Rows, TopkIndices, sample, simd::vectorize};
 use crate::{
-    Backend, BackendError, Batch, CacheMemory, Device, Draw, Edit, HostMemory, NotFinite,
+    Backend, BackendError, Batch, CacheMemory, Device, Drafted, Draw, Edit, HostMemory, NotFinite,
     Profiling, Sampled, Timing,
 };
 
@@ -29,6 +29,7 @@ impl Backend for Cpu {
     fn begin(&mut self, batch: &Batch) {
         assert!(!batch.has_sampled_inputs(), "a CPU runs one step at a time");
         self.batch.copy_from(batch);
+        self.held.clear();
     }
 
     /// Each operation has already run.
@@ -36,19 +37,27 @@ impl Backend for Cpu {
         self.finish()
     }
 
-    fn end_step(&mut self, logits: &Rows, draws: &[Draw]) -> Result<(), BackendError> {
+    fn draw(&mut self, logits: &Rows, draws: &[Draw]) -> Result<(), BackendError> {
         self.stopwatch.start("sample");
         let isa = self.isa;
         self.drawn = vec![Err(NotFinite); draws.len()];
         self.threads.for_each(&mut self.drawn, |at, result, scratch| {
             *result = vectorize!(isa, |_| sample::sample(logits.row(at), &draws[at], scratch));
         });
-        self.stopwatch.stop();
+        self.commit_drafts();
         Ok(())
+    }
+
+    fn end_step(&mut self) -> Result<(), BackendError> {
+        self.finish()
     }
 
     fn wait_for_step(&mut self) -> Result<Vec<Result<Sampled, NotFinite>>, BackendError> {
         Ok(std::mem::take(&mut self.drawn))
+    }
+
+    fn drafted(&self, rows: usize) -> Vec<Drafted> {
+        self.drafted.iter().copied().take(rows).collect()
     }
 
     fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>, BackendError> {

@@ -7,7 +7,7 @@ use super::{
     simd::vectorize,
     threads::DisjointSlice,
 };
-use crate::Carry;
+use crate::{Carry, batch::Span};
 
 pub fn compress(
     cpu: &mut Cpu,
@@ -16,26 +16,36 @@ pub fn compress(
     carry: Carry,
     out: &mut Rows,
 ) {
-    let Cpu { isa, threads, batch, memory, .. } = cpu;
+    let Cpu { isa, threads, batch, memory, held, .. } = cpu;
     let width = out.width();
     let wide = values.width();
     assert_eq!(wide, width * (1 + usize::from(carry.overlaps)));
+    let ring = carry.ring(width);
     let out = DisjointSlice::new(out.resize(values.len()));
+    let held = DisjointSlice::new(held.hold(ring, batch.draft_rows));
+    let advance = |sums: &mut [u8], at: usize| {
+        let sums: &mut [f32] = bytemuck::cast_slice_mut(sums);
+        let position = batch.rows[at].position;
+        let in_group = position % carry.group_tokens;
+        if in_group == 0 {
+            begin_group(sums, width, position == 0);
+        }
+        let token = [values.row(at), gates.row(at), &bias[in_group * wide..][..wide]];
+        // SAFETY: each row is in one span, and each span is one task's.
+        let out = unsafe { out.claim(at * width..(at + 1) * width) };
+        vectorize!(*isa, |_| absorb(sums, token, out));
+    };
     threads.run(batch.spans.len(), |span, _| {
-        let span = &batch.spans[span];
-        let place = carry.place.locate(span.slot, 0, Carry::bytes(width, carry.overlaps));
-        memory.write(place, |sums| {
-            let sums: &mut [f32] = bytemuck::cast_slice_mut(sums);
-            for at in span.rows.clone() {
-                let position = batch.rows[at].position;
-                let in_group = position % carry.group_tokens;
-                if in_group == 0 {
-                    begin_group(sums, width, position == 0);
-                }
-                let token = [values.row(at), gates.row(at), &bias[in_group * wide..][..wide]];
-                // SAFETY: each row is in one span, and each span is one task's.
-                let out = unsafe { out.claim(at * width..(at + 1) * width) };
-                vectorize!(*isa, |_| absorb(sums, token, out));
+        let Span { rows, slot, draft, .. } = &batch.spans[span];
+        memory.write(ring.locate(*slot, 0), |stored| {
+            let mut sums = &mut *stored;
+            (rows.start..draft.rows.start).for_each(|at| advance(sums, at));
+            for (at, nth) in draft.rows.clone().zip(draft.first_held..) {
+                // SAFETY: each draft row has a held row of its own.
+                let next = unsafe { held.claim(nth * ring.row_bytes..(nth + 1) * ring.row_bytes) };
+                next.copy_from_slice(sums);
+                advance(next, at);
+                sums = next;
             }
         });
     });

@@ -88,10 +88,14 @@ impl CompressorOps for Cpu {
 impl WindowOps for Cpu {
     fn store_window(&mut self, rows: &Rows, to: Window) {
         self.stopwatch.start("store_window");
+        let mut held = self.held.hold(to.ring(), self.batch.draft_rows).chunks_mut(to.row.bytes());
         for span in &self.batch.spans {
-            for at in span.rows.clone().rev().take(to.tokens) {
+            for at in (span.rows.start..span.draft.rows.start).rev().take(to.tokens) {
                 let place = to.locate(span.slot, self.batch.rows[at].position);
                 self.memory.write(place, |bytes| codec::encode(to.row, rows.row(at), bytes));
+            }
+            for (at, bytes) in span.draft.rows.clone().zip(&mut held) {
+                codec::encode(to.row, rows.row(at), bytes);
             }
         }
     }

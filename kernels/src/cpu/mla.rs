@@ -71,9 +71,12 @@ pub fn attend(cpu: &mut Cpu, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
 impl Reader<'_> {
     /// `None` if the token's top-k indices are marked as NaN.
     fn visible_to(&self, token: usize) -> Option<Visible<'_>> {
-        let MlaInputs { window, entries, topk, .. } = self.mla;
-        let end = self.batch.rows[token].position + 1;
-        let positions = end.saturating_sub(window.map_or(0, |(ring, _)| ring.tokens))..end;
+        let MlaInputs { window, block_tokens, entries, topk, .. } = self.mla;
+        let span = &self.batch.spans[self.batch.rows[token].span];
+        let last_row = if *block_tokens > 0 { span.rows.end - 1 } else { token };
+        let end = self.batch.rows[last_row].position + 1;
+        let seen = window.map_or(0, |(ring, _)| ring.tokens + block_tokens);
+        let positions = end.saturating_sub(seen)..end;
         let topk_entries = match topk {
             Some(topk) => Some(topk.list(token)?),
             None => None,
@@ -143,7 +146,7 @@ impl Reader<'_> {
             (Some((ring, _)), _, None) => {
                 let span = &self.batch.spans[token.span];
                 let position = visible.positions.start + at;
-                let in_step = visible.token.checked_sub(token.position - position);
+                let in_step = (visible.token + position).checked_sub(token.position);
                 let bytes = match in_step.filter(|&row| row >= span.rows.start) {
                     Some(row) => &self.new_rows[row * ring.row.bytes()..][..ring.row.bytes()],
                     None => self.memory.read(ring.locate(span.slot, position)),

@@ -4,6 +4,7 @@ mod allocator;
 mod arena;
 mod backend;
 mod block;
+mod block_draft;
 mod codec;
 mod compress;
 mod exchange;
@@ -11,6 +12,7 @@ mod experts;
 mod family_ops;
 mod formats;
 mod gqa;
+mod held;
 mod hyper_connections;
 mod indexer;
 mod math;
@@ -36,6 +38,7 @@ use std::{ops::Range, sync::Arc, time::Instant};
 use self::{
     arena::{Arena, Vector},
     exchange::Exchange,
+    held::HeldState,
     rows::Rows,
     scratch::Scratch,
     simd::Isa,
@@ -43,7 +46,7 @@ use self::{
     threads::Threads,
     topk::TopkIndices,
 };
-use crate::{BackendError, Batch, CacheMemory, Ceilings, HostMemory, NotFinite, Sampled};
+use crate::{BackendError, Batch, CacheMemory, Ceilings, Drafted, HostMemory, NotFinite, Sampled};
 
 pub struct Cpu {
     isa: Isa,
@@ -57,6 +60,8 @@ pub struct Cpu {
     stopwatch: Stopwatch,
     /// The tokens of the step that has ended, until they are asked for.
     drawn: Vec<Result<Sampled, NotFinite>>,
+    drafted: Vec<Drafted>,
+    held: HeldState,
 }
 
 impl Cpu {
@@ -72,6 +77,8 @@ impl Cpu {
             exchange: Exchange::default(),
             stopwatch: Stopwatch::default(),
             drawn: Vec::new(),
+            drafted: Vec::new(),
+            held: HeldState::default(),
         })
     }
 

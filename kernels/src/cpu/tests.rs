@@ -242,6 +242,7 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
             let sinks = Some(&sinks);
             let scale = scale as f32;
             let latent = MlaInputs {
+                block_tokens: 0,
                 queries,
                 heads,
                 scale,

@@ -71,11 +71,13 @@ macro_rules! structs {
 as_they_are!(f32 Address);
 
 structs! {
-    Token { id: u32, position: u32, slot: u32, first_row: u32, end_row: u32, first_page: u32 }
+    Token { id: u32, position: u32, slot: u32, first_row: u32, end_row: u32, first_page: u32, draft_row: u32, first_held: u32 }
     Step { tokens: Address, pages: Address, sampled: Address }
     RowFormat { dtype: u32, width: u32, bf16_tail: u32, bytes: u32 }
     Paged { start: Address, page_bytes: u64, entries_per_page: u32, tokens_per_entry: u32, row: RowFormat }
     Slotted { start: Address, slot_bytes: u64 }
+    Ring { place: Slotted, held: Address, tokens: u32, row_bytes: u32 }
+    Draft { first_row: u32, first_draw: u32 }
     Matrix { codes: Address, scales: Address, outputs: u32, inputs: u32, overall: f32, format: u16, high_precision: u16 }
     Product { matrix: Matrix, out: Address }
     TopkIndices { lists: Address, width: u64 }
@@ -92,6 +94,8 @@ structs! {
         heads: u32,
         group: u32,
         scale: f32,
+        block_tokens: u32,
+        unused: u32,
     }
 }
 

@@ -18,7 +18,7 @@ const MAX_BLOCKS: usize = 65_535;
 
 impl Cuda {
     pub(super) fn launch_mla(&mut self, mla: &MlaInputs<'_, Self>, out: &mut Rows) {
-        let MlaInputs { queries, heads, scale, window, entries, topk, sinks } = *mla;
+        let MlaInputs { queries, heads, scale, window, block_tokens, entries, topk, sinks } = *mla;
         let mut source =
             KvSource { heads: heads as u32, group: heads as u32, scale, ..KvSource::default() };
         source.sinks = sinks.map(|sinks| sinks.start).unwrap_or_default();
@@ -34,7 +34,11 @@ impl Cuda {
             source.window = Slotted::new(self.cache_start(), ring.place);
             source.keys.row = ring.row.into();
             source.window_tokens = ring.tokens as u32;
-            max_visible += ring.tokens.min(self.step.context);
+            source.block_tokens = block_tokens as u32;
+            max_visible += match block_tokens {
+                0 => ring.tokens.min(self.step.context),
+                _ => ring.tokens + block_tokens,
+            };
         }
         let flop = 2 * (queries.width + out.width);
         let work = |batch: &_| Work::mla(batch, mla, topk.map(|topk| topk.width), flop);

@@ -6,12 +6,13 @@ use super::{
     Bucket, Cuda,
     arguments::NOWHERE,
     gpu::Result,
+    held::HeldState,
     memory::GpuMemory,
     step::{Rows, TopkIndices},
 };
 use crate::{
-    Backend, BackendError, Batch, CacheMemory, Device, Draw, Edit, NotFinite, Profiling, Sampled,
-    Timing, backend::stretches,
+    Backend, BackendError, Batch, CacheMemory, Device, Drafted, Draw, Edit, ModelPart, NotFinite,
+    Profiling, Sampled, Timing, backend::stretches,
 };
 
 impl Backend for Cuda {
@@ -38,6 +39,11 @@ impl Backend for Cuda {
         self.queue.exchange.share(started)
     }
 
+    fn expect_drafts(&mut self, logit_rows: usize) -> Result<()> {
+        self.held = (logit_rows > 0).then(|| HeldState::new(&self.queue.stream, logit_rows));
+        self.sampler.keep_tokens(logit_rows, &self.queue)
+    }
+
     fn begin(&mut self, batch: &Batch) {
         // A third step would overwrite the inputs of the first.
         let made_way = if self.queue.can_begin() { Ok(()) } else { self.finish() };
@@ -45,7 +51,9 @@ impl Backend for Cuda {
         let bucket = self.bucket_of(batch);
         let loaded = made_way.and_then(|()| self.step.load(batch, bucket, &self.sampler));
         self.queue.note(loaded);
-        if !self.has_graph() && (bucket.is_some() || batch.has_sampled_inputs()) {
+        // A worker with drafts has one step in flight, whose tokens all come from the host.
+        let may_take_sampled = bucket.is_some() && self.held.is_none();
+        if !self.has_graph() && (may_take_sampled || batch.has_sampled_inputs()) {
             self.sampler.share_tokens(&mut self.queue);
         }
         if self.queue.timer.profiling == Profiling::Kernels {
@@ -67,15 +75,24 @@ impl Backend for Cuda {
         }
     }
 
-    fn end_step(&mut self, logits: &Rows, draws: &[Draw]) -> Result<()> {
+    fn draw(&mut self, logits: &Rows, draws: &[Draw]) -> Result<()> {
         let started = self.sampler.start(logits, draws, &mut self.queue);
-        let marked = started.and_then(|()| self.queue.mark_step());
+        let committed = started.and_then(|()| self.commit_drafts());
+        self.queue.exchange.share(committed)
+    }
+
+    fn end_step(&mut self) -> Result<()> {
+        let marked = self.queue.mark_step();
         self.queue.exchange.share(marked)
     }
 
     fn wait_for_step(&mut self) -> Result<Vec<std::result::Result<Sampled, NotFinite>>> {
         self.queue.wait_for_step()?;
         Ok(self.sampler.take_outcomes())
+    }
+
+    fn drafted(&self, rows: usize) -> Vec<Drafted> {
+        self.drafted.read(rows).into()
     }
 
     fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
@@ -144,7 +161,11 @@ impl Cuda {
     /// A step is padded to a bucket if every row wants logits, as when a graph is captured, or if
     /// some row does and the bucket has a graph.
     fn bucket_of(&self, batch: &Batch) -> Option<Bucket> {
-        let longest = batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0);
+        let longest = match batch.part {
+            // It reads no page, so its work is the same at any context.
+            ModelPart::BlockDraft => 0,
+            _ => batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0),
+        };
         Bucket::of(batch.tokens(), longest).filter(|&bucket| {
             batch.logit_rows() == batch.tokens()
                 || batch.wants_logits() && self.queue.has_graph((bucket, batch.part))

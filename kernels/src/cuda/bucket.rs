@@ -2,8 +2,6 @@
 
 use std::iter::successors;
 
-/// A larger step is long enough to hide its launches, and runs without a graph.
-pub(super) const MOST_ROWS: usize = 512;
 const LEAST_CONTEXT: usize = 2048;
 /// A graph takes about 20 MB, and a block beyond a sequence's end only starts and returns.
 const CONTEXT_FACTOR: usize = 4;
@@ -16,14 +14,17 @@ pub struct Bucket {
 }
 
 impl Bucket {
+    /// A larger step is long enough to hide its launches, and runs without a graph.
+    pub const MOST_ROWS: usize = 512;
+
     pub(super) fn of(rows: usize, longest: usize) -> Option<Self> {
         let context = contexts().find(|&context| context >= longest)?;
-        (rows <= MOST_ROWS).then(|| Self { rows: padded_rows(rows), context })
+        (rows <= Self::MOST_ROWS).then(|| Self { rows: padded_rows(rows), context })
     }
 
     /// All that a step of at most so many rows and so long a context can fall into.
     pub fn up_to(most_rows: usize, longest: usize) -> Vec<Self> {
-        let mut rows = Vec::from_iter((1..=most_rows.min(MOST_ROWS)).map(padded_rows));
+        let mut rows = Vec::from_iter((1..=most_rows.min(Self::MOST_ROWS)).map(padded_rows));
         rows.dedup();
         let contexts =
             contexts().take_while(|&c| c == LEAST_CONTEXT || c / CONTEXT_FACTOR < longest);
@@ -39,7 +40,7 @@ fn contexts() -> impl Iterator<Item = usize> {
 pub(super) fn padded_rows(rows: usize) -> usize {
     match rows {
         ..=8 => rows.next_power_of_two(),
-        9..=MOST_ROWS => rows.next_multiple_of((rows.next_power_of_two() / 8).max(8)),
+        9..=Bucket::MOST_ROWS => rows.next_multiple_of((rows.next_power_of_two() / 8).max(8)),
         _ => rows,
     }
 }

@@ -66,8 +66,8 @@ impl CompressorOps for Cuda {
         carry: Carry,
         out: &mut Rows,
     ) {
-        let sums = Slotted::new(self.cache_start(), carry.place);
         let width = out.width;
+        let sums = self.ring(carry.ring(width));
         let to = out.resize(values.len);
         self.queue.launch(
             Module::Cache,
@@ -91,13 +91,13 @@ impl CompressorOps for Cuda {
 impl WindowOps for Cuda {
     fn store_window(&mut self, rows: &Rows, to: Window) {
         let format = arguments::RowFormat::from(to.row);
-        let place = Slotted::new(self.cache_start(), to.place);
+        let ring = self.ring(to.ring());
         let grid = Grid::new([rows.len, 1, 1], 32);
         self.queue.launch(
             Module::Cache,
             "store_window",
             grid,
-            &[&self.step.place, rows, &format, &place, &to.tokens],
+            &[&self.step.place, rows, &format, &ring],
         );
     }
 }

@@ -6,6 +6,7 @@ mod allocator;
 mod arguments;
 mod attention;
 mod backend;
+mod block_draft;
 mod bucket;
 mod ceilings;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod gpu;
 mod gpus;
 mod graph;
 mod group;
+mod held;
 mod hyper_connections;
 mod kernel;
 mod machine_code;
@@ -47,6 +49,7 @@ use self::{
     exchange::Exchange,
     gpu::{Gpu, Result},
     group::GroupRank,
+    held::HeldState,
     kernel::Grid,
     memory::GpuMemory,
     module::Module,
@@ -54,6 +57,7 @@ use self::{
     queue::Queue,
     sample::Sampler,
     step::Step,
+    workspace::Readback,
 };
 pub use self::{
     bucket::Bucket, gpu::count_gpus, gpus::Gpus, machine_code::compile_products, survey::Footprint,
@@ -69,6 +73,9 @@ pub struct Cuda {
     compiler: Arc<Compiler>,
     step: Step,
     sampler: Sampler,
+    /// If steps may have drafts.
+    held: Option<HeldState>,
+    drafted: Readback,
     cache: Option<Arc<GpuMemory>>,
     staging: Option<Pinned>,
     block_scaled: bool,
@@ -102,6 +109,8 @@ impl Cuda {
             compiler,
             step: Step::new(&queue.stream),
             sampler: Sampler::new(&queue.stream),
+            held: None,
+            drafted: Readback::new(&queue.stream),
             queue,
             cache: None,
             staging: None,

@@ -53,7 +53,8 @@ pub struct Sampler {
     kept: Option<KeptTokens>,
 }
 
-/// The tokens of the last draws, on the GPU, for the next step to take as inputs.
+/// The tokens of the last draws, on the GPU, for the next step to take as inputs, or for this
+/// step to judge its drafts by.
 struct KeptTokens {
     /// The first rank's sampler writes its own.
     own: Buffer,
@@ -73,6 +74,10 @@ impl Sampler {
     }
 
     pub fn keep_tokens(&mut self, draws: usize, queue: &Queue) -> Result<()> {
+        if draws == 0 {
+            self.kept = None;
+            return Ok(());
+        }
         let ranks = queue.exchange.ranks();
         let own = queue.stream.upload(&vec![0u32; draws])?;
         let gathered = (ranks > 1).then(|| queue.stream.allocate(ranks * own.bytes)).transpose()?;
@@ -80,7 +85,7 @@ impl Sampler {
         Ok(())
     }
 
-    /// Where a step finds the tokens of the step before, after [`Self::share_tokens`].
+    /// Where the kernels find the last draws' tokens, after [`Self::share_tokens`].
     pub fn kept_tokens(&self) -> Address {
         let start = |kept: &KeptTokens| kept.gathered.as_ref().unwrap_or(&kept.own).start;
         self.kept.as_ref().map(start).unwrap_or_default()
@@ -133,11 +138,10 @@ impl Sampler {
             let results = results + first * size_of::<Drawn>();
             let kept =
                 self.kept.as_ref().map(|kept| kept.own.start + 4 * first).unwrap_or_default();
-            let threads = (vocabulary / 8).next_multiple_of(32).clamp(32, 512);
             queue.launch(
                 Module::Sample,
                 "sample",
-                Grid { blocks: [orders.len(), 1, 1], threads, shared_bytes: 0 },
+                Grid::over_vocabulary(orders.len(), vocabulary),
                 &[&rows, &vocabulary, &orders_at, &words_at, &work, &results, &kept],
             );
             queue.issue(None)?;

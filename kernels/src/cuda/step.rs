@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    arguments::{self, Address, Argument, Token},
-    bucket::{Bucket, MOST_ROWS},
+    arguments::{self, Address, Argument, Draft, Token},
+    bucket::Bucket,
     gpu::Result,
     queue::GraphKey,
     sample::Sampler,
@@ -36,6 +36,7 @@ pub struct Step {
     pub context: usize,
     /// If the step is padded to a bucket.
     pub graph: Option<GraphKey>,
+    pub drafts: Vec<Draft>,
     pub inputs: Upload,
     words: Vec<u32>,
 }
@@ -49,6 +50,7 @@ impl Step {
             tokens: 0,
             context: 0,
             graph: None,
+            drafts: Vec::new(),
             inputs: Upload::new(stream),
             words: Vec::new(),
         }
@@ -63,15 +65,28 @@ impl Step {
         self.context = bucket.map_or_else(longest, |bucket| bucket.context);
         let outputs = bucket.map_or(batch.outputs.len(), |bucket| bucket.rows);
 
+        let drafts = batch.spans.iter().map(|span| &span.draft).filter(|own| !own.rows.is_empty());
+        self.drafts.clear();
+        self.drafts.extend(drafts.map(|own| Draft {
+            first_row: own.rows.start as u32,
+            first_draw: own.first_draw as u32,
+        }));
+
         let words = &mut self.words;
         words.clear();
         for row in &batch.rows {
             let span = &batch.spans[row.span];
-            let [position, first_row, end_row, first_page] =
-                [row.position, span.rows.start, span.rows.end, span.pages.start].map(|n| n as u32);
-            let token =
-                Token { id: row.token, position, slot: span.slot, first_row, end_row, first_page };
-            words.extend(bytemuck::cast::<_, [u32; 6]>(token));
+            let token = Token {
+                id: row.token,
+                position: row.position as u32,
+                slot: span.slot,
+                first_row: span.rows.start as u32,
+                end_row: span.rows.end as u32,
+                first_page: span.pages.start as u32,
+                draft_row: span.draft.rows.start as u32,
+                first_held: span.draft.first_held as u32,
+            };
+            words.extend(bytemuck::cast::<_, [u32; 8]>(token));
         }
         let first_output = self.rows * size_of::<Token>() / 4;
         words.resize(first_output, 0);
@@ -79,7 +94,8 @@ impl Step {
         words.resize(first_output + outputs, 0);
 
         // Any step's pages may come with a bucket's idle rows, and the inputs must not move then.
-        self.inputs.reserve(4 * batch.pages.len() + MOST_ROWS * (size_of::<Token>() + 4))?;
+        self.inputs
+            .reserve(4 * batch.pages.len() + Bucket::MOST_ROWS * (size_of::<Token>() + 4))?;
         let start =
             self.inputs.send(&[words, &batch.pages].map(|part| bytemuck::cast_slice(part)))?;
         self.outputs = (start + 4 * first_output, outputs);

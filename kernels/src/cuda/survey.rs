@@ -48,6 +48,10 @@ impl Cuda {
         self.queue.scratch.reserve(0)?;
         self.step.inputs.reserve(0)?;
         self.sampler.reserve()?;
+        self.drafted.reserve(0)?;
+        if let Some(held) = &mut self.held {
+            held.reserve(Default::default())?;
+        }
         self.queue.finish()
     }
 }

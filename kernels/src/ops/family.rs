@@ -2,7 +2,10 @@
 //!
 //! None is part of [`Backend`](crate::Backend): a family names those that it needs as bounds.
 
-use crate::{Allocator, Carry, Experts, HyperConnection, MlaInputs, Paged, Routing, Window};
+use crate::{
+    Allocator, Carry, DraftSlot, Experts, HyperConnection, MlaInputs, Paged, Routing, SlotInputs,
+    Window,
+};
 
 /// Mixture-of-experts (MoE) layers.
 pub trait MoeOps: Allocator {
@@ -99,4 +102,23 @@ pub trait MtpOps: WindowOps {
     /// Shifts rows by one position: each token gets the row of the token before it. A sequence's
     /// first token in the step gets the f32 row kept in `last`, or zeros at position 0.
     fn preceding(&mut self, rows: &Self::Rows, last: Window, out: &mut Self::Rows);
+}
+
+/// A drafter that guesses a block of tokens in one pass, as DSpark does.
+pub trait BlockDraftOps: WindowOps {
+    /// Writes the mean of each token's `count` residual streams to the `nth` slice of `out`.
+    fn mean_streams(
+        &mut self,
+        streams: &Self::Rows,
+        count: usize,
+        nth: usize,
+        out: &mut Self::Rows,
+    );
+
+    /// Looks up the token of one slot of each sequence.
+    fn embed_slot(&mut self, table: &Self::Matrix, slot: DraftSlot, out: &mut Self::Rows);
+
+    /// Takes the likeliest token of one slot of each sequence, and makes it the next slot's token.
+    /// [`drafted`](crate::Backend::drafted) gives it to the host.
+    fn draft_slot(&mut self, inputs: &SlotInputs<'_, Self>, slot: DraftSlot);
 }

@@ -7,7 +7,7 @@
 mod family;
 
 pub use family::{
-    CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, WindowOps,
+    BlockDraftOps, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, WindowOps,
 };
 
 use crate::{Allocator, Paged, Rope};

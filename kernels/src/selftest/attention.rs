@@ -118,7 +118,7 @@ impl Scene {
     }
 }
 
-fn poisoned_cache(
+pub(super) fn poisoned_cache(
     rig: &mut Rig<'_, impl FullBackend>,
     bytes: usize,
 ) -> Result<Arc<dyn CacheMemory>, BackendError> {
@@ -247,6 +247,7 @@ pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: For
         heads,
         scale: 2.0 / (row.width as f32).sqrt(),
         window: Some((window, &new_rows)),
+        block_tokens: 0,
         entries: Some(entries),
         topk: Some(&topk),
         sinks: Some(&sinks),

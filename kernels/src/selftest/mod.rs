@@ -1,6 +1,7 @@
 //! Runs every kernel on a device and on the CPU, and compares the two.
 
 mod attention;
+mod drafts;
 mod products;
 mod rig;
 mod rounding;
@@ -11,8 +12,8 @@ use std::time::Instant;
 
 use self::{rig::Rig, rounding::Rounding};
 use crate::{
-    Backend, BackendError, CacheDtype, CompressorOps, Cpu, Cuda, Encoding, HyperConnectionOps,
-    IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat,
+    Backend, BackendError, BlockDraftOps, CacheDtype, CompressorOps, Cpu, Cuda, Encoding,
+    HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat,
 };
 
 /// Errors are the largest difference, as a share of the root mean square of the CPU's results.
@@ -24,7 +25,7 @@ const ROUNDED: f64 = 4e-2;
 
 /// A backend that has the operations of every family.
 trait FullBackend:
-    Backend + CompressorOps + HyperConnectionOps + IndexerOps + MlaOps + MoeOps + MtpOps
+    Backend + BlockDraftOps + CompressorOps + HyperConnectionOps + IndexerOps + MlaOps + MoeOps + MtpOps
 {
 }
 
@@ -96,6 +97,9 @@ enum Case {
     Gqa(RowFormat, attention::Form),
     IndexTopk(RowFormat, attention::Form),
     Sample,
+    Commit,
+    BlockDraft,
+    BlockAttention(Shapes),
 }
 
 impl Shapes {
@@ -207,6 +211,7 @@ impl SelfTest {
         );
         cases.extend([false, true].map(|overlaps| Case::Compress { overlaps }));
         cases.extend([Case::Preceding, Case::HyperConnections, Case::Checksum, Case::Sample]);
+        cases.extend([Case::Commit, Case::BlockDraft]);
         for &shapes in &self.shapes {
             cases.extend([shapes.keys].into_iter().chain(shapes.index_keys).map(Case::Store));
             for form in [Form::Prefill, Form::Decode] {
@@ -220,6 +225,9 @@ impl SelfTest {
                     }
                     None => cases.push(Case::Gqa(shapes.keys, form)),
                 }
+            }
+            if shapes.index_keys.is_some() {
+                cases.push(Case::BlockAttention(shapes));
             }
         }
         cases
@@ -267,6 +275,11 @@ impl Case {
                 (format!("score_entries, pick_entries ({}, {form:?})", of(row)), EXACT)
             }
             Self::Sample => ("sample".into(), SUMMED),
+            Self::Commit => ("commit".into(), SUMMED),
+            Self::BlockDraft => ("mean_streams, embed_slot, draft_slot".into(), SUMMED),
+            Self::BlockAttention(shapes) => {
+                (format!("attend ({}, a block of drafts)", of(shapes.keys)), ROUNDED)
+            }
         }
     }
 
@@ -291,6 +304,9 @@ impl Case {
             Self::Gqa(row, form) => attention::gqa(rig, row, form),
             Self::IndexTopk(row, form) => attention::index_topk(rig, row, form),
             Self::Sample => sampling::sample(rig),
+            Self::Commit => drafts::commit(rig),
+            Self::BlockDraft => drafts::block_draft(rig),
+            Self::BlockAttention(shapes) => drafts::block_attention(rig, shapes),
         }
     }
 }

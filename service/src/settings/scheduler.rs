@@ -33,7 +33,8 @@ pub struct SchedulerSettings {
     #[arg(long, value_name = "TOKENS", default_value_t = 8)]
     pub local_prefill_below: usize,
 
-    /// The drafter for speculative decoding, which changes no token
-    #[arg(long, value_name = "DRAFTER", default_value = "off")]
-    pub speculate: Speculate,
+    /// The drafter for speculative decoding, which changes no token. `auto` takes the best that
+    /// the checkpoint has [default: ngram on a CPU, off on a GPU]
+    #[arg(long, value_name = "DRAFTER")]
+    pub speculate: Option<Speculate>,
 }

@@ -136,11 +136,13 @@ pub fn eighty_streams() -> Counts {
     ]
 }
 
-/// GPUs that execute nothing always draw token 0, so every draft is made and accepted.
+/// GPUs that execute nothing always draw and draft token 0, so every draft is accepted. A page's
+/// end has its snapshot, with or without drafts, and the median leaves that out.
 pub fn speculation() -> Counts {
-    let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --prefill 0 --speculate ngram");
+    let flags = "--tp 4 --prefill 0 --speculate dspark --max-context 65536";
+    let (cluster, mut ledger) = dry_cluster("dsv4-flash-0731", flags);
     let _reply = endless_reply(&cluster, &prompt(0, CONTEXT));
-    let has_drafts = |step: &Entry| step.is_graph && step.rows > 1;
+    let has_drafts = |step: &Entry| step.is_graph && step.rows > 8;
     let entries = ledger.until(4 * STEPS, has_drafts);
     let steps = Vec::from_iter(entries.iter().filter(|step| has_drafts(step)));
     vec![("speculation.state_copy_bytes", typical(&steps, |step| step.copied_bytes) as f64)]

@@ -14,6 +14,7 @@ mod clients;
 mod cuda;
 mod cuda_aware_ucx;
 mod downloads;
+mod drafters;
 mod drift;
 mod dummy;
 mod failover;

@@ -25,12 +25,30 @@ fn two_turns(cluster: &Cluster, request: &Value) -> [Output; 2] {
     [first, cluster.complete(&next)]
 }
 
-const WITH_MTP: [&str; 3] = [TINY_V4, "dsv4-tiny-nvfp4", "glm5-tiny-bf16"];
+pub const WITH_MTP: [&str; 3] = [TINY_V4, "dsv4-tiny-nvfp4", "glm5-tiny-bf16"];
 
 /// How many tokens were drafted, and how many of them were accepted.
-fn tally(cluster: &Cluster) -> [f64; 2] {
+pub fn tally(cluster: &Cluster) -> [f64; 2] {
     ["total", "accepted_total"]
         .map(|name| cluster.metric(&format!("baton_draft_tokens_{name}"), ""))
+}
+
+/// Its DSpark always drafts token 30, so a request's bias chooses the share that is right.
+pub fn constant_drafter() -> Checkpoint {
+    let one = half_of(1.0);
+    Checkpoint::copy_of(DSPARK)
+        .edit("mtp.2.markov_head.markov_w1.weight", |_, bytes| bytes.as_chunks_mut().0.fill(one))
+        .edit("mtp.2.markov_head.markov_w2.weight", |_, bytes| {
+            let rank = bytes.len() / 2 / 384;
+            bytes.fill(0);
+            bytes.as_chunks_mut().0[30 * rank..][..rank].fill(one);
+        })
+        .edit("mtp.2.confidence_head.proj.weight", |_, bytes| bytes.fill(0))
+}
+
+/// The bytes of a bf16.
+fn half_of(value: f32) -> [u8; 2] {
+    ((value.to_bits() >> 16) as u16).to_le_bytes()
 }
 
 fn compare(model: &str, flags: &str, ways: &[&str], requests: &[Value]) {
@@ -53,6 +71,10 @@ pub fn check(model: &str, flags: &str, count: usize, tokens: usize) {
     compare(&fixture(model), flags, &["ngram", "mtp"], &requests(count, tokens));
 }
 
+pub fn check_dspark(flags: &str, count: usize, tokens: usize) {
+    compare(constant_drafter().path(), flags, &["dspark"], &requests(count, tokens));
+}
+
 #[test]
 fn each_family_gives_the_same_bits() {
     compare(SMOLLM2, "", &["ngram"], &requests(3, 40));
@@ -60,6 +82,7 @@ fn each_family_gives_the_same_bits() {
     for model in &WITH_MTP {
         check(model, "", 8, 300);
     }
+    check_dspark("", 8, 300);
 }
 
 #[test]
@@ -68,6 +91,7 @@ fn so_it_does_on_two_ranks_with_few_pages_snapshots_and_places() {
     for model in &[TINY_V4, "glm5-tiny-bf16"] {
         check(model, flags, 8, 300);
     }
+    check_dspark(flags, 8, 160);
 }
 
 #[test]
@@ -83,40 +107,34 @@ fn so_it_does_under_a_grammar() {
     for model in [TINY_V4, "glm5-tiny-bf16"] {
         compare(&fixture(model), "", &["ngram", "mtp"], &requests);
     }
+    compare(&fixture(DSPARK), "", &["dspark"], &requests[..2]);
 }
 
-/// A bias leaves only the two rivals, so the count of accepted drafts tells which one was drafted.
 #[test]
-fn the_block_drafts_as_the_reference_does_after_any_chunks_rooms_and_cache_hits() {
-    for (model, flags) in
-        WITH_MTP.into_iter().flat_map(|m| [(m, "--chunk-tokens 7"), (m, "--tp 2")])
-    {
-        let golden = std::fs::read_to_string(fixture(model) + "/mtp.json").unwrap();
-        let golden: Value = golden.parse().unwrap();
-        let cluster =
-            Cluster::up(&fixture(model), &format!("--speculate mtp --cache-dtype f32 {flags}"));
-        let mut wanted = [0.; 2];
-        for case in golden["cases"].as_array().unwrap() {
-            let mut request = Output::request(&[], 2, None);
-            request["prompt"] = json!(
-                golden["ids"].as_array().unwrap()[..case["tokens"].as_u64().unwrap() as usize]
-            );
-            request["logit_bias"] =
-                json!({golden["rivals"][0].to_string(): 90, golden["rivals"][1].to_string(): 90});
-            let is_right = case["guess"] == cluster.complete(&request).tokens[0];
-            wanted = [wanted[0] + 1., wanted[1] + f64::from(is_right)];
-            assert_eq!(tally(&cluster), wanted, "{model} {flags} {case}");
-        }
-        assert_eq!(wanted[0], 40.);
+fn so_it_does_where_a_stop_string_ends_within_a_draft() {
+    let model = constant_drafter();
+    let mut requests = requests(4, 100);
+    let cluster = Cluster::up(model.path(), "--speculate off");
+    let text =
+        cluster.post("/detokenize", &json!({"tokens": [30, 30, 30, 30, 31]}))["prompt"].take();
+    requests.iter_mut().for_each(|request| request["stop"] = json!([text]));
+    assert!(requests.iter().any(|request| cluster.complete(request).tokens.len() < 100));
+    compare(model.path(), "", &["ngram", "dspark"], &requests);
+}
+
+#[test]
+fn so_it_does_through_a_failover() {
+    for (model, way) in [(DSPARK, "dspark"), (TINY_V4, "mtp")] {
+        let workers = ["prefill", "decode-a", "decode-b"];
+        let mut fleet = Fleet::plan(&fixture(model), &workers, &format!("--speculate {way}"));
+        workers.iter().for_each(|worker| fleet.start(worker, "", &[]));
+        fleet.settle();
+        let mut reply = EndlessReply::start(&fleet, &prompt(1, 50));
+        fleet.kill(&fleet.busy_decode_worker());
+        reply.read_until("the reply moved", || fleet.metric("baton_failovers_total", "") == 1.);
+        reply.read(100);
+        reply.check_against(&Cluster::up(&fixture(model), "--prefill 0 --speculate off"));
     }
-}
-
-#[test]
-fn a_model_without_the_block_is_refused() {
-    let state = tempfile::tempdir().unwrap();
-    let flags = ["--speculate=mtp", "--port=0", "--model", SMOLLM2, "--state-dir"];
-    let line = complaint(program("baton-decode").args(flags).arg(state.path()));
-    assert!(line.contains("no MTP block"), "{line}");
 }
 
 #[test]

@@ -9,7 +9,9 @@ use baton_engine::{
     Constraint, Generation, Sampled,
     parts::{Executor, StepOutput, StepPlan},
 };
-use baton_kernels::{BackendError, BatchRow, CacheMemory, Draw, Edit, Input, ModelPart};
+use baton_kernels::{
+    BackendError, Batch, BatchRow, CacheMemory, Drafted, Draw, Edit, Input, ModelPart,
+};
 
 use crate::memory::Memory;
 
@@ -102,8 +104,13 @@ impl ToyExecutor {
         start..start + ROW_BYTES
     }
 
-    /// Gives the row's logits, if it wants them. A draft leaves the state as it is.
-    fn forward(&self, token: &BatchRow<'_>, part: ModelPart) -> Option<u64> {
+    fn state_start(&self, slot: u32) -> usize {
+        2 * self.memory.pages * PAGE_TOKENS * ROW_BYTES + slot as usize * STATE_BYTES
+    }
+
+    /// Gives the row's logits, if it wants them. `state` goes from that of the row before to this
+    /// one's, and is stored only for a known token of the trunk.
+    fn forward(&self, token: &BatchRow<'_>, part: ModelPart, state: &mut u64) -> Option<u64> {
         let id = match token.input {
             Input::Token(id) => id,
             Input::Sampled(draw) => {
@@ -111,22 +118,48 @@ impl ToyExecutor {
                 self.last_tokens[draw]
             }
         };
-        let pools = 2 * self.memory.pages * PAGE_TOKENS * ROW_BYTES;
-        let slot = pools + token.slot as usize * STATE_BYTES;
-        let [before] = if token.position == 0 { [0] } else { self.memory.words(slot) };
-        let state = mix(before, id.into());
-        if part == ModelPart::Main {
+        let slot = self.state_start(token.slot);
+        let [before] = match token {
+            BatchRow { position: 0, .. } => [0],
+            BatchRow { is_draft: true, .. } => [*state],
+            _ => self.memory.words(slot),
+        };
+        *state = mix(before, id.into());
+        if part == ModelPart::Main && !token.is_draft {
             self.memory.write(slot, &state.to_le_bytes());
         }
         for pool in 0..2 {
             let start = self.row_bytes(token.pages, token.position, pool).start;
-            self.memory.write(start, row(state, pool).map(u64::to_le_bytes).as_flattened());
+            self.memory.write(start, row(*state, pool).map(u64::to_le_bytes).as_flattened());
         }
         token.wants_logits.then(|| {
             let rows = (0..=token.position).flat_map(|position| [(position, 0), (position, 1)]);
             let starts = rows.map(|(at, pool)| self.row_bytes(token.pages, at, pool).start);
-            mix(starts.flat_map(|start| self.memory.words::<2>(start)).fold(0, mix), state)
+            mix(starts.flat_map(|start| self.memory.words::<2>(start)).fold(0, mix), *state)
         })
+    }
+
+    /// Draws each row's token, and stores the state after each draft token that is accepted.
+    fn run(&self, batch: &Batch, draws: Vec<Draw>) -> Vec<u32> {
+        assert_eq!(batch.logit_rows(), draws.len());
+        let world = &self.memory.world;
+        let mut tokens = Vec::new();
+        let mut state = 0;
+        let mut is_accepted = true;
+        for row in batch.rows() {
+            let logits = self.forward(&row, batch.part, &mut state);
+            is_accepted = !row.is_draft
+                || is_accepted && tokens.last().map(|&own| Input::Token(own)) == Some(row.input);
+            if row.is_draft && is_accepted {
+                self.memory.write(self.state_start(row.slot), &state.to_le_bytes());
+            }
+            let Some(logits) = logits else { continue };
+            let draw = &draws[tokens.len()];
+            let is_wrong = batch.part == ModelPart::Draft && world.chance(0.3);
+            let is_allowed = |token| draw.allowed.as_ref().is_none_or(|m| m[0] >> token & 1 == 1);
+            tokens.push(choose(logits + u64::from(is_wrong), draw.adjustments.len(), is_allowed));
+        }
+        tokens
     }
 }
 
@@ -147,22 +180,20 @@ impl Executor for ToyExecutor {
         for edit in before {
             self.edit(edit);
         }
-        let logits = Vec::from_iter(batch.rows().filter_map(|row| self.forward(&row, batch.part)));
+        let mut drafted = Vec::new();
+        if batch.part == ModelPart::BlockDraft {
+            let token = || self.memory.world.below(VOCABULARY as usize) as u32;
+            drafted.resize_with(batch.tokens(), || Drafted { token: token(), confidence: 4.0 });
+            self.last_tokens.clear();
+        } else {
+            self.last_tokens = self.run(&batch, draws);
+        }
         for edit in after {
             self.edit(edit);
         }
-
-        assert_eq!(logits.len(), draws.len());
-        let world = &self.memory.world;
-        let draw = |(logits, draw): (u64, Draw)| {
-            let is_wrong = batch.part == ModelPart::Draft && world.chance(0.3);
-            let is_allowed = |token| draw.allowed.as_ref().is_none_or(|m| m[0] >> token & 1 == 1);
-            choose(logits + u64::from(is_wrong), draw.adjustments.len(), is_allowed)
-        };
-        self.last_tokens = logits.into_iter().zip(draws).map(draw).collect();
         let sampled = |&token| Ok(Sampled { token, ..Sampled::default() });
         let drawn = self.last_tokens.iter().map(sampled).collect();
-        Ok(StepOutput { drawn, checksums: self.memory.bytes.checksums(&seal) })
+        Ok(StepOutput { drawn, drafted, checksums: self.memory.bytes.checksums(&seal) })
     }
 
     fn check_weights(&mut self) -> Result<(), BackendError> {

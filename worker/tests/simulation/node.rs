@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use baton_engine::{
     Bounds, Fingerprint, Intake, Options, Speculation, Target, Transfers,
-    parts::{BackgroundWork, Deadline, Policy, StepLoop, Turn},
+    parts::{BackgroundWork, Deadline, DraftBlock, Policy, StepLoop, Turn},
 };
 use baton_transfer::{Identity, room::LocalPeer};
 use tokio::time::sleep;
@@ -65,8 +65,10 @@ impl Node {
 }
 
 fn policy(world: &World, memory: &Memory) -> Policy {
-    let speculation =
-        [None, None, Some(Speculation::Ngram), Some(Speculation::Mtp)][world.below(4)];
+    let drafters = [Speculation::Ngram, Speculation::Mtp, Speculation::Dspark];
+    let speculation = drafters.get(world.below(2 * drafters.len())).copied();
+    let block = (speculation == Some(Speculation::Dspark))
+        .then_some(DraftBlock { tokens: 2, noise_token: 0 });
     let options = Options {
         chunk_tokens: 2 + world.below(8),
         speculation,
@@ -74,7 +76,7 @@ fn policy(world: &World, memory: &Memory) -> Policy {
         queue_timeout: QUEUE_TIMEOUT,
         ..Options::for_one_sequence(1, Target::Cpu { ranks: 1, threads: 1 })
     };
-    let mut policy = Policy::new(&options, &memory.cache);
+    let mut policy = Policy::new(&options, block, &memory.cache);
     if speculation.is_none() && world.chance(0.8) {
         policy.steps_in_flight = 2;
     }

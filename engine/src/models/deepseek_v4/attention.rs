@@ -43,6 +43,8 @@ pub struct Attention<A: Allocator> {
     /// `[hidden_size, o_groups * o_lora_rank]`, row-parallel.
     wo_b: A::Matrix,
     window: Window,
+    /// In a block of DSpark, the rows of each sequence, which are never stored. Otherwise 0.
+    block_tokens: usize,
     compressor: Option<Compressor<A>>,
     indexer: Option<Indexer<A>>,
     local_heads: usize,
@@ -117,6 +119,11 @@ impl<B: V4Ops> AttentionBuffers<B> {
         self.compressed_rope.fill_grouped(pass, CSA, &mut self.csa.group_angles);
         self.compressed_rope.fill_grouped(pass, HCA, &mut self.hca.group_angles);
     }
+
+    /// Those of the layers that have only their sliding window.
+    pub fn window_angles(&self) -> &B::Rows {
+        &self.window_rope.angles
+    }
 }
 
 impl<A: Allocator> Attention<A> {
@@ -126,7 +133,7 @@ impl<A: Allocator> Attention<A> {
         layout: &Layout,
         layer: usize,
     ) -> Result<Self, LoadError> {
-        let Keys { head_dim, q_lora_rank, o_groups, o_lora_rank, sliding_window, .. } = config.keys;
+        let Keys { head_dim, q_lora_rank, o_groups, o_lora_rank, .. } = config.keys;
         let Outline { hidden_size, num_attention_heads: heads, rms_norm_eps: eps, .. } =
             config.outline;
         let prefix = config.prefix(layer) + ".attn";
@@ -135,8 +142,7 @@ impl<A: Allocator> Attention<A> {
         let ratio = config.ratio(layer);
         let q_width = heads * head_dim;
         let o_width = o_groups * o_lora_rank;
-        let row = layout.row(CSA_POOL);
-        let place = layout.slotted(WINDOW_STATE, layer * sliding_window * row.bytes());
+        let dspark = config.dspark.as_ref().filter(|_| config.drafter_layers().contains(&layer));
 
         let compressor = (ratio > 0).then(|| {
             let pool = if ratio == CSA { CSA_POOL } else { HCA_POOL };
@@ -171,7 +177,8 @@ impl<A: Allocator> Attention<A> {
                 [hidden_size, o_width],
                 rank.share(o_width),
             )?,
-            window: Window { place, tokens: sliding_window, row },
+            window: config.window(layout, layer),
+            block_tokens: dspark.map_or(0, |own| own.block().tokens),
             local_heads: heads / rank.count,
             rope: config.rope(head_dim),
             eps,
@@ -198,8 +205,10 @@ impl<B: V4Ops> Sublayer<B> for Attention<B> {
         if !pass.ends_with_cache() {
             self.attend(pass, input, b, out);
         }
-        // The window is a ring, so its new rows overwrite some that attention has just read.
-        pass.store_window(&b.kv, self.window);
+        if self.block_tokens == 0 {
+            // The window is a ring, so its new rows overwrite some that attention has just read.
+            pass.store_window(&b.kv, self.window);
+        }
     }
 }
 
@@ -243,6 +252,7 @@ impl<B: V4Ops> Attention<B> {
             heads: self.local_heads,
             scale: 1.0 / (self.rope.head_width as f32).sqrt(),
             window: Some((self.window, &b.kv)),
+            block_tokens: self.block_tokens,
             entries: self.compressor.as_ref().map(|compressor| compressor.cache),
             topk: self.indexer.as_ref().map(|_| &b.indexer.topk),
             sinks: Some(&self.attn_sink),

@@ -1,13 +1,16 @@
 //! DeepSeek-V4's sizes, and what it caches.
 
-use baton_kernels::{Carry, Pairing, Rope, RowFormat, Scoring, Shapes};
-use serde::Deserialize;
+use std::ops::Range;
 
-use super::DeepseekV4;
+use baton_kernels::{Carry, Pairing, Rope, RowFormat, Scoring, Shapes, Window};
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{DeepseekV4, dspark::DsparkConfig};
 use crate::{
-    Layout, LoadError, Options,
+    Layout, LoadError, Options, Speculation,
     cache::{CacheSpec, PoolSpec, StateSpec},
     checkpoint::JsonFile,
+    drafter::{DraftBlock, Drafter},
     inspect::Survey,
     loader::Loader,
     models::{
@@ -28,7 +31,7 @@ pub const HCA: usize = 128;
 pub const CSA_POOL: usize = 0;
 pub const INDEX_POOL: usize = 1;
 pub const HCA_POOL: usize = 2;
-pub const WINDOW_STATE: usize = 0;
+const WINDOW_STATE: usize = 0;
 pub const CARRY_STATE: usize = 1;
 pub const MTP_STATE: usize = 2;
 
@@ -57,6 +60,7 @@ pub struct Keys {
     pub num_hash_layers: usize,
     compress_ratios: Vec<usize>,
     compress_rope_theta: f32,
+    dspark_block_size: Option<IgnoredAny>,
 }
 
 pub struct Config {
@@ -64,6 +68,8 @@ pub struct Config {
     pub keys: Keys,
     pub hc: HcConfig,
     pub moe: MoeConfig,
+    /// If it is run.
+    pub dspark: Option<DsparkConfig>,
     /// The RoPE of the layers that have only their sliding window.
     pub window_rope: RopeConfig,
     /// The RoPE of the layers that also have compressed entries.
@@ -71,16 +77,22 @@ pub struct Config {
 }
 
 impl Family for Config {
-    fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
-        let outline = Outline::parse(file, has_mtp)?;
+    fn parse(file: &JsonFile, drafter: Drafter) -> Result<Self, LoadError> {
+        let outline = Outline::parse(file, drafter)?;
         let mut keys: Keys = file.parse()?;
         file.require(
             keys.compress_ratios.len() >= outline.num_hidden_layers,
             "compress_ratios must list every layer",
         )?;
-        // Any further ratios are those of drafters. An MTP block has only its sliding window.
-        keys.compress_ratios.truncate(outline.num_hidden_layers);
-        keys.compress_ratios.resize(outline.layers_with_mtp(), 0);
+        // Any further ratios are those of a drafter, whose blocks have only their sliding windows.
+        let further = keys.compress_ratios.split_off(outline.num_hidden_layers);
+        let runs_dspark = matches!(drafter, Drafter::Dspark | Drafter::DsparkContext);
+        if runs_dspark {
+            let is_valid = !further.is_empty() && further.iter().all(|&ratio| ratio == 0);
+            file.require(is_valid, "compress_ratios must end with a 0 for each block of DSpark")?;
+            keys.compress_ratios.extend(further);
+        }
+        keys.compress_ratios.extend(outline.has_mtp().then_some(0));
         let known = keys.compress_ratios.iter().all(|ratio| [0, CSA, HCA].contains(ratio));
         file.require(known, "compress_ratios must be 0, 4 or 128")?;
         file.require(
@@ -100,6 +112,7 @@ impl Family for Config {
         Ok(Self {
             hc: HcConfig::parse(file)?,
             moe: MoeConfig::parse(file, EXPERT_NAMES, Scoring::SqrtSoftplus)?,
+            dspark: runs_dspark.then(|| DsparkConfig::parse(file, &outline)).transpose()?,
             window_rope: rope.unscaled(),
             compressed_rope: rope.with_theta(keys.compress_rope_theta),
             outline,
@@ -116,6 +129,19 @@ impl Family for Config {
         TensorNames { embedding: "embed", final_norm: "norm", lm_head: "head", mtp_norm }
     }
 
+    /// A release with DSpark has no MTP block, although it still counts one.
+    fn drafter(&self) -> Option<(Speculation, String)> {
+        match (self.keys.dspark_block_size, self.outline.num_nextn_predict_layers) {
+            (Some(_), _) => Some((Speculation::Dspark, "mtp.0.main_norm.weight".into())),
+            (None, 1..) => Some((Speculation::Mtp, "mtp.0.enorm.weight".into())),
+            (None, 0) => None,
+        }
+    }
+
+    fn draft_block(&self) -> Option<DraftBlock> {
+        self.dspark.as_ref().map(DsparkConfig::block)
+    }
+
     fn can_split(&self, ranks: usize) -> bool {
         self.outline.num_attention_heads.is_multiple_of(ranks)
             && self.keys.o_groups.is_multiple_of(ranks)
@@ -123,7 +149,7 @@ impl Family for Config {
     }
 
     fn cache(&self, options: &Options) -> CacheSpec {
-        let layers = self.outline.layers_with_mtp();
+        let layers = self.drafter_layers().end;
         let kv = self.kv_row(options);
         let pool = |name, ratio, row| PoolSpec {
             name,
@@ -141,7 +167,7 @@ impl Family for Config {
             StateSpec { name: "window", bytes: layers * self.keys.sliding_window * kv.bytes() },
             StateSpec { name: "compressor_carry", bytes: self.carry_below(layers) },
         ];
-        state.extend(self.outline.has_mtp.then(|| mtp::state(self.hc.residual_width())));
+        state.extend(self.outline.has_mtp().then(|| mtp::state(self.hc.residual_width())));
         CacheSpec { page_tokens: HCA, pools, state }
     }
 
@@ -164,13 +190,23 @@ impl Family for Config {
 }
 
 impl Config {
-    /// What the names of a layer's tensors begin with. The MTP block is the layer after the last.
+    /// The blocks of the drafter that is run, which count as the layers after the last.
+    pub fn drafter_layers(&self) -> Range<usize> {
+        self.outline.num_hidden_layers..self.keys.compress_ratios.len()
+    }
+
+    /// What the names of a layer's tensors begin with.
     pub fn prefix(&self, layer: usize) -> String {
-        if layer < self.outline.num_hidden_layers {
-            format!("layers.{layer}")
-        } else {
-            "mtp.0".into()
+        match layer.checked_sub(self.outline.num_hidden_layers) {
+            None => format!("layers.{layer}"),
+            Some(block) => format!("mtp.{block}"),
         }
+    }
+
+    pub fn window(&self, layout: &Layout, layer: usize) -> Window {
+        let row = layout.row(CSA_POOL);
+        let tokens = self.keys.sliding_window;
+        Window { place: layout.slotted(WINDOW_STATE, layer * tokens * row.bytes()), tokens, row }
     }
 
     /// RoPE rotates the last `qk_rope_head_dim` channels of each head.

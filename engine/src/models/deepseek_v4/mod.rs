@@ -3,15 +3,17 @@
 mod attention;
 mod compressor;
 mod config;
+mod dspark;
 mod indexer;
 mod mtp;
 
 use attention::{Attention, AttentionBuffers};
 use baton_kernels::{
-    Allocator, Backend, CompressorOps, ExpertChoice, HyperConnection, HyperConnectionOps,
-    IndexerOps, MlaOps, MoeOps, MtpOps,
+    Allocator, Backend, BlockDraftOps, CompressorOps, ExpertChoice, HyperConnection,
+    HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps,
 };
 pub use config::Config;
+use dspark::{Context, Dspark};
 use mtp::Mtp;
 
 use super::{
@@ -24,16 +26,23 @@ use super::{
         norm::RmsNorm,
     },
 };
-use crate::{Layout, LoadError, loader::Loader};
+use crate::{Layout, LoadError, drafter::Drafter, loader::Loader};
 
 /// The operations that this family needs.
 pub trait V4Ops:
-    Backend + MlaOps + IndexerOps + CompressorOps + HyperConnectionOps + MoeOps + MtpOps
+    Backend + BlockDraftOps + MlaOps + IndexerOps + CompressorOps + HyperConnectionOps + MoeOps + MtpOps
 {
 }
 
 impl<B> V4Ops for B where
-    B: Backend + MlaOps + IndexerOps + CompressorOps + HyperConnectionOps + MoeOps + MtpOps
+    B: Backend
+        + BlockDraftOps
+        + MlaOps
+        + IndexerOps
+        + CompressorOps
+        + HyperConnectionOps
+        + MoeOps
+        + MtpOps
 {
 }
 
@@ -41,6 +50,8 @@ struct DeepseekV4<A: Allocator> {
     layers: Vec<Layer<A>>,
     hc_head: HyperConnection<A>,
     mtp: Option<Mtp<A>>,
+    dspark_context: Option<Context<A>>,
+    dspark: Option<Dspark<A>>,
     buffers: Buffers<A>,
 }
 
@@ -100,15 +111,22 @@ impl<A: Allocator> DeepseekV4<A> {
             .map(|layer| Layer::load(config, loader, layout, layer))
             .collect::<Result<_, _>>()?;
         let hc_head = config.hc.load_head(loader, "hc_head")?;
-        let mtp = config.outline.has_mtp.then(|| Mtp::load(config, loader, layout, tokens));
+        let mtp = config.outline.has_mtp().then(|| Mtp::load(config, loader, layout, tokens));
         let mtp = mtp.transpose()?;
+        let context =
+            config.dspark.as_ref().map(|own| Context::load(config, own, loader, layout, tokens));
+        let dspark_context = context.transpose()?;
+        let dspark = config.dspark.as_ref().filter(|_| config.outline.drafter == Drafter::Dspark);
+        let dspark = dspark
+            .map(|own| loader.outside_digest(|loader| Dspark::load(config, own, loader, layout)));
+        let dspark = dspark.transpose()?;
         let buffers = Buffers {
             residual: config.hc.residual(loader.device, tokens)?,
             normed: loader.device.rows(tokens, config.outline.hidden_size)?,
             attention: AttentionBuffers::new(config, loader.device, loader.rank, tokens)?,
             moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
         };
-        Ok(Self { layers, hc_head, mtp, buffers })
+        Ok(Self { layers, hc_head, mtp, dspark_context, dspark, buffers })
     }
 }
 
@@ -125,13 +143,20 @@ impl<B: V4Ops> Load<B> for Config {
 
 impl<B: V4Ops> Trunk<B> for DeepseekV4<B> {
     fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
-        let layer_count = self.layers.len() + usize::from(self.mtp.is_some());
+        let has_drafter = self.mtp.is_some() || self.dspark_context.is_some();
+        let layer_count = self.layers.len() + usize::from(has_drafter);
         let b = &mut self.buffers;
         b.residual.expand(pass, hidden);
         b.attention.fill_angles(pass);
         for (number, layer) in self.layers.iter().enumerate() {
             pass.enter_layer(number, layer_count);
             layer.forward(pass, b, hidden);
+            if let Some(context) = &mut self.dspark_context {
+                context.tap(pass, number, &b.residual.streams);
+            }
+        }
+        if let Some(context) = &mut self.dspark_context {
+            context.store(pass, b);
         }
         b.residual.collapse(pass, &self.hc_head, hidden);
     }
@@ -140,6 +165,18 @@ impl<B: V4Ops> Trunk<B> for DeepseekV4<B> {
         if let Some(mtp) = &mut self.mtp {
             pass.enter_layer(self.layers.len(), self.layers.len() + 1);
             mtp.forward(pass, &mut self.buffers, hidden);
+        }
+    }
+
+    fn forward_block(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
+        if let Some(dspark) = &mut self.dspark {
+            dspark.forward(pass, &mut self.buffers, hidden);
+        }
+    }
+
+    fn choose_block(&mut self, pass: &mut Pass<'_, B>, logits: &B::Rows) {
+        if let Some(dspark) = &mut self.dspark {
+            dspark.choose(pass, logits);
         }
     }
 }

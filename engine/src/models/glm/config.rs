@@ -5,9 +5,10 @@ use serde::Deserialize;
 
 use super::Glm;
 use crate::{
-    Layout, LoadError, Options,
+    Layout, LoadError, Options, Speculation,
     cache::CacheSpec,
     checkpoint::JsonFile,
+    drafter::Drafter,
     inspect::Survey,
     loader::Loader,
     models::{
@@ -91,8 +92,8 @@ pub struct Config {
 }
 
 impl Family for Config {
-    fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
-        let outline = Outline::parse(file, has_mtp)?;
+    fn parse(file: &JsonFile, drafter: Drafter) -> Result<Self, LoadError> {
+        let outline = Outline::parse(file, drafter)?;
         let keys: Keys = file.parse()?;
         let moe = MoeConfig::parse(file, MlpNames::TRANSFORMERS, Scoring::Sigmoid)?;
         let layers = outline.num_hidden_layers;
@@ -145,6 +146,12 @@ impl Family for Config {
         TensorNames { mtp_norm: Some(mtp_norm), ..TensorNames::TRANSFORMERS }
     }
 
+    fn drafter(&self) -> Option<(Speculation, String)> {
+        let Outline { num_hidden_layers, num_nextn_predict_layers, .. } = self.outline;
+        let tensor = format!("model.layers.{num_hidden_layers}.enorm.weight");
+        (num_nextn_predict_layers > 0).then_some((Speculation::Mtp, tensor))
+    }
+
     fn can_split(&self, ranks: usize) -> bool {
         self.attention.can_split(ranks)
             && self.dense_mlp.can_split(ranks)
@@ -154,7 +161,7 @@ impl Family for Config {
     fn cache(&self, options: &Options) -> CacheSpec {
         let layers = self.outline.layers_with_mtp();
         let pools = self.attention.pools(layers, self.indexed_layers.len(), options);
-        let state = self.outline.has_mtp.then(|| mtp::state(self.outline.hidden_size));
+        let state = self.outline.has_mtp().then(|| mtp::state(self.outline.hidden_size));
         CacheSpec { page_tokens: 64, pools, state: Vec::from_iter(state) }
     }
 

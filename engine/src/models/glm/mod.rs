@@ -86,7 +86,7 @@ impl<A: Allocator> Glm<A> {
         let layers = (0..config.outline.num_hidden_layers)
             .map(|layer| load_layer(config, loader, layout, layer))
             .collect::<Result<_, _>>()?;
-        let mtp = config.outline.has_mtp.then(|| Mtp::load(config, loader, layout, tokens));
+        let mtp = config.outline.has_mtp().then(|| Mtp::load(config, loader, layout, tokens));
         let mtp = mtp.transpose()?;
         let attention = config.attention.buffers(loader.device, loader.rank, tokens)?;
         let mlp = FeedForwardBuffers {

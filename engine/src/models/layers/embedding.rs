@@ -22,9 +22,9 @@ pub struct LmHead<A: Allocator> {
     /// `[vocab_size, hidden_size]`. `None` on the other ranks, and if it is tied to the embedding.
     weight: Option<A::Matrix>,
     is_rank_zero: bool,
-    /// `[sequences, hidden_size]`: the rows of the tokens whose logits are wanted.
+    /// `[logit_rows, hidden_size]`: the rows of the tokens whose logits are wanted.
     selected: A::Rows,
-    /// `[sequences, vocab_size]`.
+    /// `[logit_rows, vocab_size]`.
     logits: A::Rows,
 }
 
@@ -49,13 +49,13 @@ impl<A: Allocator> LmHead<A> {
         loader: &mut Loader<'_, A>,
         names: &TensorNames,
         outline: &Outline,
-        sequences: usize,
+        logit_rows: usize,
     ) -> Result<Self, LoadError> {
         let Outline { vocab_size, hidden_size, rms_norm_eps, .. } = *outline;
         let is_rank_zero = loader.rank.index == 0;
         let mut load_norm = |name: &str| RmsNorm::load(loader, name, hidden_size, rms_norm_eps);
         let norm = load_norm(names.final_norm)?;
-        let mtp_norm = names.mtp_norm.as_deref().filter(|_| outline.has_mtp);
+        let mtp_norm = names.mtp_norm.as_deref().filter(|_| outline.has_mtp());
         let mtp_norm = mtp_norm.map(load_norm).transpose()?;
         let has_weight = is_rank_zero && !outline.tie_word_embeddings;
         let weight = has_weight.then(|| loader.matrix(names.lm_head, [vocab_size, hidden_size]));
@@ -64,13 +64,18 @@ impl<A: Allocator> LmHead<A> {
             mtp_norm,
             weight: weight.transpose()?,
             is_rank_zero,
-            selected: loader.device.rows(sequences, hidden_size)?,
-            logits: loader.device.rows(if is_rank_zero { sequences } else { 1 }, vocab_size)?,
+            selected: loader.device.rows(logit_rows, hidden_size)?,
+            logits: loader.device.rows(if is_rank_zero { logit_rows } else { 1 }, vocab_size)?,
         })
     }
 
     pub fn has_mtp(&self) -> bool {
         self.mtp_norm.is_some()
+    }
+
+    /// Whether this rank computes logits.
+    pub fn is_here(&self) -> bool {
+        self.is_rank_zero
     }
 
     pub fn logits(&self) -> &A::Rows {
@@ -103,8 +108,13 @@ impl<B: Backend> LmHead<B> {
         };
         pass.select_outputs(hidden, &mut self.selected);
         norm.forward(pass, &self.selected, hidden);
+        self.project(pass, tied, hidden);
+    }
+
+    /// Computes the logits of all rows of `normed`.
+    pub fn project(&mut self, pass: &mut Pass<'_, B>, tied: &Embedding<B>, normed: &B::Rows) {
         let weight = self.weight.as_ref().unwrap_or(&tied.weight);
-        pass.matmul(hidden, &mut [(weight, &mut self.logits)]);
+        pass.matmul(normed, &mut [(weight, &mut self.logits)]);
         pass.trace("logits", &self.logits);
     }
 }

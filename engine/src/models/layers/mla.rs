@@ -277,6 +277,7 @@ impl<B: Backend + MlaOps + IndexerOps> Mla<B> {
             heads,
             scale: self.softmax_scale,
             window: None,
+            block_tokens: 0,
             entries: Some(self.kv_cache),
             topk: b.indexer.as_ref().map(|indexer| &indexer.topk),
             sinks: None,

@@ -9,6 +9,7 @@ pub mod gqa;
 pub mod hyper_connections;
 pub mod indexer;
 pub mod linear;
+pub mod markov;
 pub mod mla;
 pub mod mlp;
 pub mod moe;

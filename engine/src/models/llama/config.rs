@@ -8,6 +8,7 @@ use crate::{
     Layout, LoadError, Options,
     cache::CacheSpec,
     checkpoint::JsonFile,
+    drafter::Drafter,
     inspect::Survey,
     loader::Loader,
     models::{
@@ -45,8 +46,8 @@ pub struct Config {
 }
 
 impl Family for Config {
-    fn parse(file: &JsonFile, has_mtp: bool) -> Result<Self, LoadError> {
-        let outline = Outline::parse(file, has_mtp)?;
+    fn parse(file: &JsonFile, drafter: Drafter) -> Result<Self, LoadError> {
+        let outline = Outline::parse(file, drafter)?;
         let keys: Keys = file.parse()?;
         let Outline { hidden_size, num_attention_heads: heads, .. } = outline;
         let kv_heads = keys.num_key_value_heads.map_or(heads, usize::from);

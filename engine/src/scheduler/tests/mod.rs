@@ -1,13 +1,14 @@
-//! The scheduler on a virtual clock, with a model that always answers 1.
+//! The scheduler on a virtual clock, with a model that answers 1 unless told otherwise.
 
 mod admission;
 mod rooms;
 mod scoring;
+mod speculation;
 mod steps;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use baton_kernels::{CacheMemory, ModelPart, Sampled};
+use baton_kernels::{BatchRow, CacheMemory, Drafted, ModelPart, Sampled};
 use baton_prefix::Key;
 
 use super::*;
@@ -31,8 +32,12 @@ struct Rig {
     results: BTreeMap<RequestId, Vec<Update>>,
     stalled_readers: BTreeSet<RequestId>,
     open_rooms: BTreeMap<RequestId, (Ticket, RoomOrder)>,
-    /// Stands for the MTP block.
+    /// The model's token after each position.
+    answers: Box<dyn Fn(usize) -> u32>,
+    /// Stands for the model's drafter.
     drafts: Box<dyn FnMut() -> u32>,
+    /// How long a step of so many rows lasts.
+    step_time: fn(usize) -> Duration,
 }
 
 impl Rig {
@@ -48,7 +53,7 @@ impl Rig {
             ..Options::for_one_sequence(1, Target::Cpu { ranks: 1, threads: 1 })
         };
         Self {
-            scheduler: Scheduler::new(cache.clone(), Policy::new(&options, &cache)),
+            scheduler: Scheduler::new(cache.clone(), Policy::new(&options, None, &cache)),
             cache,
             memory,
             now: Instant::now(),
@@ -57,7 +62,9 @@ impl Rig {
             results: BTreeMap::new(),
             stalled_readers: BTreeSet::new(),
             open_rooms: BTreeMap::new(),
+            answers: Box::new(|_| 1),
             drafts: Box::new(|| 1),
+            step_time: |_| Duration::ZERO,
         }
     }
 
@@ -136,11 +143,23 @@ impl Rig {
     fn commit(&mut self) -> Option<ModelPart> {
         let plan = self.in_flight.pop_front()?;
         let draws = self.scheduler.draws();
-        assert_eq!(draws.len(), plan.batch.logit_rows());
-        let mut token = || if plan.batch.part == ModelPart::Draft { (self.drafts)() } else { 1 };
-        let drawn = draws.iter().map(|_| Ok(Sampled { token: token(), ..Sampled::default() }));
-        let output =
-            StepOutput { drawn: drawn.collect(), checksums: self.memory.checksums(&plan.seal) };
+        let rows = plan.batch.logit_rows();
+        let block_rows = if plan.batch.part == ModelPart::BlockDraft { rows } else { 0 };
+        assert_eq!(draws.len(), rows - block_rows);
+        let drafted =
+            (0..block_rows).map(|_| Drafted { token: (self.drafts)(), confidence: 1.0 }).collect();
+        self.now += (self.step_time)(rows);
+        let token = |row: BatchRow<'_>| match plan.batch.part {
+            ModelPart::Main => (self.answers)(row.position),
+            _ => (self.drafts)(),
+        };
+        let tokens = plan.batch.rows().filter(|row| row.wants_logits).take(draws.len()).map(token);
+        let drawn = tokens.map(|token| Ok(Sampled { token, ..Sampled::default() }));
+        let output = StepOutput {
+            drawn: drawn.collect(),
+            drafted,
+            checksums: self.memory.checksums(&plan.seal),
+        };
         self.scheduler.commit(output, self.now);
         self.act();
         Some(plan.batch.part)
@@ -149,7 +168,7 @@ impl Rig {
     /// Runs a step of the main model, and gives its number of tokens.
     fn step(&mut self) -> usize {
         let tokens = self.submit();
-        if self.commit() == Some(ModelPart::Draft) { self.step() } else { tokens }
+        if self.commit().is_some_and(|part| part != ModelPart::Main) { self.step() } else { tokens }
     }
 
     /// Runs until nothing can, and gives the size of each step.

@@ -1,11 +1,10 @@
 //! What each step computes.
 
 use baton_kernels::Input;
-use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::{
-    Finish, Speculation,
+    Finish,
     cache::{Lookup, PrefixMatch},
 };
 
@@ -25,33 +24,6 @@ fn a_short_prompt_passes_a_long_one_which_keeps_half_of_each_chunk() {
     let short = rig.reply(8, 1);
     let steps = [(); 6].map(|()| (rig.step(), rig.tokens(long).len(), rig.tokens(short).len()));
     assert_eq!(steps, [(8, 0, 0), (8, 0, 1), (8, 0, 1), (8, 0, 1), (8, 0, 1), (1, 1, 1)]);
-}
-
-#[test]
-fn drafts_stop_at_a_page_s_end_and_a_wrong_one_is_fed_again() {
-    let mut rig = Rig::new(100, 8);
-    rig.scheduler.policy.speculation = Some(Speculation::Ngram);
-    let reply = rig.reply_to(vec![5, 6, 1, 1, 9, 0, 5, 6], 12);
-    // The first draft is 1, 9, 0, of which only the 1 is right. Three tokens then go in again.
-    assert_eq!(rig.settle(), [4, 4, 4, 3, 1, 4, 3]);
-    assert_eq!(rig.token_ids(reply), [1; 12]);
-}
-
-#[test]
-fn mtp_saves_steps_as_often_as_it_is_right_and_is_seldom_asked_if_it_is_wrong() {
-    let [never, half, mostly, always] = [0.0, 0.5, 0.9, 1.0].map(|share| {
-        let mut rig = Rig::new(100, 8);
-        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(1);
-        rig.scheduler.policy.speculation = Some(Speculation::Mtp);
-        rig.drafts = Box::new(move || random.random_bool(share).into());
-        let reply = rig.reply(1, 240);
-        let steps = rig.settle();
-        assert_eq!(rig.token_ids(reply), [1; 240]);
-        (steps.len(), steps.iter().sum::<usize>() - 240)
-    });
-    // Each is the steps taken, and the tokens fed in vain.
-    assert_eq!([never.0, always.0, always.1], [240, 120, 0]);
-    assert!(never.1 <= 20 && half.0 < 215 && mostly.0 < 145, "{never:?} {half:?} {mostly:?}");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use baton_tests::*;
 use serde_json::{Value, json};
 
-use super::{CUDA, up};
+use super::up;
 
 /// Sampled with a penalty, from few enough tokens that stops and drafts are common.
 fn request(seed: usize) -> Value {
@@ -39,22 +39,31 @@ fn a_second_step_in_flight_changes_no_stop_grammar_penalty_or_preempted_reply() 
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn a_rejected_draft_keeps_the_batch_on_its_graph() {
-    for (model, way) in [(TINY_V4, "ngram"), ("glm5-tiny-bf16", "mtp")] {
+fn every_step_of_eighty_streams_is_a_graph_although_some_drafts_are_rejected() {
+    for (model, streams) in [(TINY_V4, 80), ("glm5-tiny-bf16", 4)] {
         let mut ledger = Ledger::default();
-        let flags = format!("{CUDA} --prefill 0 --speculate {way}");
-        let cluster = Cluster::up_with(&fixture(model), &flags, &[ledger.variable()]);
-        let mut request = request(0);
-        request["prompt"] = json!([30, 31, 30, 30, 32, 30, 31]);
-        request["max_tokens"] = 40.into();
-        cluster.complete(&request);
-        let count = |name| cluster.metric(&format!("baton_draft_tokens_{name}"), "");
-        assert!(count("accepted_total") < count("total"), "no draft was rejected");
+        let flags = "--device cuda --cache-tokens 16384 --prefill 0 --speculate mtp";
+        let cluster = Cluster::up_with(&fixture(model), flags, &[ledger.variable()]);
+        let pause = cluster.pause_after("decode-0", 0);
+        let short = |seed| {
+            let mut request = request(seed);
+            request["prompt"] = json!([30 + seed % 3]);
+            request["max_tokens"] = 7.into();
+            cluster.complete(&request)
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| at_once(0..streams, short));
+            eventually("all had come", || cluster.workers()[0]["jobs"] == streams);
+            drop(pause);
+        });
+        let [drafted, accepted] = crate::speculation::tally(&cluster);
+        assert!(0. < accepted && accepted < drafted, "{model}: {accepted} of {drafted}");
 
         let entries = ledger.news();
-        let steps = Vec::from_iter(entries.iter().filter(|step| step.rows > 0));
-        let eager = steps.iter().skip_while(|step| !step.is_graph);
-        assert_eq!(eager.filter(|step| !step.is_graph).count(), 0, "{model}");
-        assert!(steps.iter().filter(|step| step.is_graph).count() > 10);
+        let steps = Vec::from_iter(
+            entries.iter().skip_while(|step| !step.is_graph).filter(|step| step.rows > 0),
+        );
+        assert!(steps.iter().all(|step| step.is_graph), "{model}");
+        assert!(steps.iter().any(|step| step.rows > streams as u64), "{model}");
     }
 }
