@@ -4,7 +4,7 @@ use baton_tests::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::speculation::{WITH_MTP, tally};
+use crate::speculation::{WITH_MTP, constant_drafter, requests, tally};
 
 /// What DeepSeek's own code drafted.
 #[derive(Deserialize)]
@@ -28,18 +28,8 @@ impl DraftCase {
         [&self.prompt_ids[..], &[self.anchor]].concat()
     }
 
-    /// The draft and its confidences, from `baton trace`.
     pub fn trace(&self, flags: &str) -> (Vec<u32>, Vec<f64>) {
-        let tokens = Vec::from_iter(self.tokens().iter().map(u32::to_string)).join(",");
-        let command = format!(
-            "trace {} --tokens {tokens} --speculate dspark --json {flags}",
-            fixture(DSPARK)
-        );
-        let report: Value = baton(&command).parse().unwrap();
-        (
-            Vec::deserialize(&report["draft"]).unwrap(),
-            Vec::deserialize(&report["draft_confidences"]).unwrap(),
-        )
+        trace(&fixture(DSPARK), &self.tokens(), flags)
     }
 
     pub fn distance(&self, confidences: &[f64]) -> f64 {
@@ -51,6 +41,17 @@ impl DraftCase {
             .max_by(f64::total_cmp)
             .unwrap()
     }
+}
+
+/// The draft after `tokens` and its confidences, from `baton trace`.
+fn trace(model: &str, tokens: &[u32], flags: &str) -> (Vec<u32>, Vec<f64>) {
+    let tokens = Vec::from_iter(tokens.iter().map(u32::to_string)).join(",");
+    let command = format!("trace {model} --tokens {tokens} --speculate dspark --json {flags}");
+    let report: Value = baton(&command).parse().unwrap();
+    (
+        Vec::deserialize(&report["draft"]).unwrap(),
+        Vec::deserialize(&report["draft_confidences"]).unwrap(),
+    )
 }
 
 /// The confidences of each draft that was made after so many tokens. Each depends on all the
@@ -103,26 +104,22 @@ fn its_drafts_are_the_same_after_chunks_a_room_and_a_cache_hit_and_near_them_on_
 
 #[test]
 fn a_draft_after_accepted_and_rejected_ones_is_that_of_a_fresh_prompt() {
-    let cluster = Cluster::up(&fixture(DSPARK), "--speculate dspark --log-level debug --prefill 0");
-    let case = golden_cases(DSPARK).into_iter().find(|case| case.prompt_ids.len() == 250).unwrap();
-    let reply = cluster.complete(&Output::request(&case.prompt_ids, 24, None)).tokens;
+    let model = constant_drafter();
+    let cluster = Cluster::up(model.path(), "--speculate dspark --log-level debug --prefill 0");
+    let request = requests(2, 80).remove(1);
+    let mut tokens = Vec::<u32>::deserialize(&request["prompt"]).unwrap();
+    tokens.extend(cluster.complete(&request).tokens);
     let [drafted, accepted] = tally(&cluster);
     assert!(0. < accepted && accepted < drafted, "{accepted} of {drafted}");
-    let mut compared = 0;
-    for (at, &anchor) in reply.iter().enumerate() {
-        let prompt_ids = [&case.prompt_ids[..], &reply[..at]].concat();
-        let Some(confidences) = logged(&cluster, prompt_ids.len() + 1).pop() else { continue };
-        let fresh = DraftCase {
-            name: String::new(),
-            prompt_ids,
-            anchor,
-            draft_ids: Vec::new(),
-            confidences,
-        };
-        assert!(fresh.distance(&fresh.trace("").1) < 1e-6, "after {at} tokens");
-        compared += 1;
+
+    let drafts =
+        (0..tokens.len()).filter_map(|after| Some((after, logged(&cluster, after).pop()?)));
+    let last = Vec::from_iter(drafts.rev().take(4));
+    assert_eq!(last.len(), 4);
+    for (after, confidences) in last {
+        let fresh = trace(model.path(), &tokens[..after], "").1;
+        assert!(fresh.iter().zip(confidences).all(|(&a, b)| a as f32 == b as f32), "after {after}");
     }
-    assert!(compared >= 3);
 }
 
 /// A bias leaves only the two rivals, so the count of accepted drafts tells which one was drafted.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 /// A bias keeps each reply to two tokens, so that drafts are many. The gap between their biases
 /// sets how many are right, and the penalty makes each draw depend on the drafts before it.
-fn requests(count: usize, tokens: usize) -> Vec<Value> {
+pub fn requests(count: usize, tokens: usize) -> Vec<Value> {
     let request = |at: usize| {
         let mut request = Output::request(&prompt(at, 100 + at), tokens, (at > 0).then_some(at));
         request["logit_bias"] = json!({"30": 90 + at % 4 * 2, "31": 90});
@@ -43,7 +43,6 @@ pub fn constant_drafter() -> Checkpoint {
             bytes.fill(0);
             bytes.as_chunks_mut().0[30 * rank..][..rank].fill(one);
         })
-        .edit("mtp.2.confidence_head.proj.weight", |_, bytes| bytes.fill(0))
 }
 
 /// The bytes of a bf16.

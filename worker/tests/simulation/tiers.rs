@@ -48,7 +48,7 @@ struct FlakyStore(Arc<Fate>, &'static str, Arc<Mutex<BTreeMap<Name, Vec<u8>>>>);
 
 enum Stage {
     Waiting,
-    Matched(PrefixMatch),
+    Matched(Box<PrefixMatch>),
     Running(Box<BlockTable>, Extent),
 }
 
@@ -193,7 +193,7 @@ impl Node {
             Stage::Waiting => self
                 .cache
                 .allocate(&need, 0, Lookup::AllTiers)
-                .map_or(Stage::Waiting, Stage::Matched),
+                .map_or(Stage::Waiting, |prefix| Stage::Matched(prefix.into())),
             Stage::Matched(prefix) => {
                 prefix.load().map_or(Stage::Waiting, |pages| self.begin(pages, &tokens, &need))
             }
