@@ -11,6 +11,7 @@ use std::{
 
 use baton_engine::{Blueprint, LoadError, Options, Provision, Target};
 use baton_kernels::{Backend, Cuda, Finding, Gpus, SelfTest};
+use baton_proto::Role;
 use baton_service::{ROUTER_PORT, Sourced};
 use baton_transfer::{NetworkScope, Ucx};
 use rustix::{fs::Access, process::Resource};
@@ -19,7 +20,7 @@ use crate::printable;
 
 const GB: f64 = 1e9;
 const MEMORY_REMEDY: &str =
-    "lower --cache-tokens or --host-cache-mb, run fewer workers here, or raise --tp on GPUs";
+    "lower --cache-tokens or --host-cache-mb, run fewer workers here, or give each more GPUs";
 const TEMPORARY_REMEDY: &str = "make the temporary folder writable";
 
 enum Verdict {
@@ -80,23 +81,36 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     if ucx.is_some() {
         report_check("put", put());
     }
-    match driver(&settings, ucx.as_ref()) {
-        Ok((finding, options)) => {
-            report_check("driver", Ok(Fine(finding)));
-            match model(&settings, options.clone()) {
-                Ok(provision) => {
-                    let tokens = provision.cache_tokens();
-                    let finding = format!(
-                        "{} has every tensor; the KV cache holds {tokens} tokens",
-                        settings.model.id_or_folder
-                    );
-                    report_check("model", Ok(Fine(finding)));
-                    report_check("memory", Ok(memory(&settings, &options, &provision)));
-                }
-                Err((subject, verdict)) => report_check(subject, Err(verdict)),
+    let roles =
+        [(Role::Prefill, settings.cluster.prefill), (Role::Decode, settings.cluster.decode)];
+    let mut host_bytes = Some(0.0);
+    for (role, workers) in roles.into_iter().filter(|&(_, workers)| workers > 0) {
+        let worker = format!("{} as {}", role.name(), settings.compute.layout(role));
+        let checked = driver(&settings, role, ucx.as_ref()).map_err(|verdict| ("driver", verdict));
+        let provision = checked.and_then(|(finding, options)| {
+            report_check("driver", Ok(Fine(format!("{worker}: {finding}"))));
+            model(&settings, options)
+        });
+        match provision {
+            Ok(provision) => {
+                let (name, tokens) = (&settings.model.id_or_folder, provision.cache_tokens());
+                let finding = format!(
+                    "{worker}: {name} has every tensor; the KV cache holds {tokens} tokens"
+                );
+                report_check("model", Ok(Fine(finding)));
+                let each = provision.host_bytes() as f64
+                    + f64::from(settings.kv_cache.host_cache_mb) * f64::from(1 << 20);
+                host_bytes = host_bytes.map(|sum| sum + f64::from(workers) * each);
+            }
+            Err((subject, verdict)) => {
+                report_check(subject, Err(verdict));
+                host_bytes = None;
+                break;
             }
         }
-        Err(verdict) => report_check("driver", Err(verdict)),
+    }
+    if let Some(bytes) = host_bytes {
+        report_check("memory", Ok(memory(bytes)));
     }
     if failures == 0 { Ok(()) } else { Err(Failed(failures)) }
 }
@@ -166,17 +180,17 @@ fn memlock(has_rdma: bool) -> Verdict {
     }
 }
 
-/// Checks the CUDA driver. With several GPUs, it also checks an all-reduce over NCCL.
-fn driver(settings: &Sourced, ucx: Option<&Ucx>) -> Result<(String, Options), Verdict> {
-    let mut options = baton_worker::options(settings)
+/// Checks the CUDA driver. With several GPUs, it also checks their exchange over NCCL.
+fn driver(settings: &Sourced, role: Role, ucx: Option<&Ucx>) -> Result<(String, Options), Verdict> {
+    let mut options = baton_worker::options(settings, role)
         .map_err(broken("install or mend NVIDIA's driver, or set --device cpu"))?;
     let Target::Cuda(gpus) = &options.target else {
         return Ok(("the CPU is used".into(), options));
     };
-    let remedy = "do what it says, or change --cards, --tp or --device";
+    let remedy = "do what it says, or change --cards, the layouts, --tp or --device";
     let scratch = tempfile::tempdir().map_err(broken(TEMPORARY_REMEDY))?;
     let gpus = Gpus { kernel_cache: scratch.path().into(), ..gpus.clone() };
-    let mut ranks = Cuda::ranks(&gpus).map_err(broken(remedy))?;
+    let mut ranks = Cuda::ranks(&gpus, options.split).map_err(broken(remedy))?;
     let is_wrong = AtomicBool::new(false);
     let report = |_, found: Finding| _ = is_wrong.fetch_or(!found.passed(), Ordering::Relaxed);
     SelfTest::of_exchange().on_gpus(&mut ranks, &report).map_err(broken(remedy))?;
@@ -184,8 +198,9 @@ fn driver(settings: &Sourced, ucx: Option<&Ucx>) -> Result<(String, Options), Ve
         let remedy = "turn off ACS and the IOMMU, or set NCCL_P2P_DISABLE=1";
         return Err(Broken("the cards' sum over NCCL is wrong".into(), remedy));
     }
-    let staging =
-        ucx.map(|ucx| baton_worker::reason_to_stage(settings.compute.gpudirect, &gpus, ucx));
+    let staging = ucx.map(|ucx| {
+        baton_worker::reason_to_stage(settings.compute.gpudirect, options.split, &gpus, ucx)
+    });
     let staging = staging.transpose().map_err(broken(remedy))?.flatten();
     options.is_staged = staging.is_some();
     let staging = staging.map(|why| format!("; rooms are staged, as {why}")).unwrap_or_default();
@@ -218,19 +233,9 @@ fn model(settings: &Sourced, mut options: Options) -> Result<Provision, (&'stati
     })
 }
 
-fn memory(settings: &Sourced, options: &Options, provision: &Provision) -> Verdict {
-    let on_host = match options.target {
-        Target::Cpu { ranks, .. } => ranks * (provision.model_bytes() + provision.cache_bytes()),
-        Target::Cuda(_) if options.is_staged => provision.cache_bytes(),
-        Target::Cuda(_) => 0,
-    };
-    let each = on_host as f64 + f64::from(settings.kv_cache.host_cache_mb) * f64::from(1 << 20);
-    let workers = f64::from(settings.cluster.prefill + settings.cluster.decode);
+fn memory(needed: f64) -> Verdict {
     let total = baton_engine::host_memory_bytes() as f64;
-    let finding = format!(
-        "{workers} workers need up to {:.1} GB of the host's {:.1}",
-        workers * each / GB,
-        total / GB
-    );
-    if workers * each <= total { Fine(finding) } else { Broken(finding, MEMORY_REMEDY) }
+    let finding =
+        format!("the workers need up to {:.1} GB of the host's {:.1}", needed / GB, total / GB);
+    if needed <= total { Fine(finding) } else { Broken(finding, MEMORY_REMEDY) }
 }

@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
 };
 
-use baton_engine::{Blueprint, DrafterCost, Holding, Inspection, Options};
+use baton_engine::{Blueprint, CardCost, DrafterCost, Holding, Inspection, LayoutCost, Options};
 use baton_service::{Dtype, LoadFormat, ModelSource, Speculate};
 use baton_worker::{cache_dtype, speculation};
 use clap::value_parser;
@@ -15,6 +15,8 @@ use crate::Failure;
 
 /// The share of a GPU that is left for activations and the driver.
 const HEADROOM: f64 = 0.1;
+/// A layout is recommended for decode only if one request can be this long.
+const USUAL_CONTEXT: usize = 128 << 10;
 const GIB: f64 = (1u64 << 30) as f64;
 
 #[derive(clap::Args)]
@@ -38,7 +40,7 @@ pub struct Arguments {
     #[arg(long, value_enum, value_name = "DRAFTER", default_value_t = Speculate::Off)]
     speculate: Speculate,
     /// The GPUs of one worker
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..=256))]
     cards: u16,
     /// The memory of each GPU, in GiB
     #[arg(long, value_name = "N", default_value_t = 96, value_parser = value_parser!(u16).range(1..))]
@@ -64,33 +66,69 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         speculation: speculation(arguments.speculate),
         ..Options::for_one_sequence(1, baton_engine::Target::Cpu { ranks: 1, threads: 1 })
     };
-    let model = Blueprint::read(folder.path(), options)?.inspect()?;
-    let text = if arguments.json { arguments.json(&model) } else { arguments.prose(&model) };
+    let blueprint = Blueprint::read(folder.path(), options)?;
+    let (model, layouts) = (blueprint.inspect()?, blueprint.layouts(arguments.cards.into())?);
+    let text = if arguments.json {
+        arguments.json(&model, &layouts)
+    } else {
+        arguments.prose(&model, &layouts)
+    };
     writeln!(io::stdout(), "{text}")?;
     Ok(ExitCode::SUCCESS)
 }
 
 impl Arguments {
-    /// The tokens of cache that fit, if the weights do. GPUs share the weights, and each has all
-    /// of the cache.
-    fn tokens_that_fit(&self, model: &Inspection) -> Option<u64> {
-        let weights = model.formats.values().sum::<u64>() as f64 / f64::from(self.cards);
+    /// The tokens of cache that fit in all, if the weights do.
+    fn tokens_that_fit(&self, layout: &LayoutCost) -> Option<u64> {
         // By default there are two snapshots for each request, as large as its own state.
-        let state = 3.0 * total(&model.per_request) * f64::from(self.max_running);
-        let free = f64::from(self.card_gb) * GIB * (1.0 - HEADROOM) - weights - state;
-        (free > 0.0).then(|| (free / total(&model.per_token).max(1.0)) as u64)
+        let states = 3 * usize::from(self.max_running).div_ceil(layout.caches);
+        let on_card = |card: &CardCost| {
+            let taken = (card.weight_bytes + states * card.bytes_per_request) as f64;
+            let free = f64::from(self.card_gb) * GIB * (1.0 - HEADROOM) - taken;
+            (free > 0.0).then(|| free as u64 / card.bytes_per_token.max(1) as u64)
+        };
+        Some(layout.cards.iter().map(on_card).min()?? * layout.caches as u64)
     }
 
-    fn json(&self, model: &Inspection) -> String {
+    /// Prefill wants the least exchange. Decode wants the most cache, but no pipeline while another
+    /// layout holds a usual context, since a pipeline reads its experts one card at a time.
+    fn recommend<'a>(&self, model: &Inspection, layouts: &'a [LayoutCost]) -> Option<[&'a str; 2]> {
+        let fitting = || layouts.iter().filter_map(|own| Some((own, self.tokens_that_fit(own)?)));
+        let (prefill, _) = fitting()
+            .min_by_key(|(own, _)| (own.cards.len() == 1, own.exchanged_bytes_per_token))?;
+        let (decode, _) = fitting().max_by_key(|&(own, tokens)| {
+            let holds_enough =
+                tokens / own.caches as u64 >= model.max_context.min(USUAL_CONTEXT) as u64;
+            (holds_enough, holds_enough && own.cards.len() == 1, tokens)
+        })?;
+        Some([&prefill.layout, &decode.layout])
+    }
+
+    fn json(&self, model: &Inspection, layouts: &[LayoutCost]) -> String {
         let mut report = json!(model);
         report["bytes_per_token"] = number(total(&model.per_token));
         report["bytes_per_request"] = number(total(&model.per_request));
-        let tokens = self.tokens_that_fit(model);
+        // The first is the tensor-parallel one, if the model can be split so.
+        let tokens = layouts.first().and_then(|own| self.tokens_that_fit(own));
         report["fit"] = json!({"cards": self.cards, "card_gb": self.card_gb, "fits": tokens.is_some(), "cache_tokens": tokens});
+        let describe = |own: &LayoutCost| {
+            json!({
+                "layout": own.layout,
+                "sum_parts": own.sum_parts,
+                "weight_bytes_per_card": own.most_weight_bytes(),
+                "cache_tokens": self.tokens_that_fit(own),
+                "exchanged_bytes_per_token": own.exchanged_bytes_per_token,
+            })
+        };
+        report["layouts"] = layouts.iter().map(describe).collect();
+        report["recommended"] = json!(
+            self.recommend(model, layouts)
+                .map(|[prefill, decode]| json!({"prefill": prefill, "decode": decode}))
+        );
         report.to_string()
     }
 
-    fn prose(&self, model: &Inspection) -> String {
+    fn prose(&self, model: &Inspection, layouts: &[LayoutCost]) -> String {
         let Inspection { architecture, layers, hidden_size, attention_heads, .. } = model;
         let mut lines = vec![
             format!(
@@ -127,15 +165,30 @@ impl Arguments {
                 [bytes_per_token, bytes_per_request].map(|own| grouped(own as f64));
             format!("{}{token:>10}{request:>12}", detail(name, weight_bytes as f64))
         }));
-        let fit = match self.tokens_that_fit(model) {
-            Some(tokens) => format!("room for {} tokens of cache", grouped(tokens as f64)),
-            None => "the weights do not fit".into(),
-        };
         let Self { cards, card_gb, max_running, .. } = self;
         let spare = HEADROOM * 100.0;
         lines.push(format!(
-            "{cards} x {card_gb} GiB     {fit}, with {max_running} requests and {spare}% kept spare"
+            "{cards} x {card_gb} GiB     with {max_running} requests and {spare}% kept spare"
         ));
+        lines.push(format!(
+            "  layout{:>30}{:>24}{:>26}",
+            "bytes of weights a card", "tokens of cache", "bytes exchanged a token"
+        ));
+        lines.extend(layouts.iter().map(|own| {
+            let tokens = self
+                .tokens_that_fit(own)
+                .map_or("the weights do not fit".into(), |own| grouped(own as f64));
+            let exchanged = grouped(own.exchanged_bytes_per_token as f64);
+            format!(
+                "{}{tokens:>24}{exchanged:>26}",
+                detail(&own.layout, own.most_weight_bytes() as f64)
+            )
+        }));
+        if let Some([prefill, decode]) = self.recommend(model, layouts) {
+            lines.push(format!(
+                "recommended    --prefill-layout {prefill} --decode-layout {decode}"
+            ));
+        }
         lines.join("\n")
     }
 }

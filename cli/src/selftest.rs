@@ -8,7 +8,7 @@ use std::{
 };
 
 use baton_engine::{Blueprint, Comparison, Options, Target};
-use baton_kernels::{Backend, Cpu, Cuda, Effort, Finding, Peak, SelfTest, Shapes};
+use baton_kernels::{Backend, Cpu, Cuda, Effort, Finding, Peak, SelfTest, Shapes, Split};
 use baton_service::{Files, LoadFormat, ModelSource};
 
 use crate::{Failure, devices};
@@ -93,7 +93,7 @@ impl Arguments {
                 return Ok(test.on_cpu(&mut cpu, &report)?);
             }
         };
-        let mut ranks = Cuda::ranks(gpus)?;
+        let mut ranks = Cuda::ranks(gpus, Split::Tensor)?;
         let peaks = Vec::from_iter(ranks.iter().map(Cuda::peak));
         for (gpu, rank) in gpus.ordinals.iter().zip(&ranks) {
             writeln!(io::stdout(), "card {gpu}: {}", rank.device().kernels)?;

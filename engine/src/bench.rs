@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
-use baton_kernels::{BackendError, Batch, CacheDtype, Device, Draw, Filter, Profiling, Timing};
+use baton_kernels::{
+    BackendError, Batch, CacheDtype, Device, Draw, Filter, Profiling, Replicas, Timing,
+};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use crate::{LoadError, Provision, provision::Loaded};
+use crate::{Layout, LoadError, Provision, provision::Loaded};
 
 /// Rows beyond this many are further tokens of the same streams, as drafts would be.
 const MOST_STREAMS: usize = 80;
@@ -59,9 +61,11 @@ impl Provision {
     pub fn bench(self) -> Result<Bench, BenchError> {
         let mut loaded = self.load(None, None, &mut |_| ())?;
         loaded.capture_graphs()?;
-        let mut bench = Bench { loaded, random: ChaCha8Rng::seed_from_u64(1) };
-        bench.fill_cache();
-        Ok(bench)
+        let mut random = ChaCha8Rng::seed_from_u64(1);
+        for cache in &loaded.caches {
+            fill_cache(cache, &loaded.blueprint.layout, &mut random);
+        }
+        Ok(Bench { loaded, random })
     }
 }
 
@@ -80,34 +84,61 @@ impl Bench {
         let streams = rows.min(MOST_STREAMS);
         let draw =
             Draw { filter: Filter { temperature: 1.0, ..Filter::GREEDY }, ..Draw::default() };
-        let draws = vec![Draw { uniform: 0.5, ..draw }; rows];
+        let draw = Draw { uniform: 0.5, ..draw };
+        let data_ranks = self.loaded.blueprint.options.parallelism().data_ranks();
         // Each step has new tokens, and so reads other experts than the last.
         let step = |bench: &mut Self| {
-            let mut batch = Batch::default();
+            let mut batches = vec![Batch::default(); bench.loaded.caches.len()];
             for stream in 0..streams {
+                let Some(batch) = batches.get_mut(stream % data_ranks) else { continue };
                 let tokens = (rows + streams - 1 - stream) / streams;
-                bench.push(&mut batch, stream, context.saturating_sub(tokens), tokens, context)?;
+                bench.push(
+                    batch,
+                    stream / data_ranks,
+                    context.saturating_sub(tokens),
+                    tokens,
+                    context,
+                )?;
                 batch.want_logits_after_last(tokens);
             }
-            let drawn = bench.loaded.executor.step(batch, &draws)?;
+            let executor = &mut bench.loaded.executor;
+            let draws = batches.iter().map(|own| vec![draw.clone(); own.logit_rows()]).collect();
+            executor.start(batches, draws)?;
+            let drawn = Vec::from_iter(executor.wait()?.into_iter().flat_map(|own| own.drawn));
             drawn.iter().all(Result::is_ok).then_some(()).ok_or(BenchError::NotFinite)
         };
         step(self)?;
         let layout = &self.loaded.blueprint.layout;
-        let shares_pages = streams * layout.pages_for(context) > layout.pages_for(layout.tokens());
+        let shares_pages = streams.div_ceil(data_ranks) * layout.pages_for(context)
+            > layout.pages_for(layout.tokens());
         Ok(Measurement { shares_pages, ..self.measure(repeats, step)? })
     }
 
     /// One prompt of `tokens`, in chunks, as a prefill worker computes it.
     pub fn prefill(&mut self, tokens: usize) -> Result<Measurement, BenchError> {
-        let chunk_tokens = self.loaded.blueprint.options.chunk_tokens;
+        let options = &self.loaded.blueprint.options;
+        let (chunk_tokens, steps_in_flight) = (options.chunk_tokens, options.steps_in_flight());
         let prompt = |bench: &mut Self, tokens: usize| {
-            (0..tokens).step_by(chunk_tokens).try_for_each(|first| {
-                let mut batch = Batch::default();
-                bench.push(&mut batch, 0, first, chunk_tokens.min(tokens - first), tokens)?;
-                bench.loaded.executor.step(batch, &[])?;
-                Ok(())
-            })
+            let chunks = tokens.div_ceil(chunk_tokens);
+            for nth in 0..chunks + steps_in_flight {
+                if nth >= steps_in_flight {
+                    bench.loaded.executor.wait()?;
+                }
+                if nth < chunks {
+                    let first = nth * chunk_tokens;
+                    let ranks = bench.loaded.caches.len();
+                    let mut batches = vec![Batch::default(); ranks];
+                    bench.push(
+                        &mut batches[0],
+                        0,
+                        first,
+                        chunk_tokens.min(tokens - first),
+                        tokens,
+                    )?;
+                    bench.loaded.executor.start(batches, vec![Vec::new(); ranks])?;
+                }
+            }
+            Ok(())
         };
         prompt(self, tokens.min(chunk_tokens))?;
         self.measure(1, |bench| prompt(bench, tokens))
@@ -160,24 +191,24 @@ impl Bench {
         batch.push(&ids, first_position, stream as u32, &Vec::from_iter(pages));
         Ok(())
     }
+}
 
-    /// Pages get noise, since equal index keys would all tie and the first ones would be picked.
-    fn fill_cache(&mut self) {
-        let Loaded { blueprint, cache, .. } = &self.loaded;
-        let layout = &blueprint.layout;
-        cache.fill(0..layout.bytes(), 0);
-        for (pool, range) in layout.page_ranges(0..layout.pages_for(layout.tokens()) as u32) {
-            // These bytes are finite and small in every format, but a sign would be a huge scale.
-            let sign = if layout.row(pool as usize).dtype == CacheDtype::Fp8 { 0 } else { 0x80 };
-            let byte = |_| self.random.random::<u8>() & (sign | 0x03) | 0x3C;
-            let noise = Vec::from_iter((0..range.len().min(NOISE_BYTES)).map(byte));
-            cache.copy_in(&[(range.start, &noise)]);
-            let mut filled = noise.len();
-            while filled < range.len() {
-                let more = filled.min(range.len() - filled);
-                cache.copy_within(range.start..range.start + more, range.start + filled);
-                filled += more;
-            }
+/// Pages get noise, since equal index keys would all tie and the first ones would be picked.
+fn fill_cache(cache: &Replicas, layout: &Layout, random: &mut ChaCha8Rng) {
+    cache.fill(0..layout.bytes(), 0);
+    let pages = layout.pages_for(layout.tokens());
+    for (pool, range) in layout.page_ranges(0..pages as u32) {
+        // These bytes are finite and small in every format, but a sign would be a huge scale.
+        let sign = if layout.row(pool as usize).dtype == CacheDtype::Fp8 { 0 } else { 0x80 };
+        let byte = |_| random.random::<u8>() & (sign | 0x03) | 0x3C;
+        let whole_pages = NOISE_BYTES.next_multiple_of(range.len() / pages);
+        let noise = Vec::from_iter((0..range.len().min(whole_pages)).map(byte));
+        cache.copy_in(&[(range.start, &noise)]);
+        let mut filled = noise.len();
+        while filled < range.len() {
+            let more = filled.min(range.len() - filled);
+            cache.copy_within(range.start..range.start + more, range.start + filled);
+            filled += more;
         }
     }
 }

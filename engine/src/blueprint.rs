@@ -9,8 +9,10 @@ use crate::{
     checkpoint::{Checkpoint, JsonFile},
     drafter::Drafter,
     dummy::Dummy,
-    loader::Source,
-    models::Architecture,
+    loader::{Loader, Source},
+    models::{Architecture, Model, ModelBackend},
+    rank::Rank,
+    target::Holding,
 };
 
 /// The share of the host's memory that one worker's cache may grow to by default. Several
@@ -18,10 +20,11 @@ use crate::{
 const DEFAULT_MEMORY_SHARE: u64 = 8;
 
 pub struct Blueprint {
+    /// Its limits are those of one data-parallel rank.
     pub(crate) options: Options,
     pub(crate) architecture: Architecture,
     pub(crate) source: Source,
-    /// A GPU's has one page until the GPUs have been provisioned, unless its size was given.
+    /// One whole cache. A GPU's has one page until the GPUs have been provisioned, unless its size was given.
     pub(crate) layout: Layout,
     pub(crate) max_context: usize,
     /// What the checkpoint can speculate with, the best first.
@@ -30,18 +33,19 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
-    pub fn read(folder: &Path, mut options: Options) -> Result<Self, LoadError> {
+    pub fn read(folder: &Path, options: Options) -> Result<Self, LoadError> {
+        let mut options = options.for_one_cache();
         let mut config = JsonFile::read(folder.join("config.json"))?;
         if let Some(layers) = options.layers {
             config.lower("num_hidden_layers", layers);
         }
         let trunk = Architecture::parse(&config, Drafter::None)?;
-        trunk.check_ranks(options.tensor_parallelism())?;
+        trunk.check_layout(&options)?;
         let source = match options.dummy_weights {
             true => Source::Dummy(Dummy::read(folder, &config)?),
             false => Source::Checkpoint(Checkpoint::open(folder)?),
         };
-        let own_drafter = trunk.drafter().filter(|(_, tensor)| source.has(tensor));
+        let own_drafter = trunk.family.drafter().filter(|(_, tensor)| source.has(tensor));
         let drafters =
             Vec::from_iter(own_drafter.map(|own| own.0).into_iter().chain([Speculation::Ngram]));
         options.speculation =
@@ -61,7 +65,8 @@ impl Blueprint {
             (Some(tokens), _) => blueprint.size_cache(tokens)?,
             (None, Target::Cpu { ranks, .. }) => {
                 let bytes = (host_memory_bytes() / DEFAULT_MEMORY_SHARE) as usize / ranks;
-                blueprint.size_cache(blueprint.tokens_in(bytes))?;
+                let page_bytes = blueprint.architecture.cache(&blueprint.options).page_bytes();
+                blueprint.size_cache(blueprint.tokens_in(bytes, page_bytes))?;
             }
             (None, Target::Cuda(_)) => {}
         }
@@ -71,6 +76,35 @@ impl Blueprint {
     /// Never [`Speculation::Auto`].
     pub fn speculation(&self) -> Option<Speculation> {
         self.options.speculation
+    }
+
+    pub(crate) fn rank(&self, index: usize) -> Rank {
+        self.architecture.rank(self.options.parallelism(), index, self.options.sum_parts)
+    }
+
+    /// Where a rank keeps its share of the cache.
+    pub(crate) fn layout_of(&self, rank: Rank) -> Result<Layout, LoadError> {
+        self.layout.with_spec(self.architecture.cache_of(&self.options, rank))
+    }
+
+    pub(crate) fn holdings(&self) -> Result<Vec<Holding>, LoadError> {
+        let holding = |index| {
+            let own = self.layout_of(self.rank(index))?;
+            Ok(Holding { shard: own.shard_of(&self.layout), bytes: own.bytes() })
+        };
+        (0..self.options.target.ranks()).map(holding).collect()
+    }
+
+    /// Loads one rank's share of the model. Without `progress`, no weight is read.
+    pub(crate) fn load_rank<B: ModelBackend>(
+        &self,
+        backend: &mut B,
+        index: usize,
+        progress: Option<&mut dyn FnMut(u64)>,
+    ) -> Result<Model<B>, LoadError> {
+        let rank = self.rank(index);
+        let mut loader = Loader::new(&self.source, backend, rank, progress.map(|own| own as _));
+        self.architecture.load(&mut loader, &self.layout_of(rank)?, self.options.capacity())
     }
 
     pub(crate) fn layout_for(&self, tokens: usize) -> Result<Layout, LoadError> {
@@ -85,10 +119,10 @@ impl Blueprint {
     }
 
     /// The tokens that `bytes` of pages hold, or all that the running requests could ever use.
-    pub(crate) fn tokens_in(&self, bytes: usize) -> usize {
-        let cache = self.architecture.cache(&self.options);
-        let fitting = (bytes / cache.page_bytes().max(1)).saturating_mul(cache.page_tokens);
-        let longest = self.layout.pages_for(self.max_context).saturating_mul(cache.page_tokens);
+    pub(crate) fn tokens_in(&self, bytes: usize, page_bytes: usize) -> usize {
+        let page_tokens = self.layout.page_tokens();
+        let fitting = (bytes / page_bytes.max(1)).saturating_mul(page_tokens);
+        let longest = self.layout.pages_for(self.max_context).saturating_mul(page_tokens);
         longest.saturating_mul(self.options.max_running).min(fitting).max(1)
     }
 
@@ -100,7 +134,8 @@ impl Blueprint {
             ("cache-dtype", self.options.cache_dtype.to_string()),
             ("index-dtype", self.options.index_dtype.to_string()),
             ("page-layout", self.layout.to_string()),
-            ("tp", self.options.target.ranks().to_string()),
+            // The parts go by the name of the layout that has one on each rank.
+            ("tp", self.options.sum_parts.to_string()),
             ("device", device.arithmetic.clone()),
             ("numerics", NUMERICS_VERSION.to_string()),
         ];

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     Blueprint, Bounds, Cores, Damage, Intake, KvCache, Load, LoadError, Provision, Target, Tiers,
-    Transfer,
+    Transfer, Usage,
     delivery::Delivery,
     provision::Loaded,
     scheduler::Policy,
@@ -46,7 +46,8 @@ pub struct Tasks {
 
 pub struct Engine {
     intake: Intake,
-    cache: KvCache,
+    /// One for each data-parallel rank.
+    caches: Vec<KvCache>,
     device: Device,
     target: Target,
     shapes: Shapes,
@@ -64,11 +65,13 @@ impl Engine {
         let mut loaded = provision.load(data_plane, cores.clone(), progress)?;
         loaded.executor.check_weights()?;
         loaded.capture_graphs()?;
-        let Loaded { blueprint, executor, cache: memory, device, fingerprint } = loaded;
+        let Loaded { blueprint, executor, caches: mut memories, device, fingerprint } = loaded;
         let Blueprint { options, architecture, layout, max_context, .. } = &blueprint;
 
         let (cache, copier, writer) =
-            KvCache::new(layout.clone(), memory, options.blank_byte, tiers, on_damage);
+            KvCache::new(layout.clone(), memories.remove(0), options.blank_byte, tiers, on_damage);
+        let siblings = memories.into_iter().map(|memory| cache.sibling(memory));
+        let caches = Vec::from_iter([cache.clone()].into_iter().chain(siblings));
         spawn("copy", move || while copier.turn(true) {})?;
         spawn("write", move || while writer.turn(true) {})?;
 
@@ -77,12 +80,12 @@ impl Engine {
             page_tokens: layout.page_tokens(),
             vocabulary: architecture.outline.vocab_size,
             max_context: *max_context,
-            places: options.max_running + options.max_queued,
+            places: caches.len() * options.max_running + options.max_queued,
             unread_results: UNREAD_RESULTS,
         };
-        let policy = Policy::new(options, architecture.draft_block(), &cache);
+        let policy = Policy::new(options, architecture.family.draft_block(), &cache);
         let (step_loop, intake, background) =
-            StepLoop::new(executor, cache.clone(), policy, bounds);
+            StepLoop::new(executor, caches.clone(), policy, bounds);
         let BackgroundWork {
             delivery,
             mut verifications,
@@ -97,11 +100,11 @@ impl Engine {
         spawn_for_each("prefetch", move || prefetches.blocking_recv(), prefetch)?;
 
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), load: Load::default() }));
-        let thread =
-            StepThread { step_loop, cache: cache.clone(), cores, pulse: pulse.clone() }.start()?;
+        let thread = StepThread { step_loop, caches: caches.clone(), cores, pulse: pulse.clone() }
+            .start()?;
         let target = options.target.clone();
         let shapes = architecture.shapes(options);
-        let engine = Self { intake, cache, device, target, shapes, pulse, thread };
+        let engine = Self { intake, caches, device, target, shapes, pulse, thread };
         Ok((engine, Tasks { delivery, transfers }))
     }
 
@@ -118,8 +121,19 @@ impl Engine {
         &self.device
     }
 
+    /// The first of its caches. All have one layout, and share the lower tiers.
     pub fn cache(&self) -> &KvCache {
-        &self.cache
+        &self.caches[0]
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.caches.iter().map(KvCache::usage).sum()
+    }
+
+    /// Empties every cache and tier, and says whether that was done in time.
+    pub fn clear_caches(&self, patience: Duration) -> bool {
+        self.caches[1..].iter().for_each(KvCache::forget_all);
+        self.cache().clear(patience)
     }
 
     /// How long ago the step loop last came round, or `None` if it has died.

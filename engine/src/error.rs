@@ -1,6 +1,6 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use baton_kernels::BackendError;
+use baton_kernels::{BackendError, Parallelism};
 
 /// Why a model cannot be served.
 #[derive(Debug, thiserror::Error)]
@@ -18,11 +18,11 @@ pub enum LoadError {
     #[error("a cache of {0} tokens is too large to address")]
     CacheTooLarge(usize),
     #[error(
-        "--tp {ranks} does not divide this model's attention heads or their groups; these would work: {working:?}"
+        "{layout} with --sum-parts {parts} cannot run this model, as {reason}; these would work: {working}"
     )]
-    Ranks { ranks: usize, working: Vec<usize> },
+    Layout { layout: Parallelism, parts: usize, reason: &'static str, working: String },
     #[error(
-        "a card has {free} bytes free, and its share of the model needs {needed} before any cache; raise --tp, or lower --chunk-tokens or --max-running"
+        "a card has {free} bytes free, and its share of the model needs {needed} before any cache; give the worker more cards, or lower --chunk-tokens or --max-running"
     )]
     GpuTooSmall { free: usize, needed: usize },
     #[error("the cache needs {bytes} bytes, and {place} has {free} for it; lower --cache-tokens")]

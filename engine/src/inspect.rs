@@ -1,12 +1,12 @@
 //! What a checkpoint's config and headers tell, after every check that needs no weight.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, thread};
 
-use baton_kernels::{Allocator, BackendError, Encoding, Weights};
+use baton_kernels::{Allocator, BackendError, Encoding, Parallelism, Split, Weights};
 use serde::Serialize;
 
 use crate::{
-    Blueprint, Layout, LoadError, Options, Speculation,
+    Blueprint, LoadError, Options, Speculation,
     loader::{Loader, Source},
     models::Architecture,
     rank::Rank,
@@ -48,26 +48,63 @@ pub struct Holding {
     pub bytes: f64,
 }
 
-/// What loading the first rank would take. As a device, it holds nothing and counts.
+/// What loading one rank would take. As a device, it holds nothing and counts.
 #[derive(Default)]
 pub struct Survey {
     /// The bytes that are read, by format.
     pub formats: BTreeMap<String, u64>,
     pub tensors: usize,
-    pub device_bytes: usize,
+    /// What the weights take on the device, and the activations.
+    pub weight_bytes: usize,
+    pub activation_bytes: usize,
 }
 
 impl Blueprint {
-    pub(crate) fn survey(&self) -> Result<Survey, LoadError> {
-        self.survey_of(&self.architecture, &self.layout)
+    pub(crate) fn survey(&self, index: usize) -> Result<Survey, LoadError> {
+        self.survey_of(&self.architecture, self.rank(index))
     }
 
-    fn survey_of(&self, architecture: &Architecture, layout: &Layout) -> Result<Survey, LoadError> {
+    pub(crate) fn survey_of(
+        &self,
+        architecture: &Architecture,
+        rank: Rank,
+    ) -> Result<Survey, LoadError> {
+        Ok(self.walk(architecture, rank, None)?.0)
+    }
+
+    /// Goes through all that `rank` would load, and gives it to `digest`.
+    fn walk(
+        &self,
+        architecture: &Architecture,
+        rank: Rank,
+        digest: Option<blake3::Hasher>,
+    ) -> Result<(Survey, Option<blake3::Hasher>), LoadError> {
         let mut survey = Survey::default();
-        let rank = Rank { index: 0, count: self.options.tensor_parallelism() };
+        let layout = self.layout.with_spec(architecture.cache_of(&self.options, rank))?;
         let mut loader = Loader::new(&self.source, &mut survey, rank, None);
-        architecture.survey(&mut loader, layout, self.options.capacity())?;
-        Ok(Survey { formats: loader.formats, tensors: loader.tensors, ..survey })
+        loader.digest = digest;
+        architecture.survey(&mut loader, &layout, self.options.capacity())?;
+        let Loader { formats, tensors, digest, .. } = loader;
+        Ok((Survey { formats, tensors, ..survey }, digest))
+    }
+
+    /// A hash of the weights that does not depend on the layout: that of all which a
+    /// tensor-parallel rank for each part of the sums would load.
+    pub(crate) fn hash_weights(&self) -> Result<blake3::Hash, LoadError> {
+        let parts = self.options.sum_parts;
+        let hash = |index| {
+            let rank = self.architecture.rank(Parallelism::new(Split::Tensor, parts), index, parts);
+            self.walk(&self.architecture, rank, Some(blake3::Hasher::new())).map(|own| own.1)
+        };
+        thread::scope(|scope| {
+            let threads = Vec::from_iter((0..parts).map(|index| scope.spawn(move || hash(index))));
+            let mut all = blake3::Hasher::new();
+            for thread in threads {
+                let own = thread.join().or(Err(BackendError::RankLost))??.unwrap_or_default();
+                all.update(own.finalize().as_bytes());
+            }
+            Ok(all.finalize())
+        })
     }
 
     /// The bytes of weights, of a token and of a request.
@@ -76,10 +113,8 @@ impl Blueprint {
         let architecture = Architecture::parse(&self.config, options.drafter())?;
         let cache = architecture.cache(&options);
         let per_token = cache.page_bytes() / cache.page_tokens;
-        let per_request = cache.state.iter().map(|state| state.bytes).sum();
-        let layout = Layout::new(cache, 1, options.max_running, options.snapshots)?;
-        let weights: u64 = self.survey_of(&architecture, &layout)?.formats.values().sum();
-        Ok([weights as usize, per_token, per_request])
+        let weights: u64 = self.survey_of(&architecture, self.rank(0))?.formats.values().sum();
+        Ok([weights as usize, per_token, cache.state_bytes()])
     }
 
     /// One that would not load is left out with a warning, since the model is served without it.
@@ -107,15 +142,15 @@ impl Blueprint {
         let per_token = cache.pools.iter().map(|pool| Holding {
             name: pool.name,
             format: Some(pool.row.dtype.to_string()),
-            bytes: (pool.layers * pool.heads * pool.row.bytes()) as f64
+            bytes: (pool.layers.len() * pool.heads * pool.row.bytes()) as f64
                 / pool.tokens_per_entry as f64,
         });
         let per_request = cache.state.iter().map(|state| Holding {
             name: state.name,
             format: None,
-            bytes: state.bytes as f64,
+            bytes: state.bytes.len() as f64,
         });
-        let Survey { formats, tensors, .. } = self.survey()?;
+        let Survey { formats, tensors, .. } = self.survey(0)?;
         let (tensors, total_bytes) = match &self.source {
             Source::Checkpoint(checkpoint) => (checkpoint.tensor_count(), checkpoint.bytes()),
             Source::Dummy(_) => (tensors, formats.values().sum()),
@@ -139,8 +174,12 @@ impl Blueprint {
 }
 
 impl Survey {
+    pub fn device_bytes(&self) -> usize {
+        self.weight_bytes.saturating_add(self.activation_bytes)
+    }
+
     fn count(&mut self, bytes: usize) -> Result<(), BackendError> {
-        self.device_bytes = self.device_bytes.saturating_add(bytes);
+        self.weight_bytes = self.weight_bytes.saturating_add(bytes);
         Ok(())
     }
 }
@@ -163,7 +202,7 @@ impl Allocator for Survey {
     }
 
     fn f32_matrix(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
-        self.rows(weights.outputs(), weights.inputs())
+        self.count(4 * weights.outputs() * weights.inputs())
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<(), BackendError> {
@@ -171,7 +210,9 @@ impl Allocator for Survey {
     }
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<(), BackendError> {
-        self.count(capacity.saturating_mul(width).saturating_mul(4))
+        let bytes = capacity.saturating_mul(width).saturating_mul(4);
+        self.activation_bytes = self.activation_bytes.saturating_add(bytes);
+        Ok(())
     }
 
     fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<(), BackendError> {

@@ -63,7 +63,7 @@ impl Provision {
         let length = loaded.blueprint.options.chunk_tokens.max(COMPARED_TOKENS);
         let tokens = Vec::from_iter((0..length).map(|_| random.random_range(0..vocabulary)));
         let run = |loaded: &mut crate::provision::Loaded, way| {
-            let cache = &loaded.cache;
+            let cache = &loaded.caches[0];
             let layout = &loaded.blueprint.layout;
             Trial { executor: &mut *loaded.executor, cache, layout, tokens: &tokens }.run(way)
         };
@@ -141,8 +141,8 @@ impl Trial<'_> {
         batch.push(&self.tokens[positions.clone()], positions.start, 0, &Vec::from_iter(0..pages));
         batch.want_logits_after_last(compared);
         let draw = Draw { logprobs: Some(COMPARED_LOGPROBS), ..Draw::default() };
-        let mut drawn = self.executor.step(batch, &vec![draw; neighbours + compared])?;
-        Ok(drawn.split_off(neighbours))
+        self.executor.start(vec![batch], vec![vec![draw; neighbours + compared]])?;
+        Ok(self.executor.wait()?.remove(0).drawn.split_off(neighbours))
     }
 }
 

@@ -38,7 +38,8 @@ pub struct Loader<'a, A> {
     pub rank: Rank,
     /// Is told how many bytes have been loaded. Without it, only headers are read.
     progress: Option<&'a mut dyn FnMut(u64)>,
-    digest: blake3::Hasher,
+    /// Hashes every byte that is loaded, in the order of loading, if it is set.
+    pub digest: Option<blake3::Hasher>,
     /// The bytes that the model uses, by format, with their scales.
     pub formats: BTreeMap<String, u64>,
     pub tensors: usize,
@@ -51,15 +52,7 @@ impl<'a, A: Allocator> Loader<'a, A> {
         rank: Rank,
         progress: Option<&'a mut dyn FnMut(u64)>,
     ) -> Self {
-        Self {
-            source,
-            device,
-            rank,
-            progress,
-            digest: blake3::Hasher::new(),
-            formats: BTreeMap::new(),
-            tensors: 0,
-        }
+        Self { source, device, rank, progress, digest: None, formats: BTreeMap::new(), tensors: 0 }
     }
 
     /// Loads `<name>.weight`, of `[outputs, inputs]`, with whatever scales it has.
@@ -76,24 +69,30 @@ impl<'a, A: Allocator> Loader<'a, A> {
         self.pack_matrix(name, shape, |device, weights| device.matrix(&weights.high_precision()))
     }
 
-    /// As [`Self::matrix`], with only the outputs in `shard`.
+    /// As [`Self::matrix`], with only the outputs in `shard`. Every layout cuts them at multiples
+    /// of `grain`.
     pub fn column_parallel(
         &mut self,
         name: &str,
         shape: [usize; 2],
         shard: Range<usize>,
+        grain: usize,
     ) -> Result<A::Matrix, LoadError> {
-        self.pack_matrix(name, shape, |device, weights| device.matrix(&weights.rows(shard)))
+        self.pack_matrix(name, shape, |device, all| device.matrix(&all.rows(shard).cut_at(grain)))
     }
 
-    /// As [`Self::matrix`], with only the inputs in `shard`. Its products need an all-reduce.
+    /// As [`Self::matrix`], with a matrix for each of the `cuts` of the inputs.
     pub fn row_parallel(
         &mut self,
         name: &str,
         shape: [usize; 2],
-        shard: Range<usize>,
-    ) -> Result<A::Matrix, LoadError> {
-        self.pack_matrix(name, shape, |device, weights| device.matrix(&weights.columns(shard)))
+        cuts: Vec<Range<usize>>,
+    ) -> Result<A::Stack, LoadError> {
+        self.pack_matrix(name, shape, |device, all| {
+            let parts = cuts.into_iter().map(|cut| device.matrix(&all.columns(cut)));
+            let parts = parts.collect::<Result<_, _>>()?;
+            device.stack(parts)
+        })
     }
 
     /// Reads a tensor as [`Self::matrix`] does, and has `pack` put any parts of it on the device.
@@ -193,15 +192,10 @@ impl<'a, A: Allocator> Loader<'a, A> {
         Ok(self.device.table(&ids, shape[1])?)
     }
 
-    /// The hash of every byte that was loaded, in the order of loading. The fingerprint has it.
-    pub fn digest(&self) -> blake3::Hash {
-        self.digest.finalize()
-    }
-
     /// Keeps what `load` loads out of the digest. That suits weights which can change no token
     /// and no byte of the cache, and which a peer may therefore lack.
     pub fn outside_digest<T>(&mut self, load: impl FnOnce(&mut Self) -> T) -> T {
-        let before = self.digest.clone();
+        let before = self.digest.take();
         let loaded = load(self);
         self.digest = before;
         loaded
@@ -302,8 +296,10 @@ impl<'a, A: Allocator> Loader<'a, A> {
     fn count(&mut self, format: impl ToString, bytes: usize, identity: &[u8]) {
         *self.formats.entry(format.to_string()).or_default() += bytes as u64;
         self.tensors += 1;
+        if let Some(digest) = &mut self.digest {
+            digest.update(identity);
+        }
         if let Some(progress) = &mut self.progress {
-            self.digest.update(identity);
             progress(self.formats.values().sum());
         }
     }

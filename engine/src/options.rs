@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_kernels::{BackendError, Bucket, CacheDtype};
+use baton_kernels::{BackendError, Bucket, CacheDtype, Parallelism, Split};
 
 use crate::{
     Speculation, Target,
@@ -13,11 +13,15 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Options {
     pub target: Target,
+    /// How the target's ranks share the model.
+    pub split: Split,
+    /// How many parts each sum is cut into. Bits depend on this, and not on the ranks.
+    pub sum_parts: usize,
     /// Whether the weights are random, and made from `config.json` alone.
     pub dummy_weights: bool,
     pub cache_dtype: CacheDtype,
     pub index_dtype: CacheDtype,
-    /// By default, as the memory allows.
+    /// Of each data-parallel rank. By default, as the memory allows.
     pub cache_tokens: Option<usize>,
     /// Whether a GPU's cache has a copy in pinned host memory, which then bounds it too.
     pub is_staged: bool,
@@ -51,6 +55,8 @@ impl Options {
     /// For one sequence of `tokens`, with the default formats.
     pub fn for_one_sequence(tokens: usize, target: Target) -> Self {
         Self {
+            split: Split::Tensor,
+            sum_parts: target.ranks(),
             target,
             dummy_weights: false,
             cache_dtype: CacheDtype::Bf16,
@@ -73,15 +79,41 @@ impl Options {
         }
     }
 
-    /// How many ranks the model is split over.
-    pub(crate) fn tensor_parallelism(&self) -> usize {
-        self.looped_ranks.unwrap_or(self.target.ranks())
+    pub fn parallelism(&self) -> Parallelism {
+        Parallelism::new(self.split, self.looped_ranks.unwrap_or(self.target.ranks()))
     }
 
-    /// A GPU is given its next step while it runs this one. A draft needs the last token on the
-    /// host, and a CPU has no time to spare between steps.
+    /// How many separate caches its ranks have.
+    pub(crate) fn caches(&self) -> usize {
+        self.parallelism().data_ranks().min(self.target.ranks())
+    }
+
+    /// Shares a worker's limits among its data-parallel ranks.
+    pub(crate) fn for_one_cache(self) -> Self {
+        let share = |count: usize| count.div_ceil(self.parallelism().data_ranks());
+        Self {
+            chunk_tokens: share(self.chunk_tokens),
+            max_running: share(self.max_running),
+            snapshots: share(self.snapshots).max(2),
+            ..self
+        }
+    }
+
+    /// A GPU is given its next step while it runs this one, and so is each stage of a pipeline. A
+    /// draft needs the last token on the host, and a CPU has no time to spare between steps.
     pub(crate) fn steps_in_flight(&self) -> usize {
-        if matches!(self.target, Target::Cuda(_)) && self.speculation.is_none() { 2 } else { 1 }
+        match (self.parallelism(), &self.target) {
+            _ if self.verifies_drafts() => 1,
+            (Parallelism { split: Split::Pipeline, ranks }, _) => ranks + 1,
+            (_, Target::Cuda(_)) => 2,
+            (_, Target::Cpu { .. }) => 1,
+        }
+    }
+
+    /// Whether a step may take tokens that the step before it has yet to draw. A pipeline draws
+    /// them on another rank than the one that would need them.
+    pub(crate) fn feeds_drawn_tokens(&self) -> bool {
+        self.parallelism().split != Split::Pipeline
     }
 
     pub(crate) fn drafter(&self) -> Drafter {
@@ -100,7 +132,9 @@ impl Options {
     /// The rows of logits that a step may have for drafts, beyond one for each request. They end
     /// where CUDA graphs do.
     pub(crate) fn draft_rows(&self) -> usize {
-        let in_graph = Bucket::MOST_ROWS.saturating_sub(self.max_running).max(LONGEST_DRAFT);
+        let in_graph = (Bucket::MOST_ROWS / self.parallelism().data_ranks())
+            .saturating_sub(self.max_running)
+            .max(LONGEST_DRAFT);
         if self.verifies_drafts() { in_graph.min(self.max_running * LONGEST_DRAFT) } else { 0 }
     }
 

@@ -4,21 +4,19 @@
 //! memory first. The weights and the graphs are then counted, and the cache gets what is left. Once
 //! the graphs are captured nothing more is allocated, so no traffic can exhaust the GPU.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread};
 
 use baton_kernels::{
-    Backend, BackendError, Cpu, Cuda, Device, Draw, Footprint, Gpus, HostMemory, Replicas,
+    Backend, BackendError, Cpu, Cuda, Device, Draw, Gpus, HostMemory, Replicas, Split,
 };
 
 use crate::{
-    Blueprint, Cores, Fingerprint, LoadError, Target,
-    executor::{ModelRunner, RankRunner, StepPlan, TpGroup},
+    Blueprint, Cores, Fingerprint, LoadError, Options, Target,
+    executor::{ModelRunner, RankGroup, RankRunner, StepPlan},
     host_memory_bytes,
-    loader::Loader,
     models::ModelBackend,
-    rank::Rank,
     self_test,
-    target::{cpu_cache, cuda_cache},
+    target::{Holding, cpu_caches, cuda_caches},
 };
 
 /// What stays free on a GPU, for the driver's own use: a share of it, up to a limit.
@@ -31,6 +29,7 @@ const STAGING_SHARE: u64 = 4;
 pub struct Provision {
     pub(crate) blueprint: Blueprint,
     devices: Devices,
+    /// An estimate for all ranks together.
     model_bytes: usize,
 }
 
@@ -43,7 +42,8 @@ enum Devices {
 pub(crate) struct Loaded {
     pub blueprint: Blueprint,
     pub executor: Box<dyn ModelRunner>,
-    pub cache: Replicas,
+    /// One for each data-parallel rank.
+    pub caches: Vec<Replicas>,
     pub device: Device,
     pub fingerprint: Fingerprint,
 }
@@ -51,31 +51,30 @@ pub(crate) struct Loaded {
 impl Blueprint {
     /// It reads no weight, and checks every tensor's name and shape.
     pub fn provision(mut self) -> Result<Provision, LoadError> {
-        let model_bytes = self.survey()?.device_bytes;
-        let (devices, model_bytes) = match self.options.target.clone() {
-            Target::Cpu { ranks, threads } => {
-                (Devices::Cpu(Cpu::ranks(ranks, threads)?), model_bytes)
-            }
-            Target::Cuda(gpus) => {
-                let (ranks, footprint) = self.provision_gpus(&gpus, model_bytes)?;
-                (Devices::Cuda(ranks), footprint.model_bytes)
-            }
+        let estimate = |index| Ok(self.survey(index)?.device_bytes());
+        let estimates: Vec<usize> =
+            (0..self.options.target.ranks()).map(estimate).collect::<Result<_, LoadError>>()?;
+        let split = self.options.parallelism().split;
+        let devices = match self.options.target.clone() {
+            Target::Cpu { ranks, threads } => Devices::Cpu(Cpu::ranks(ranks, split, threads)?),
+            Target::Cuda(gpus) => Devices::Cuda(self.provision_gpus(&gpus, &estimates)?),
         };
-        Ok(Provision { blueprint: self, devices, model_bytes })
+        Ok(Provision { blueprint: self, devices, model_bytes: estimates.iter().sum() })
     }
 
     fn provision_gpus(
         &mut self,
         gpus: &Gpus,
-        estimated_model_bytes: usize,
-    ) -> Result<(Vec<Cuda>, Footprint), LoadError> {
-        let mut ranks = Cuda::ranks(gpus)?;
-        if let Some(count) = self.options.looped_ranks {
-            ranks[0].loop_back(count);
+        model_bytes: &[usize],
+    ) -> Result<Vec<Cuda>, LoadError> {
+        let mut ranks = Cuda::ranks(gpus, self.options.split)?;
+        if self.options.looped_ranks.is_some() {
+            ranks[0].loop_back(self.options.parallelism());
         }
         // This refuses a hopeless GPU at once, before any kernel is compiled.
-        let least_cache_bytes = self.layout_for(1)?.bytes();
-        spare_bytes(ranks[0].free_bytes()?, estimated_model_bytes + least_cache_bytes)?;
+        for (index, cuda) in ranks.iter().enumerate() {
+            spare_bytes(cuda.free_bytes()?, model_bytes[index] + self.least_cache_bytes(index)?)?;
+        }
         let shapes = self.architecture.shapes(&self.options);
         if self.options.self_test
             && let Some(wrong) = self_test::on_ranks(gpus, &mut ranks, shapes)?
@@ -84,13 +83,12 @@ impl Blueprint {
         }
 
         let margin = GPU_MARGIN_BYTES.min(gpus.total_bytes()? / GPU_MARGIN_SHARE);
-        let mut first = None;
-        let mut spare = usize::MAX;
+        let mut spare = Vec::new();
         for (index, cuda) in ranks.iter_mut().enumerate() {
             let logit_rows = self.options.capacity().logit_rows;
             if self.options.verifies_drafts() {
                 cuda.expect_drafts(logit_rows)?;
-            } else if self.options.decodes {
+            } else if self.options.decodes && self.options.feeds_drawn_tokens() {
                 cuda.keep_sampled_tokens(logit_rows)?;
             }
             let footprint = cuda.survey(|cuda| self.rehearse(cuda, index))?;
@@ -99,22 +97,28 @@ impl Blueprint {
                 Some(_) => 0,
                 None => footprint.graph_bytes + margin,
             };
-            let needed = footprint.model_bytes + least_cache_bytes + estimated;
-            spare = spare.min(spare_bytes(cuda.free_bytes()?, needed)?);
-            first.get_or_insert(footprint);
+            let needed = footprint.model_bytes + self.least_cache_bytes(index)? + estimated;
+            spare.push(spare_bytes(cuda.free_bytes()?, needed)?);
         }
-        self.fit_cache(spare, least_cache_bytes)?;
-        Ok((ranks, first.unwrap_or_default()))
+        match self.options.cache_tokens {
+            None => self.fit_cache(&spare)?,
+            Some(_) => self.check_cache(&spare)?,
+        }
+        Ok(ranks)
+    }
+
+    /// One page and all the state.
+    fn least_cache_bytes(&self, index: usize) -> Result<usize, LoadError> {
+        let own = self.architecture.cache_of(&self.options, self.rank(index));
+        Ok(self.layout_for(1)?.with_spec(own)?.bytes())
     }
 
     fn rehearse(&self, cuda: &mut Cuda, index: usize) -> Result<(), LoadError> {
-        let rank = Rank { index, count: self.options.tensor_parallelism() };
-        let mut loader = Loader::new(&self.source, cuda, rank, None);
-        let mut model =
-            self.architecture.load(&mut loader, &self.layout, self.options.capacity())?;
+        let mut model = self.load_rank(cuda, index, None)?;
         let mut runner = RankRunner { model: &mut model, backend: cuda };
+        let draws =
+            if self.rank(index).computes_logits { self.options.capacity().logit_rows } else { 0 };
         for batch in self.largest_steps() {
-            let draws = if index == 0 { self.options.capacity().logit_rows } else { 0 };
             let plan = StepPlan { batch, ..StepPlan::default() };
             runner.submit(&plan)?;
             runner.end_step(&plan, &vec![Draw::default(); draws])?;
@@ -123,31 +127,45 @@ impl Blueprint {
         Ok(self.graph_steps().try_for_each(|batch| runner.capture(&batch))?)
     }
 
-    /// Each GPU has `spare` bytes beyond the least cache, which has one page and all the state.
-    fn fit_cache(&mut self, spare: usize, least_cache_bytes: usize) -> Result<(), LoadError> {
-        let host_bytes = host_memory_bytes();
-        let is_staged = self.options.is_staged;
-        if self.options.cache_tokens.is_none() {
-            let staged = ((host_bytes / STAGING_SHARE) as usize).saturating_sub(least_cache_bytes);
-            if is_staged && self.tokens_in(staged) < self.tokens_in(spare) {
-                tracing::warn!(
-                    "the cache is smaller than the cards allow, since its copy in pinned memory \
-                     takes a quarter of the host's; --cache-tokens overrides that"
-                );
-                return self.size_cache(self.tokens_in(staged));
+    /// Each GPU has its `spare` bytes beyond the least cache.
+    fn fit_cache(&mut self, spare: &[usize]) -> Result<(), LoadError> {
+        let Self { architecture, options, .. } = &*self;
+        let on_card = |(index, &bytes)| {
+            self.tokens_in(bytes, architecture.cache_of(options, self.rank(index)).page_bytes())
+        };
+        let on_cards = spare.iter().enumerate().map(on_card).min().unwrap_or(1);
+        let staging = (host_memory_bytes() / STAGING_SHARE) as usize / options.caches();
+        let staged = self.tokens_in(
+            staging.saturating_sub(self.layout_for(1)?.bytes()),
+            architecture.cache(options).page_bytes(),
+        );
+        if options.is_staged && staged < on_cards {
+            tracing::warn!(
+                "the cache is smaller than the cards allow, since its copy in pinned memory takes \
+                 a quarter of the host's; --cache-tokens overrides that"
+            );
+            return self.size_cache(staged);
+        }
+        self.size_cache(on_cards)
+    }
+
+    fn check_cache(&self, spare: &[usize]) -> Result<(), LoadError> {
+        for (index, Holding { bytes, .. }) in self.holdings()?.into_iter().enumerate() {
+            let free = spare[index] + self.least_cache_bytes(index)?;
+            if bytes > free {
+                return Err(LoadError::CacheDoesNotFit { bytes, free, place: "a card" });
             }
-            return self.size_cache(self.tokens_in(spare));
         }
-        let bytes = self.layout.bytes();
-        let free = spare + least_cache_bytes;
-        if bytes > free {
-            return Err(LoadError::CacheDoesNotFit { bytes, free, place: "a card" });
-        }
-        if is_staged && bytes as u64 > host_bytes {
+        let (bytes, free) = (self.data_plane_bytes(), host_memory_bytes() as usize);
+        if self.options.is_staged && bytes > free {
             let place = "the host, which holds a copy for rooms,";
-            return Err(LoadError::CacheDoesNotFit { bytes, free: host_bytes as usize, place });
+            return Err(LoadError::CacheDoesNotFit { bytes, free, place });
         }
         Ok(())
+    }
+
+    fn data_plane_bytes(&self) -> usize {
+        self.options.caches() * self.layout.bytes()
     }
 }
 
@@ -156,18 +174,26 @@ fn spare_bytes(free: usize, needed: usize) -> Result<usize, LoadError> {
 }
 
 impl Provision {
-    /// The size of each rank's cache.
+    /// The size of all its caches, each counted once.
     pub fn cache_bytes(&self) -> usize {
-        self.blueprint.layout.bytes()
+        self.blueprint.data_plane_bytes()
     }
 
     pub fn cache_tokens(&self) -> usize {
-        self.blueprint.layout.tokens()
+        self.blueprint.options.caches() * self.blueprint.layout.tokens()
     }
 
-    /// What the first rank's weights and activations take.
-    pub fn model_bytes(&self) -> usize {
-        self.model_bytes
+    /// The most that its weights, activations and caches take of the host's memory.
+    pub fn host_bytes(&self) -> usize {
+        let Options { split, is_staged, .. } = self.blueprint.options;
+        match &self.devices {
+            Devices::Cpu(ranks) if split == Split::Tensor => {
+                self.model_bytes + ranks.len() * self.cache_bytes()
+            }
+            // The ranks have one copy between them, and the data plane has another.
+            Devices::Cpu(_) => self.model_bytes + 2 * self.cache_bytes(),
+            Devices::Cuda(_) => usize::from(is_staged) * self.cache_bytes(),
+        }
     }
 
     /// `data_plane` is [`Self::cache_bytes`] of memory that peers read and write. `progress` is
@@ -178,18 +204,17 @@ impl Provision {
         cores: Option<Arc<Cores>>,
         progress: &mut dyn FnMut(f64),
     ) -> Result<Loaded, LoadError> {
-        let bytes = self.cache_bytes();
         match self.devices {
             Devices::Cpu(mut ranks) => {
-                let cache = cpu_cache(&mut ranks, bytes, data_plane)?;
+                let caches = cpu_caches(&mut ranks, &self.blueprint, data_plane)?;
                 for (cpu, cores) in ranks.iter_mut().zip(cores.iter().cycle().cloned()) {
                     cpu.share_cores(move || cores.are_wanted());
                 }
-                Loaded::new(self.blueprint, ranks, cache, progress)
+                Loaded::new(self.blueprint, ranks, caches, progress)
             }
             Devices::Cuda(mut ranks) => {
-                let cache = cuda_cache(&mut ranks, bytes, data_plane)?;
-                Loaded::new(self.blueprint, ranks, cache, progress)
+                let caches = cuda_caches(&mut ranks, &self.blueprint, data_plane)?;
+                Loaded::new(self.blueprint, ranks, caches, progress)
             }
         }
     }
@@ -199,15 +224,21 @@ impl Loaded {
     fn new<B: ModelBackend>(
         blueprint: Blueprint,
         backends: Vec<B>,
-        cache: Replicas,
+        caches: Vec<Replicas>,
         progress: &mut dyn FnMut(f64),
     ) -> Result<Self, LoadError> {
         let device = backends[0].device();
-        let total = blueprint.survey()?.formats.values().sum::<u64>();
-        let (tp_group, weights) =
-            TpGroup::load(&blueprint, backends, &mut |done| progress(done as f64 / total as f64))?;
+        let total = blueprint.survey(0)?.formats.values().sum::<u64>();
+        // Beside the load, so that both find a tensor in the page cache if one has just read it.
+        let (group, weights) = thread::scope(|scope| {
+            let weights = scope.spawn(|| blueprint.hash_weights());
+            let group = RankGroup::load(&blueprint, backends, &mut |done| {
+                progress(done as f64 / total as f64)
+            })?;
+            Ok::<_, LoadError>((group, weights.join().or(Err(BackendError::RankLost))??))
+        })?;
         let fingerprint = blueprint.fingerprint(weights, &device);
-        Ok(Self { blueprint, executor: Box::new(tp_group), cache, device, fingerprint })
+        Ok(Self { blueprint, executor: Box::new(group), caches, device, fingerprint })
     }
 
     pub fn capture_graphs(&mut self) -> Result<(), BackendError> {

@@ -60,7 +60,7 @@ impl Blueprint {
                 batch
             })
         });
-        steps.chain(self.architecture.draft_block().into_iter().flat_map(move |block| {
+        steps.chain(self.architecture.family.draft_block().into_iter().flat_map(move |block| {
             block_steps(block, most_rows.min(options.max_running * block.tokens))
         }))
     }

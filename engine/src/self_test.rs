@@ -1,6 +1,6 @@
 //! Runs the kernels' short self-test for a worker: at its start, and whenever it is suspected.
 
-use baton_kernels::{BackendError, Cpu, Cuda, Finding, Gpus, SelfTest, Shapes};
+use baton_kernels::{BackendError, Cpu, Cuda, Finding, Gpus, SelfTest, Shapes, Split};
 use parking_lot::Mutex;
 
 use crate::Target;
@@ -29,7 +29,7 @@ pub fn beside_a_model(target: &Target, shapes: Shapes) -> Outcome {
     };
     let test = |&ordinal| {
         let gpu = Gpus { ordinals: vec![ordinal], ..gpus.clone() };
-        on_ranks(&gpu, &mut Cuda::ranks(&gpu)?, shapes)
+        on_ranks(&gpu, &mut Cuda::ranks(&gpu, Split::Tensor)?, shapes)
     };
     gpus.ordinals.iter().map(test).find_map(Result::transpose).transpose()
 }

@@ -16,7 +16,7 @@ use crate::{
     delivery::{Delivery, Post},
     executor::Executor,
     intake::{Bounds, Intake},
-    scheduler::{Action, Event, Load, Policy, Request, RequestId, Scheduler, Ticket, Update},
+    scheduler::{Action, Event, Load, Policy, Request, RequestId, SchedulerGroup, Ticket, Update},
 };
 
 /// It needs no bound of its own: the intake bounds the requests, and each has few messages.
@@ -40,7 +40,7 @@ pub enum Message {
 pub struct StepLoop {
     /// It comes first, so that its steps have ended before their pages are dropped.
     executor: Box<dyn Executor>,
-    scheduler: Scheduler,
+    scheduler: SchedulerGroup,
     messages: mpsc::UnboundedReceiver<Message>,
     inbox: Inbox,
     /// The message that ended the last wait.
@@ -96,7 +96,7 @@ impl PrefixLoad {
 impl StepLoop {
     pub fn new(
         executor: Box<dyn Executor>,
-        cache: KvCache,
+        caches: Vec<KvCache>,
         policy: Policy,
         bounds: Bounds,
     ) -> (Self, Intake, BackgroundWork) {
@@ -108,7 +108,7 @@ impl StepLoop {
         let transfers = mpsc::unbounded_channel();
         let step_loop = Self {
             executor,
-            scheduler: Scheduler::new(cache, policy),
+            scheduler: SchedulerGroup::new(caches, &policy),
             messages,
             inbox: inbox.clone(),
             early: None,
@@ -149,11 +149,12 @@ impl StepLoop {
         }
         let plan = self.weight_checks.is_empty().then(|| self.scheduler.plan(now)).flatten();
         self.dispatch();
+        let draws_wait = self.scheduler.policy().feeds_drawn_tokens;
         if let Some(plan) = plan {
             before_step(self.load());
             self.executor.submit(plan)?;
-            if self.scheduler.steps_in_flight() == 1 {
-                self.executor.sample(&self.scheduler.draws())?;
+            if self.scheduler.steps_in_flight() == 1 || !draws_wait {
+                self.executor.sample(self.scheduler.draws())?;
             }
             if self.scheduler.can_overlap() {
                 return Ok(Turn::Computed);
@@ -164,8 +165,8 @@ impl StepLoop {
         }
         let output = self.executor.wait()?;
         self.scheduler.commit(output, Instant::now().into_std());
-        if self.scheduler.steps_in_flight() > 0 {
-            self.executor.sample(&self.scheduler.draws())?;
+        if self.scheduler.steps_in_flight() > 0 && draws_wait {
+            self.executor.sample(self.scheduler.draws())?;
         }
         self.dispatch();
         Ok(Turn::Computed)

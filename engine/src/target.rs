@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use baton_kernels::{BackendError, Cpu, Cuda, Gpus, HostMemory, Replicas};
+use baton_kernels::{
+    BackendError, CacheMemory, Cpu, Cuda, Gpus, HostMemory, Replicas, Shard, Split,
+};
+
+use crate::{Blueprint, LoadError};
 
 /// How much of a room goes from the first rank to the others at a time. A CPU's should stay in its
 /// caches, and a GPU should be waited for seldom.
@@ -25,39 +29,78 @@ impl Target {
     }
 }
 
-/// The data plane's memory, if there is any, is the first rank's cache.
+/// What each rank holds of its cache.
+pub(crate) struct Holding {
+    pub shard: Shard,
+    pub bytes: usize,
+}
+
+type Memories = Vec<(Shard, Arc<dyn CacheMemory>)>;
+
+/// With tensor-parallel ranks, the data plane's memory is the first rank's cache. With others,
+/// pages pass through it.
 #[allow(unsafe_code)]
-pub(crate) fn cpu_cache(
+pub(crate) fn cpu_caches(
     ranks: &mut [Cpu],
-    bytes: usize,
+    blueprint: &Blueprint,
     mut data_plane: Option<HostMemory>,
-) -> Result<Replicas, BackendError> {
-    let cache = |cpu: &mut Cpu| {
-        let memory = data_plane.take().map_or_else(|| HostMemory::private(bytes), Ok)?;
+) -> Result<Vec<Replicas>, LoadError> {
+    let is_shared = data_plane.is_some() && blueprint.options.parallelism().split == Split::Tensor;
+    let cache = |(cpu, Holding { shard, bytes }): (&mut Cpu, _)| {
+        let memory =
+            data_plane.take_if(|_| is_shared).map_or_else(|| HostMemory::private(bytes), Ok)?;
         // SAFETY: steps write only the open blocks of a block table, which no other thread is
         // given, and other threads write only blocks that are in no table.
-        Ok(unsafe { cpu.adopt(memory) })
+        Ok((shard, unsafe { cpu.adopt(memory) }))
     };
-    let caches = ranks.iter_mut().map(cache).collect::<Result<_, BackendError>>()?;
-    Ok(Replicas::relayed(caches, HostMemory::private(CPU_RELAY_BYTES)?.into()))
+    let memories: Memories = ranks
+        .iter_mut()
+        .zip(blueprint.holdings()?)
+        .map(cache)
+        .collect::<Result<_, BackendError>>()?;
+    if is_shared && memories.len() > 1 {
+        return Ok(vec![
+            Replicas::new(memories).relayed(HostMemory::private(CPU_RELAY_BYTES)?.into()),
+        ]);
+    }
+    Ok(join(memories, blueprint, data_plane.map(Arc::new)))
 }
 
 /// Pages pass through the data plane's memory, if there is any.
-pub(crate) fn cuda_cache(
+pub(crate) fn cuda_caches(
     ranks: &mut [Cuda],
-    bytes: usize,
+    blueprint: &Blueprint,
     data_plane: Option<HostMemory>,
-) -> Result<Replicas, BackendError> {
-    let mut caches: Vec<_> =
-        ranks.iter_mut().map(|cuda| cuda.new_cache(bytes)).collect::<Result<_, _>>()?;
-    if let Some(staging) = data_plane.map(Arc::new) {
+) -> Result<Vec<Replicas>, LoadError> {
+    let cache =
+        |(cuda, Holding { shard, bytes }): (&mut Cuda, _)| Ok((shard, cuda.new_cache(bytes)?));
+    let memories: Memories = ranks
+        .iter_mut()
+        .zip(blueprint.holdings()?)
+        .map(cache)
+        .collect::<Result<_, BackendError>>()?;
+    let staging = data_plane.map(Arc::new);
+    if let Some(staging) = &staging {
         ranks[0].pin(staging.clone())?;
-        return Ok(Replicas::staged(caches, staging));
+    } else if memories.len() > 1 && blueprint.options.split == Split::Tensor {
+        let buffer = Arc::new(HostMemory::private(GPU_RELAY_BYTES)?);
+        ranks[0].pin(buffer.clone())?;
+        return Ok(vec![Replicas::new(memories).relayed(buffer)]);
     }
-    if ranks.len() == 1 {
-        return Ok(Replicas::single(caches.remove(0)));
-    }
-    let buffer = Arc::new(HostMemory::private(GPU_RELAY_BYTES)?);
-    ranks[0].pin(buffer.clone())?;
-    Ok(Replicas::relayed(caches, buffer))
+    Ok(join(memories, blueprint, staging))
+}
+
+/// The caches of data-parallel ranks lie one after the other in `staging`.
+fn join(
+    memories: Memories,
+    blueprint: &Blueprint,
+    staging: Option<Arc<HostMemory>>,
+) -> Vec<Replicas> {
+    let cache = |(nth, ranks): (usize, &[_])| match &staging {
+        Some(staging) => {
+            Replicas::new(ranks.into()).staged(staging.clone(), nth * blueprint.layout.bytes())
+        }
+        None => Replicas::new(ranks.into()),
+    };
+    memories.chunks(memories.len() / blueprint.options.caches()).enumerate().map(cache).collect()
 }

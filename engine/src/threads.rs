@@ -45,7 +45,7 @@ pub fn spawn_for_each<T>(
 
 pub struct StepThread {
     pub step_loop: StepLoop,
-    pub cache: KvCache,
+    pub caches: Vec<KvCache>,
     pub cores: Option<Arc<Cores>>,
     pub pulse: Arc<Mutex<Pulse>>,
 }
@@ -60,7 +60,7 @@ impl StepThread {
     }
 
     fn run(self) -> Result<(), BackendError> {
-        let Self { mut step_loop, cache, cores, pulse } = self;
+        let Self { mut step_loop, caches, cores, pulse } = self;
         let timers = tokio::runtime::Builder::new_current_thread().enable_time().build();
         let timers = timers.map_err(BackendError::Thread)?;
         let waiting = metrics::gauge!("baton_jobs", "state" => "waiting");
@@ -91,7 +91,7 @@ impl StepThread {
             set_busy(false);
             let has_message = timers.block_on(step_loop.wait_for_message(patience));
             if !has_message && load == Load::default() {
-                cache.trim();
+                caches.iter().for_each(KvCache::trim);
             }
         }
     }

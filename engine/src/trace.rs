@@ -1,16 +1,14 @@
 //! Runs one prompt and sums up the result of each operation.
 
-use baton_kernels::{BackendError, Batch, Cpu, Cuda, Drafted, Draw, ModelPart, Replicas};
+use baton_kernels::{BackendError, Batch, Cpu, Cuda, Drafted, Draw, ModelPart, Replicas, Split};
 
 use crate::{
     Blueprint, LoadError, RequestError, Speculation, Target,
     drafter::{Drafter, mtp_guess, push_draft},
     executor::{RankRunner, StepPlan},
-    loader::Loader,
     models::{ModelBackend, Pass},
-    rank::Rank,
     scheduler::NgramIndex,
-    target::{cpu_cache, cuda_cache},
+    target::{cpu_caches, cuda_caches},
 };
 
 const SKETCH: usize = 256;
@@ -52,14 +50,14 @@ impl Blueprint {
         self.check_prompt(tokens)?;
         match &self.options.target {
             &Target::Cpu { threads, .. } => {
-                let mut ranks = Cpu::ranks(1, threads)?;
-                let cache = cpu_cache(&mut ranks, self.layout.bytes(), None)?;
+                let mut ranks = Cpu::ranks(1, Split::Tensor, threads)?;
+                let cache = cpu_caches(&mut ranks, self, None)?.remove(0);
                 self.trace_on(ranks, cache, tokens)
             }
             // A wrong kernel is what a trace may be looking for, so it must not stop it.
             Target::Cuda(gpus) => {
-                let mut ranks = Cuda::ranks(gpus)?;
-                let cache = cuda_cache(&mut ranks, self.layout.bytes(), None)?;
+                let mut ranks = Cuda::ranks(gpus, Split::Tensor)?;
+                let cache = cuda_caches(&mut ranks, self, None)?.remove(0);
                 self.trace_on(ranks, cache, tokens)
             }
         }
@@ -72,11 +70,9 @@ impl Blueprint {
         tokens: &[u32],
     ) -> Result<Trace, TraceError> {
         let mut backend = backends.remove(0);
-        let mut quiet = |_| ();
         let capacity = self.options.capacity();
         cache.fill(0..self.layout.bytes(), self.options.blank_byte);
-        let mut loader = Loader::new(&self.source, &mut backend, Rank::ONLY, Some(&mut quiet));
-        let mut model = self.architecture.load(&mut loader, &self.layout, capacity)?;
+        let mut model = self.load_rank(&mut backend, 0, Some(&mut |_| ()))?;
 
         let pages = Vec::from_iter(0..self.layout.pages_for(tokens.len()) as u32);
         let mut observations = Vec::<Observation>::new();
@@ -124,7 +120,7 @@ impl Blueprint {
         pages: &[u32],
     ) -> Result<Vec<Drafted>, BackendError> {
         let mut plan = StepPlan::default();
-        let block = self.architecture.draft_block();
+        let block = self.architecture.family.draft_block();
         push_draft(&mut plan.batch, block, anchor, position, 0, pages);
         runner.submit(&plan)?;
         runner.end_step(&plan, block.is_none().then(Draw::default).as_slice())?;

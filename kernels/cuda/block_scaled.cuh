@@ -56,7 +56,13 @@ DEVICE Operand round_to_fp8(const Channels& channels) {
   return operand;
 }
 
-DEVICE Operand round_channels(const Channels& channels) {
+// They are rounded to bf16 first, as rows that have crossed between GPUs are.
+DEVICE Operand round_channels(Channels channels) {
+#pragma unroll
+  for (u32 at = 0; at < 16; ++at) {
+    float& value = channels.runs[at / 8][at % 8];
+    value = low_bf16(bf16_pair(value, 0.0F));
+  }
   return ENCODING == NVFP4 ? round_to_nvfp4(channels) : round_to_fp8(channels);
 }
 

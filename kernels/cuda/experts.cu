@@ -28,18 +28,27 @@ DEVICE void drop_worst_groups(u64* sort_keys, u32 experts, u64* group_keys, u32 
   __syncthreads();
 }
 
+DEVICE u32 id_or_nowhere(const Step& step, u32 row) {
+  return step.tokens[row].is_idle() ? NOWHERE : step.token_id(row);
+}
+
+KERNEL(list_tokens, 32, Step step, u32* ids) {
+  if (threadIdx.x == 0) ids[blockIdx.x] = id_or_nowhere(step, blockIdx.x);
+}
+
+// `ids` are those of gathered rows, or null for the step's own.
 // One block for each token. It takes the token's row of `table` (hash routing), or else the top-k
 // by score plus `bias`. Shared memory has a sort key for each expert, each group and each choice.
-KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, TopkIndices table,
-       const float* bias, u32 groups, u32 kept_groups, u32 normalised, float factor,
-       TopkIndices out) {
+KERNEL(route, 256, Step step, const u32* ids, float* scores, u32 experts, u32 softplus,
+       TopkIndices table, const float* bias, u32 groups, u32 kept_groups, u32 normalised,
+       float factor, TopkIndices out) {
   u64* sort_keys = reinterpret_cast<u64*>(dynamic_shared());
   u64* chosen = sort_keys + experts + groups;
-  const Token token = step.tokens[blockIdx.x];
-  const u32 count = token.is_idle() ? 0 : u32(out.width);
+  const u32 id = ids ? ids[blockIdx.x] : id_or_nowhere(step, blockIdx.x);
+  const u32 count = id == NOWHERE ? 0 : u32(out.width);
   u32* list = out.of(blockIdx.x);
   if (threadIdx.x == 0) list[0] = count;
-  if (token.is_idle()) return;
+  if (id == NOWHERE) return;
 
   scores += u64(blockIdx.x) * experts;
   const auto biased = [&](u32 expert) { return scores[expert] + bias[expert]; };
@@ -53,7 +62,6 @@ KERNEL(route, 256, Step step, float* scores, u32 experts, u32 softplus, TopkIndi
   }
   nans = over_block(nans, Sum{});
   if (table.lists) {
-    const u32 id = step.token_id(blockIdx.x);
     EACH_ITEM(at, count) chosen[at] = u64(table.of(id)[1 + at]) << 32 | at;
   } else {
     if (kept_groups < groups) {
@@ -113,17 +121,20 @@ KERNEL(plan_visits, 256, TopkIndices topk, u32 tokens, u32 first, u32 experts, u
   }
 }
 
+// A row of `out` has this rank's parts of the sum, from `first_part` on, each of `width`.
 KERNEL(add_visits, 256, const float* results, const u32* visit_of_choice, TopkIndices topk,
-       const float* weights, u32 experts, float* out, u32 width) {
+       const float* weights, u32 experts, u32 parts, u32 first_part, float* out, u32 out_width,
+       u32 width) {
   const u64 token = blockIdx.x;
   const u32* list = topk.of(blockIdx.x);
-  EACH_CHANNEL(channel, width) {
-    float sum = out[token * width + channel];
+  EACH_CHANNEL(item, out_width) {
+    float sum = out[token * out_width + item];
     for (u32 at = 0; at < list[0]; ++at) {
+      const u32 expert = list[1 + at];
       const u64 visit = visit_of_choice[token * topk.width + at];
-      if (visit == NOWHERE) continue;
-      sum = fmaf(results[visit * width + channel], weights[token * experts + list[1 + at]], sum);
+      if (visit == NOWHERE || expert * parts / experts != first_part + item / width) continue;
+      sum = fmaf(results[visit * width + item % width], weights[token * experts + expert], sum);
     }
-    out[token * width + channel] = sum;
+    out[token * out_width + item] = sum;
   }
 }

@@ -184,12 +184,13 @@ KERNEL(multiply, 256, const float* input, u32 rows, Product first, Product secon
 }
 
 // Groups lie along z. Matrices of another encoding are another module's.
-KERNEL(multiply_groups, 256, const float* input, u32 rows, const Matrix* matrices, float* out) {
+KERNEL(multiply_groups, 256, const float* input, u32 rows, u32 width, const Matrix* matrices,
+       const u32* first_inputs, float* out) {
   const Matrix own = matrices[blockIdx.z];
   const u32 row = blockIdx.y * TOKENS;
   if (own.encoding != ENCODING) return;
-  run({own, input + blockIdx.z * own.inputs, gridDim.z * own.inputs, nullptr,
-       out + blockIdx.z * own.outputs, gridDim.z * own.outputs, row, smaller(rows - row, TOKENS)});
+  run({own, input + first_inputs[blockIdx.z], width, nullptr, out + blockIdx.z * own.outputs,
+       gridDim.z * own.outputs, row, smaller(rows - row, TOKENS)});
 }
 
 // Runs lie along y, and up to two stacks along z. Each visit has a row of output.

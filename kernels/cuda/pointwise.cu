@@ -21,9 +21,9 @@ KERNEL(gather_rows, 256, const float* from, const u32* rows, float* to, u32 widt
 }
 
 // An `other_stride` of 0 adds the same to every row.
-KERNEL(add, 256, float* rows, const float* other, u32 other_stride, u32 width) {
+KERNEL(add, 256, float* rows, u32 stride, const float* other, u32 other_stride, u32 width) {
   EACH_CHANNEL(channel, width) {
-    rows[row_start(width) + channel] += other[row_start(other_stride) + channel];
+    rows[row_start(stride) + channel] += other[row_start(other_stride) + channel];
   }
 }
 
@@ -92,20 +92,41 @@ KERNEL(rope, 256, float* rows, u32 width, const float* angles, u32 pairs, u32 he
   }
 }
 
-// Partial sums cross between GPUs as bf16, since PCIe bounds a prefill.
+DEVICE float rounded(float value) { return low_bf16(bf16_pair(value, 0.0F)); }
+
+// Rows cross between GPUs as bf16, since PCIe bounds a step.
 KERNEL(narrow, 256, const float* from, u16* to, u32 width) {
   EACH_CHANNEL(channel, width) {
     to[row_start(width) + channel] = u16(bf16_pair(from[row_start(width) + channel], 0.0F));
   }
 }
 
-// The second half of an all-reduce: adds the ranks' gathered partial sums, in rank order.
-KERNEL(sum_ranks, 256, const u16* parts, u32 ranks, float* to, u32 width) {
+KERNEL(widen, 256, const u16* from, float* to, u32 width) {
+  EACH_CHANNEL(channel, width) {
+    to[row_start(width) + channel] = low_bf16(from[row_start(width) + channel]);
+  }
+}
+
+// Adds `count` parts of each row from each rank, in order. One of `wide` and `narrow` is null.
+KERNEL(sum_ranks, 256, const u16* parts, u32 ranks, u32 count, float* wide, u16* narrow,
+       u32 width) {
   EACH_CHANNEL(channel, width) {
     float sum = 0.0F;
     for (u64 rank = 0; rank < ranks; ++rank) {
-      sum += low_bf16(parts[rank * gridDim.x * width + row_start(width) + channel]);
+      const u16* own = parts + (rank * gridDim.x + blockIdx.x) * count * width + channel;
+      for (u32 part = 0; part < count; ++part) sum += low_bf16(own[part * width]);
     }
-    to[row_start(width) + channel] = sum;
+    if (wide) wide[row_start(width) + channel] = rounded(sum);
+    if (narrow) narrow[row_start(width) + channel] = u16(bf16_pair(sum, 0.0F));
+  }
+}
+
+// The same for a GPU that has all the parts.
+KERNEL(add_parts, 256, const float* parts, u32 count, float* to, u32 width) {
+  EACH_CHANNEL(channel, width) {
+    const float* own = parts + row_start(count * width) + channel;
+    float sum = 0.0F;
+    for (u32 part = 0; part < count; ++part) sum += rounded(own[part * width]);
+    to[row_start(width) + channel] = count == 1 ? own[0] : rounded(sum);
   }
 }

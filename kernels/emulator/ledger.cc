@@ -31,27 +31,33 @@ auto& loaded_sectors = *new std::vector<size_t>;
 
 }  // namespace
 
+void Ledger::start_step(const CUctx_st& gpu, size_t new_rows) {
+  std::ostringstream fields;
+  const auto take = [&](const char* name, size_t value) {
+    fields << ",\"" << name << "\":" << value;
+  };
+  take("rows", std::exchange(rows, new_rows));
+  take("launches", std::exchange(launches, 0));
+  fields << ",\"is_graph\":" << std::boolalpha << std::exchange(is_graph, runs_graph);
+  take("driver_calls", driver_calls.exchange(0));
+  take("waits", std::exchange(waits, 0));
+  take("page_calls", std::exchange(page_calls, 0));
+  take("peer_bytes", std::exchange(peer_bytes, 0));
+  take("copied_bytes", std::exchange(copied_bytes, 0));
+  take("cache_bytes", std::exchange(cache_bytes, 0));
+  take("last_product_bytes", std::exchange(last_product_bytes, 0));
+  take("allocations", std::exchange(allocations, 0));
+  take("peak_bytes", peak_bytes);
+  append(gpu, "step", fields.str());
+}
+
+void Ledger::note_handover(const CUctx_st& gpu) {
+  if (launches > 0) start_step(gpu, 0);
+}
+
 void Ledger::note_launch(const CUctx_st& gpu, const std::string& kernel, size_t blocks_x,
                          Loads loads) {
-  if (kernel == "embed") {
-    std::ostringstream fields;
-    const auto take = [&](const char* name, size_t value) {
-      fields << ",\"" << name << "\":" << value;
-    };
-    take("rows", std::exchange(rows, blocks_x));
-    take("launches", std::exchange(launches, 0));
-    fields << ",\"is_graph\":" << std::boolalpha << std::exchange(is_graph, runs_graph);
-    take("driver_calls", driver_calls.exchange(0));
-    take("waits", std::exchange(waits, 0));
-    take("page_calls", std::exchange(page_calls, 0));
-    take("peer_bytes", std::exchange(peer_bytes, 0));
-    take("copied_bytes", std::exchange(copied_bytes, 0));
-    take("cache_bytes", std::exchange(cache_bytes, 0));
-    take("last_product_bytes", std::exchange(last_product_bytes, 0));
-    take("allocations", std::exchange(allocations, 0));
-    take("peak_bytes", peak_bytes);
-    append(gpu, "step", fields.str());
-  }
+  if (kernel == "embed") start_step(gpu, blocks_x);
   ++launches;
   cache_bytes += loads.cache;
   if (kernel.starts_with("multiply")) last_product_bytes = loads.all;

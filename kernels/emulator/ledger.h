@@ -38,6 +38,9 @@ struct Ledger {
   // Moves the call that is under way to `page_calls`.
   void count_for_pages();
   void note_wait(CUstream stream) { waits += is_beside_graphs(stream) ? 0 : 1; }
+  void start_step(const CUctx_st& gpu, size_t new_rows);
+  // A later stage of a pipeline starts its step with this, and its rows count as 0.
+  void note_handover(const CUctx_st& gpu);
   void note_launch(const CUctx_st& gpu, const std::string& kernel, size_t blocks_x, Loads loads);
   void note_allocation(const CUctx_st& gpu);
   static void note_event(const CUctx_st& gpu, const char* event);

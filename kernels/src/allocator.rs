@@ -6,7 +6,7 @@ use crate::{BackendError, Weights};
 pub trait Allocator: Sized + Send + 'static {
     /// A weight matrix, packed as the device likes it.
     type Matrix: Send;
-    /// Matrices of one shape that a kernel indexes on the device, such as a layer's experts.
+    /// Matrices of as many outputs that a kernel indexes on the device, such as a layer's experts.
     type Stack: Send;
     /// A small matrix whose products are f32 throughout, on any device.
     type F32Matrix: Send;

@@ -50,6 +50,9 @@ pub struct Device {
 /// [`draw`](Self::draw) and [`end_step`](Self::end_step). The next one may begin before
 /// [`wait_for_step`](Self::wait_for_step) has given its tokens.
 pub trait Backend: Ops + Collectives {
+    /// Whether a step goes on after [`end_step`](Self::end_step) has returned.
+    const IS_ASYNCHRONOUS: bool;
+
     fn device(&self) -> Device;
 
     /// Makes the cache, and returns a handle to it that other threads may use.

@@ -24,6 +24,19 @@ pub struct Batch {
     pub(crate) outputs: Vec<usize>,
     pub(crate) pages: Vec<u32>,
     pub(crate) draft_rows: usize,
+    /// Set if other ranks run other batches in the same step.
+    joint_shape: Option<Shape>,
+}
+
+/// All that a step's launches depend on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub rows: usize,
+    /// The length of the longest sequence.
+    pub context: usize,
+    pub wants_logits: bool,
+    /// Whether every row wants them.
+    pub is_decode: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +101,32 @@ impl Batch {
         self.outputs.clear();
         self.pages.clear();
         self.draft_rows = 0;
+        self.joint_shape = None;
+    }
+
+    /// Makes one step of the batches of data-parallel ranks, which must all run the same layers.
+    pub fn align<'a>(batches: impl IntoIterator<Item = &'a mut Self>) {
+        let batches = Vec::from_iter(batches);
+        let part = batches.iter().find(|batch| batch.tokens() > 0).map(|batch| batch.part);
+        let joint_shape = batches.iter().map(|batch| batch.shape()).reduce(|a, b| Shape {
+            rows: a.rows.max(b.rows),
+            context: a.context.max(b.context),
+            wants_logits: a.wants_logits || b.wants_logits,
+            is_decode: a.is_decode && b.is_decode,
+        });
+        for batch in batches {
+            batch.part = part.unwrap_or_default();
+            batch.joint_shape = joint_shape;
+        }
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        self.joint_shape.unwrap_or_else(|| Shape {
+            rows: self.rows.len(),
+            context: self.rows.iter().map(|row| row.position + 1).max().unwrap_or(0),
+            wants_logits: !self.outputs.is_empty(),
+            is_decode: self.outputs.len() == self.rows.len(),
+        })
     }
 
     /// Makes room for more sequences, whose page tables have `pages` entries in all.
@@ -149,8 +188,9 @@ impl Batch {
         }
     }
 
+    /// Whether it does, or any that it is [aligned](Self::align) with.
     pub fn wants_logits(&self) -> bool {
-        !self.outputs.is_empty()
+        self.joint_shape.map_or(!self.outputs.is_empty(), |shape| shape.wants_logits)
     }
 
     pub fn logit_rows(&self) -> usize {
@@ -196,5 +236,6 @@ impl Batch {
         self.outputs.clone_from(&other.outputs);
         self.pages.clone_from(&other.pages);
         self.draft_rows = other.draft_rows;
+        self.joint_shape = other.joint_shape;
     }
 }

@@ -18,6 +18,8 @@ mod profile;
 mod replicas;
 mod sampling;
 mod selftest;
+mod shard;
+mod split;
 mod weights;
 
 pub use allocator::Allocator;
@@ -39,6 +41,8 @@ pub use profile::{Ceilings, Profiling, Timing, Work};
 pub use replicas::Replicas;
 pub use sampling::{Adjustment, Drafted, Draw, Filter, NotFinite, Sampled};
 pub use selftest::{Effort, Finding, Peak, SelfTest, Shapes};
+pub use shard::{Shard, Stripe};
+pub use split::{Parallelism, Split};
 pub use weights::{Encoding, ScaleEncoding, Scales, Weights};
 
 /// Raised whenever an operation's bits change, so that old and new workers refuse to pair.

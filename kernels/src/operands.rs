@@ -110,6 +110,9 @@ pub enum ExpertChoice<A: Allocator> {
 pub struct Experts<A: Allocator> {
     /// The id of this rank's first expert. Its others have the ids after that.
     pub first: usize,
+    /// Of `n` experts, expert `e` is in part `e * parts / n`, and `first_part` is this rank's first.
+    pub parts: usize,
+    pub first_part: usize,
     pub gate: A::Stack,
     pub up: A::Stack,
     pub down: A::Stack,

@@ -1,110 +1,162 @@
-//! A worker's cache memory as a whole: a copy on each rank, and the way to and from the data plane.
+//! A cache's memory as a whole: each rank's copy or share of it, and the way to and from the data
+//! plane.
 
 use std::{ops::Range, ptr::NonNull, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::{CacheMemory, HostMemory};
+use crate::{CacheMemory, Edit, HostMemory, Shard, shard::Piece};
 
 pub struct Replicas {
-    ranks: Vec<Arc<dyn CacheMemory>>,
+    ranks: Vec<(Shard, Arc<dyn CacheMemory>)>,
     data_plane: Route,
 }
 
 /// How pages get between the ranks and the data plane.
 enum Route {
-    /// The data plane reads and writes the only rank's memory.
+    /// The data plane, if there is one, reads and writes the only rank's memory.
     Direct,
     /// It has the first rank's memory, from which the others are written through this buffer.
     Relayed(Mutex<Arc<HostMemory>>),
-    /// It has this memory, with the same offsets as the ranks'.
-    Staged(Arc<HostMemory>),
+    /// It has `memory`, in which the whole cache lies from `start` on.
+    Staged { memory: Arc<HostMemory>, start: usize },
 }
 
 impl Replicas {
     pub fn single(memory: Arc<dyn CacheMemory>) -> Self {
-        Self { ranks: vec![memory], data_plane: Route::Direct }
+        Self::new(vec![(Shard::Whole, memory)])
     }
 
-    /// For a data plane that has the first rank's memory. There must be a rank, and a byte of
-    /// `buffer`.
-    pub fn relayed(ranks: Vec<Arc<dyn CacheMemory>>, buffer: Arc<HostMemory>) -> Self {
-        assert!(!ranks.is_empty() && buffer.len() > 0);
-        let data_plane =
-            if ranks.len() == 1 { Route::Direct } else { Route::Relayed(buffer.into()) };
-        Self { ranks, data_plane }
-    }
-
-    /// For a data plane that has `staging`, which is as large as each rank's memory.
-    pub fn staged(ranks: Vec<Arc<dyn CacheMemory>>, staging: Arc<HostMemory>) -> Self {
+    /// There must be a rank. With several, there is no way to a data plane yet.
+    pub fn new(ranks: Vec<(Shard, Arc<dyn CacheMemory>)>) -> Self {
         assert!(!ranks.is_empty());
-        Self { ranks, data_plane: Route::Staged(staging) }
+        Self { ranks, data_plane: Route::Direct }
     }
 
-    /// The CRCs of what rank 0 has computed.
+    /// For a data plane that has the first rank's memory. Each rank must have the whole cache, and
+    /// `buffer` a byte.
+    pub fn relayed(self, buffer: Arc<HostMemory>) -> Self {
+        assert!(buffer.len() > 0);
+        Self { data_plane: Route::Relayed(buffer.into()), ..self }
+    }
+
+    /// For a data plane that has `memory`, with space for the whole cache from `start` on.
+    pub fn staged(self, memory: Arc<HostMemory>, start: usize) -> Self {
+        Self { data_plane: Route::Staged { memory, start }, ..self }
+    }
+
+    /// Where the cache begins in the data plane's memory.
+    pub fn data_plane_start(&self) -> usize {
+        if let Route::Staged { start, .. } = self.data_plane { start } else { 0 }
+    }
+
+    /// The ranks that have one copy of the cache between them.
+    fn one_copy(&self) -> &[(Shard, Arc<dyn CacheMemory>)] {
+        if matches!(self.ranks[0].0, Shard::Whole) { &self.ranks[..1] } else { &self.ranks }
+    }
+
+    fn checksums_on(
+        ranks: &[(Shard, Arc<dyn CacheMemory>)],
+        ranges: &[Range<usize>],
+    ) -> Vec<Vec<u32>> {
+        let found =
+            ranks.iter().map(|(shard, memory)| (shard, memory.checksums(&shard.locate(ranges))));
+        Shard::join_checksums(ranges, found)
+    }
+
+    /// The CRCs of one copy.
     pub fn checksums(&self, ranges: &[Range<usize>]) -> Vec<u32> {
-        self.ranks[0].checksums(ranges)
+        Self::checksums_on(self.one_copy(), ranges)
+            .iter()
+            .filter_map(|own| own.first().copied())
+            .collect()
     }
 
-    /// Equals `expected` only if every rank's CRCs do. Otherwise it has some that were found
+    /// Equals `expected` only if every copy's CRCs do. Otherwise it has some that were found
     /// instead.
     pub fn verify(&self, ranges: &[Range<usize>], expected: &[u32]) -> Vec<u32> {
-        let mut found = self.checksums(ranges);
-        for own in self.ranks[1..].iter().map(|rank| rank.checksums(ranges)) {
-            found.truncate(own.len());
-            for ((found, own), expected) in found.iter_mut().zip(own).zip(expected) {
-                *found = if own == *expected { *found } else { own };
-            }
-        }
-        found
+        let worst = |(at, copies): (usize, &Vec<u32>)| {
+            copies.iter().find(|&own| Some(own) != expected.get(at)).or(copies.first()).copied()
+        };
+        Self::checksums_on(&self.ranks, ranges).iter().enumerate().filter_map(worst).collect()
     }
 
-    pub fn fill(&self, range: Range<usize>, byte: u8) {
-        for rank in &self.ranks {
-            rank.fill(range.clone(), byte);
-        }
-    }
-
-    pub fn discard(&self, range: Range<usize>) {
-        for rank in &self.ranks {
-            rank.discard(range.clone());
-        }
-    }
-
-    pub fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
-        self.ranks[0].copy_out(copies);
-    }
-
-    pub fn copy_in(&self, copies: &[(usize, &[u8])]) {
-        for rank in &self.ranks {
-            rank.copy_in(copies);
-        }
+    pub fn fill(&self, bytes: Range<usize>, byte: u8) {
+        self.edit(Edit::Fill { bytes, byte });
     }
 
     pub fn copy_within(&self, from: Range<usize>, to: usize) {
-        for rank in &self.ranks {
-            rank.copy_within(from.clone(), to);
+        self.edit(Edit::Copy { from, to });
+    }
+
+    fn edit(&self, edit: Edit) {
+        for (shard, memory) in &self.ranks {
+            for edit in shard.translate(std::slice::from_ref(&edit)) {
+                match edit {
+                    Edit::Fill { bytes, byte } => memory.fill(bytes, byte),
+                    Edit::Copy { from, to } => memory.copy_within(from, to),
+                }
+            }
+        }
+    }
+
+    /// `range` must lie in one region.
+    pub fn discard(&self, range: Range<usize>) {
+        for (shard, memory) in &self.ranks {
+            let pieces = shard.pieces(&range);
+            if let Some((first, last)) = pieces.first().zip(pieces.last()) {
+                memory.discard(first.bytes.start..last.bytes.end);
+            }
+        }
+    }
+
+    /// Each copy must be of one block at most.
+    pub fn copy_out(&self, copies: &mut [(usize, &mut [u8])]) {
+        for (shard, memory) in self.one_copy() {
+            let own = copies.iter_mut().filter_map(|(offset, to)| {
+                let Piece { of_range, bytes } =
+                    shard.pieces(&(*offset..*offset + to.len())).pop()?;
+                Some((bytes.start, &mut to[of_range]))
+            });
+            memory.copy_out(&mut Vec::from_iter(own));
+        }
+    }
+
+    pub fn copy_in(&self, copies: &[(usize, &[u8])]) {
+        for (shard, memory) in &self.ranks {
+            let own = copies.iter().flat_map(|&(offset, from)| {
+                let pieces = shard.pieces(&(offset..offset + from.len()));
+                pieces.into_iter().map(move |piece| (piece.bytes.start, &from[piece.of_range]))
+            });
+            memory.copy_in(&Vec::from_iter(own));
         }
     }
 
     /// Puts the ranges, which must not overlap, where the data plane reads them.
     pub fn export(&self, ranges: &[Range<usize>]) {
-        if let Route::Staged(staging) = &self.data_plane {
-            staging.write_each(ranges, |copies| self.copy_out(copies));
+        if let Route::Staged { memory, start } = &self.data_plane {
+            let places =
+                Vec::from_iter(ranges.iter().map(|own| start + own.start..start + own.end));
+            memory.write_each(&places, |copies| {
+                copies.iter_mut().for_each(|(offset, _)| *offset -= start);
+                self.copy_out(copies);
+            });
         }
     }
 
     /// Gives every rank what the data plane has written to the ranges.
     pub fn import(&self, ranges: &[Range<usize>]) {
         match &self.data_plane {
-            Route::Direct => self.ranks[0].acquire(),
+            Route::Direct => self.ranks[0].1.acquire(),
             Route::Relayed(buffer) => {
-                self.ranks[0].acquire();
+                self.ranks[0].1.acquire();
                 self.relay(ranges, &buffer.lock());
             }
-            Route::Staged(staging) => {
-                let _shared = staging.lock_for_reading();
-                let copy = |range: &Range<usize>| (range.start, staging.read(range.clone()));
+            Route::Staged { memory, start } => {
+                let _shared = memory.lock_for_reading();
+                let copy = |own: &Range<usize>| {
+                    (own.start, memory.read(start + own.start..start + own.end))
+                };
                 self.copy_in(&Vec::from_iter(ranges.iter().map(copy)));
             }
         }
@@ -135,7 +187,7 @@ impl Replicas {
             let _shared = buffer.lock_for_reading();
             let held = places.into_iter().map(|place| buffer.read(place));
             let copies = Vec::from_iter(offsets.into_iter().zip(held));
-            for rank in &self.ranks[1..] {
+            for (_, rank) in &self.ranks[1..] {
                 rank.copy_in(&copies);
             }
         }
@@ -143,13 +195,41 @@ impl Replicas {
 
     /// Where a NIC may find rank 0's memory, if that is on a device.
     pub fn device_address(&self) -> Option<NonNull<u8>> {
-        self.ranks[0].device_address()
+        self.ranks[0].1.device_address()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn copies(ranks: [Arc<impl CacheMemory + 'static>; 2]) -> Replicas {
+        Replicas::new(ranks.map(|memory| (Shard::Whole, memory as Arc<dyn CacheMemory>)).into())
+    }
+
+    #[test]
+    fn stages_keep_their_stripes_and_a_block_has_the_crc_of_its_whole() {
+        let [staging, first, second] =
+            [20, 4, 8].map(|bytes| Arc::new(HostMemory::private(bytes).unwrap()));
+        let stage = |within, memory: &Arc<HostMemory>| {
+            let stripe = crate::Stripe { region: 2..14, block_bytes: 6, within, start: 0 };
+            (Shard::Stripes(vec![stripe]), memory.clone() as Arc<dyn CacheMemory>)
+        };
+        let stages = Replicas::new(vec![stage(0..2, &first), stage(2..6, &second)])
+            .staged(staging.clone(), 5);
+        let blocks = [2..8, 8..14];
+        staging.copy_in(&[(7, b"abcdefABCDEF")]);
+        stages.import(&blocks);
+        assert_eq!([first.read(0..4), second.read(0..8)], [&b"abAB"[..], b"cdefCDEF"]);
+        let expected = [b"abcdef", b"ABCDEF"].map(|block| crc32fast::hash(block));
+        assert_eq!(stages.verify(&blocks, &expected), expected);
+
+        stages.copy_within(8..14, 2);
+        assert_eq!(stages.verify(&blocks, &expected), [expected[1]; 2]);
+        stages.fill(9..11, b'-');
+        stages.export(&blocks);
+        assert_eq!(staging.read(7..19), b"ABCDEFA--DEF");
+    }
 
     /// Counts the calls that a GPU would be waited for in.
     struct Waits(HostMemory, Mutex<usize>);
@@ -189,7 +269,7 @@ mod tests {
             first.fill(range.clone(), byte);
         }
         let buffer = Arc::new(HostMemory::private(500).unwrap());
-        Replicas::relayed(vec![first.clone(), second.clone()], buffer).import(&ranges);
+        copies([first.clone(), second.clone()]).relayed(buffer).import(&ranges);
         assert_eq!(first.0.read(0..2000), second.0.read(0..2000));
         assert_eq!([*first.1.lock(), *second.1.lock()], [2, 2]);
     }
@@ -200,10 +280,10 @@ mod tests {
             let [data_plane, first, second] =
                 [(); 3].map(|()| Arc::new(HostMemory::private(8).unwrap()));
             let replicas = match staged {
-                true => Replicas::staged(vec![first, second.clone()], data_plane.clone()),
+                true => copies([first, second.clone()]).staged(data_plane.clone(), 0),
                 false => {
                     let buffer = Arc::new(HostMemory::private(3).unwrap());
-                    Replicas::relayed(vec![data_plane.clone(), second.clone()], buffer)
+                    copies([data_plane.clone(), second.clone()]).relayed(buffer)
                 }
             };
             let ranges = [0..4, 4..8];

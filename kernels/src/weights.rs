@@ -53,6 +53,8 @@ pub struct Weights<'a> {
     rows: Range<usize>,
     columns: Range<usize>,
     stored_columns: usize,
+    /// Every view that some layout takes of these rows begins at a multiple of this.
+    row_grain: usize,
     transposed: bool,
     pub(crate) is_high_precision: bool,
 }
@@ -76,6 +78,7 @@ impl<'a> Weights<'a> {
             rows,
             columns: 0..columns,
             stored_columns,
+            row_grain: 0,
             transposed: false,
             is_high_precision: false,
         }
@@ -104,6 +107,12 @@ impl<'a> Weights<'a> {
     /// Only these of the stored rows.
     pub fn rows(&self, rows: Range<usize>) -> Self {
         Self { rows, ..self.clone() }
+    }
+
+    /// Says that another layout cuts the rows at multiples of `grain`. A device then packs them as
+    /// it would those cuts, so that their products have the same bits.
+    pub fn cut_at(self, grain: usize) -> Self {
+        Self { row_grain: grain, ..self }
     }
 
     /// Only these of the stored columns.
@@ -232,7 +241,7 @@ impl<'a> Weights<'a> {
             let divides = |run: &usize| block.is_multiple_of(*run) && start.is_multiple_of(*run);
             (1..=block).rev().find(divides).unwrap_or(1)
         };
-        let rows = run(block_rows, self.rows.start);
+        let rows = run(run(block_rows, self.row_grain), self.rows.start);
         let columns = run(block_columns, self.columns.start);
         Some(if self.transposed { [columns, rows] } else { [rows, columns] })
     }

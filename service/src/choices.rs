@@ -1,5 +1,7 @@
 //! The settings that are one of a few words.
 
+use std::{fmt, str::FromStr};
+
 use clap::ValueEnum;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -76,6 +78,47 @@ pub enum Revision {
     Original,
     #[value(name = "0731")]
     July31,
+}
+
+/// How a worker's ranks share the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CardLayout {
+    Tensor(u16),
+    Pipeline(u16),
+    Data(u16),
+}
+
+impl CardLayout {
+    pub fn cards(self) -> u16 {
+        let (Self::Tensor(cards) | Self::Pipeline(cards) | Self::Data(cards)) = self;
+        cards
+    }
+
+    /// A sum's parts must be a multiple of this.
+    pub fn least_sum_parts(self) -> usize {
+        if let Self::Pipeline(_) = self { 1 } else { self.cards().into() }
+    }
+}
+
+impl fmt::Display for CardLayout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(cards) => write!(f, "tp{cards}"),
+            Self::Pipeline(cards) => write!(f, "pp{cards}"),
+            Self::Data(cards) => write!(f, "dp{cards}"),
+        }
+    }
+}
+
+impl FromStr for CardLayout {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut all = (1..=256)
+            .flat_map(|cards| [Self::Tensor(cards), Self::Pipeline(cards), Self::Data(cards)]);
+        let found = all.find(|layout| layout.to_string().eq_ignore_ascii_case(text.trim()));
+        found.ok_or("it must be tp, pp or dp and from 1 to 256 cards, such as pp4")
+    }
 }
 
 impl Dtype {

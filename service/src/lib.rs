@@ -13,7 +13,8 @@ pub mod systemd;
 mod tls;
 
 pub use choices::{
-    Device, Dtype, Effort, GpuDirect, LoadFormat, Placement, Revision, Speculate, Switch,
+    CardLayout, Device, Dtype, Effort, GpuDirect, LoadFormat, Placement, Revision, Speculate,
+    Switch,
 };
 pub use log::set_log_level;
 pub use model::{Files, ModelError, ModelFolder, ModelSource};

@@ -61,6 +61,20 @@ impl Client {
         reply
     }
 
+    /// Sends a request and waits for nothing. Dropping the connection hangs up.
+    pub fn send_unread(&self, path: &str, body: &Value) -> std::net::TcpStream {
+        use std::io::Write;
+        let host = self.url.trim_start_matches("http://");
+        let mut connection = std::net::TcpStream::connect(host).unwrap();
+        let body = body.to_string();
+        let head = format!(
+            "POST {path} HTTP/1.1\r\nHost: {host}\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
+            body.len()
+        );
+        connection.write_all((head + &body).as_bytes()).unwrap();
+        connection
+    }
+
     /// The events before `[DONE]`, which must come. Dropping the iterator hangs up.
     pub fn stream(&self, path: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
         let mut body = body.clone();

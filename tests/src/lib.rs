@@ -6,6 +6,7 @@
 mod checkpoint;
 mod client;
 mod cluster;
+mod dry;
 mod endless;
 mod failpoint;
 mod fleet;
@@ -26,6 +27,7 @@ use std::{
 pub use checkpoint::Checkpoint;
 pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
+pub use dry::{GPU_MB, dry_cluster, emulator, endless_reply};
 pub use endless::EndlessReply;
 pub use failpoint::{FAILPOINTS, Failpoint};
 pub use fleet::Fleet;

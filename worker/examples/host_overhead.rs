@@ -25,7 +25,7 @@ async fn main() {
     let settings = Sourced::parse(clap::Command::new("host_overhead"), &arguments).unwrap();
     let _metrics = Metrics::install(&[]).unwrap();
     let model = settings.model.find(Files::All).unwrap();
-    let options = baton_worker::options(&settings).unwrap();
+    let options = baton_worker::options(&settings, baton_proto::Role::Decode).unwrap();
     let provision = Blueprint::read(model.path(), options).unwrap().provision().unwrap();
     let dependencies = Dependencies {
         data_plane: None,

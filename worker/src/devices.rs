@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use baton_engine::Target;
-use baton_kernels::{BackendError, Gpus, count_gpus};
-use baton_service::{Device, Settings};
+use baton_kernels::{BackendError, Gpus, Split, count_gpus};
+use baton_service::{CardLayout, Device, Settings};
 
 use crate::StartError;
 
@@ -23,8 +23,16 @@ pub fn usable_gpus(device: Device) -> Result<usize, BackendError> {
     }
 }
 
-pub fn target(settings: &Settings) -> Result<Target, StartError> {
-    let ranks = usize::from(settings.compute.tp);
+pub fn split(layout: CardLayout) -> Split {
+    match layout {
+        CardLayout::Tensor(_) | CardLayout::Pipeline(1) | CardLayout::Data(1) => Split::Tensor,
+        CardLayout::Pipeline(_) => Split::Pipeline,
+        CardLayout::Data(_) => Split::Data,
+    }
+}
+
+pub fn target(settings: &Settings, layout: CardLayout) -> Result<Target, StartError> {
+    let ranks = usize::from(layout.cards());
     if usable_gpus(settings.compute.device)? == 0 {
         if settings.compute.block_scaled_mma {
             return Err(StartError::Unsupported("--block-scaled-mma needs --device cuda"));
@@ -32,9 +40,13 @@ pub fn target(settings: &Settings) -> Result<Target, StartError> {
         return Ok(Target::Cpu { ranks, threads: settings.compute.threads() });
     }
     let ordinals = match settings.compute.cards.len() {
-        0 => (0..settings.compute.tp).collect(),
+        0 => (0..layout.cards()).collect(),
         named if named == ranks => settings.compute.cards.clone(),
-        _ => return Err(StartError::Unsupported("--cards must name as many cards as --tp says")),
+        _ => {
+            return Err(StartError::Unsupported(
+                "--cards must name as many cards as the layout or --tp says",
+            ));
+        }
     };
     Ok(Target::Cuda(Gpus {
         ordinals,

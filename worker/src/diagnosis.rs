@@ -92,7 +92,7 @@ impl Worker {
         while self.engine.silence().is_some() && Instant::now() < deadline {
             tokio::time::sleep(STOP_POLL).await;
         }
-        if !blocking(|| self.engine.cache().clear(FLUSH_PATIENCE)) {
+        if !blocking(|| self.engine.clear_caches(FLUSH_PATIENCE)) {
             tracing::error!("the disk cache was not emptied in time; remove this worker's folder");
         }
     }

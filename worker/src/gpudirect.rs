@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use baton_kernels::{BackendError, Gpus};
+use baton_kernels::{BackendError, Gpus, Split};
 use baton_service::GpuDirect;
 use baton_transfer::Ucx;
 
@@ -41,12 +41,14 @@ impl Host {
 /// Why pages must be staged, if they must.
 pub fn reason_to_stage(
     mode: GpuDirect,
+    split: Split,
     gpus: &Gpus,
     ucx: &Ucx,
 ) -> Result<Option<&'static str>, BackendError> {
     Ok(match mode {
         GpuDirect::On => None,
         GpuDirect::Off => Some("--gpudirect is off"),
+        GpuDirect::Auto if split != Split::Tensor => Some("no one card has the whole cache"),
         GpuDirect::Auto => Host {
             ucx_knows_cuda: ucx.knows_cuda_memory(),
             ucx_has_rdma: ucx.has_rdma(),

@@ -12,7 +12,8 @@ impl ReceiveBuffer for Incoming {
     type Quarantined = Quarantined;
 
     fn parts(&self) -> Vec<Part> {
-        self.0.extents().into_iter().map(crate::part_of).collect()
+        let start = self.0.data_plane_start();
+        self.0.extents().into_iter().map(|extent| crate::part_of(extent, start)).collect()
     }
 
     fn expose(self) -> Exposed {

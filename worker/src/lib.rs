@@ -30,7 +30,7 @@ use baton_transfer::{
     DataPlane,
     room::{LocalPeer, Part, SealedChunk},
 };
-pub use devices::{target, usable_gpus};
+pub use devices::{split, target, usable_gpus};
 pub use gpudirect::reason_to_stage;
 pub use incoming::Incoming;
 pub use mapping::memory_of;
@@ -82,13 +82,15 @@ pub fn sealed_chunk_of(Chunk { sealed, reuse, dispute, .. }: Chunk) -> SealedChu
     }
     let note = RoomNote { reuse: Some(wire::reuse(reuse)), disputed_page }.encode_to_vec();
     incoming::blocking(|| Sealed::export(&sealed));
+    let start = sealed.first().map_or(0, Sealed::data_plane_start);
     let parts = sealed.iter().flat_map(Sealed::parts);
-    let parts = parts.map(|(extent, checksum)| (part_of(extent), checksum)).collect();
+    let parts = parts.map(|(extent, checksum)| (part_of(extent, start), checksum)).collect();
     SealedChunk { parts, hold: Arc::new(sealed), reused_tokens: reuse.tokens() as u64, note }
 }
 
-fn part_of(Extent { pool, page, bytes }: Extent) -> Part {
-    Part { pool, page, bytes }
+/// The extent's cache lies from `start` on in the data plane's memory.
+fn part_of(Extent { pool, page, bytes }: Extent, start: usize) -> Part {
+    Part { pool, page, bytes: start + bytes.start..start + bytes.end }
 }
 
 pub fn status_of(error: RequestError) -> Status {

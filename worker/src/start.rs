@@ -12,11 +12,11 @@ use std::{
 use baton_engine::{
     Blueprint, Cores, Dependencies, Engine, LoadError, Options, Speculation, Target, Tasks,
 };
-use baton_kernels::{CacheDtype, Gpus};
+use baton_kernels::{CacheDtype, Gpus, Split};
 use baton_proto::{CredentialsError, Role};
 use baton_service::{
-    Dtype, Files, LoadFormat, Metrics, ModelError, ServiceError, Settings, Sourced, Speculate,
-    TlsError, systemd,
+    Dtype, Files, GpuDirect, LoadFormat, Metrics, ModelError, ServiceError, Settings, Sourced,
+    Speculate, TlsError, systemd,
 };
 use baton_transfer::{
     DataPlane, DataPlaneError, Environment, Identity, NetworkScope, Ucx,
@@ -71,7 +71,7 @@ impl Worker {
         let has_rooms = role == Role::Prefill || settings.cluster.prefill > 0;
         // Before CUDA, which starts threads.
         let environment = has_rooms.then(|| Environment::prepare(scope)).transpose()?;
-        let mut options = Options { decodes: role == Role::Decode, ..options(&settings)? };
+        let mut options = options(&settings, role)?;
         settings.settle("chunk-tokens", options.chunk_tokens);
         let gpus = match &options.target {
             Target::Cuda(gpus) => Some(gpus.clone()),
@@ -84,7 +84,7 @@ impl Worker {
         let ucx_version = ucx.as_ref().map(Ucx::version_text);
         let mut direct = false;
         if let (Target::Cuda(gpus), Some(ucx)) = (&options.target, &ucx) {
-            match crate::reason_to_stage(settings.compute.gpudirect, gpus, ucx)? {
+            match crate::reason_to_stage(settings.compute.gpudirect, options.split, gpus, ucx)? {
                 Some(why) => {
                     tracing::info!("rooms are staged in host memory, as {why}");
                     options.is_staged = true;
@@ -136,7 +136,7 @@ impl Worker {
             let (engine, tasks) = Engine::start(provision, dependencies)?;
             let kernels = &engine.device().kernels;
             let context = engine.bounds().max_context;
-            tracing::info!(kernels, context, pages = engine.cache().usage().total, "{id} is ready");
+            tracing::info!(kernels, context, pages = engine.usage().total, "{id} is ready");
             Ok::<_, LoadError>((engine, tasks))
         };
         let start_data_plane = |mapping| {
@@ -226,8 +226,18 @@ pub fn speculation(speculate: Speculate) -> Option<Speculation> {
     }
 }
 
-pub fn options(settings: &Settings) -> Result<Options, StartError> {
-    let target = crate::target(settings)?;
+pub fn options(settings: &Settings, role: Role) -> Result<Options, StartError> {
+    let layout = settings.compute.layout(role);
+    let split = crate::split(layout);
+    let target = crate::target(settings, layout)?;
+    if matches!(target, Target::Cuda(_))
+        && split != Split::Tensor
+        && settings.compute.gpudirect == GpuDirect::On
+    {
+        return Err(StartError::Unsupported(
+            "--gpudirect on needs a tp layout; the others stage their rooms",
+        ));
+    }
     let chunk_tokens = match settings.scheduler.chunk_tokens {
         Some(given) => given as usize,
         None => target.default_chunk_tokens()?,
@@ -238,6 +248,8 @@ pub fn options(settings: &Settings) -> Result<Options, StartError> {
         if matches!(target, Target::Cpu { .. }) { Speculate::Ngram } else { Speculate::Off };
     Ok(Options {
         target,
+        split,
+        sum_parts: settings.compute.sum_parts(),
         dummy_weights: settings.model.load_format == LoadFormat::Dummy,
         cache_dtype: cache_dtype(settings.kv_cache.cache_dtype),
         index_dtype: cache_dtype(settings.kv_cache.index_dtype()),
@@ -245,7 +257,7 @@ pub fn options(settings: &Settings) -> Result<Options, StartError> {
         max_context: settings.model.max_context.map(NonZeroUsize::get),
         chunk_tokens,
         is_staged: false,
-        decodes: true,
+        decodes: role == Role::Decode,
         max_running: settings.scheduler.max_running.into(),
         max_queued: settings.scheduler.max_queued.into(),
         speculation: speculation(settings.scheduler.speculate.unwrap_or(default_speculate)),

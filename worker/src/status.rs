@@ -35,7 +35,7 @@ impl worker_server::Worker for Worker {
         if ends_requests {
             self.engine.end_requests().await;
         }
-        match blocking(|| self.engine.cache().clear(FLUSH_PATIENCE)) {
+        match blocking(|| self.engine.clear_caches(FLUSH_PATIENCE)) {
             true => Ok(Response::new(FlushCacheReply {})),
             false => Err(Status::deadline_exceeded("its disk cache is not yet empty")),
         }
@@ -114,7 +114,7 @@ impl Worker {
     }
 
     fn pages(&self) -> Pages {
-        let Usage { total, free, cached, in_use, quarantined } = self.engine.cache().usage();
+        let Usage { total, free, cached, in_use, quarantined } = self.engine.usage();
         let [total, free, cached, in_use, quarantined] =
             [total, free, cached, in_use, quarantined].map(|pages| pages as u64);
         Pages { total, free, cached, in_use, quarantined }

@@ -6,8 +6,8 @@ use std::{
 };
 
 use baton_engine::{Blueprint, Measurement, Options, Target};
-use baton_kernels::{Ceilings, Cpu, Cuda};
-use baton_service::{Dtype, Files, LoadFormat, ModelSource};
+use baton_kernels::{Ceilings, Cpu, Cuda, Split};
+use baton_service::{CardLayout, Dtype, Files, LoadFormat, ModelSource};
 use baton_worker::cache_dtype;
 use clap::value_parser;
 use serde_json::json;
@@ -38,7 +38,13 @@ pub struct Arguments {
     /// How many ranks share the model
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
     tp: u16,
-    /// Run only the first rank of --tp, with its exchange looped back
+    /// How the ranks share it, such as pp4 or dp4 [default: tp with --tp ranks]
+    #[arg(long, conflicts_with = "tp")]
+    layout: Option<CardLayout>,
+    /// How many parts each sum is cut into [default: the least that the layout needs]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
+    sum_parts: Option<u16>,
+    /// Run only the first rank, with its exchange looped back
     #[arg(long)]
     one_rank: bool,
     /// The rows of each decode step. Beyond 80 they are shared among 80 streams. 0 skips decode
@@ -102,7 +108,8 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         "model": arguments.model,
         "dummy_weights": arguments.load_format == LoadFormat::Dummy,
         "layers": layers,
-        "tp": arguments.tp,
+        "tp": arguments.layout().cards(),
+        "layout": arguments.layout().to_string(),
         "one_rank": arguments.one_rank,
         "chunk_tokens": chunk_tokens,
         "device": bench.device().kind,
@@ -138,8 +145,13 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
 }
 
 impl Arguments {
+    fn layout(&self) -> CardLayout {
+        self.layout.unwrap_or(CardLayout::Tensor(self.tp))
+    }
+
     fn options(&self) -> Result<Options, Failure> {
-        let target = self.devices.target(Some(if self.one_rank { 1 } else { self.tp }))?;
+        let layout = self.layout();
+        let target = self.devices.target(Some(if self.one_rank { 1 } else { layout.cards() }))?;
         let default_chunk_tokens = target.default_chunk_tokens()?;
         Ok(Options {
             dummy_weights: self.load_format == LoadFormat::Dummy,
@@ -149,7 +161,9 @@ impl Arguments {
             chunk_tokens: self.chunk_tokens.map_or(default_chunk_tokens, |given| given as usize),
             max_running: self.rows.iter().copied().fold(1, u16::max).into(),
             layers: self.layers.map(NonZeroUsize::get),
-            looped_ranks: self.one_rank.then_some(self.tp.into()),
+            looped_ranks: self.one_rank.then_some(layout.cards().into()),
+            split: baton_worker::split(layout),
+            sum_parts: self.sum_parts.map_or(layout.least_sum_parts(), usize::from),
             ..Options::for_one_sequence(1, target)
         })
     }
@@ -172,7 +186,7 @@ fn ceilings(target: &Target) -> Result<Ceilings, Failure> {
         Target::Cuda(gpus) => {
             let mut first = gpus.clone();
             first.ordinals.truncate(1);
-            Cuda::ranks(&first)?[0].ceilings()?
+            Cuda::ranks(&first, Split::Tensor)?[0].ceilings()?
         }
     })
 }

@@ -20,10 +20,10 @@ pub fn heading(report: &Value, ceilings: &Ceilings) -> String {
         measured.extend(seconds.map(|seconds| format!("{name} {:.2} µs", seconds * 1e6)));
     }
     format!(
-        "{}{weights}: {} layers, {ranks}tp{}, chunks of {}\n{}: {}\nceilings: {}",
+        "{}{weights}: {} layers, {ranks}{}, chunks of {}\n{}: {}\nceilings: {}",
         crate::printable(text("model")),
         report["layers"],
-        report["tp"],
+        text("layout"),
         report["chunk_tokens"],
         text("device"),
         text("kernels"),

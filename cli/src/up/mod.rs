@@ -30,7 +30,7 @@ pub enum Error {
     #[error(transparent)]
     Backend(#[from] baton_kernels::BackendError),
     #[error(
-        "the workers need {needed} CUDA cards, and there are {found}; see --prefill, --decode, --tp and --cards"
+        "the workers need {needed} CUDA cards, and there are {found}; see --prefill, --decode, their layouts or --tp, and --cards"
     )]
     TooFewGpus { needed: usize, found: usize },
     #[error("cannot run {program}, which must be beside `baton`: {source}")]

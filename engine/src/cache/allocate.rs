@@ -12,7 +12,7 @@
 //!
 //! Without state, and for a room, all that is matched is usable.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use baton_prefix::Key;
 
@@ -127,8 +127,7 @@ impl KvCache {
             Lookup::Device | Lookup::Nothing => Miss::Unloaded,
         });
 
-        bookkeeping.allocations += 1;
-        let allocation_number = bookkeeping.allocations;
+        let allocation_number = 1 + self.0.tiers.allocations.fetch_add(1, Ordering::Relaxed);
         // All that is on the device is held before anything is taken, since taking may evict.
         let hold = |name| (name, Sealed::unverified(self, bookkeeping, name, allocation_number));
         let held = Vec::from_iter(prefix.chain(resumed).map(hold));
@@ -178,6 +177,14 @@ impl KvCache {
             * self.layout().page_tokens()
     }
 
+    /// How many of `need`'s pages are on the device, and whether a request is using the last one.
+    pub(crate) fn pages_on_device(&self, need: &AllocationRequest) -> (usize, bool) {
+        let bookkeeping = self.0.bookkeeping.lock();
+        let (pages, _) = self.find(&bookkeeping, need, Lookup::Device);
+        let last = pages.checked_sub(1).map(|last| Name::page(need.keys[last], last));
+        (pages, last.is_some_and(|name| bookkeeping[Kind::Page].is_held(&name)))
+    }
+
     /// How many pages are cached, and how many of them the request can use.
     fn find(
         &self,
@@ -211,6 +218,11 @@ impl Reserved {
             .chain([&self.state])
             .flat_map(Block::extents)
             .collect()
+    }
+
+    /// Where the extents' bytes count from, in the data plane's memory.
+    pub fn data_plane_start(&self) -> usize {
+        self.state.cache.memory().data_plane_start()
     }
 
     /// The pages after the cached prefix, which prefill or a room must fill.

@@ -47,8 +47,6 @@ pub struct Blocks {
 pub(super) struct Bookkeeping {
     allocators: [BlockAllocator; 3],
     pub pending: PendingPrefixes,
-    /// How many allocations there have been. Their numbers are the clock of the LRU order.
-    pub allocations: u64,
     quarantined_pages: usize,
 }
 
@@ -60,7 +58,7 @@ pub(super) struct Shared {
     pub bookkeeping: Mutex<Bookkeeping>,
     pub tiers: Arc<Tiers>,
     pub offers: SyncSender<Task<Sealed>>,
-    pub on_damage: Box<dyn Fn(Damage) + Send + Sync>,
+    pub on_damage: Arc<dyn Fn(Damage) + Send + Sync>,
 }
 
 #[derive(Clone)]
@@ -84,22 +82,52 @@ impl KvCache {
         tiers: Tiers,
         on_damage: impl Fn(Damage) + Send + Sync + 'static,
     ) -> (Self, Copier, Writer) {
-        let directory = tiers.directory.clone();
         let tiers = Arc::new(tiers);
+        let (offers, copier, writer) = writer::stages(&layout, &tiers);
+        (
+            Self::empty(layout, memory, blank_byte, tiers, offers, Arc::new(on_damage)),
+            copier,
+            writer,
+        )
+    }
+
+    /// Another data-parallel rank's cache, above the same lower tiers.
+    pub(crate) fn sibling(&self, memory: Replicas) -> Self {
+        let Shared { layout, blank_byte, tiers, offers, on_damage, .. } = &*self.0;
+        Self::empty(
+            layout.clone(),
+            memory,
+            *blank_byte,
+            tiers.clone(),
+            offers.clone(),
+            on_damage.clone(),
+        )
+    }
+
+    fn empty(
+        layout: Layout,
+        memory: Replicas,
+        blank_byte: u8,
+        tiers: Arc<Tiers>,
+        offers: SyncSender<Task<Sealed>>,
+        on_damage: Arc<dyn Fn(Damage) + Send + Sync>,
+    ) -> Self {
+        let directory = tiers.directory.clone();
         let allocators =
             KINDS.map(|kind| BlockAllocator::new(layout.count(kind), directory.clone()));
-        let bookkeeping = Bookkeeping {
-            allocators,
-            pending: PendingPrefixes::default(),
-            allocations: 0,
-            quarantined_pages: 0,
-        };
-        let (offers, copier, writer) = writer::stages(&layout, &tiers);
-        let bookkeeping = bookkeeping.into();
-        let on_damage = Box::new(on_damage);
-        let shared =
-            Shared { layout, memory, blank_byte, directory, bookkeeping, tiers, offers, on_damage };
-        (Self(Arc::new(shared)), copier, writer)
+        let bookkeeping =
+            Bookkeeping { allocators, pending: PendingPrefixes::default(), quarantined_pages: 0 }
+                .into();
+        Self(Arc::new(Shared {
+            layout,
+            memory,
+            blank_byte,
+            directory,
+            bookkeeping,
+            tiers,
+            offers,
+            on_damage,
+        }))
     }
 
     pub fn layout(&self) -> &Layout {
@@ -183,6 +211,18 @@ impl Blocks {
 
     pub(crate) fn fits_in(self, limit: Self) -> bool {
         self.pages <= limit.pages && self.slots <= limit.slots && self.snapshots <= limit.snapshots
+    }
+}
+
+impl Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, more| Self {
+            total: sum.total + more.total,
+            free: sum.free + more.free,
+            cached: sum.cached + more.cached,
+            in_use: sum.in_use + more.in_use,
+            quarantined: sum.quarantined + more.quarantined,
+        })
     }
 }
 

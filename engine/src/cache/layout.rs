@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use baton_kernels::{Paged, RowFormat, Slotted};
+use baton_kernels::{Paged, RowFormat, Shard, Slotted, Stripe};
 
 use crate::LoadError;
 
@@ -12,7 +12,8 @@ const CACHE_LINE: usize = 64;
 #[derive(Clone, Debug)]
 pub struct PoolSpec {
     pub name: &'static str,
-    pub layers: usize,
+    /// Which of the pool's layers. They start at 0, unless this is one stage's share.
+    pub layers: Range<usize>,
     pub tokens_per_entry: usize,
     pub heads: usize,
     pub row: RowFormat,
@@ -22,7 +23,8 @@ pub struct PoolSpec {
 #[derive(Clone, Debug)]
 pub struct StateSpec {
     pub name: &'static str,
-    pub bytes: usize,
+    /// Which of its bytes, in the same way.
+    pub bytes: Range<usize>,
 }
 
 /// All that later tokens depend on. Paging, checksums and transfer know nothing else of a model.
@@ -40,7 +42,19 @@ impl CacheSpec {
 
     /// One page of every pool.
     pub fn page_bytes(&self) -> usize {
-        self.pools.iter().map(|pool| pool.layers * self.layer_bytes(pool)).sum()
+        self.pools.iter().map(|pool| pool.layers.len() * self.layer_bytes(pool)).sum()
+    }
+
+    pub fn state_bytes(&self) -> usize {
+        self.state.iter().map(|state| state.bytes.len()).sum()
+    }
+
+    /// The bytes that it has of each page of each pool, and then of each piece of state.
+    fn stripes(&self) -> impl Iterator<Item = Range<usize>> {
+        let of_pool = |pool: &PoolSpec| {
+            pool.layers.start * self.layer_bytes(pool)..pool.layers.end * self.layer_bytes(pool)
+        };
+        self.pools.iter().map(of_pool).chain(self.state.iter().map(|state| state.bytes.clone()))
     }
 }
 
@@ -106,9 +120,12 @@ impl Layout {
         let slots = u32::try_from(slots).ok()?;
         let snapshots = u32::try_from(snapshots).ok()?;
         let copies = slots.checked_add(snapshots)?;
-        let pools =
-            spec.pools.iter().map(|p| (p.name, Kind::Page, p.layers * spec.layer_bytes(p), pages));
-        let state = spec.state.iter().map(|state| (state.name, Kind::State, state.bytes, copies));
+        let pools = spec
+            .pools
+            .iter()
+            .map(|p| (p.name, Kind::Page, p.layers.len() * spec.layer_bytes(p), pages));
+        let state =
+            spec.state.iter().map(|state| (state.name, Kind::State, state.bytes.len(), copies));
         let mut regions = Vec::new();
         let mut offset = 0usize;
         for (name, kind, block_bytes, count) in pools.chain(state) {
@@ -117,6 +134,27 @@ impl Layout {
             offset = end.checked_next_multiple_of(CACHE_LINE)?;
         }
         Some(Self { spec, regions, pages, slots, snapshots, bytes: offset })
+    }
+
+    /// As many blocks as this has, of another `spec`.
+    pub(crate) fn with_spec(&self, spec: CacheSpec) -> Result<Self, LoadError> {
+        Self::new(spec, self.tokens(), self.slots as usize, self.snapshots as usize)
+    }
+
+    /// What this holds of `whole`, which has as many blocks.
+    pub(crate) fn shard_of(&self, whole: &Self) -> Shard {
+        if self.spec.stripes().eq(whole.spec.stripes()) {
+            return Shard::Whole;
+        }
+        let stripe = |((own, all), within): ((&Region, &Region), _)| {
+            let blocks =
+                if all.kind == Kind::Page { self.pages } else { self.slots + self.snapshots };
+            let region = all.offset..all.offset + blocks as usize * all.block_bytes;
+            Stripe { region, block_bytes: all.block_bytes, within, start: own.offset }
+        };
+        Shard::Stripes(
+            self.regions.iter().zip(&whole.regions).zip(self.spec.stripes()).map(stripe).collect(),
+        )
     }
 
     /// The pools, then the pieces of state.
@@ -180,16 +218,19 @@ impl Layout {
     /// Where the kernels find what lies `skipped` bytes into the state declared at `state`.
     pub(crate) fn slotted(&self, state: usize, skipped: usize) -> Slotted {
         let region = &self.regions[self.spec.pools.len() + state];
-        Slotted { offset: region.offset + skipped, slot_bytes: region.block_bytes }
+        Slotted {
+            offset: region.offset + skipped - self.spec.state[state].bytes.start,
+            slot_bytes: region.block_bytes,
+        }
     }
 
     /// Where the kernels find one layer of the pool declared at `pool`.
     pub(crate) fn paged(&self, pool: usize, layer: usize) -> Paged {
         let spec = &self.spec.pools[pool];
         let region = &self.regions[pool];
-        assert!(layer < spec.layers);
+        assert!(spec.layers.contains(&layer));
         Paged {
-            offset: region.offset + layer * self.spec.layer_bytes(spec),
+            offset: region.offset + (layer - spec.layers.start) * self.spec.layer_bytes(spec),
             page_bytes: region.block_bytes,
             entries_per_page: self.page_tokens() / spec.tokens_per_entry,
             tokens_per_entry: spec.tokens_per_entry,
@@ -214,8 +255,8 @@ impl Layout {
     #[doc(hidden)]
     pub fn tiny(pages: u8, slots: u8) -> Option<Self> {
         let row = RowFormat { dtype: baton_kernels::CacheDtype::F32, width: 2, bf16_tail: 0 };
-        let pool = |name| PoolSpec { name, layers: 2, tokens_per_entry: 1, heads: 1, row };
-        let state = vec![StateSpec { name: "window", bytes: 24 }];
+        let pool = |name| PoolSpec { name, layers: 0..2, tokens_per_entry: 1, heads: 1, row };
+        let state = vec![StateSpec { name: "window", bytes: 0..24 }];
         let spec = CacheSpec { page_tokens: 4, pools: vec![pool("kv"), pool("index_k")], state };
         Self::place(spec, 4 * usize::from(pages), slots.into(), slots.into())
     }

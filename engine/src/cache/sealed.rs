@@ -54,6 +54,11 @@ impl Sealed {
         }
     }
 
+    /// Where the parts' bytes count from, in the data plane's memory.
+    pub fn data_plane_start(&self) -> usize {
+        self.block.cache.memory().data_plane_start()
+    }
+
     /// Each part, with the CRC that it had when it was sealed.
     pub fn parts(&self) -> impl Iterator<Item = (Extent, u32)> {
         self.block.extents().zip(self.checksums.iter().copied())

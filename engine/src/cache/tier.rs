@@ -4,7 +4,7 @@ use std::{
     cmp::Reverse,
     collections::{BTreeSet, HashMap},
     io,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicU64},
 };
 
 use parking_lot::Mutex;
@@ -34,6 +34,8 @@ pub struct Tiers {
     pub(super) host: Option<Tier>,
     pub(super) disk: Option<Tier>,
     pub(super) directory: Arc<Directory>,
+    /// How many allocations there have been above them. Their numbers are the clock of the LRU order.
+    pub(super) allocations: AtomicU64,
 }
 
 pub(super) struct Tier {

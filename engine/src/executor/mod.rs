@@ -9,8 +9,9 @@
 //!  device   | forward 1                     | sample 1 | forward 2             | sample 2 |
 //! ```
 
+mod rank_group;
 mod rank_runner;
-mod tp_group;
+mod rank_worker;
 mod weight_digests;
 
 use std::ops::Range;
@@ -18,8 +19,8 @@ use std::ops::Range;
 use baton_kernels::{
     BackendError, Batch, Drafted, Draw, Edit, NotFinite, Profiling, Sampled, Timing,
 };
+pub(crate) use rank_group::RankGroup;
 pub(crate) use rank_runner::RankRunner;
-pub(crate) use tp_group::TpGroup;
 
 /// One forward pass, and all that is done to the cache around it, in the order of the fields.
 #[derive(Clone, Debug, Default)]
@@ -44,19 +45,20 @@ pub struct StepOutput {
     pub checksums: Vec<u32>,
 }
 
-/// Runs steps in the order in which they are submitted.
+/// Runs steps in the order in which they are submitted. Plans, draws and outputs come as
+/// lists, with an item for each data-parallel rank.
 pub trait Executor: Send {
     /// Starts a step. It may not be done with the plan's pages until its output has come.
-    fn submit(&mut self, plan: StepPlan) -> Result<(), BackendError>;
+    fn submit(&mut self, plans: Vec<StepPlan>) -> Result<(), BackendError>;
 
     /// Says how the tokens of the step submitted last are chosen, one draw for each row of its
-    /// logits. It is called once for each step, when all earlier ones have been waited for. A
+    /// logits. It is called once for each step, before the next is submitted. A
     /// draft is accepted, and its state committed, as far as it has the drawn tokens. A block
     /// draft has no draws.
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), BackendError>;
+    fn sample(&mut self, draws: Vec<Vec<Draw>>) -> Result<(), BackendError>;
 
     /// Waits until every rank has finished the oldest step.
-    fn wait(&mut self) -> Result<StepOutput, BackendError>;
+    fn wait(&mut self) -> Result<Vec<StepOutput>, BackendError>;
 
     /// Fails if any weight is not as it was at the first call. No step may be in flight.
     fn check_weights(&mut self) -> Result<(), BackendError>;
@@ -70,10 +72,11 @@ pub(crate) trait ModelRunner: Executor {
     /// Sets what is timed from now on, and gives the first rank's timings since the last call.
     fn profile(&mut self, profiling: Profiling) -> Result<Vec<Timing>, BackendError>;
 
-    /// Runs one step by itself.
-    fn step(&mut self, batch: Batch, draws: &[Draw]) -> Result<Drawn, BackendError> {
-        self.submit(StepPlan { batch, ..StepPlan::default() })?;
-        self.sample(draws)?;
-        Ok(self.wait()?.drawn)
+    /// Starts a step that edits and seals nothing.
+    fn start(&mut self, batches: Vec<Batch>, draws: Vec<Vec<Draw>>) -> Result<(), BackendError> {
+        self.submit(
+            batches.into_iter().map(|batch| StepPlan { batch, ..StepPlan::default() }).collect(),
+        )?;
+        self.sample(draws)
     }
 }

@@ -1,5 +1,7 @@
 //! What a model family must provide.
 
+use std::ops::Range;
+
 use baton_kernels::{Backend, Cpu, Cuda, Shapes};
 
 use super::{Outline, Pass};
@@ -36,8 +38,21 @@ pub trait Family: Load<Cpu> + Load<Cuda> + Send + Sync + 'static {
     /// Whether the model can be split over this many tensor-parallel ranks.
     fn can_split(&self, ranks: usize) -> bool;
 
-    /// The pools of the KV cache, and the state of each request.
-    fn cache(&self, options: &Options) -> CacheSpec;
+    /// The fewest terms that any sum which is cut into parts has.
+    fn narrowest_sum(&self) -> usize;
+
+    /// The channels that go from one layer to the next, for each token.
+    fn residual_width(&self) -> usize {
+        self.outline().hidden_size
+    }
+
+    fn moe_layers(&self) -> usize {
+        0
+    }
+
+    /// What the `layers` need of the pools of the KV cache and of each request's state. The last
+    /// layer stands for the drafter too.
+    fn cache(&self, options: &Options, layers: Range<usize>) -> CacheSpec;
 
     /// The sizes of the attention kernels that the self-test must check.
     fn shapes(&self, options: &Options) -> Shapes;
@@ -69,7 +84,8 @@ pub trait Load<B: Backend> {
 ///
 /// It owns the loop over its layers and their buffers, so layers may share anything.
 pub trait Trunk<B: Backend>: Send {
-    /// Turns the embeddings in `hidden` into the input of the final norm.
+    /// Turns the embeddings in `hidden` into the input of the final norm. A stage of a pipeline has
+    /// only its [layers](crate::rank::Rank::layers), and receives and sends all that crosses them.
     fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows);
 
     /// The same for the MTP block. It is never called for a family with no

@@ -19,7 +19,7 @@ mod registry;
 #[cfg(test)]
 mod tests;
 
-use baton_kernels::{Allocator, Backend, ModelPart, Shapes};
+use baton_kernels::{Allocator, Backend, ModelPart, Parallelism, Shapes};
 pub use family::ModelBackend;
 use family::{Family, Trunk};
 use layers::embedding::{After, Embedding, LmHead};
@@ -27,12 +27,8 @@ pub use outline::Outline;
 pub use pass::Pass;
 
 use crate::{
-    Layout, LoadError, Options, Speculation,
-    cache::CacheSpec,
-    checkpoint::JsonFile,
-    drafter::{DraftBlock, Drafter},
-    inspect::Survey,
-    loader::Loader,
+    Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, drafter::Drafter,
+    inspect::Survey, loader::Loader, rank::Rank,
 };
 
 /// The most that one step holds.
@@ -45,11 +41,12 @@ pub struct Capacity {
 /// A model as its `config.json` describes it, before any weight is read.
 pub struct Architecture {
     pub outline: Outline,
-    family: Box<dyn Family>,
+    pub family: Box<dyn Family>,
 }
 
 /// One rank's weights and activation buffers on its device.
 pub struct Model<A: Allocator, T = Box<dyn Trunk<A>>> {
+    rank: Rank,
     embedding: Embedding<A>,
     trunk: T,
     head: LmHead<A>,
@@ -63,23 +60,8 @@ impl Architecture {
         Ok(Self { outline: family.outline().clone(), family })
     }
 
-    /// The drafter that the config promises, and a tensor by which to tell that it is there.
-    pub fn drafter(&self) -> Option<(Speculation, String)> {
-        self.family.drafter()
-    }
-
-    pub fn draft_block(&self) -> Option<DraftBlock> {
-        self.family.draft_block()
-    }
-
-    /// Refuses a number of tensor-parallel ranks that the model cannot be split over.
-    pub fn check_ranks(&self, ranks: usize) -> Result<(), LoadError> {
-        if self.family.can_split(ranks) {
-            return Ok(());
-        }
-        let candidates = 1..=self.outline.num_attention_heads;
-        let working = candidates.filter(|&ranks| self.family.can_split(ranks)).collect();
-        Err(LoadError::Ranks { ranks, working })
+    pub fn rank(&self, all: Parallelism, index: usize, sum_parts: usize) -> Rank {
+        Rank::new(all, index, sum_parts, self.outline.num_hidden_layers)
     }
 
     /// The sizes that a device compiles its attention kernels for.
@@ -88,7 +70,11 @@ impl Architecture {
     }
 
     pub fn cache(&self, options: &Options) -> CacheSpec {
-        self.family.cache(options)
+        self.family.cache(options, 0..self.outline.num_hidden_layers)
+    }
+
+    pub fn cache_of(&self, options: &Options, rank: Rank) -> CacheSpec {
+        self.family.cache(options, rank.layers())
     }
 
     pub fn load<B: ModelBackend>(
@@ -126,7 +112,7 @@ impl Architecture {
         let trunk = load_trunk(loader)?;
         let head = LmHead::load(loader, &names, &self.outline, capacity.logit_rows)?;
         let hidden = loader.device.rows(capacity.tokens, self.outline.hidden_size)?;
-        Ok(Model { embedding, trunk, head, hidden })
+        Ok(Model { rank: loader.rank, embedding, trunk, head, hidden })
     }
 }
 
@@ -134,6 +120,7 @@ impl<B: Backend> Model<B> {
     /// Runs the batch that the backend has begun.
     pub fn forward(&mut self, pass: &mut Pass<'_, B>, part: ModelPart) {
         match part {
+            ModelPart::Draft | ModelPart::BlockDraft if !self.rank.is_last_stage() => {}
             ModelPart::Main => self.forward_trunk(pass),
             ModelPart::Draft => self.forward_mtp(pass),
             ModelPart::BlockDraft => self.forward_block(pass),
@@ -141,8 +128,10 @@ impl<B: Backend> Model<B> {
     }
 
     fn forward_trunk(&mut self, pass: &mut Pass<'_, B>) {
-        self.embedding.forward(pass, &mut self.hidden);
-        pass.trace("embedding", &self.hidden);
+        if self.rank.is_first_stage() {
+            self.embedding.forward(pass, &mut self.hidden);
+            pass.trace("embedding", &self.hidden);
+        }
         self.trunk.forward(pass, &mut self.hidden);
         pass.leave_layers();
         self.head.forward(pass, After::Trunk, &self.embedding, &mut self.hidden);
@@ -163,10 +152,14 @@ impl<B: Backend> Model<B> {
     fn forward_block(&mut self, pass: &mut Pass<'_, B>) {
         self.embedding.forward(pass, &mut self.hidden);
         self.trunk.forward_block(pass, &mut self.hidden);
-        if self.head.is_here() {
+        if self.rank.computes_logits {
             self.head.project(pass, &self.embedding, &self.hidden);
             self.trunk.choose_block(pass, self.head.logits());
         }
+    }
+
+    pub fn computes_logits(&self) -> bool {
+        self.rank.computes_logits
     }
 
     /// The logits of the last pass.

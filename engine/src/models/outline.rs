@@ -1,5 +1,7 @@
 //! The keys that the config of every family has.
 
+use std::ops::Range;
+
 use serde::Deserialize;
 
 use crate::{LoadError, checkpoint::JsonFile, drafter::Drafter};
@@ -38,6 +40,11 @@ impl Outline {
     /// Whether the first MTP block is run, as one more layer.
     pub(super) fn has_mtp(&self) -> bool {
         self.drafter == Drafter::Mtp
+    }
+
+    /// Adds the drafter's layers, which end at `end`, to a stage that has the last layer.
+    pub(super) fn with_drafter(&self, layers: Range<usize>, end: usize) -> Range<usize> {
+        if layers.end == self.num_hidden_layers { layers.start..end } else { layers }
     }
 
     pub(super) fn layers_with_mtp(&self) -> usize {

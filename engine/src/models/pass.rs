@@ -22,7 +22,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         Self { backend, wants_logits, observer, layer: None, in_last_layer: false }
     }
 
-    /// `layer_count` is one more if a drafter needs the last layer's output.
+    /// `layer_count` includes a drafter's layers, which need the trunk's last output.
     pub fn enter_layer(&mut self, layer: usize, layer_count: usize) {
         self.layer = Some(layer);
         self.in_last_layer = layer + 1 == layer_count;

@@ -42,9 +42,8 @@ pub struct Blocked {
 
 impl Scheduler {
     pub(super) fn admit(&mut self, now: Instant) {
-        let is_ready = |request: &Request| !request.holds_blocks() && request.credit() > 0;
-        let queued = self.requests.iter().filter(|(_, request)| is_ready(request));
-        let queued = Vec::from_iter(queued.map(|(&id, request)| (id, self.pages_of(request))));
+        let queued =
+            Vec::from_iter(self.queued().map(|(id, request)| (id, self.pages_of(request))));
         // The pages that younger requests may still take, once an older one has waited too long.
         let mut surplus = None;
         for (id, pages) in queued {
@@ -153,7 +152,7 @@ impl Scheduler {
             request.note(|origin| origin.queued = queued);
         }
         request.attempts += 1;
-        let ticket = Ticket { request: id, attempt: request.attempts };
+        let ticket = Ticket { request: id, attempt: request.attempts, rank: self.rank };
         request.enter(Phase::LoadingPrefix(ticket), now);
         match place {
             Place::Room { peer, blocks, .. } => self.budget.open(ticket, peer, blocks),

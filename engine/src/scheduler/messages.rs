@@ -29,6 +29,8 @@ impl RequestId {
 pub struct Ticket {
     pub(super) request: RequestId,
     pub(super) attempt: u32,
+    /// The data-parallel rank whose blocks they are.
+    pub(super) rank: usize,
 }
 
 pub enum Event {

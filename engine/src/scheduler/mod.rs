@@ -10,6 +10,7 @@
 mod admission;
 mod budget;
 mod deadline;
+mod group;
 mod messages;
 mod policy;
 mod reply;
@@ -28,6 +29,7 @@ use std::{
 use self::{budget::Budget, speculation::Speculator, step::InFlight};
 pub use self::{
     deadline::{Deadline, Deadlines},
+    group::SchedulerGroup,
     messages::{Action, Event, RequestId, RoomFailure, RoomOrder, Ticket, Update},
     policy::Policy,
     reply::Reply,
@@ -41,6 +43,8 @@ use crate::{
 };
 
 pub struct Scheduler {
+    /// Its place in its [`SchedulerGroup`].
+    rank: usize,
     cache: KvCache,
     policy: Policy,
     requests: BTreeMap<RequestId, Request>,
@@ -76,8 +80,9 @@ impl Load {
 }
 
 impl Scheduler {
-    pub fn new(cache: KvCache, policy: Policy) -> Self {
+    pub fn new(rank: usize, cache: KvCache, policy: Policy) -> Self {
         Self {
+            rank,
             cache,
             policy,
             requests: BTreeMap::new(),
@@ -108,15 +113,6 @@ impl Scheduler {
             }
         }
         load
-    }
-
-    pub fn steps_in_flight(&self) -> usize {
-        self.in_flight.len()
-    }
-
-    /// Whether [`plan`](Self::plan) may give a step before the oldest one has been committed.
-    pub fn can_overlap(&self) -> bool {
-        self.in_flight.len() < self.policy.steps_in_flight
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {

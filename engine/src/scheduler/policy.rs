@@ -18,6 +18,9 @@ pub struct Policy {
     /// The rows of logits that a step has beyond one for each slot.
     pub draft_rows: usize,
     pub steps_in_flight: usize,
+    /// Whether a step may take a token that the step before it has yet to draw. Its draws then
+    /// wait for that step's output.
+    pub feeds_drawn_tokens: bool,
     /// A prompt that lacks fewer tokens than this gets no room.
     pub local_prefill_below: usize,
     pub deadlines: Deadlines,
@@ -46,6 +49,7 @@ impl Policy {
             draft_block,
             draft_rows: options.draft_rows(),
             steps_in_flight: options.steps_in_flight(),
+            feeds_drawn_tokens: options.feeds_drawn_tokens(),
             local_prefill_below: options.local_prefill_below.max(1),
             deadlines: Deadlines::new(options.queue_timeout),
             capacity,
@@ -136,7 +140,8 @@ impl Policy {
     }
 
     pub(super) fn has_drafter(&self) -> bool {
-        matches!(self.speculation, Some(Speculation::Mtp | Speculation::Dspark))
+        self.draft_rows > 0
+            && matches!(self.speculation, Some(Speculation::Mtp | Speculation::Dspark))
     }
 
     /// How many replies one pass of the model's drafter can serve.

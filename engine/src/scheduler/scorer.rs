@@ -47,15 +47,17 @@ impl Scorer {
         (positions.start.max(self.first_row())..positions.end).len()
     }
 
-    /// Adds the draws of the next `count` tokens. `fed` are all the tokens but the last.
-    pub(super) fn add_draws(&self, fed: &[u32], count: usize, draws: &mut Vec<Draw>) {
+    /// Adds the draws of the logits at `rows`. `fed` are all the tokens but the last.
+    pub(super) fn add_draws(&self, fed: &[u32], rows: Range<usize>, draws: &mut Vec<Draw>) {
         let mut judge = self.judge.clone();
-        for position in self.next..self.next + count {
+        for position in self.next..=rows.end {
             let token = self.token_at(fed, position);
-            draws.push(match &judge {
-                Judge::Logprobs(top) => Draw::forced(token, *top),
-                Judge::Sampler(sampler) => sampler.draw(position),
-            });
+            if position > rows.start {
+                draws.push(match &judge {
+                    Judge::Logprobs(top) => Draw::forced(token, *top),
+                    Judge::Sampler(sampler) => sampler.draw(position),
+                });
+            }
             judge.observe(token);
         }
     }

@@ -1,6 +1,6 @@
 //! Plans each step, and takes in its output.
 
-use std::{collections::btree_map::Entry, mem, time::Instant};
+use std::{collections::btree_map::Entry, mem, ops::Range, time::Instant};
 
 use baton_kernels::{Draw, NotFinite, Sampled};
 
@@ -43,8 +43,15 @@ enum Growth {
 }
 
 impl Scheduler {
-    /// The next step, if anything can run and there is place for another step in flight.
+    /// The next step of the trunk, if anything can run.
     pub fn plan(&mut self, now: Instant) -> Option<StepPlan> {
+        self.speculator.steps += 1;
+        let (shares, spare_rows) = self.share_step(now)?;
+        Some(self.plan_main(&shares, spare_rows, now))
+    }
+
+    /// How many tokens each request has in the next step, and how many rows are left for drafts.
+    pub(super) fn share_step(&mut self, now: Instant) -> Option<(Vec<(RequestId, usize)>, usize)> {
         if self.in_flight.len() == self.policy.steps_in_flight {
             return None;
         }
@@ -59,13 +66,8 @@ impl Scheduler {
             let table = self.requests.get_mut(id).and_then(|request| request.phase.table_mut());
             table.is_some_and(|table| table.grow(*share))
         });
-        let spare = self.policy.draft_tokens(&shares);
-        let shares = shares.tokens;
-        let plan = self.plan_drafts(&shares, spare);
-        let plan =
-            plan.or_else(|| (!shares.is_empty()).then(|| self.plan_main(&shares, spare, now)))?;
-        self.planned_at = Some(now);
-        Some(plan)
+        let spare_rows = self.policy.draft_tokens(&shares);
+        (!shares.tokens.is_empty()).then_some((shares.tokens, spare_rows))
     }
 
     fn grow_replies(&mut self, now: Instant) -> Growth {
@@ -100,38 +102,41 @@ impl Scheduler {
             let draft = drafts.next().unwrap_or_default();
             let Some(request) = self.requests.get_mut(&id) else { continue };
             sequences.extend(request.schedule(id, share, draft, &mut plan));
+            request.pending_draw.take_if(|_| !self.policy.feeds_drawn_tokens);
             request.settle(now);
         }
-        metrics::counter!("baton_steps_total").increment(1);
+        self.planned_at = Some(now);
+        self.speculator.has_drafted = false;
         metrics::counter!("baton_computed_tokens_total").increment(plan.batch.tokens() as u64);
         let decode_rows = Some(plan.batch.tokens()).filter(|&rows| rows == plan.batch.logit_rows());
         self.in_flight.push_back(InFlight::Main { sequences, decode_rows });
         plan
     }
 
-    /// The draws of the oldest step in flight.
+    /// The draws of the step that was planned last.
     pub fn draws(&self) -> Vec<Draw> {
         let mut draws = Vec::with_capacity(self.requests.len().min(self.policy.capacity.slots));
-        let mut add = |id, draft: &Draft, count| {
+        let mut add = |id, draft: &Draft, rows: Range<usize>| {
             let Some(Request { goal, tokens, .. }) = self.requests.get(id) else { return };
             match goal {
                 Goal::Reply(reply) => reply.add_draws(tokens.len(), draft, &mut draws),
-                Goal::Scores(scorer) => scorer.add_draws(tokens, count, &mut draws),
+                Goal::Scores(scorer) => scorer.add_draws(tokens, rows, &mut draws),
                 Goal::Pages { .. } => {}
             }
         };
-        match self.in_flight.front() {
+        match self.in_flight.back() {
             None => {}
             Some(InFlight::Main { sequences, .. }) => {
                 for sequence in sequences.iter().filter(|sequence| sequence.draws > 0) {
-                    add(&sequence.id, &sequence.draft, sequence.draws);
+                    let end = sequence.scheduled.end;
+                    add(&sequence.id, &sequence.draft, end - sequence.draws..end);
                 }
             }
             Some(InFlight::Draft(_)) if self.policy.draft_block.is_some() => {}
             // With the reply's own draw, an MTP block's token agrees with the model's most often.
             Some(InFlight::Draft(ids)) => {
                 for id in ids {
-                    add(id, &Draft::default(), 1);
+                    add(id, &Draft::default(), 0..0);
                 }
                 for draw in &mut draws {
                     draw.logprobs = None;

@@ -9,6 +9,8 @@ use crate::{
 };
 
 impl Backend for Cpu {
+    const IS_ASYNCHRONOUS: bool = false;
+
     fn device(&self) -> Device {
         Device { kind: "cpu", arithmetic: "cpu".into(), kernels: self.isa.name().into() }
     }
@@ -30,6 +32,7 @@ impl Backend for Cpu {
         assert!(!batch.has_sampled_inputs(), "a CPU runs one step at a time");
         self.batch.copy_from(batch);
         self.held.clear();
+        self.exchange.gathered_tokens.clear();
     }
 
     /// Each operation has already run.

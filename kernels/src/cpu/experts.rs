@@ -22,7 +22,8 @@ pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut
     let tokens = logits.len();
     let experts = logits.width();
     let count = out.width();
-    let rows = &cpu.batch.rows;
+    let (rows, gathered) = (&cpu.batch.rows, &cpu.exchange.gathered_tokens);
+    let id_of = |row: usize| if gathered.is_empty() { rows[row].token } else { gathered[row] };
     let lists = DisjointSlice::new(out.lists(tokens));
     cpu.threads.for_rows(logits.resize(tokens), experts, |token, scores, scratch| {
         scores.iter_mut().for_each(|score| *score = routing.scoring.of(*score));
@@ -30,7 +31,7 @@ pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut
         let list = unsafe { lists.claim(token * (count + 1)..(token + 1) * (count + 1)) };
         let chosen = match &routing.choice {
             ExpertChoice::Hash(table) => {
-                let ids = table.list(rows[token].token as usize).unwrap_or_default();
+                let ids = table.list(id_of(token) as usize).unwrap_or_default();
                 topk::fill(list, ids.iter().copied())
             }
             ExpertChoice::TopK { bias, groups, kept_groups } => {
@@ -134,7 +135,7 @@ pub fn add(
     cpu: &mut Cpu,
     input: &Rows,
     (topk, weights): (&TopkIndices, &Rows),
-    Experts { first, gate, up, down }: &Experts<Cpu>,
+    Experts { first, parts, first_part, gate, up, down }: &Experts<Cpu>,
     limit: f32,
     out: &mut Rows,
 ) {
@@ -158,12 +159,18 @@ pub fn add(
     interleave(isa, threads, visits.ranges(), inner, |at| &gates[at * inner..], staged);
     multiply(isa, threads, &Vec::from_iter(visits.products(staged, down, results)));
 
-    threads.for_rows(out.resize(input.len()), width, |token, out, _| {
+    let stride = out.width();
+    threads.for_rows(out.resize(input.len()), stride, |token, out, _| {
         for &expert in topk.list(token).unwrap_or_default() {
             let Ok(at) = visits.pairs.binary_search(&(expert, token)) else { continue };
             let result = &results[at * width..][..width];
             let weight = weights.row(token)[expert as usize];
-            vectorize!(isa, |_| pointwise::add_scaled(out, result, weight));
+            let part = expert as usize * parts / weights.width() - first_part;
+            vectorize!(isa, |_| pointwise::add_scaled(
+                &mut out[part * width..][..width],
+                result,
+                weight
+            ));
         }
     });
 }

@@ -10,9 +10,9 @@ use crate::{
 };
 
 impl MoeOps for Cpu {
-    fn zero(&mut self, out: &mut Rows) {
+    fn zero(&mut self, like: &Rows, out: &mut Rows) {
         self.stopwatch.start("zero");
-        out.resize(self.batch.rows.len()).fill(0.0);
+        out.resize(like.len()).fill(0.0);
     }
 
     fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut TopkIndices) {

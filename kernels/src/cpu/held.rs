@@ -1,7 +1,7 @@
 //! What a step's drafts would add to their sequences' state, until it is known how far they hold.
 
 use super::Cpu;
-use crate::{NotFinite, Sampled, batch::DraftRows, cache::Ring};
+use crate::{NotFinite, Sampled, Split, batch::DraftRows, cache::Ring};
 
 #[derive(Default)]
 pub struct HeldState {
@@ -32,15 +32,19 @@ impl HeldState {
 impl Cpu {
     /// Writes what the accepted draft tokens have held aside.
     pub(super) fn commit_drafts(&mut self) {
-        if self.held.rings.is_empty() {
+        if self.batch.draft_rows == 0 {
             return;
         }
         self.stopwatch.start("commit");
         let spans = &self.batch.spans;
         let mut accepted =
-            Vec::from_iter(spans.iter().map(|span| self.accepted(&span.draft) as f32));
-        // The ranks without draws have counted none.
-        self.exchange.sum(&mut accepted);
+            Vec::from_iter(spans.iter().map(|span| self.accepted(&span.draft) as u32));
+        if self.exchange.split != Split::Data {
+            // The ranks without draws have counted none.
+            for other in self.exchange.gather(&accepted) {
+                accepted.iter_mut().zip(&*other).for_each(|(own, &other)| *own = other.max(*own));
+            }
+        }
         for &(ring, start) in &self.held.rings {
             let held: &[u8] = bytemuck::cast_slice(&self.held.words[start..]);
             for (span, &count) in spans.iter().zip(&accepted) {

@@ -56,18 +56,27 @@ pub fn matmul_groups(
 ) {
     let len = input.len();
     let stride = out.width();
-    let inputs = input.width() / groups.len();
     let outputs = stride / groups.len();
-    let [staged] = staging.carve([input.values().len()]);
-    let runs = (0..groups.len()).map(|group| group * len..(group + 1) * len);
-    interleave(isa, threads, runs, inputs, |at| &input.row(at % len)[at / len * inputs..], staged);
+    let [mut staging] = staging.carve([input.values().len()]);
     let out = DisjointSlice::new(out.resize(len));
-    let products = groups.iter().enumerate().map(|(group, matrix)| {
-        assert_eq!((matrix.inputs, matrix.outputs), (inputs, outputs));
-        let input = &staged[group * len * inputs..][..len * inputs];
-        Product { input, matrix, out, start: group * outputs, stride }
-    });
-    multiply(isa, threads, &products.collect::<SmallVec<[_; 16]>>());
+    let mut products = SmallVec::<[_; 16]>::new();
+    let mut first_input = 0;
+    for alike in groups.chunk_by(|a, b| a.inputs == b.inputs) {
+        let inputs = alike[0].inputs;
+        let staged = staging.split_off_mut(..alike.len() * len * inputs).unwrap_or_default();
+        let runs = (0..alike.len()).map(|group| group * len..(group + 1) * len);
+        let row = |at: usize| &input.row(at % len)[first_input + at / len * inputs..];
+        interleave(isa, threads, runs, inputs, row, staged);
+        first_input += alike.len() * inputs;
+        let staged = &*staged;
+        for (group, matrix) in alike.iter().enumerate() {
+            assert_eq!(matrix.outputs, outputs);
+            let input = &staged[group * len * inputs..][..len * inputs];
+            products.push(Product { input, matrix, out, start: products.len() * outputs, stride });
+        }
+    }
+    assert_eq!(first_input, input.width());
+    multiply(isa, threads, &products);
 }
 
 fn tile_rows<S: Simd>(_: S) -> usize {
@@ -107,6 +116,9 @@ pub fn interleave<'a>(
 
 /// Runs all of `products` in one parallel region, with a task for each panel.
 pub fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
+    if products.iter().all(|product| product.input.is_empty()) {
+        return;
+    }
     let panels = products.iter().map(|product| product.matrix.panels()).sum();
     threads.run(panels, |mut panel, _| {
         for product in products {

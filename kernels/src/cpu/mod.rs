@@ -46,7 +46,9 @@ use self::{
     threads::Threads,
     topk::TopkIndices,
 };
-use crate::{BackendError, Batch, CacheMemory, Ceilings, Drafted, HostMemory, NotFinite, Sampled};
+use crate::{
+    BackendError, Batch, CacheMemory, Ceilings, Drafted, HostMemory, NotFinite, Sampled, Split,
+};
 
 pub struct Cpu {
     isa: Isa,
@@ -82,10 +84,10 @@ impl Cpu {
         })
     }
 
-    /// Backends that sum with each other, and share `threads` between them.
-    pub fn ranks(count: usize, threads: usize) -> Result<Vec<Self>, BackendError> {
+    /// Backends that work together, and share `threads` between them.
+    pub fn ranks(count: usize, split: Split, threads: usize) -> Result<Vec<Self>, BackendError> {
         let rank = |exchange| Ok(Self { exchange, ..Self::new((threads / count).max(1))? });
-        Exchange::among(count).into_iter().map(rank).collect()
+        Exchange::among(count, split).into_iter().map(rank).collect()
     }
 
     /// Uses none of the processor's own vectors.

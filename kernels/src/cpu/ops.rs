@@ -3,7 +3,7 @@
 use super::{
     Cpu, Rows, Vector, codec, gqa::Gqa, matmul, matrix::Matrix, pointwise, simd::vectorize,
 };
-use crate::{Collectives, Ops, Paged, Rope, Work};
+use crate::{Ops, Paged, Rope, Work};
 
 /// Gives `$out` `$len` rows, and runs `$body` on each with the processor's vectors.
 macro_rules! each_row {
@@ -65,7 +65,7 @@ impl Ops for Cpu {
 
     fn add_bias(&mut self, rows: &mut Rows, bias: &Vector) {
         self.stopwatch.start("add_bias");
-        each_row!(self, rows, rows.len(), |_, row| pointwise::add(row, bias));
+        each_row!(self, rows, rows.len(), |_, row| pointwise::add(&mut row[..bias.len()], bias));
     }
 
     fn rms_norm(&mut self, input: &Rows, gain: &Vector, eps: f32, out: &mut Rows) {
@@ -121,12 +121,5 @@ impl Ops for Cpu {
         self.stopwatch.start("select_outputs");
         let outputs = &self.batch.outputs;
         each_row!(self, out, outputs.len(), |at, row| row.copy_from_slice(input.row(outputs[at])));
-    }
-}
-
-impl Collectives for Cpu {
-    fn all_reduce(&mut self, rows: &mut Rows) {
-        self.stopwatch.start("sum_ranks");
-        self.exchange.sum(rows.resize(rows.len()));
     }
 }

@@ -15,7 +15,12 @@ use crate::{
     Profiling, Sampled, Timing, backend::stretches,
 };
 
+/// It is raised whenever a kernel's bits change.
+const ORDER_OF_SUMS: u32 = 2;
+
 impl Backend for Cuda {
+    const IS_ASYNCHRONOUS: bool = true;
+
     fn device(&self) -> Device {
         let gpu = &self.queue.stream.gpu;
         let compiler = &self.compiler.version;
@@ -23,7 +28,7 @@ impl Backend for Cuda {
         let target = format!("sm_{} {operands} nvrtc-{compiler}", gpu.architecture);
         Device {
             kind: "cuda",
-            arithmetic: format!("cuda {target}"),
+            arithmetic: format!("cuda {target} sums-{ORDER_OF_SUMS}"),
             kernels: format!("{target} on {}", gpu.name),
         }
     }
@@ -161,14 +166,11 @@ impl Cuda {
     /// A step is padded to a bucket if every row wants logits, as when a graph is captured, or if
     /// some row does and the bucket has a graph.
     fn bucket_of(&self, batch: &Batch) -> Option<Bucket> {
-        let longest = match batch.part {
-            // It reads no page, so its work is the same at any context.
-            ModelPart::BlockDraft => 0,
-            _ => batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0),
-        };
-        Bucket::of(batch.tokens(), longest).filter(|&bucket| {
-            batch.logit_rows() == batch.tokens()
-                || batch.wants_logits() && self.queue.has_graph((bucket, batch.part))
+        let shape = batch.shape();
+        // A block draft reads no page, so its work is the same at any context.
+        let context = if batch.part == ModelPart::BlockDraft { 0 } else { shape.context };
+        Bucket::of(shape.rows, context).filter(|&bucket| {
+            shape.is_decode || shape.wants_logits && self.queue.has_graph((bucket, batch.part))
         })
     }
 }

@@ -17,6 +17,11 @@ impl Bucket {
     /// A larger step is long enough to hide its launches, and runs without a graph.
     pub const MOST_ROWS: usize = 512;
 
+    /// The most rows that a step of `tokens` has, with its idle ones.
+    pub fn rows_for(tokens: usize) -> usize {
+        padded_rows(tokens)
+    }
+
     pub(super) fn of(rows: usize, longest: usize) -> Option<Self> {
         let context = contexts().find(|&context| context >= longest)?;
         (rows <= Self::MOST_ROWS).then(|| Self { rows: padded_rows(rows), context })
@@ -36,11 +41,11 @@ fn contexts() -> impl Iterator<Item = usize> {
     successors(Some(LEAST_CONTEXT), |context| context.checked_mul(CONTEXT_FACTOR))
 }
 
-/// 1, 2, 4, multiples of 8 up to 64, and then four sizes to each doubling.
+/// 1, 2, 4, multiples of 4 up to 32, and then four sizes to each doubling.
 pub(super) fn padded_rows(rows: usize) -> usize {
     match rows {
         ..=8 => rows.next_power_of_two(),
-        9..=Bucket::MOST_ROWS => rows.next_multiple_of((rows.next_power_of_two() / 8).max(8)),
+        9..=Bucket::MOST_ROWS => rows.next_multiple_of((rows.next_power_of_two() / 8).max(4)),
         _ => rows,
     }
 }

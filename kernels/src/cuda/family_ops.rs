@@ -14,8 +14,8 @@ use crate::{
 };
 
 impl MoeOps for Cuda {
-    fn zero(&mut self, out: &mut Rows) {
-        let rows = self.step.rows;
+    fn zero(&mut self, like: &Rows, out: &mut Rows) {
+        let rows = like.len;
         self.pointwise("zero", [rows, out.width], &[&out.resize(rows), &out.width]);
     }
 

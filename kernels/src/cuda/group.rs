@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{arguments::Address, gpu::Result, nccl::Communicator, stream::Stream};
+use super::{exchange::Transfer, gpu::Result, nccl::Communicator, stream::Stream};
 use crate::BackendError;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -70,6 +70,10 @@ impl GroupRank {
         self.group.ordinals.len()
     }
 
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
     /// Waits for all ranks. A driver call that allocates or loads may wait for another GPU's
     /// gather, which waits for this rank's, so none may be under way once a gather is launched.
     pub fn meet(&self) -> Result<()> {
@@ -104,9 +108,9 @@ impl GroupRank {
         state.check()
     }
 
-    pub fn gather(&self, from: Address, to: Address, bytes: usize, stream: &Stream) -> Result<()> {
+    pub fn transfer(&self, transfer: Transfer, stream: &Stream) -> Result<()> {
         match &*self.group.communicators[self.rank].lock() {
-            Some(communicator) => communicator.gather(from, to, bytes, stream),
+            Some(communicator) => communicator.transfer(transfer, stream),
             None => Err(BackendError::RankLost),
         }
     }

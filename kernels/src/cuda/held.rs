@@ -1,6 +1,10 @@
 //! What a step's drafts would add to their sequences' state, until it is known how far they hold.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    mem,
+    sync::Arc,
+};
 
 use super::{
     Cuda,
@@ -8,8 +12,8 @@ use super::{
     gpu::Result,
     kernel::Grid,
     module::Module,
-    stream::Stream,
-    workspace::{Upload, Workspace},
+    stream::{Buffer, Stream},
+    workspace::Upload,
 };
 use crate::cache::Ring;
 
@@ -18,7 +22,7 @@ pub struct HeldState {
     rows: usize,
     /// Every ring that the model writes, by its offset, with a row for each draft token. They are
     /// kept between steps, since a step that replays a graph names none.
-    rings: BTreeMap<usize, (Ring, Workspace)>,
+    rings: BTreeMap<usize, (Ring, Buffer)>,
     /// The rings and the drafts, as the commit finds them.
     tables: Upload,
 }
@@ -28,13 +32,13 @@ impl HeldState {
         Self { rows, rings: BTreeMap::new(), tables: Upload::new(stream) }
     }
 
-    /// Takes all the memory that a commit needs, and gives each ring as the kernels see it.
-    pub fn reserve(&mut self, cache: Address) -> Result<Vec<arguments::Ring>> {
-        let ring_bytes = self.rings.len() * size_of::<arguments::Ring>();
-        self.tables.reserve(ring_bytes + self.rows * size_of::<Draft>())?;
-        let argument =
-            |(ring, held): &mut (Ring, Workspace)| Ok(argument(*ring, cache, held.reserve(0)?));
-        self.rings.values_mut().map(argument).collect()
+    /// Takes the memory of the tables, and forgets the rings, whose places change with the size of
+    /// the cache. They get their memory when the first graph is captured.
+    pub fn end_survey(&mut self) -> Result<()> {
+        let rings = mem::take(&mut self.rings).len();
+        self.tables
+            .reserve(rings * size_of::<arguments::Ring>() + self.rows * size_of::<Draft>())
+            .map(drop)
     }
 }
 
@@ -53,9 +57,15 @@ impl Cuda {
         assert!(self.held.is_some() || self.step.drafts.is_empty(), "no drafts were expected");
         let mut address = Address::default();
         if let Some(HeldState { rows, rings, .. }) = &mut self.held {
-            let new = || (ring, Workspace::new(&self.queue.stream));
-            let (_, held) = rings.entry(ring.place.offset).or_insert_with(new);
-            address = self.queue.note(held.reserve(*rows * ring.row_bytes)).unwrap_or_default();
+            let held = match rings.entry(ring.place.offset) {
+                Entry::Occupied(entry) => Ok(entry.into_mut()),
+                Entry::Vacant(entry) => self
+                    .queue
+                    .stream
+                    .allocate(*rows * ring.row_bytes)
+                    .map(|held| entry.insert((ring, held))),
+            };
+            address = self.queue.note(held).map(|(_, held)| held.start).unwrap_or_default();
         }
         argument(ring, self.cache_start(), address)
     }
@@ -64,12 +74,12 @@ impl Cuda {
     pub(super) fn commit_drafts(&mut self) -> Result<()> {
         let cache = self.cache_start();
         let drafts = &self.step.drafts;
-        let Some(held) =
-            self.held.as_mut().filter(|own| !own.rings.is_empty() && !drafts.is_empty())
-        else {
+        let Some(held) = self.held.as_mut().filter(|_| !drafts.is_empty()) else {
             return Ok(());
         };
-        let rings = held.reserve(cache)?;
+        let rings = Vec::from_iter(
+            held.rings.values().map(|(ring, held)| argument(*ring, cache, held.start)),
+        );
         let rings_at =
             held.tables.send(&[bytemuck::cast_slice(&rings), bytemuck::cast_slice(drafts)])?;
         let drafts_at = rings_at + size_of_val(&*rings);

@@ -27,6 +27,8 @@ pub struct Matrix {
 pub struct Stack {
     /// Each matrix's address and shape, on the GPU.
     pub(super) table: Buffer,
+    /// Where each one's slice of a row of inputs begins, on the GPU.
+    pub(super) first_inputs: Buffer,
     /// The distinct formats of the matrices, each of which needs a launch.
     pub(super) formats: Vec<Format>,
     pub(super) matrices: Vec<Matrix>,
@@ -105,12 +107,16 @@ impl Matrix {
 
 impl Stack {
     pub(super) fn new(matrices: Vec<Matrix>, stream: &Arc<Stream>) -> Result<Self> {
-        assert!(matrices.iter().all(|matrix| matrix.shape() == matrices[0].shape()));
+        assert!(matrices.iter().all(|matrix| matrix.shape()[0] == matrices[0].shape()[0]));
         let mut formats = Vec::from_iter(matrices.iter().map(|matrix| matrix.format));
         formats.sort_unstable();
         formats.dedup();
         let table = stream.upload(&Vec::from_iter(matrices.iter().map(|matrix| matrix.place)))?;
-        Ok(Self { table: table.of_weights(), formats, matrices })
+        let starts = matrices
+            .iter()
+            .scan(0, |end, own| Some(std::mem::replace(end, *end + own.place.inputs)));
+        let first_inputs = stream.upload(&Vec::from_iter(starts))?.of_weights();
+        Ok(Self { table: table.of_weights(), first_inputs, formats, matrices })
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {

@@ -23,7 +23,7 @@ use super::{
     stream::{Stream, out_of_memory},
     workspace::{Readback, Upload},
 };
-use crate::{BackendError, CacheMemory, Edit};
+use crate::{BackendError, CacheMemory, Edit, Parallelism};
 
 /// So many threads can copy or check at once.
 const SHARED_LANES: usize = 3;
@@ -48,7 +48,7 @@ struct Lane {
 impl Lane {
     /// It allocates and loads all that it will ever need.
     fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>) -> Result<Self> {
-        let mut queue = Queue::new(gpu, compiler, Exchange::LoopedBack { ranks: 1 })?;
+        let mut queue = Queue::new(gpu, compiler, Exchange::looped_back(Parallelism::ONE_RANK))?;
         queue.kernels.get(Module::Checksum, "checksum", 0)?;
         let mut ranges = Upload::new(&queue.stream);
         let mut checksums = Readback::new(&queue.stream);

@@ -9,6 +9,7 @@ mod backend;
 mod block_draft;
 mod bucket;
 mod ceilings;
+mod collectives;
 #[cfg(test)]
 mod compiled;
 mod compiler;
@@ -46,7 +47,7 @@ use std::{sync::Arc, thread};
 use self::{
     arguments::{Address, Argument},
     compiler::Compiler,
-    exchange::Exchange,
+    exchange::{Exchange, Transfer},
     gpu::{Gpu, Result},
     group::GroupRank,
     held::HeldState,
@@ -62,7 +63,7 @@ use self::{
 pub use self::{
     bucket::Bucket, gpu::count_gpus, gpus::Gpus, machine_code::compile_products, survey::Footprint,
 };
-use crate::{BackendError, Batch, HostMemory, Peak};
+use crate::{BackendError, Batch, HostMemory, Parallelism, Peak, Split};
 
 /// The first gather is large enough for NCCL to set up what large ones use.
 const FIRST_GATHER_BYTES: usize = 256 << 10;
@@ -85,18 +86,18 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// A backend on each GPU. They sum with each other, and have already exchanged some bytes.
-    pub fn ranks(gpus: &Gpus) -> Result<Vec<Self>> {
+    /// A backend on each GPU. They work together, and have already exchanged some bytes.
+    pub fn ranks(gpus: &Gpus, split: Split) -> Result<Vec<Self>> {
         let opened = gpus.open()?;
         let compiler = Arc::new(Compiler::new(opened[0].architecture, gpus.kernel_cache.clone())?);
         compiler.check_driver(gpu::driver_version()?)?;
         if let [gpu] = &opened[..] {
-            let alone = Exchange::LoopedBack { ranks: 1 };
+            let alone = Exchange::looped_back(Parallelism::ONE_RANK);
             return Ok(vec![Self::new(gpu.clone(), compiler, alone, gpus)?]);
         }
         let ordinals = opened.iter().map(|gpu| gpu.ordinal).collect();
         let group = GroupRank::among(ordinals, gpus.gather_deadline)?;
-        let rank = |(gpu, own)| Self::new(gpu, compiler.clone(), Exchange::Nccl(own), gpus);
+        let rank = |(gpu, own)| Self::new(gpu, compiler.clone(), Exchange::among(own, split), gpus);
         let mut ranks = opened.into_iter().zip(group).map(rank).collect::<Result<Vec<_>>>()?;
         Self::on_each(&mut ranks, |_, cuda| cuda.first_gather())?;
         Ok(ranks)
@@ -141,15 +142,18 @@ impl Cuda {
     /// NCCL connects the GPUs and takes its memory only now, and here a bad link first shows.
     fn first_gather(&mut self) -> Result<()> {
         let ranks = self.queue.exchange.ranks();
-        let [own, all] = self.queue.scratch([FIRST_GATHER_BYTES, ranks * FIRST_GATHER_BYTES]);
-        self.queue.gather(own, all, FIRST_GATHER_BYTES);
+        let bytes = FIRST_GATHER_BYTES;
+        let [from, to] = self.queue.scratch([ranks * bytes; 2]);
+        self.queue.transfer(Transfer::Gather { from, to, bytes });
+        self.queue.transfer(Transfer::Scatter { from, to, bytes });
+        self.meet()?;
         self.queue.finish()
     }
 
-    /// Makes a lone rank do the work of one of `ranks`, with copies of its own part of each sum in
+    /// Makes a lone rank do the work of the first of `all`, with copies of its own part of each sum in
     /// place of theirs. Its results are then good only for timing.
-    pub fn loop_back(&mut self, ranks: usize) {
-        self.queue.exchange = Exchange::LoopedBack { ranks };
+    pub fn loop_back(&mut self, all: Parallelism) {
+        self.queue.exchange = Exchange::looped_back(all);
     }
 
     /// Lets every GPU copy to and from `memory` directly, for as long as this backend lives.
@@ -171,6 +175,15 @@ impl Cuda {
 
     pub fn peak(&self) -> Option<Peak> {
         self.queue.stream.gpu.peak()
+    }
+
+    /// Waits for all ranks, so that none is allocating while another's transfer waits for it.
+    pub(crate) fn meet(&self) -> Result<()> {
+        self.queue.exchange.with_peers(GroupRank::meet)
+    }
+
+    pub(crate) fn split(&self) -> Split {
+        self.queue.exchange.split
     }
 
     pub(crate) fn is_block_scaled(&self) -> bool {

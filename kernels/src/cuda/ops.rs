@@ -9,7 +9,7 @@ use super::{
     step::Rows,
     stream::Buffer,
 };
-use crate::{Collectives, Ops, Paged, Pairing, Rope};
+use crate::{Ops, Paged, Pairing, Rope};
 
 impl Cuda {
     /// Copies `width` channels of each head. `from` and `to` are each an address and a row width.
@@ -77,11 +77,16 @@ impl Ops for Cuda {
     }
 
     fn add(&mut self, rows: &mut Rows, other: &Rows) {
-        self.pointwise("add", [rows.len, rows.width], &[rows, other, &other.width, &rows.width]);
+        self.pointwise(
+            "add",
+            [rows.len, rows.width],
+            &[rows, &rows.width, other, &other.width, &rows.width],
+        );
     }
 
     fn add_bias(&mut self, rows: &mut Rows, bias: &Buffer) {
-        self.pointwise("add", [rows.len, rows.width], &[rows, bias, &0, &rows.width]);
+        let width = bias.bytes / 4;
+        self.pointwise("add", [rows.len, width], &[rows, &rows.width, bias, &0, &width]);
     }
 
     fn rms_norm(&mut self, input: &Rows, gain: &Buffer, eps: f32, out: &mut Rows) {
@@ -144,20 +149,5 @@ impl Ops for Cuda {
             [count, width],
             &[input, &numbers, &out.resize(count), &width],
         );
-    }
-}
-
-impl Collectives for Cuda {
-    fn all_reduce(&mut self, rows: &mut Rows) {
-        let ranks = self.queue.exchange.ranks();
-        if ranks == 1 {
-            return;
-        }
-        let shape = [rows.len, rows.width];
-        let bytes = 2 * rows.len * rows.width;
-        let [own, all] = self.queue.scratch([bytes, ranks * bytes]);
-        self.pointwise("narrow", shape, &[rows, &own, &rows.width]);
-        self.queue.gather(own, all, bytes);
-        self.pointwise("sum_ranks", shape, &[&all, &ranks, rows, &rows.width]);
     }
 }

@@ -58,8 +58,9 @@ impl Cuda {
     pub(super) fn multiply_groups(&mut self, input: &Rows, groups: &Stack, out: &mut Rows) {
         let tile = Tile::for_rows(input.len);
         let count = groups.matrices.len();
-        let [outputs, inputs] = groups.shape();
-        assert_eq!([count * outputs, count * inputs], [out.width, input.width]);
+        let [outputs, _] = groups.shape();
+        let inputs = groups.matrices.iter().map(|matrix| matrix.shape()[1]).sum();
+        assert_eq!([count * outputs, inputs], [out.width, input.width]);
         let out = out.resize(input.len);
         let sizes = groups.matrices.iter().map(Matrix::size);
         self.queue.describe_next(|| Work::products(sizes, self.step.tokens));
@@ -72,7 +73,7 @@ impl Cuda {
                 module,
                 "multiply_groups",
                 grid,
-                &[input, &input.len, &groups.table, &out],
+                &[input, &input.len, &inputs, &groups.table, &groups.first_inputs, &out],
             );
         }
     }
@@ -98,6 +99,7 @@ impl Cuda {
             Grid { shared_bytes, ..Grid::new([logits.len, 1, 1], experts) },
             &[
                 &self.step.place,
+                &self.step.gathered_tokens.unwrap_or_default(),
                 logits,
                 &experts,
                 &softplus,
@@ -116,13 +118,13 @@ impl Cuda {
         &mut self,
         input: &Rows,
         (topk, weights): (&TopkIndices, &Rows),
-        Experts { first, gate, up, down }: &Experts<Self>,
+        Experts { first, parts, first_part, gate, up, down }: &Experts<Self>,
         limit: f32,
         out: &Rows,
     ) {
         let local = up.matrices.len();
         let [inner, width] = up.shape();
-        assert_eq!([gate.shape(), down.shape()], [[inner, input.width], [out.width, inner]]);
+        assert_eq!([gate.shape(), down.shape()], [[inner, input.width], [width, inner]]);
         let choices = input.len * topk.width;
         let visits = input.len * topk.width.min(local);
         // The tile suits twice the mean load: a busy expert reads its weights again for each run.
@@ -182,8 +184,19 @@ impl Cuda {
         self.queue.launch(
             Module::Experts,
             "add_visits",
-            Grid::channels(input.len, width),
-            &[&results, &places, &topk.place(), weights, &weights.width, out, &width],
+            Grid::channels(input.len, out.width),
+            &[
+                &results,
+                &places,
+                &topk.place(),
+                weights,
+                &weights.width,
+                parts,
+                first_part,
+                out,
+                &out.width,
+                &width,
+            ],
         );
     }
 }

@@ -13,7 +13,7 @@ use super::{
     bucket::Bucket,
     compiler::Compiler,
     event::Event,
-    exchange::Exchange,
+    exchange::{Exchange, Transfer},
     gpu::{Gpu, Result},
     graph::Graph,
     group::GroupRank,
@@ -103,9 +103,8 @@ impl Queue {
         }
     }
 
-    /// Puts each rank's `bytes` at `to`, in the order of the ranks.
-    pub fn gather(&mut self, from: Address, to: Address, bytes: usize) {
-        self.record.gather(from, to, bytes);
+    pub fn transfer(&mut self, transfer: Transfer) {
+        self.record.transfer(transfer);
     }
 
     /// Separate stretches of working memory, which are the caller's until the next call.
@@ -160,9 +159,7 @@ impl Queue {
             }
             let Some((key, captured)) = key.and_then(|key| Some((key, graphs.get_mut(&key)?)))
             else {
-                if record.has_gathers() {
-                    exchange.with_peers(|peers| peers.meet().and(peers.begin_gathers()))?;
-                }
+                record.prepare(exchange)?;
                 return timer.time_whole(stream, || record.issue_all(stream, exchange));
             };
             if captured.record != *record {
@@ -178,7 +175,7 @@ impl Queue {
         self.stream.survey_graph(self.record.len());
         self.end_record(|Self { graphs, stream, exchange, record, .. }| {
             metrics::counter!("baton_graph_captures_total").increment(1);
-            exchange.with_peers(|peers| peers.meet().and(peers.begin_gathers()))?;
+            record.prepare(exchange)?;
             let graph = Graph::capture(stream, || record.issue_all(stream, exchange))?;
             graphs.insert(key, Captured { record: record.clone(), graph, checked_at: None });
             Ok(())

@@ -3,9 +3,10 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    arguments::{Address, Argument},
-    exchange::Exchange,
+    arguments::Argument,
+    exchange::{Exchange, Transfer},
     gpu::Result,
+    group::GroupRank,
     kernel::{Grid, Kernel},
     stream::Stream,
 };
@@ -14,11 +15,7 @@ use super::{
 enum Command {
     /// The range is that of its arguments among the record's words.
     Launch(Arc<Kernel>, Grid, Range<usize>),
-    Gather {
-        from: Address,
-        to: Address,
-        bytes: usize,
-    },
+    Transfer(Transfer),
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -37,14 +34,27 @@ impl Record {
         self.words.clear();
     }
 
-    pub fn has_gathers(&self) -> bool {
-        self.commands.iter().any(|command| matches!(command, Command::Gather { .. }))
+    fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        self.commands
+            .iter()
+            .filter_map(|own| if let Command::Transfer(own) = own { Some(own) } else { None })
+    }
+
+    /// Must come before its transfers are launched or captured. The stages of a pipeline do not
+    /// meet for their sends, since each is at another step. They allocate nothing once started.
+    pub fn prepare(&self, exchange: &Exchange) -> Result<()> {
+        let is_of_all =
+            |own: &Transfer| matches!(own, Transfer::Gather { .. } | Transfer::Scatter { .. });
+        if self.transfers().any(is_of_all) {
+            exchange.with_peers(GroupRank::meet)?;
+        }
+        self.transfers().next().map_or(Ok(()), |_| exchange.with_peers(GroupRank::begin_gathers))
     }
 
     pub fn name(&self, command: usize) -> &'static str {
         match &self.commands[command] {
             Command::Launch(kernel, ..) => kernel.name,
-            Command::Gather { .. } => "gather",
+            Command::Transfer(_) => "exchange",
         }
     }
 
@@ -63,8 +73,8 @@ impl Record {
         self.commands.push(Command::Launch(kernel, grid, first..words.len()));
     }
 
-    pub fn gather(&mut self, from: Address, to: Address, bytes: usize) {
-        self.commands.push(Command::Gather { from, to, bytes });
+    pub fn transfer(&mut self, transfer: Transfer) {
+        self.commands.push(Command::Transfer(transfer));
     }
 
     pub fn issue_all(&self, stream: &Stream, exchange: &Exchange) -> Result<()> {
@@ -77,7 +87,7 @@ impl Record {
                 metrics::counter!("baton_kernel_launches_total").increment(1);
                 kernel.launch(*grid, &self.words[words.clone()], stream)
             }
-            &Command::Gather { from, to, bytes } => exchange.gather(from, to, bytes, stream),
+            &Command::Transfer(transfer) => exchange.transfer(transfer, stream),
         }
     }
 }

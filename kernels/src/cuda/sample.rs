@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{
     arguments::{Address, NOWHERE},
+    exchange::Transfer,
     gpu::Result,
     kernel::Grid,
     module::{MOST_LOGPROBS, Module},
@@ -14,7 +15,7 @@ use super::{
     stream::{Buffer, Stream},
     workspace::{Readback, Upload},
 };
-use crate::{Draw, Filter, NotFinite, Sampled};
+use crate::{Draw, Filter, NotFinite, Parallelism, Sampled};
 
 const ADJUSTMENT_WORDS: usize = 4;
 
@@ -56,10 +57,11 @@ pub struct Sampler {
 /// The tokens of the last draws, on the GPU, for the next step to take as inputs, or for this
 /// step to judge its drafts by.
 struct KeptTokens {
-    /// The first rank's sampler writes its own.
+    /// The sampler writes these, on a rank that has logits.
     own: Buffer,
-    /// Every rank's `own`, the first rank's first. A lone rank needs none.
-    gathered: Option<Buffer>,
+    /// Every rank's `own`, and where among them the drawn ones are. A rank that draws for itself
+    /// needs none.
+    gathered: Option<(Buffer, Address)>,
 }
 
 impl Sampler {
@@ -78,23 +80,29 @@ impl Sampler {
             self.kept = None;
             return Ok(());
         }
-        let ranks = queue.exchange.ranks();
+        let all = Parallelism::new(queue.exchange.split, queue.exchange.ranks());
         let own = queue.stream.upload(&vec![0u32; draws])?;
-        let gathered = (ranks > 1).then(|| queue.stream.allocate(ranks * own.bytes)).transpose()?;
+        let gathered =
+            (all.ranks > all.data_ranks()).then(|| queue.stream.allocate(all.ranks * own.bytes));
+        let before = (0..all.ranks).take_while(|&rank| !all.computes_logits(rank)).count();
+        let gathered = gathered.transpose()?.map(|buffer| {
+            let drawn = buffer.start + before * own.bytes;
+            (buffer, drawn)
+        });
         self.kept = Some(KeptTokens { own, gathered });
         Ok(())
     }
 
     /// Where the kernels find the last draws' tokens, after [`Self::share_tokens`].
     pub fn kept_tokens(&self) -> Address {
-        let start = |kept: &KeptTokens| kept.gathered.as_ref().unwrap_or(&kept.own).start;
+        let start = |kept: &KeptTokens| kept.gathered.as_ref().map_or(kept.own.start, |all| all.1);
         self.kept.as_ref().map(start).unwrap_or_default()
     }
 
-    /// Gives the other ranks the first one's tokens.
+    /// Gives the other ranks the drawn tokens.
     pub fn share_tokens(&self, queue: &mut Queue) {
-        if let Some(KeptTokens { own, gathered: Some(gathered) }) = &self.kept {
-            queue.gather(own.start, gathered.start, own.bytes);
+        if let Some(KeptTokens { own, gathered: Some((all, _)) }) = &self.kept {
+            queue.transfer(Transfer::Gather { from: own.start, to: all.start, bytes: own.bytes });
         }
     }
 

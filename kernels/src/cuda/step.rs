@@ -9,7 +9,7 @@ use super::{
     queue::GraphKey,
     sample::Sampler,
     stream::{Buffer, Stream},
-    workspace::Upload,
+    workspace::{Upload, Workspace},
 };
 use crate::Batch;
 
@@ -29,7 +29,7 @@ pub struct Step {
     pub place: arguments::Step,
     /// The numbers of the rows whose logits are wanted, and how many there are.
     pub outputs: (Address, usize),
-    /// The batch's tokens, and in a decode step idle ones that fill up its bucket.
+    /// The batch's tokens, and idle ones that fill it up to its bucket or to other ranks' batches.
     pub rows: usize,
     pub tokens: usize,
     /// No sequence is longer.
@@ -38,6 +38,10 @@ pub struct Step {
     pub graph: Option<GraphKey>,
     pub drafts: Vec<Draft>,
     pub inputs: Upload,
+    /// Space for the tokens of its rows and then of all ranks', and where the latter are once they
+    /// have been gathered.
+    pub token_lists: Workspace,
+    pub gathered_tokens: Option<Address>,
     words: Vec<u32>,
 }
 
@@ -52,17 +56,20 @@ impl Step {
             graph: None,
             drafts: Vec::new(),
             inputs: Upload::new(stream),
+            token_lists: Workspace::new(stream),
+            gathered_tokens: None,
             words: Vec::new(),
         }
     }
 
     /// Starts the copy of the batch to the GPU.
     pub fn load(&mut self, batch: &Batch, bucket: Option<Bucket>, sampler: &Sampler) -> Result<()> {
-        let longest = || batch.rows.iter().map(|row| row.position + 1).max().unwrap_or(0);
+        let shape = batch.shape();
+        self.gathered_tokens = None;
         self.tokens = batch.rows.len();
         self.graph = bucket.map(|bucket| (bucket, batch.part));
-        self.rows = bucket.map_or(self.tokens, |bucket| bucket.rows);
-        self.context = bucket.map_or_else(longest, |bucket| bucket.context);
+        self.rows = bucket.map_or(shape.rows, |bucket| bucket.rows);
+        self.context = bucket.map_or(shape.context, |bucket| bucket.context);
         let outputs = bucket.map_or(batch.outputs.len(), |bucket| bucket.rows);
 
         let drafts = batch.spans.iter().map(|span| &span.draft).filter(|own| !own.rows.is_empty());

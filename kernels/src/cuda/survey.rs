@@ -47,10 +47,11 @@ impl Cuda {
     fn grow_workspaces(&mut self) -> Result<()> {
         self.queue.scratch.reserve(0)?;
         self.step.inputs.reserve(0)?;
+        self.step.token_lists.reserve(0)?;
         self.sampler.reserve()?;
         self.drafted.reserve(0)?;
         if let Some(held) = &mut self.held {
-            held.reserve(Default::default())?;
+            held.end_survey()?;
         }
         self.queue.finish()
     }

@@ -14,8 +14,11 @@ use crate::{
 fn ranks(count: u16, block_scaled: bool) -> Vec<Cuda> {
     let first = if count == 1 { 0 } else { 1 };
     let kernel_cache = std::env::current_exe().unwrap().parent().unwrap().with_file_name("kernels");
-    Cuda::ranks(&Gpus { block_scaled, ..Gpus::new((first..first + count).collect(), kernel_cache) })
-        .unwrap()
+    Cuda::ranks(
+        &Gpus { block_scaled, ..Gpus::new((first..first + count).collect(), kernel_cache) },
+        crate::Split::Tensor,
+    )
+    .unwrap()
 }
 
 fn check(shapes: Vec<Shapes>, mut ranks: Vec<Cuda>) {

@@ -63,17 +63,13 @@ impl Timer {
         let events =
             (0..=record.len()).map(|_| Event::timed(stream)).collect::<Result<Vec<_>>>()?;
         let mark = |at: usize| events[at].record_in_graph(stream);
-        let meet = || match record.has_gathers() {
-            true => exchange.with_peers(|peers| peers.meet().and(peers.begin_gathers())),
-            false => Ok(()),
-        };
-        meet()?;
+        record.prepare(exchange)?;
         let graph = Graph::capture(stream, || {
             (0..record.len())
                 .try_for_each(|at| mark(at).and_then(|()| record.issue(at, stream, exchange)))?;
             mark(record.len())
         })?;
-        meet()?;
+        record.prepare(exchange)?;
         graph.launch(stream)?;
         stream.wait()?;
         for (at, pair) in events.windows(2).enumerate() {

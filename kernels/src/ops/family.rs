@@ -9,8 +9,8 @@ use crate::{
 
 /// Mixture-of-experts (MoE) layers.
 pub trait MoeOps: Allocator {
-    /// Gives each token of the step a row of zeros, for a layer with no shared expert to add to.
-    fn zero(&mut self, out: &mut Self::Rows);
+    /// Gives each row of `like` a row of zeros, for a layer with no shared expert to add to.
+    fn zero(&mut self, like: &Self::Rows, out: &mut Self::Rows);
 
     /// Chooses each token's top-k experts, and replaces the router's logits by their weights.
     fn route(
@@ -20,8 +20,9 @@ pub trait MoeOps: Allocator {
         out: &mut Self::TopkIndices,
     );
 
-    /// Adds to `out` the weighted outputs of each token's experts on this rank, in the order of
-    /// their ids. `routes` is what [`route`](Self::route) gave, and `limit` is SwiGLU's.
+    /// Adds the weighted outputs of each token's experts on this rank, in the order of their ids,
+    /// each to its [part](crate::Collectives) of `out`.
+    /// `routes` is what [`route`](Self::route) gave, and `limit` is SwiGLU's.
     fn add_experts(
         &mut self,
         input: &Self::Rows,

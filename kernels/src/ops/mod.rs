@@ -20,7 +20,8 @@ pub trait Ops: Allocator {
     /// Multiplies one input by each of several matrices.
     fn matmul(&mut self, input: &Self::Rows, products: &mut [(&Self::Matrix, &mut Self::Rows)]);
 
-    /// A block-diagonal matmul: each equal slice of the input has its own matrix, as a head has.
+    /// A block-diagonal matmul: each slice of the input has its own matrix, as a head has. The
+    /// matrices may differ in their inputs.
     fn matmul_groups(&mut self, input: &Self::Rows, groups: &Self::Stack, out: &mut Self::Rows);
 
     /// Splits each head in two: `[heads * (a + b)]` into `[heads * a]` and `[heads * b]`.
@@ -32,7 +33,7 @@ pub trait Ops: Allocator {
     /// `rows += other`.
     fn add(&mut self, rows: &mut Self::Rows, other: &Self::Rows);
 
-    /// Adds `bias` to every row.
+    /// Adds `bias` to the first channels of every row.
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
 
     /// RMSNorm. In a row that is wider than `gain`, each slice of that width is normalised by
@@ -72,8 +73,27 @@ pub trait Ops: Allocator {
 }
 
 /// Communication between the ranks of a worker. All ranks must make the same calls in one order.
+///
+/// A sum that ranks may share is cut into fixed parts, and `parts` has this rank's side by side:
+/// `[tokens, parts * width]`. They are added one by one, in order, wherever they were computed.
 pub trait Collectives: Allocator {
-    /// Replaces each rank's rows by the sum of all ranks' rows. They are added in the order of the
-    /// ranks, so every rank gets the same bits.
-    fn all_reduce(&mut self, rows: &mut Self::Rows);
+    /// Tensor-parallel ranks all get the sum of all their parts. Any other rank has them all.
+    fn sum_parts(&mut self, parts: &Self::Rows, out: &mut Self::Rows);
+
+    /// Gives each data-parallel rank the rows of all. Operations on `all` then work on those, so
+    /// they cannot be ones that read a token's position.
+    fn gather_rows(&mut self, own: &Self::Rows, all: &mut Self::Rows);
+
+    /// Sums the ranks' parts of gathered rows, and gives each rank its own rows.
+    fn scatter_parts(&mut self, parts: &Self::Rows, out: &mut Self::Rows);
+
+    /// Gives rows to the next stage of a pipeline, if there is one.
+    fn send(&mut self, rows: &Self::Rows);
+
+    /// Takes the step's rows from the stage before, if there is one.
+    fn receive(&mut self, rows: &mut Self::Rows);
+
+    fn send_topk(&mut self, topk: &mut Self::TopkIndices);
+
+    fn receive_topk(&mut self, topk: &mut Self::TopkIndices);
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod drafts;
+mod exchange;
 mod products;
 mod rig;
 mod rounding;
@@ -133,10 +134,10 @@ impl SelfTest {
 
     /// Only the all-reduce.
     pub fn of_exchange() -> Self {
-        Self { filter: rows::ALL_REDUCE_KERNELS.into(), ..Self::short(Vec::new()) }
+        Self { filter: exchange::KERNELS.into(), ..Self::short(Vec::new()) }
     }
 
-    /// Checks the all-reduce, and then compares each GPU with the CPU. It replaces their caches.
+    /// Checks the exchange, and then compares each GPU with the CPU. It replaces their caches.
     pub fn on_gpus(
         &self,
         ranks: &mut [Cuda],
@@ -144,8 +145,8 @@ impl SelfTest {
     ) -> Result<(), BackendError> {
         let count = ranks.len();
         Cuda::on_each(ranks, |rank, cuda| {
-            if count > 1 && rows::ALL_REDUCE_KERNELS.contains(&self.filter) {
-                report(rank, rows::check_all_reduce(cuda, rank, count)?);
+            if count > 1 && exchange::KERNELS.contains(&self.filter) {
+                report(rank, exchange::check(cuda, rank, count)?);
             }
             let rounding =
                 if cuda.is_block_scaled() { Rounding::BlockScaled } else { Rounding::Bf16 };

@@ -163,12 +163,14 @@ pub(super) fn experts(
     rig.route(&mut weights, &routing, &mut topk);
     let experts = Experts {
         first: 1,
+        parts: 2,
+        first_part: 0,
         gate: stack(rig, encoding, all - 1, [inner, width])?,
         up: stack(rig, encoding, all - 1, [inner, width])?,
         down: stack(rig, Encoding::Bf16, all - 1, [width, inner])?,
     };
     let input = rig.operands(encoding, [tokens, 1, width])?;
-    let mut out = rig.rows_of(&vec![0.01; tokens * width], width)?;
+    let mut out = rig.rows_of(&vec![0.01; tokens * 2 * width], 2 * width)?;
     let chosen = rig.read_topk_indices(&topk)?.concat();
     let visits = chosen.iter().filter(|&&expert| expert > 0).count();
     let visited = (1..all as u32).filter(|expert| chosen.contains(expert)).count();

@@ -15,13 +15,15 @@ pub enum Rounding {
 impl Rounding {
     /// Rounds one row that is to be multiplied by weights of `encoding`.
     pub fn apply(self, encoding: Encoding, row: &mut [f32]) {
+        if self != Self::None {
+            row.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
+        }
         match (self, encoding) {
-            (Self::None, _) => {}
             (Self::BlockScaled, Encoding::Fp8 | Encoding::MxFp4) => {
                 row.chunks_mut(32).for_each(to_fp8)
             }
             (Self::BlockScaled, Encoding::NvFp4) => row.chunks_mut(64).for_each(to_nvfp4),
-            _ => row.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32()),
+            _ => {}
         }
     }
 }

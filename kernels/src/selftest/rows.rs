@@ -1,11 +1,8 @@
 //! Cases for the operations that work on each token's row alone.
 
-use half::bf16;
-
-use super::{EXACT, Effort, Finding, FullBackend, Outcome, error_between, rig::Rig};
+use super::{FullBackend, Outcome, rig::Rig};
 use crate::{
-    BackendError, CacheDtype, Encoding, HyperConnection, Pairing, Rope, RowFormat, Slotted,
-    Weights, Window,
+    CacheDtype, Encoding, HyperConnection, Pairing, Rope, RowFormat, Slotted, Weights, Window,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +63,7 @@ pub(super) fn pointwise<B: FullBackend>(rig: &mut Rig<'_, B>, operation: Operati
         }),
         // An error is relative to the size of the result, so the result must not be all zeros.
         O::Zero => (3, &|b, [out, ..]| {
-            b.zero(out);
+            b.zero(&input, out);
             b.add_bias(out, &gain);
         }),
         O::Norm => (4, &|b, [out, ..]| {
@@ -135,32 +132,4 @@ pub(super) fn hyper_connections(rig: &mut Rig<'_, impl FullBackend>) -> Outcome 
         },
         |b, [streams, weights, _]| Ok([b.read(streams)?, b.read(weights)?].concat()),
     )
-}
-
-pub const ALL_REDUCE_KERNELS: &str = "narrow, sum_ranks";
-
-/// All the ranks must run this at once. The terms are bf16, of sizes that make their order matter.
-pub(super) fn check_all_reduce(
-    device: &mut impl FullBackend,
-    rank: usize,
-    ranks: usize,
-) -> Result<Finding, BackendError> {
-    let mut rig = Rig::tested(device, Effort::Short);
-    let width = 300;
-    rig.begin_tokens(3);
-    let spread = |value: f32| bf16::from_f32(value.powi(15)).to_f32();
-    let parts = Vec::from_iter(
-        (0..ranks).map(|_| Vec::from_iter(rig.noise(3 * width).into_iter().map(spread))),
-    );
-    let mut rows = rig.rows_of(&parts[rank], width)?;
-    rig.all_reduce(&mut rows);
-    let expected =
-        Vec::from_iter((0..3 * width).map(|at| parts.iter().map(|part| part[at]).sum::<f32>()));
-    let error = error_between(&rig.read(&rows)?, &expected);
-    Ok(Finding {
-        name: format!("{ALL_REDUCE_KERNELS} ({ranks} ranks)"),
-        error,
-        tolerance: EXACT,
-        speed: None,
-    })
 }

@@ -15,6 +15,7 @@ mod security;
 
 use std::path::PathBuf;
 
+use baton_proto::Role;
 use clap::{Args, ValueEnum};
 pub use cluster::ClusterSettings;
 pub use compute::ComputeSettings;
@@ -70,6 +71,9 @@ impl Settings {
         match name {
             "served-model-name" => Some(self.model_name().into()),
             "threads" => Some(self.compute.threads().to_string()),
+            "prefill-layout" => Some(self.compute.layout(Role::Prefill).to_string()),
+            "decode-layout" => Some(self.compute.layout(Role::Decode).to_string()),
+            "sum-parts" => Some(self.compute.sum_parts().to_string()),
             "index-dtype" => {
                 Some(self.kv_cache.index_dtype().to_possible_value()?.get_name().into())
             }

@@ -1,14 +1,10 @@
 //! What single steps of V4-Flash cost, at 32k of context on four GPUs for each role.
 
-use std::sync::Arc;
-
 use baton_tests::*;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::Counts;
 
-/// What an RTX PRO 6000 reports.
-const GPU_MB: &str = "97887";
 const CONTEXT: usize = 32_000;
 const STREAMS: u64 = 80;
 const PAGE_TOKENS: usize = 128;
@@ -16,42 +12,19 @@ const STEPS: usize = 100;
 /// These would write tens of gigabytes, or only heat the processor.
 const NEVER_RUN: &str = "randomize ceiling_copy ceiling_mma";
 
-/// The emulator's folder. This process itself has the real NVRTC on its path.
-fn emulator() -> String {
-    programs().with_file_name("emulator").to_str().unwrap().into()
-}
-
-/// A cluster with dummy weights, on GPUs that execute nothing.
-pub fn dry_cluster(model: &str, flags: &str) -> (Cluster, Ledger) {
-    let ledger = Ledger::default();
-    let flags = format!("--device cuda --load-format dummy --skip-self-test=true {flags}");
-    let variables = [
-        ("LD_LIBRARY_PATH", &*emulator()),
-        ("EMULATED_CARD_MB", GPU_MB),
-        ("EMULATED_EXECUTION", "none"),
-        ledger.variable(),
-    ];
-    (Cluster::up_with(&shapes(model), &flags, &variables), ledger)
-}
-
-/// A reply that goes on until it is dropped. This returns once it has begun. It is read all the
-/// while, since a worker pauses a reply that nobody reads.
-pub fn endless_reply(client: &Client, prompt: &[u32]) -> Arc<()> {
-    let request = json!({"prompt": prompt, "max_tokens": 100_000, "ignore_eos": true});
-    let mut events = client.stream("/v1/completions", &request);
-    events.next().unwrap();
-    let reply = Arc::new(());
-    let wanted = Arc::downgrade(&reply);
-    std::thread::spawn(move || events.take_while(|_| wanted.strong_count() > 0).count());
-    reply
-}
-
 /// A step of the first rank, in which one launch of each shape runs and has its loads counted.
-fn counted_step(rows: u64, skipped_kernels: &str) -> Entry {
+fn counted_step(layout: &str, rows: u64, skipped_kernels: &str) -> Entry {
     let mut ledger = Ledger::default();
     let mut bench = program("baton");
     bench.args(["bench", "model", &shapes("dsv4-flash"), "--load-format=dummy", "--device=cuda"]);
-    bench.args(["--tp=4", "--one-rank", "--prefill=0", "--rounds=1", &format!("--rows={rows}")]);
+    bench.args([
+        "--layout",
+        layout,
+        "--one-rank",
+        "--prefill=0",
+        "--rounds=1",
+        &format!("--rows={rows}"),
+    ]);
     bench.envs([
         ("LD_LIBRARY_PATH", &*emulator()),
         ("EMULATED_CARD_MB", GPU_MB),
@@ -61,7 +34,7 @@ fn counted_step(rows: u64, skipped_kernels: &str) -> Entry {
     bench.env("EMULATED_BROKEN_KERNEL", format!("{NEVER_RUN} {skipped_kernels}"));
     let output = bench.output().unwrap();
     assert!(output.status.success(), "{output:?}");
-    ledger.news().into_iter().find(|entry| entry.rows == rows).unwrap()
+    ledger.news().into_iter().find(|entry| entry.rows > 0).unwrap()
 }
 
 /// A count of nothing would mean that the ledger has lost track of what it counts.
@@ -83,7 +56,7 @@ fn typical(steps: &[&Entry], count: fn(&Entry) -> u64) -> u64 {
 }
 
 pub fn one_stream() -> Counts {
-    let step = counted_step(1, "");
+    let step = counted_step("tp4", 1, "");
     vec![
         ("decode.launches", some(step.launches)),
         ("decode.head_bytes_per_card", some(step.last_product_bytes)),
@@ -92,7 +65,7 @@ pub fn one_stream() -> Counts {
 
 /// The products read no cache, and at this size they would take minutes.
 pub fn cache_reads() -> Counts {
-    let step = counted_step(STREAMS, "multiply multiply_groups multiply_experts");
+    let step = counted_step("dp4", STREAMS, "multiply multiply_groups multiply_experts");
     vec![("decode.cache_bytes_per_card", some(step.cache_bytes))]
 }
 
@@ -110,18 +83,23 @@ fn calls_per_page(ledger: &mut Ledger) -> u64 {
 
 /// Through the router and rooms. The prefill worker has the first four GPUs.
 pub fn eighty_streams() -> Counts {
-    let (cluster, mut ledger) = dry_cluster("dsv4-flash", "--tp 4 --cache-tokens 262144");
+    let (cluster, mut ledger) =
+        dry_cluster("dsv4-flash", "--prefill-layout pp4 --decode-layout dp4 --cache-tokens 131072");
     let prompt = prompt(0, CONTEXT);
     let mut replies = vec![endless_reply(&cluster, &prompt)];
     let first_reply = ledger.news();
-    let chunks = first_reply.iter().filter(|step| step.gpu < 4 && step.rows > 0);
-    let per_token = chunks.map(|step| step.peer_bytes / step.rows).max().unwrap();
+    // Only the first stage knows a step's rows, and the first step of each is a whole chunk.
+    let first_step = |gpu| {
+        first_reply.iter().filter(|step| step.gpu == gpu && step.event == "step").nth(1).unwrap()
+    };
+    let per_token =
+        (1..4).map(|gpu| first_step(gpu).peer_bytes / first_step(0).rows).max().unwrap();
 
     let page_calls = calls_per_page(&mut ledger);
 
     replies.extend(at_once(1..STREAMS, |_| endless_reply(&cluster, &prompt)));
     ledger.news();
-    let is_full = |step: &Entry| step.gpu >= 4 && step.rows == STREAMS;
+    let is_full = |step: &Entry| step.gpu >= 4 && step.rows == STREAMS / 4;
     let entries = ledger.until(4 * STEPS, is_full);
     let steps = Vec::from_iter(entries.iter().filter(|step| is_full(step)));
     let config = std::fs::read(shapes("dsv4-flash") + "/config.json").unwrap();

@@ -4,10 +4,7 @@ use std::collections::BTreeSet;
 
 use baton_tests::*;
 
-use crate::{
-    Counts,
-    steps::{dry_cluster, endless_reply},
-};
+use crate::Counts;
 
 const MOST_RUNNING: usize = 128;
 
@@ -39,7 +36,10 @@ fn sweep(model: &str, gpus: usize) -> Vec<Entry> {
     for length in lengths.take_while(|&length| length < longest) {
         let mut replies = vec![endless_reply(&cluster, &prompt(0, length as usize))];
         replies.extend(at_once(1..MOST_RUNNING, |seed| endless_reply(&cluster, &prompt(seed, 2))));
-        for running in (1..=MOST_RUNNING).rev().filter(|&count| count < 8 || count % 8 == 0) {
+        for running in (1..=MOST_RUNNING)
+            .rev()
+            .filter(|&count| count < 4 || count % 8 == 0 || count < 32 && count % 4 == 0)
+        {
             replies.truncate(running);
             eventually("the others ended", || cluster.workers()[0]["jobs"] == running);
             entries.extend(ledger.news());

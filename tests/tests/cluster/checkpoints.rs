@@ -117,7 +117,7 @@ fn the_flash_releases_pass_the_loaders_checks_and_have_their_published_sizes() {
         "6,880 bytes",
         "5,636,096",
         "445,440",
-        "room for",
+        "recommended    --prefill-layout pp2 --decode-layout dp2",
     ] {
         assert!(text.contains(figure), "{figure} is not in:\n{text}");
     }

@@ -28,7 +28,7 @@ fn what_keeps_a_cluster_from_starting_is_one_clear_line() {
     says(up(folder.path(), &["--device", "cuda"]).env("CUDA_VISIBLE_DEVICES", ""), "no CUDA card");
     says(
         &mut up(folder.path(), &["--model", &fixture(TINY_V4), "--tp", "4"]),
-        "would work: [1, 2]",
+        "would work: tp1, tp2, pp2, pp3, pp4, pp5, dp2, dp3",
     );
 
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -23,6 +23,7 @@ mod grammars;
 mod histories;
 mod holdups;
 mod invariance;
+mod layouts;
 mod life_cycle;
 mod limits;
 mod monitoring;

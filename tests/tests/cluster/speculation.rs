@@ -17,7 +17,7 @@ pub fn requests(count: usize, tokens: usize) -> Vec<Value> {
 }
 
 /// The next turn runs on the pages and the snapshot that the reply has left.
-fn two_turns(cluster: &Cluster, request: &Value) -> [Output; 2] {
+pub fn two_turns(cluster: &Cluster, request: &Value) -> [Output; 2] {
     let first = cluster.complete(request);
     let mut next = request.clone();
     next["prompt"].as_array_mut().unwrap().extend(first.tokens.iter().map(|&token| json!(token)));

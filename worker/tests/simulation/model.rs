@@ -164,18 +164,17 @@ impl ToyExecutor {
 }
 
 impl Executor for ToyExecutor {
-    fn submit(&mut self, plan: StepPlan) -> Result<(), BackendError> {
-        self.steps.push_back((plan, Vec::new()));
+    fn submit(&mut self, mut plans: Vec<StepPlan>) -> Result<(), BackendError> {
+        self.steps.push_back((plans.remove(0), Vec::new()));
         Ok(())
     }
 
-    fn sample(&mut self, draws: &[Draw]) -> Result<(), BackendError> {
-        assert_eq!(self.steps.len(), 1, "draws must come after all earlier outputs");
-        self.steps[0].1 = draws.into();
+    fn sample(&mut self, mut draws: Vec<Vec<Draw>>) -> Result<(), BackendError> {
+        self.steps.back_mut().unwrap().1 = draws.remove(0);
         Ok(())
     }
 
-    fn wait(&mut self) -> Result<StepOutput, BackendError> {
+    fn wait(&mut self) -> Result<Vec<StepOutput>, BackendError> {
         let (StepPlan { before, batch, after, seal }, draws) = self.steps.pop_front().unwrap();
         for edit in before {
             self.edit(edit);
@@ -193,7 +192,7 @@ impl Executor for ToyExecutor {
         }
         let sampled = |&token| Ok(Sampled { token, ..Sampled::default() });
         let drawn = self.last_tokens.iter().map(sampled).collect();
-        Ok(StepOutput { drawn, drafted, checksums: self.memory.bytes.checksums(&seal) })
+        Ok(vec![StepOutput { drawn, drafted, checksums: self.memory.bytes.checksums(&seal) }])
     }
 
     fn check_weights(&mut self) -> Result<(), BackendError> {

@@ -41,7 +41,7 @@ impl Node {
         };
         let executor = Box::new(ToyExecutor::new(memory.clone()));
         let (step_loop, intake, background) =
-            StepLoop::new(executor, memory.cache.clone(), policy(world, &memory), bounds);
+            StepLoop::new(executor, vec![memory.cache.clone()], policy(world, &memory), bounds);
         let BackgroundWork { delivery, mut verifications, transfers, .. } = background;
 
         let process = Process::new();
@@ -78,7 +78,8 @@ fn policy(world: &World, memory: &Memory) -> Policy {
     };
     let mut policy = Policy::new(&options, block, &memory.cache);
     if speculation.is_none() && world.chance(0.8) {
-        policy.steps_in_flight = 2;
+        policy.feeds_drawn_tokens = world.chance(0.7);
+        policy.steps_in_flight = if policy.feeds_drawn_tokens { 2 } else { 4 };
     }
     match world.defect {
         Some(Defect::SlotsUnbudgeted) => {

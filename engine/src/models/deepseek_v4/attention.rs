@@ -22,7 +22,12 @@ use crate::{
     loader::Loader,
     models::{
         Outline, Pass,
-        layers::{Sublayer, norm::RmsNorm, rope::RopeTable},
+        layers::{
+            Sublayer,
+            linear::{RowParallel, parts_buffer},
+            norm::RmsNorm,
+            rope::RopeTable,
+        },
     },
     rank::Rank,
 };
@@ -41,7 +46,7 @@ pub struct Attention<A: Allocator> {
     /// `[o_lora_rank, heads * head_dim / o_groups]` for each of this rank's groups of heads.
     wo_a: A::Stack,
     /// `[hidden_size, o_groups * o_lora_rank]`, row-parallel.
-    wo_b: A::Matrix,
+    wo_b: RowParallel<A>,
     window: Window,
     /// In a block of DSpark, the rows of each sequence, which are never stored. Otherwise 0.
     block_tokens: usize,
@@ -70,6 +75,7 @@ pub struct AttentionBuffers<A: Allocator> {
     kv: A::Rows,
     /// `[tokens, local groups * o_lora_rank]`.
     o_lora: A::Rows,
+    parts: A::Rows,
 }
 
 /// The buffers of the layers with one compression ratio.
@@ -88,7 +94,7 @@ impl<A: Allocator> AttentionBuffers<A> {
     ) -> Result<Self, BackendError> {
         let Keys { head_dim, qk_rope_head_dim, q_lora_rank, o_groups, o_lora_rank, .. } =
             config.keys;
-        let q_width = config.outline.num_attention_heads / rank.count * head_dim;
+        let q_width = config.outline.num_attention_heads / rank.dense.ranks * head_dim;
         let mut compression = |ratio| {
             let group_angles = device.rows(tokens, qk_rope_head_dim)?;
             let compressor = CompressorBuffers::new(device, tokens, ratio, head_dim)?;
@@ -106,7 +112,8 @@ impl<A: Allocator> AttentionBuffers<A> {
             attended: device.rows(tokens, q_width)?,
             raw_kv: device.rows(tokens, head_dim)?,
             kv: device.rows(tokens, head_dim)?,
-            o_lora: device.rows(tokens, o_groups / rank.count * o_lora_rank)?,
+            parts: parts_buffer(device, rank.dense, [tokens, config.outline.hidden_size])?,
+            o_lora: device.rows(tokens, o_groups / rank.dense.ranks * o_lora_rank)?,
         })
     }
 }
@@ -161,25 +168,28 @@ impl<A: Allocator> Attention<A> {
             wq_b: loader.column_parallel(
                 &name("wq_b"),
                 [q_width, q_lora_rank],
-                rank.share(q_width),
+                rank.dense.of(q_width),
+                head_dim,
             )?,
             wkv: loader.matrix(&name("wkv"), [head_dim, hidden_size])?,
             kv_norm: RmsNorm::load(loader, &name("kv_norm"), head_dim, eps)?,
-            attn_sink: loader.vector_shard(&name("attn_sink"), &[heads], rank.share(heads))?,
+            attn_sink: loader.vector_shard(&name("attn_sink"), &[heads], rank.dense.of(heads))?,
             wo_a: loader.pack_matrix(&name("wo_a"), wo_a_shape, |device, weights| {
                 let group =
                     |g| device.matrix(&weights.rows(g * o_lora_rank..(g + 1) * o_lora_rank));
-                let groups = rank.share(o_groups).map(group).collect::<Result<_, _>>()?;
+                let groups = rank.dense.of(o_groups).map(group).collect::<Result<_, _>>()?;
                 device.stack(groups)
             })?,
-            wo_b: loader.row_parallel(
+            wo_b: RowParallel::load(
+                loader,
                 &name("wo_b"),
                 [hidden_size, o_width],
-                rank.share(o_width),
+                rank.dense.cuts(o_width),
+                false,
             )?,
             window: config.window(layout, layer),
             block_tokens: dspark.map_or(0, |own| own.block().tokens),
-            local_heads: heads / rank.count,
+            local_heads: heads / rank.dense.ranks,
             rope: config.rope(head_dim),
             eps,
         })
@@ -262,8 +272,7 @@ impl<B: V4Ops> Attention<B> {
         pass.rope(&mut b.attended, angles, Rope { inverse: true, ..self.rope });
         pass.trace("attention", &b.attended);
         pass.matmul_groups(&b.attended, &self.wo_a, &mut b.o_lora);
-        pass.matmul(&b.o_lora, &mut [(&self.wo_b, out)]);
-        pass.all_reduce(out);
+        self.wo_b.forward(pass, &b.o_lora, &mut b.parts, out);
         pass.trace("attention output", out);
     }
 }

@@ -145,15 +145,27 @@ impl Family for Config {
     fn can_split(&self, ranks: usize) -> bool {
         self.outline.num_attention_heads.is_multiple_of(ranks)
             && self.keys.o_groups.is_multiple_of(ranks)
-            && self.moe.can_split(ranks)
     }
 
-    fn cache(&self, options: &Options) -> CacheSpec {
-        let layers = self.drafter_layers().end;
+    fn narrowest_sum(&self) -> usize {
+        self.moe.narrowest_sum().min(self.keys.o_groups * self.keys.o_lora_rank)
+    }
+
+    fn residual_width(&self) -> usize {
+        self.hc.residual_width()
+    }
+
+    fn moe_layers(&self) -> usize {
+        self.outline.num_hidden_layers
+    }
+
+    fn cache(&self, options: &Options, layers: Range<usize>) -> CacheSpec {
+        let is_last = layers.end == self.outline.num_hidden_layers;
+        let Range { start, end } = self.outline.with_drafter(layers, self.drafter_layers().end);
         let kv = self.kv_row(options);
         let pool = |name, ratio, row| PoolSpec {
             name,
-            layers: self.count_below(layers, ratio),
+            layers: self.count_below(start, ratio)..self.count_below(end, ratio),
             tokens_per_entry: ratio,
             heads: 1,
             row,
@@ -163,11 +175,15 @@ impl Family for Config {
             pool("index_k", CSA, self.index_row(options)),
             pool("hca_kv", HCA, kv),
         ];
+        let window_bytes = self.keys.sliding_window * kv.bytes();
         let mut state = vec![
-            StateSpec { name: "window", bytes: layers * self.keys.sliding_window * kv.bytes() },
-            StateSpec { name: "compressor_carry", bytes: self.carry_below(layers) },
+            StateSpec { name: "window", bytes: start * window_bytes..end * window_bytes },
+            StateSpec {
+                name: "compressor_carry",
+                bytes: self.carry_below(start)..self.carry_below(end),
+            },
         ];
-        state.extend(self.outline.has_mtp().then(|| mtp::state(self.hc.residual_width())));
+        state.extend(self.outline.has_mtp().then(|| mtp::state(self.hc.residual_width(), is_last)));
         CacheSpec { page_tokens: HCA, pools, state }
     }
 

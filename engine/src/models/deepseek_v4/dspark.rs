@@ -35,17 +35,23 @@ pub struct DsparkConfig {
     dspark_markov_rank: usize,
 }
 
+/// Collects the input of the context rows, on each stage from the first tapped layer's on.
+pub struct Taps<A: Allocator> {
+    layers: Vec<usize>,
+    streams: usize,
+    /// Whether an earlier stage has taken some.
+    pub are_received: bool,
+    /// `[tokens, tapped layers * hidden_size]`: the mean of the streams after each.
+    pub means: A::Rows,
+}
+
 /// Writes the context rows. All of it is replicated.
 pub struct Context<A: Allocator> {
-    tapped_layers: Vec<usize>,
-    streams: usize,
     /// `[hidden_size, tapped layers * hidden_size]`.
     main_proj: A::Matrix,
     main_norm: RmsNorm<A>,
     blocks: Vec<BlockContext<A>>,
     rope: Rope,
-    /// `[tokens, tapped layers * hidden_size]`: the mean of the streams after each.
-    taps: A::Rows,
     /// `[tokens, hidden_size]`.
     projected: A::Rows,
     /// `[tokens, head_dim]` each.
@@ -96,6 +102,37 @@ impl DsparkConfig {
     }
 }
 
+impl<A: Allocator> Taps<A> {
+    /// `None` if the rank's layers all come before the tapped ones.
+    pub fn new(
+        config: &Config,
+        dspark: &DsparkConfig,
+        loader: &mut Loader<'_, A>,
+        tokens: usize,
+    ) -> Result<Option<Self>, LoadError> {
+        let layers = dspark.dspark_target_layer_ids.clone();
+        let own = loader.rank.layers();
+        if own.end <= layers[0] {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            streams: config.hc.streams(),
+            are_received: layers[0] < own.start,
+            means: loader.device.rows(tokens, layers.len() * config.outline.hidden_size)?,
+            layers,
+        }))
+    }
+}
+
+impl<B: V4Ops> Taps<B> {
+    /// Is given the streams after each layer of the trunk.
+    pub fn take(&mut self, pass: &mut Pass<'_, B>, layer: usize, streams: &B::Rows) {
+        if let Ok(nth) = self.layers.binary_search(&layer) {
+            pass.mean_streams(streams, self.streams, nth, &mut self.means);
+        }
+    }
+}
+
 impl<A: Allocator> Context<A> {
     pub fn load(
         config: &Config,
@@ -117,12 +154,9 @@ impl<A: Allocator> Context<A> {
         };
         Ok(Self {
             blocks: config.drafter_layers().map(block).collect::<Result<_, LoadError>>()?,
-            tapped_layers: dspark.dspark_target_layer_ids.clone(),
-            streams: config.hc.streams(),
             main_proj: loader.matrix("mtp.0.main_proj", [hidden_size, taps_width])?,
             main_norm: RmsNorm::load(loader, "mtp.0.main_norm", hidden_size, eps)?,
             rope: config.rope(head_dim),
-            taps: loader.device.rows(tokens, taps_width)?,
             projected: loader.device.rows(tokens, hidden_size)?,
             raw_kv: loader.device.rows(tokens, head_dim)?,
             kv: loader.device.rows(tokens, head_dim)?,
@@ -131,15 +165,8 @@ impl<A: Allocator> Context<A> {
 }
 
 impl<B: V4Ops> Context<B> {
-    /// Is given the streams after each layer of the trunk.
-    pub fn tap(&mut self, pass: &mut Pass<'_, B>, layer: usize, streams: &B::Rows) {
-        if let Ok(nth) = self.tapped_layers.binary_search(&layer) {
-            pass.mean_streams(streams, self.streams, nth, &mut self.taps);
-        }
-    }
-
-    pub fn store(&mut self, pass: &mut Pass<'_, B>, b: &mut Buffers<B>) {
-        pass.matmul(&self.taps, &mut [(&self.main_proj, &mut self.projected)]);
+    pub fn store(&mut self, pass: &mut Pass<'_, B>, taps: &Taps<B>, b: &mut Buffers<B>) {
+        pass.matmul(&taps.means, &mut [(&self.main_proj, &mut self.projected)]);
         self.main_norm.forward(pass, &self.projected, &mut b.normed);
         for BlockContext { wkv, kv_norm, window } in &self.blocks {
             pass.matmul(&b.normed, &mut [(wkv, &mut self.raw_kv)]);
@@ -163,7 +190,9 @@ impl<A: Allocator> Dspark<A> {
         let blocks =
             config.drafter_layers().map(|layer| Layer::load(config, loader, layout, layer));
         let blocks = blocks.collect::<Result<_, _>>()?;
-        let head = (loader.rank.index == 0)
+        let head = loader
+            .rank
+            .computes_logits
             .then(|| MarkovHead::load(outline, loader, &last, rank, tokens));
         Ok(Self {
             blocks,

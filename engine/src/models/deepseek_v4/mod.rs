@@ -13,7 +13,7 @@ use baton_kernels::{
     HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps,
 };
 pub use config::Config;
-use dspark::{Context, Dspark};
+use dspark::{Context, Dspark, Taps};
 use mtp::Mtp;
 
 use super::{
@@ -26,7 +26,7 @@ use super::{
         norm::RmsNorm,
     },
 };
-use crate::{Layout, LoadError, drafter::Drafter, loader::Loader};
+use crate::{Layout, LoadError, drafter::Drafter, loader::Loader, rank::Rank};
 
 /// The operations that this family needs.
 pub trait V4Ops:
@@ -47,10 +47,15 @@ impl<B> V4Ops for B where
 }
 
 struct DeepseekV4<A: Allocator> {
+    rank: Rank,
+    /// This stage's.
     layers: Vec<Layer<A>>,
+    /// Of all stages, and the drafter's.
+    layer_count: usize,
     hc_head: HyperConnection<A>,
     mtp: Option<Mtp<A>>,
-    dspark_context: Option<Context<A>>,
+    taps: Option<Taps<A>>,
+    context: Option<Context<A>>,
     dspark: Option<Dspark<A>>,
     buffers: Buffers<A>,
 }
@@ -107,16 +112,21 @@ impl<A: Allocator> DeepseekV4<A> {
         layout: &Layout,
         tokens: usize,
     ) -> Result<Self, LoadError> {
-        let layers = (0..config.outline.num_hidden_layers)
+        let rank = loader.rank;
+        let layers = rank
+            .layers()
             .map(|layer| Layer::load(config, loader, layout, layer))
             .collect::<Result<_, _>>()?;
         let hc_head = config.hc.load_head(loader, "hc_head")?;
-        let mtp = config.outline.has_mtp().then(|| Mtp::load(config, loader, layout, tokens));
+        let mtp = (config.outline.has_mtp() && rank.is_last_stage())
+            .then(|| Mtp::load(config, loader, layout, tokens));
         let mtp = mtp.transpose()?;
+        let taps = config.dspark.as_ref().map(|own| Taps::new(config, own, loader, tokens));
+        let taps = taps.transpose()?.flatten();
+        let dspark = config.dspark.as_ref().filter(|_| rank.is_last_stage());
         let context =
-            config.dspark.as_ref().map(|own| Context::load(config, own, loader, layout, tokens));
-        let dspark_context = context.transpose()?;
-        let dspark = config.dspark.as_ref().filter(|_| config.outline.drafter == Drafter::Dspark);
+            dspark.map(|own| Context::load(config, own, loader, layout, tokens)).transpose()?;
+        let dspark = dspark.filter(|_| config.outline.drafter == Drafter::Dspark);
         let dspark = dspark
             .map(|own| loader.outside_digest(|loader| Dspark::load(config, own, loader, layout)));
         let dspark = dspark.transpose()?;
@@ -126,7 +136,8 @@ impl<A: Allocator> DeepseekV4<A> {
             attention: AttentionBuffers::new(config, loader.device, loader.rank, tokens)?,
             moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
         };
-        Ok(Self { layers, hc_head, mtp, dspark_context, dspark, buffers })
+        let layer_count = config.drafter_layers().end;
+        Ok(Self { rank, layers, layer_count, hc_head, mtp, taps, context, dspark, buffers })
     }
 }
 
@@ -143,27 +154,37 @@ impl<B: V4Ops> Load<B> for Config {
 
 impl<B: V4Ops> Trunk<B> for DeepseekV4<B> {
     fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
-        let has_drafter = self.mtp.is_some() || self.dspark_context.is_some();
-        let layer_count = self.layers.len() + usize::from(has_drafter);
         let b = &mut self.buffers;
-        b.residual.expand(pass, hidden);
+        if self.rank.is_first_stage() {
+            b.residual.expand(pass, hidden);
+        }
+        pass.receive(&mut b.residual.streams);
+        if let Some(taps) = self.taps.as_mut().filter(|taps| taps.are_received) {
+            pass.receive(&mut taps.means);
+        }
         b.attention.fill_angles(pass);
-        for (number, layer) in self.layers.iter().enumerate() {
-            pass.enter_layer(number, layer_count);
+        for (number, layer) in self.rank.layers().zip(&self.layers) {
+            pass.enter_layer(number, self.layer_count);
             layer.forward(pass, b, hidden);
-            if let Some(context) = &mut self.dspark_context {
-                context.tap(pass, number, &b.residual.streams);
+            if let Some(taps) = &mut self.taps {
+                taps.take(pass, number, &b.residual.streams);
             }
         }
-        if let Some(context) = &mut self.dspark_context {
-            context.store(pass, b);
+        pass.send(&b.residual.streams);
+        if let Some(taps) = &self.taps {
+            pass.send(&taps.means);
+            if let Some(context) = &mut self.context {
+                context.store(pass, taps, b);
+            }
         }
-        b.residual.collapse(pass, &self.hc_head, hidden);
+        if self.rank.is_last_stage() {
+            b.residual.collapse(pass, &self.hc_head, hidden);
+        }
     }
 
     fn forward_mtp(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows) {
         if let Some(mtp) = &mut self.mtp {
-            pass.enter_layer(self.layers.len(), self.layers.len() + 1);
+            pass.enter_layer(self.layer_count - 1, self.layer_count);
             mtp.forward(pass, &mut self.buffers, hidden);
         }
     }

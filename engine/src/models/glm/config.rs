@@ -1,5 +1,7 @@
 //! GLM-5's sizes, and what it caches.
 
+use std::ops::Range;
+
 use baton_kernels::{Scoring, Shapes};
 use serde::Deserialize;
 
@@ -154,14 +156,25 @@ impl Family for Config {
 
     fn can_split(&self, ranks: usize) -> bool {
         self.attention.can_split(ranks)
-            && self.dense_mlp.can_split(ranks)
-            && self.moe.can_split(ranks)
     }
 
-    fn cache(&self, options: &Options) -> CacheSpec {
-        let layers = self.outline.layers_with_mtp();
-        let pools = self.attention.pools(layers, self.indexed_layers.len(), options);
-        let state = self.outline.has_mtp().then(|| mtp::state(self.outline.hidden_size));
+    fn narrowest_sum(&self) -> usize {
+        let values = self.attention.heads * self.attention.v_head_dim;
+        values.min(self.dense_mlp.intermediate_size).min(self.moe.narrowest_sum())
+    }
+
+    fn moe_layers(&self) -> usize {
+        self.outline.layers_with_mtp() - self.dense_layers.len()
+    }
+
+    fn cache(&self, options: &Options, layers: Range<usize>) -> CacheSpec {
+        let outline = &self.outline;
+        let is_last = layers.end == outline.num_hidden_layers;
+        let layers = outline.with_drafter(layers, outline.layers_with_mtp());
+        let indexed_below = |layer| self.indexed_layers.partition_point(|&own| own < layer);
+        let indexed = indexed_below(layers.start)..indexed_below(layers.end);
+        let pools = self.attention.pools(layers, indexed, options);
+        let state = outline.has_mtp().then(|| mtp::state(outline.hidden_size, is_last));
         CacheSpec { page_tokens: 64, pools, state: Vec::from_iter(state) }
     }
 

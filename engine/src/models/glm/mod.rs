@@ -31,7 +31,12 @@ type Layer<A> = DecoderLayer<A, Mla<A>, FeedForward<A>>;
 type Buffers<A> = DecoderBuffers<A, MlaBuffers<A>, FeedForwardBuffers<A>>;
 
 struct Glm<A: Allocator> {
-    layers: Vec<Layer<A>>,
+    /// This stage's, by their numbers.
+    layers: Vec<(usize, Layer<A>)>,
+    layer_count: usize,
+    /// Whether its first layer, and the next stage's, take the top-k indices of a layer before.
+    receives_topk: bool,
+    sends_topk: bool,
     mtp: Option<Mtp<A>>,
     buffers: Buffers<A>,
 }
@@ -55,7 +60,7 @@ fn load_layer<A: Allocator>(
     let Outline { hidden_size, rms_norm_eps: eps, .. } = config.outline;
     let name = |part| format!("model.layers.{layer}.{part}");
     let mlp = if config.dense_layers.contains(&layer) {
-        FeedForward::Dense(config.dense_mlp.load(loader, &name("mlp"))?)
+        FeedForward::Dense(config.dense_mlp.load(loader, &name("mlp"), loader.rank.dense)?)
     } else {
         let experts = config.moe.n_routed_experts;
         let choice = ExpertChoice::TopK {
@@ -83,18 +88,31 @@ impl<A: Allocator> Glm<A> {
         layout: &Layout,
         tokens: usize,
     ) -> Result<Self, LoadError> {
-        let layers = (0..config.outline.num_hidden_layers)
-            .map(|layer| load_layer(config, loader, layout, layer))
-            .collect::<Result<_, _>>()?;
-        let mtp = config.outline.has_mtp().then(|| Mtp::load(config, loader, layout, tokens));
+        let own = loader.rank.layers();
+        let shares_topk = |layer| {
+            layer < config.outline.num_hidden_layers && !config.indexed_layers.contains(&layer)
+        };
+        let layers = own
+            .clone()
+            .map(|layer| Ok((layer, load_layer(config, loader, layout, layer)?)))
+            .collect::<Result<_, LoadError>>()?;
+        let mtp = (config.outline.has_mtp() && loader.rank.is_last_stage())
+            .then(|| Mtp::load(config, loader, layout, tokens));
         let mtp = mtp.transpose()?;
         let attention = config.attention.buffers(loader.device, loader.rank, tokens)?;
         let mlp = FeedForwardBuffers {
-            dense: config.dense_mlp.buffers(loader.device, loader.rank, tokens)?,
+            dense: config.dense_mlp.buffers(loader.device, loader.rank.dense, tokens)?,
             moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
         };
         let shape = [tokens, config.outline.hidden_size];
-        Ok(Self { layers, mtp, buffers: Buffers::new(loader.device, shape, attention, mlp)? })
+        Ok(Self {
+            layers,
+            layer_count: config.outline.layers_with_mtp(),
+            receives_topk: shares_topk(own.start),
+            sends_topk: shares_topk(own.end),
+            mtp,
+            buffers: Buffers::new(loader.device, shape, attention, mlp)?,
+        })
     }
 }
 
@@ -111,11 +129,18 @@ impl<B: GlmOps> Load<B> for Config {
 
 impl<B: GlmOps> Trunk<B> for Glm<B> {
     fn forward(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
-        let layer_count = self.layers.len() + usize::from(self.mtp.is_some());
+        pass.receive(residual);
+        if let Some(topk) = self.buffers.attention.topk().filter(|_| self.receives_topk) {
+            pass.receive_topk(topk);
+        }
         self.buffers.attention.rope.fill(pass);
-        for (number, layer) in self.layers.iter().enumerate() {
-            pass.enter_layer(number, layer_count);
+        for (number, layer) in &self.layers {
+            pass.enter_layer(*number, self.layer_count);
             layer.forward(pass, &mut self.buffers, residual);
+        }
+        pass.send(residual);
+        if let Some(topk) = self.buffers.attention.topk().filter(|_| self.sends_topk) {
+            pass.send_topk(topk);
         }
         if let Some(mtp) = &mut self.mtp {
             mtp.keep_trunk_output(pass, residual);
@@ -124,7 +149,7 @@ impl<B: GlmOps> Trunk<B> for Glm<B> {
 
     fn forward_mtp(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
         if let Some(mtp) = &mut self.mtp {
-            pass.enter_layer(self.layers.len(), self.layers.len() + 1);
+            pass.enter_layer(self.layer_count - 1, self.layer_count);
             mtp.forward(pass, &mut self.buffers, residual);
         }
     }

@@ -5,23 +5,24 @@ use baton_kernels::{Allocator, Backend};
 use super::norm::RmsNorm;
 use crate::{
     LoadError,
+    drafter::Drafter,
     loader::Loader,
     models::{Outline, Pass, family::TensorNames},
 };
 
 pub struct Embedding<A: Allocator> {
-    /// `[vocab_size, hidden_size]`, replicated.
-    weight: A::Matrix,
+    /// `[vocab_size, hidden_size]`, replicated. A stage that never reads it has none.
+    weight: Option<A::Matrix>,
 }
 
-/// The final norm and the projection to logits, which only rank 0 computes.
+/// The final norm and the projection to logits, which not every rank computes.
 pub struct LmHead<A: Allocator> {
     norm: RmsNorm<A>,
     /// The final norm of the MTP block, if that is run.
     mtp_norm: Option<RmsNorm<A>>,
     /// `[vocab_size, hidden_size]`. `None` on the other ranks, and if it is tied to the embedding.
     weight: Option<A::Matrix>,
-    is_rank_zero: bool,
+    computes_logits: bool,
     /// `[logit_rows, hidden_size]`: the rows of the tokens whose logits are wanted.
     selected: A::Rows,
     /// `[logit_rows, vocab_size]`.
@@ -34,13 +35,20 @@ impl<A: Allocator> Embedding<A> {
         name: &str,
         outline: &Outline,
     ) -> Result<Self, LoadError> {
-        Ok(Self { weight: loader.matrix(name, [outline.vocab_size, outline.hidden_size])? })
+        let is_read_last = outline.tie_word_embeddings
+            || !matches!(outline.drafter, Drafter::None | Drafter::DsparkContext);
+        let is_read = loader.rank.is_first_stage() || loader.rank.is_last_stage() && is_read_last;
+        let weight =
+            is_read.then(|| loader.matrix(name, [outline.vocab_size, outline.hidden_size]));
+        Ok(Self { weight: weight.transpose()? })
     }
 }
 
 impl<B: Backend> Embedding<B> {
     pub fn forward(&self, pass: &mut Pass<'_, B>, out: &mut B::Rows) {
-        pass.embed(&self.weight, out);
+        if let Some(weight) = &self.weight {
+            pass.embed(weight, out);
+        }
     }
 }
 
@@ -52,30 +60,26 @@ impl<A: Allocator> LmHead<A> {
         logit_rows: usize,
     ) -> Result<Self, LoadError> {
         let Outline { vocab_size, hidden_size, rms_norm_eps, .. } = *outline;
-        let is_rank_zero = loader.rank.index == 0;
+        let computes_logits = loader.rank.computes_logits;
+        let is_last_stage = loader.rank.is_last_stage();
         let mut load_norm = |name: &str| RmsNorm::load(loader, name, hidden_size, rms_norm_eps);
         let norm = load_norm(names.final_norm)?;
-        let mtp_norm = names.mtp_norm.as_deref().filter(|_| outline.has_mtp());
+        let mtp_norm = names.mtp_norm.as_deref().filter(|_| outline.has_mtp() && is_last_stage);
         let mtp_norm = mtp_norm.map(load_norm).transpose()?;
-        let has_weight = is_rank_zero && !outline.tie_word_embeddings;
+        let has_weight = computes_logits && !outline.tie_word_embeddings;
         let weight = has_weight.then(|| loader.matrix(names.lm_head, [vocab_size, hidden_size]));
         Ok(Self {
             norm,
             mtp_norm,
             weight: weight.transpose()?,
-            is_rank_zero,
+            computes_logits,
             selected: loader.device.rows(logit_rows, hidden_size)?,
-            logits: loader.device.rows(if is_rank_zero { logit_rows } else { 1 }, vocab_size)?,
+            logits: loader.device.rows(if computes_logits { logit_rows } else { 1 }, vocab_size)?,
         })
     }
 
     pub fn has_mtp(&self) -> bool {
         self.mtp_norm.is_some()
-    }
-
-    /// Whether this rank computes logits.
-    pub fn is_here(&self) -> bool {
-        self.is_rank_zero
     }
 
     pub fn logits(&self) -> &A::Rows {
@@ -99,7 +103,7 @@ impl<B: Backend> LmHead<B> {
         tied: &Embedding<B>,
         hidden: &mut B::Rows,
     ) {
-        if !self.is_rank_zero || !pass.wants_logits() {
+        if !self.computes_logits || !pass.wants_logits() {
             return;
         }
         let norm = match (after, &self.mtp_norm) {
@@ -113,8 +117,9 @@ impl<B: Backend> LmHead<B> {
 
     /// Computes the logits of all rows of `normed`.
     pub fn project(&mut self, pass: &mut Pass<'_, B>, tied: &Embedding<B>, normed: &B::Rows) {
-        let weight = self.weight.as_ref().unwrap_or(&tied.weight);
-        pass.matmul(normed, &mut [(weight, &mut self.logits)]);
-        pass.trace("logits", &self.logits);
+        if let Some(weight) = self.weight.as_ref().or(tied.weight.as_ref()) {
+            pass.matmul(normed, &mut [(weight, &mut self.logits)]);
+            pass.trace("logits", &self.logits);
+        }
     }
 }

@@ -11,7 +11,7 @@ use baton_kernels::{
 
 use super::{
     Sublayer,
-    linear::{Linear, project},
+    linear::{Linear, RowParallel, parts_buffer, project},
     rope::{RopeConfig, RopeTable},
 };
 use crate::{LoadError, cache::PoolSpec, loader::Loader, models::Pass, rank::Rank};
@@ -36,7 +36,7 @@ pub struct Qkv<A: Allocator> {
 pub struct Gqa<A: Allocator> {
     qkv: Qkv<A>,
     /// `[hidden_size, heads * head_dim]`, row-parallel.
-    o_proj: Linear<A>,
+    o_proj: RowParallel<A>,
     k_cache: Paged,
     v_cache: Paged,
     /// The KV heads that this rank's queries read.
@@ -52,6 +52,7 @@ pub struct GqaBuffers<A: Allocator> {
     /// `[tokens, kv_heads * head_dim]` each.
     key: A::Rows,
     value: A::Rows,
+    parts: A::Rows,
 }
 
 impl GqaConfig {
@@ -60,11 +61,11 @@ impl GqaConfig {
     }
 
     /// The pools of the keys and of the values.
-    pub fn pools(&self, layers: usize, dtype: CacheDtype) -> [PoolSpec; 2] {
+    pub fn pools(&self, layers: Range<usize>, dtype: CacheDtype) -> [PoolSpec; 2] {
         let row = self.row(dtype);
         ["k", "v"].map(|name| PoolSpec {
             name,
-            layers,
+            layers: layers.clone(),
             tokens_per_entry: 1,
             heads: self.kv_heads,
             row,
@@ -87,11 +88,11 @@ impl GqaConfig {
     ) -> Result<Qkv<A>, LoadError> {
         let q_width = self.heads * self.head_dim;
         let kv_width = self.kv_heads * self.head_dim;
-        let q_shard = loader.rank.share(q_width);
+        let q_shard = loader.rank.dense.of(q_width);
         let mut load = |name, outputs, shard| {
             let name = format!("{prefix}.{name}");
             let shape = [outputs, self.hidden_size];
-            Linear::column_parallel(loader, &name, shape, shard, self.has_bias)
+            Linear::column_parallel(loader, &name, shape, (shard, self.head_dim), self.has_bias)
         };
         Ok(Qkv {
             k_proj: load("k_proj", kv_width, 0..kv_width)?,
@@ -111,13 +112,13 @@ impl GqaConfig {
         let name = format!("{prefix}.o_proj");
         let q_width = self.heads * self.head_dim;
         let shape = [self.hidden_size, q_width];
-        let shard = loader.rank.share(q_width);
+        let cuts = loader.rank.dense.cuts(q_width);
         Ok(Gqa {
             qkv,
-            o_proj: Linear::row_parallel(loader, &name, shape, shard, self.has_bias)?,
+            o_proj: RowParallel::load(loader, &name, shape, cuts, self.has_bias)?,
             k_cache,
             v_cache,
-            local_kv_heads: loader.rank.share(self.kv_heads),
+            local_kv_heads: loader.rank.dense.of(self.kv_heads),
             rope: Rope::leading(self.head_dim, Pairing::Halves),
         })
     }
@@ -128,7 +129,7 @@ impl GqaConfig {
         rank: Rank,
         tokens: usize,
     ) -> Result<GqaBuffers<A>, BackendError> {
-        let q_width = self.heads / rank.count * self.head_dim;
+        let q_width = self.heads / rank.dense.ranks * self.head_dim;
         let kv_width = self.kv_heads * self.head_dim;
         Ok(GqaBuffers {
             rope: self.rope.table(device, tokens, self.head_dim)?,
@@ -136,6 +137,7 @@ impl GqaConfig {
             attended: device.rows(tokens, q_width)?,
             key: device.rows(tokens, kv_width)?,
             value: device.rows(tokens, kv_width)?,
+            parts: parts_buffer(device, rank.dense, [tokens, self.hidden_size])?,
         })
     }
 }
@@ -147,7 +149,7 @@ impl<B: Backend> Sublayer<B> for Gqa<B> {
         &self,
         pass: &mut Pass<'_, B>,
         input: &B::Rows,
-        GqaBuffers { rope, query, attended, key, value }: &mut GqaBuffers<B>,
+        GqaBuffers { rope, query, attended, key, value, parts }: &mut GqaBuffers<B>,
         out: &mut B::Rows,
     ) {
         let Qkv { q_proj, k_proj, v_proj } = &self.qkv;
@@ -167,8 +169,7 @@ impl<B: Backend> Sublayer<B> for Gqa<B> {
         let values = self.v_cache.narrowed(self.local_kv_heads.clone());
         pass.attend_gqa(query, keys, values, attended);
         pass.trace("attention", attended);
-        project(pass, attended, [(&self.o_proj, out)]);
-        pass.all_reduce(out);
+        self.o_proj.forward(pass, attended, parts, out);
         pass.trace("attention output", out);
     }
 }

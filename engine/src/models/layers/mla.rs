@@ -11,6 +11,8 @@
 //! `kv_b_proj`, which would expand the latent to each head's key and value, is absorbed: its key
 //! half is applied to the queries and its value half to the result. Heads are split over the ranks.
 
+use std::ops::Range;
+
 use baton_kernels::{
     Allocator, Backend, BackendError, CacheDtype, IndexerOps, MlaInputs, MlaOps, Paged, Pairing,
     Rope, RowFormat, Shapes, Weights,
@@ -19,6 +21,7 @@ use baton_kernels::{
 use super::{
     Sublayer,
     indexer::{Indexer, IndexerBuffers, IndexerConfig},
+    linear::{RowParallel, parts_buffer},
     norm::RmsNorm,
     rope::{RopeConfig, RopeTable},
 };
@@ -56,7 +59,7 @@ pub struct Mla<A: Allocator> {
     /// Its value half: `[v_head_dim, kv_lora_rank]` for each local head.
     w_uv: A::Stack,
     /// `[hidden_size, heads * v_head_dim]`, row-parallel.
-    o_proj: A::Matrix,
+    o_proj: RowParallel<A>,
     indexer: Option<Indexer<A>>,
     kv_cache: Paged,
     local_heads: usize,
@@ -87,6 +90,7 @@ pub struct MlaBuffers<A: Allocator> {
     kv: A::Rows,
     /// `[tokens, local heads * v_head_dim]`.
     values: A::Rows,
+    parts: A::Rows,
     indexer: Option<IndexerBuffers<A>>,
 }
 
@@ -96,7 +100,12 @@ impl MlaConfig {
     }
 
     /// The pool of the KV rows, and then, if attention is sparse, that of the index keys.
-    pub fn pools(&self, layers: usize, indexed_layers: usize, options: &Options) -> Vec<PoolSpec> {
+    pub fn pools(
+        &self,
+        layers: Range<usize>,
+        indexed_layers: Range<usize>,
+        options: &Options,
+    ) -> Vec<PoolSpec> {
         let pool =
             |name, layers, row| PoolSpec { name, layers, tokens_per_entry: 1, heads: 1, row };
         let mut pools = vec![pool("kv", layers, self.row(options.cache_dtype))];
@@ -150,16 +159,19 @@ impl MlaConfig {
             q_b_proj: loader.column_parallel(
                 &name("q_b_proj"),
                 [q_width, q_lora_rank],
-                rank.share(q_width),
+                rank.dense.of(q_width),
+                qk_head_dim,
             )?,
             kv_a_norm: RmsNorm::load(loader, &name("kv_a_layernorm"), kv_lora_rank, NORM_EPS)?,
-            o_proj: loader.row_parallel(
+            o_proj: RowParallel::load(
+                loader,
                 &name("o_proj"),
                 [hidden_size, v_width],
-                rank.share(v_width),
+                rank.dense.cuts(v_width),
+                false,
             )?,
             kv_cache,
-            local_heads: heads / rank.count,
+            local_heads: heads / rank.dense.ranks,
             rope: Rope::leading(self.qk_rope_head_dim, Pairing::Interleaved),
             softmax_scale: 1.0 / (qk_head_dim as f32).sqrt(),
         })
@@ -187,7 +199,7 @@ impl MlaConfig {
     ) -> Result<[A::Stack; 2], LoadError> {
         let head_outputs = self.qk_nope_head_dim + self.v_head_dim;
         let shape = [self.heads * head_outputs, self.kv_lora_rank];
-        let local_heads = loader.rank.share(self.heads);
+        let local_heads = loader.rank.dense.of(self.heads);
         loader.pack_matrix(name, shape, |device, all: &Weights<'_>| {
             let mut w_uk = Vec::new();
             let mut w_uv = Vec::new();
@@ -207,7 +219,7 @@ impl MlaConfig {
         tokens: usize,
     ) -> Result<MlaBuffers<A>, BackendError> {
         let Self { kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, .. } = *self;
-        let heads = self.heads / rank.count;
+        let heads = self.heads / rank.dense.ranks;
         let mut rows = |width| device.rows(tokens, width);
         Ok(MlaBuffers {
             raw_q_lora: rows(self.q_lora_rank)?,
@@ -222,9 +234,17 @@ impl MlaConfig {
             k_rope: rows(qk_rope_head_dim)?,
             kv: rows(kv_lora_rank + qk_rope_head_dim)?,
             values: rows(heads * self.v_head_dim)?,
+            parts: parts_buffer(device, rank.dense, [tokens, self.hidden_size])?,
             rope: self.rope.table(device, tokens, qk_rope_head_dim)?,
             indexer: self.indexer.map(|indexer| indexer.buffers(device, tokens)).transpose()?,
         })
+    }
+}
+
+impl<A: Allocator> MlaBuffers<A> {
+    /// The choice of the last layer that had an indexer.
+    pub fn topk(&mut self) -> Option<&mut A::TopkIndices> {
+        self.indexer.as_mut().map(|indexer| &mut indexer.topk)
     }
 }
 
@@ -285,8 +305,7 @@ impl<B: Backend + MlaOps + IndexerOps> Mla<B> {
         pass.attend_mla(&attention, &mut b.latent_heads);
         pass.trace("attention", &b.latent_heads);
         pass.matmul_groups(&b.latent_heads, &self.w_uv, &mut b.values);
-        pass.matmul(&b.values, &mut [(&self.o_proj, out)]);
-        pass.all_reduce(out);
+        self.o_proj.forward(pass, &b.values, &mut b.parts, out);
         pass.trace("attention output", out);
     }
 }

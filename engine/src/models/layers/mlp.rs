@@ -4,9 +4,9 @@ use baton_kernels::{Allocator, Backend, BackendError};
 
 use super::{
     Sublayer,
-    linear::{Linear, project},
+    linear::{Linear, RowParallel, parts_buffer, project},
 };
-use crate::{LoadError, loader::Loader, models::Pass, rank::Rank};
+use crate::{LoadError, loader::Loader, models::Pass, rank::Share};
 
 /// What a checkpoint calls the three matrices.
 #[derive(Clone, Copy)]
@@ -39,28 +39,27 @@ pub struct GateUp<A: Allocator> {
 pub struct Mlp<A: Allocator> {
     gate_up: GateUp<A>,
     /// `[hidden_size, intermediate_size]`, row-parallel.
-    down: Linear<A>,
+    down: RowParallel<A>,
     swiglu_limit: f32,
 }
 
-/// `[tokens, this rank's share of intermediate_size]` each.
 pub struct MlpBuffers<A: Allocator> {
+    /// `[tokens, this rank's share of intermediate_size]` each.
     gate: A::Rows,
     up: A::Rows,
+    /// `[tokens, this rank's parts * hidden_size]`.
+    pub parts: A::Rows,
 }
 
 impl MlpConfig {
-    pub fn can_split(&self, ranks: usize) -> bool {
-        ranks <= self.intermediate_size
-    }
-
     pub fn load<A: Allocator>(
         &self,
         loader: &mut Loader<'_, A>,
         prefix: &str,
+        share: Share,
     ) -> Result<Mlp<A>, LoadError> {
-        let gate_up = self.load_gate_up(loader, prefix)?;
-        self.load_down(loader, prefix, gate_up)
+        let gate_up = self.load_gate_up(loader, prefix, share)?;
+        self.load_down(loader, prefix, share, gate_up)
     }
 
     /// The first half of [`load`](Self::load), for a family that loads other tensors in between.
@@ -68,9 +67,11 @@ impl MlpConfig {
         &self,
         loader: &mut Loader<'_, A>,
         prefix: &str,
+        share: Share,
     ) -> Result<GateUp<A>, LoadError> {
         let shape = [self.intermediate_size, self.hidden_size];
-        let shard = loader.rank.channels(self.intermediate_size);
+        let shard =
+            (share.channels(self.intermediate_size), share.channel_grain(self.intermediate_size));
         let mut load = |name| {
             let name = format!("{prefix}.{name}");
             Linear::column_parallel(loader, &name, shape, shard.clone(), self.has_bias)
@@ -83,38 +84,42 @@ impl MlpConfig {
         &self,
         loader: &mut Loader<'_, A>,
         prefix: &str,
+        share: Share,
         gate_up: GateUp<A>,
     ) -> Result<Mlp<A>, LoadError> {
         let name = format!("{prefix}.{}", self.names.down);
         let shape = [self.hidden_size, self.intermediate_size];
-        let shard = loader.rank.channels(self.intermediate_size);
-        let down = Linear::row_parallel(loader, &name, shape, shard, self.has_bias)?;
+        let cuts = share.channel_cuts(self.intermediate_size);
+        let down = RowParallel::load(loader, &name, shape, cuts, self.has_bias)?;
         Ok(Mlp { gate_up, down, swiglu_limit: self.swiglu_limit })
     }
 
     pub fn buffers<A: Allocator>(
         &self,
         device: &mut A,
-        rank: Rank,
+        share: Share,
         tokens: usize,
     ) -> Result<MlpBuffers<A>, BackendError> {
-        let width = rank.channels(self.intermediate_size).len();
-        Ok(MlpBuffers { gate: device.rows(tokens, width)?, up: device.rows(tokens, width)? })
+        let width = share.channels(self.intermediate_size).len();
+        Ok(MlpBuffers {
+            gate: device.rows(tokens, width)?,
+            up: device.rows(tokens, width)?,
+            parts: parts_buffer(device, share, [tokens, self.hidden_size])?,
+        })
     }
 }
 
 impl<B: Backend> Mlp<B> {
-    /// Leaves this rank's partial sum in `out`, and the all-reduce to the caller.
-    pub fn partial_sum(
+    /// Leaves the sum of the parts to the caller.
+    pub fn compute_parts(
         &self,
         pass: &mut Pass<'_, B>,
         input: &B::Rows,
-        MlpBuffers { gate, up }: &mut MlpBuffers<B>,
-        out: &mut B::Rows,
+        MlpBuffers { gate, up, parts }: &mut MlpBuffers<B>,
     ) {
         project(pass, input, [(&self.gate_up.gate, gate), (&self.gate_up.up, up)]);
         pass.swiglu(gate, up, self.swiglu_limit);
-        project(pass, gate, [(&self.down, out)]);
+        self.down.compute_parts(pass, gate, parts);
     }
 }
 
@@ -128,8 +133,8 @@ impl<B: Backend> Sublayer<B> for Mlp<B> {
         buffers: &mut MlpBuffers<B>,
         out: &mut B::Rows,
     ) {
-        self.partial_sum(pass, input, buffers, out);
-        pass.all_reduce(out);
+        self.compute_parts(pass, input, buffers);
+        pass.sum_parts(&buffers.parts, out);
         pass.trace("mlp", out);
     }
 }

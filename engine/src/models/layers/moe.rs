@@ -1,7 +1,7 @@
 //! A mixture-of-experts (MoE) layer: each token's top-k routed experts, and any shared expert.
 //!
-//! Each rank has some of the routed experts whole, and a tensor-parallel share of the shared one.
-//! One all-reduce adds them all.
+//! Each part of the sum has some of the routed experts whole, and some channels of the shared one.
+//! Data-parallel ranks first gather each other's tokens, so that every expert sees them all.
 
 use baton_kernels::{
     Allocator, Backend, BackendError, ExpertChoice, Experts, MoeOps, Routing, Scoring,
@@ -43,7 +43,11 @@ pub struct Moe<A: Allocator> {
 }
 
 pub struct MoeBuffers<A: Allocator> {
-    shared_expert: Option<MlpBuffers<A>>,
+    /// `[all ranks' tokens, hidden_size]`, on a data-parallel rank. The other buffers then have as
+    /// many rows.
+    gathered: Option<A::Rows>,
+    /// The routed experts add to its parts too.
+    shared_expert: MlpBuffers<A>,
     /// `[tokens, n_routed_experts]`: the router's logits, and then the experts' weights.
     weights: A::Rows,
     /// `[tokens, num_experts_per_tok]`.
@@ -99,8 +103,8 @@ impl MoeConfig {
         })
     }
 
-    pub fn can_split(&self, ranks: usize) -> bool {
-        self.shared_expert.is_none_or(|shared| shared.can_split(ranks))
+    pub fn narrowest_sum(&self) -> usize {
+        self.shared_expert.unwrap_or(self.expert).intermediate_size
     }
 
     pub fn load<A: Allocator>(
@@ -110,11 +114,14 @@ impl MoeConfig {
         choice: ExpertChoice<A>,
     ) -> Result<Moe<A>, LoadError> {
         let router_shape = [self.n_routed_experts, self.expert.hidden_size];
-        let router = loader.high_precision(&format!("{prefix}.gate"), router_shape)?;
+        // It is not high-precision, since gathered rows have already been rounded.
+        let router = loader.matrix(&format!("{prefix}.gate"), router_shape)?;
         let experts = self.load_experts(loader, prefix)?;
         let shared_expert = self
             .shared_expert
-            .map(|shared| shared.load(loader, &format!("{prefix}.shared_experts")))
+            .map(|shared| {
+                shared.load(loader, &format!("{prefix}.shared_experts"), loader.rank.experts)
+            })
             .transpose()?;
         let routing = Routing {
             scoring: self.scoring,
@@ -130,7 +137,8 @@ impl MoeConfig {
         loader: &mut Loader<'_, A>,
         prefix: &str,
     ) -> Result<Option<Experts<A>>, LoadError> {
-        let local = loader.rank.share(self.n_routed_experts);
+        let share = loader.rank.experts;
+        let local = share.of(self.n_routed_experts);
         if local.is_empty() {
             return Ok(None);
         }
@@ -142,6 +150,8 @@ impl MoeConfig {
         };
         Ok(Some(Experts {
             first: local.start,
+            parts: share.parts,
+            first_part: share.own_parts().start,
             gate: stack(names.gate, [intermediate_size, hidden_size])?,
             up: stack(names.up, [intermediate_size, hidden_size])?,
             down: stack(names.down, [hidden_size, intermediate_size])?,
@@ -154,9 +164,17 @@ impl MoeConfig {
         rank: Rank,
         tokens: usize,
     ) -> Result<MoeBuffers<A>, BackendError> {
-        let shared_expert = self.shared_expert.map(|shared| shared.buffers(device, rank, tokens));
+        let gathered = rank.gathered_rows(tokens);
+        let tokens = gathered.unwrap_or(tokens);
         Ok(MoeBuffers {
-            shared_expert: shared_expert.transpose()?,
+            gathered: gathered
+                .map(|rows| device.rows(rows, self.expert.hidden_size))
+                .transpose()?,
+            shared_expert: self.shared_expert.unwrap_or(self.expert).buffers(
+                device,
+                rank.experts,
+                tokens,
+            )?,
             weights: device.rows(tokens, self.n_routed_experts)?,
             topk: device.topk_indices(tokens, self.num_experts_per_tok)?,
         })
@@ -170,24 +188,33 @@ impl<B: Backend + MoeOps> Sublayer<B> for Moe<B> {
         &self,
         pass: &mut Pass<'_, B>,
         input: &B::Rows,
-        MoeBuffers { shared_expert, weights, topk }: &mut MoeBuffers<B>,
+        MoeBuffers { gathered, shared_expert, weights, topk }: &mut MoeBuffers<B>,
         out: &mut B::Rows,
     ) {
-        match self.shared_expert.as_ref().zip(shared_expert.as_mut()) {
-            Some((shared_expert, buffers)) => {
-                shared_expert.partial_sum(pass, input, buffers, out);
-                pass.trace("shared expert", out);
-            }
-            None => pass.zero(out),
+        if let Some(gathered) = gathered {
+            pass.gather_rows(input, gathered);
         }
+        let input = gathered.as_ref().unwrap_or(input);
+        match &self.shared_expert {
+            Some(mlp) => {
+                mlp.compute_parts(pass, input, shared_expert);
+                pass.trace("shared expert", &shared_expert.parts);
+            }
+            None => pass.zero(input, &mut shared_expert.parts),
+        }
+        let parts = &mut shared_expert.parts;
         if let Some(experts) = &self.experts {
             pass.matmul(input, &mut [(&self.router, weights)]);
             pass.trace("router", weights);
             pass.route(weights, &self.routing, topk);
             pass.trace_topk_indices("expert choice", topk);
-            pass.add_experts(input, (topk, weights), experts, self.swiglu_limit, out);
+            pass.add_experts(input, (topk, weights), experts, self.swiglu_limit, parts);
         }
-        pass.all_reduce(out);
+        if gathered.is_some() {
+            pass.scatter_parts(parts, out)
+        } else {
+            pass.sum_parts(parts, out)
+        }
         pass.trace("mlp", out);
     }
 }

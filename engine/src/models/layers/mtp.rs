@@ -25,9 +25,13 @@ pub struct MtpInputs<A: Allocator> {
     latest_output: Window,
 }
 
-/// The per-request state of an MTP block whose trunk gives `trunk_width` channels for a token.
-pub fn state(trunk_width: usize) -> StateSpec {
-    StateSpec { name: "mtp_input", bytes: row(trunk_width).bytes() }
+/// The per-request state of an MTP block whose trunk gives `trunk_width` channels for a token. Only
+/// the last stage has any of it.
+pub fn state(trunk_width: usize, is_last_stage: bool) -> StateSpec {
+    StateSpec {
+        name: "mtp_input",
+        bytes: 0..if is_last_stage { row(trunk_width).bytes() } else { 0 },
+    }
 }
 
 fn row(width: usize) -> RowFormat {

@@ -1,5 +1,7 @@
 //! Llama's sizes, and what it caches.
 
+use std::ops::Range;
+
 use baton_kernels::Shapes;
 use serde::Deserialize;
 
@@ -87,11 +89,15 @@ impl Family for Config {
     }
 
     fn can_split(&self, ranks: usize) -> bool {
-        self.attention.can_split(ranks) && self.mlp.can_split(ranks)
+        self.attention.can_split(ranks)
     }
 
-    fn cache(&self, options: &Options) -> CacheSpec {
-        let pools = self.attention.pools(self.outline.num_hidden_layers, options.cache_dtype);
+    fn narrowest_sum(&self) -> usize {
+        self.mlp.intermediate_size.min(self.attention.heads * self.attention.head_dim)
+    }
+
+    fn cache(&self, options: &Options, layers: Range<usize>) -> CacheSpec {
+        let pools = self.attention.pools(layers, options.cache_dtype);
         CacheSpec { page_tokens: 16, pools: pools.into(), state: Vec::new() }
     }
 

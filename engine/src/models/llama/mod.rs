@@ -21,7 +21,9 @@ use crate::{Layout, LoadError, loader::Loader};
 type Layer<A> = DecoderLayer<A, Gqa<A>, Mlp<A>>;
 
 struct Llama<A: Allocator> {
-    layers: Vec<Layer<A>>,
+    /// This stage's, by their numbers.
+    layers: Vec<(usize, Layer<A>)>,
+    layer_count: usize,
     buffers: DecoderBuffers<A, GqaBuffers<A>, MlpBuffers<A>>,
 }
 
@@ -34,12 +36,13 @@ fn load_layer<A: Allocator>(
     let Outline { hidden_size, rms_norm_eps: eps, .. } = config.outline;
     let name = |part| format!("model.layers.{layer}.{part}");
     let caches = [K_POOL, V_POOL].map(|pool| layout.paged(pool, layer));
+    let share = loader.rank.dense;
     // The fingerprint depends on this order, in which the two sublayers' tensors alternate.
     let qkv = config.attention.load_qkv(loader, &name("self_attn"))?;
-    let gate_up = config.mlp.load_gate_up(loader, &name("mlp"))?;
+    let gate_up = config.mlp.load_gate_up(loader, &name("mlp"), share)?;
     Ok(Layer {
         attention: config.attention.load_output(loader, &name("self_attn"), qkv, caches)?,
-        mlp: config.mlp.load_down(loader, &name("mlp"), gate_up)?,
+        mlp: config.mlp.load_down(loader, &name("mlp"), share, gate_up)?,
         attention_norm: RmsNorm::load(loader, &name("input_layernorm"), hidden_size, eps)?,
         mlp_norm: RmsNorm::load(loader, &name("post_attention_layernorm"), hidden_size, eps)?,
     })
@@ -52,13 +55,19 @@ impl<A: Allocator> Llama<A> {
         layout: &Layout,
         tokens: usize,
     ) -> Result<Self, LoadError> {
-        let layers = (0..config.outline.num_hidden_layers)
-            .map(|layer| load_layer(config, loader, layout, layer))
-            .collect::<Result<_, _>>()?;
+        let layers = loader
+            .rank
+            .layers()
+            .map(|layer| Ok((layer, load_layer(config, loader, layout, layer)?)))
+            .collect::<Result<_, LoadError>>()?;
         let attention = config.attention.buffers(loader.device, loader.rank, tokens)?;
-        let mlp = config.mlp.buffers(loader.device, loader.rank, tokens)?;
+        let mlp = config.mlp.buffers(loader.device, loader.rank.dense, tokens)?;
         let shape = [tokens, config.outline.hidden_size];
-        Ok(Self { layers, buffers: DecoderBuffers::new(loader.device, shape, attention, mlp)? })
+        Ok(Self {
+            layers,
+            layer_count: config.outline.num_hidden_layers,
+            buffers: DecoderBuffers::new(loader.device, shape, attention, mlp)?,
+        })
     }
 }
 
@@ -75,10 +84,12 @@ impl<B: Backend> Load<B> for Config {
 
 impl<B: Backend> Trunk<B> for Llama<B> {
     fn forward(&mut self, pass: &mut Pass<'_, B>, residual: &mut B::Rows) {
+        pass.receive(residual);
         self.buffers.attention.rope.fill(pass);
-        for (number, layer) in self.layers.iter().enumerate() {
-            pass.enter_layer(number, self.layers.len());
+        for (number, layer) in &self.layers {
+            pass.enter_layer(*number, self.layer_count);
             layer.forward(pass, &mut self.buffers, residual);
         }
+        pass.send(residual);
     }
 }

@@ -8,7 +8,7 @@ mod depth;
 mod guess;
 mod ngram;
 
-use std::mem;
+use std::time::Instant;
 
 use baton_kernels::Drafted;
 pub use cost::StepCost;
@@ -28,9 +28,9 @@ const LONGEST_INTERVAL: u64 = 64;
 #[derive(Default)]
 pub struct Speculator {
     pub cost: StepCost,
-    steps: u64,
+    pub steps: u64,
     /// Whether the last step was the drafter's.
-    has_drafted: bool,
+    pub has_drafted: bool,
 }
 
 /// One reply's guesses.
@@ -87,20 +87,17 @@ impl Guesses {
 }
 
 impl Scheduler {
-    /// A pass of the model's drafter, if one should come before the step of these `shares`.
-    pub(super) fn plan_drafts(
-        &mut self,
-        shares: &[(RequestId, usize)],
-        spare_rows: usize,
-    ) -> Option<StepPlan> {
-        if !self.policy.has_drafter() || mem::take(&mut self.speculator.has_drafted) {
+    /// A pass of the model's drafter, if one should come before the next step.
+    pub fn plan_drafts(&mut self, now: Instant) -> Option<StepPlan> {
+        if !self.policy.has_drafter() || self.speculator.has_drafted {
             return None;
         }
+        let (shares, spare_rows) = self.share_step(now)?;
         let block = self.policy.draft_block;
         let guessed = block.map_or(1, |block| block.tokens);
         let mut plan = StepPlan::default();
         let mut ids = Vec::new();
-        for &(id, _) in shares {
+        for (id, _) in shares {
             let request = self.requests.get_mut(&id)?;
             let is_asking = |own: &mut Guesses| {
                 self.speculator.steps.is_multiple_of(own.interval)
@@ -129,6 +126,7 @@ impl Scheduler {
             return None;
         }
         self.speculator.has_drafted = true;
+        self.planned_at = Some(now);
         self.in_flight.push_back(InFlight::Draft(ids));
         Some(plan)
     }
@@ -158,7 +156,6 @@ impl Scheduler {
         if spare_rows == 0 {
             return Vec::new();
         }
-        self.speculator.steps += 1;
         let mut asked = 0;
         let offer = |(id, _): &(RequestId, usize)| {
             let guesses = self.requests.get_mut(id).and_then(Request::guesses);

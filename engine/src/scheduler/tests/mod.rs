@@ -1,6 +1,7 @@
 //! The scheduler on a virtual clock, with a model that answers 1 unless told otherwise.
 
 mod admission;
+mod ranks;
 mod rooms;
 mod scoring;
 mod speculation;
@@ -53,7 +54,7 @@ impl Rig {
             ..Options::for_one_sequence(1, Target::Cpu { ranks: 1, threads: 1 })
         };
         Self {
-            scheduler: Scheduler::new(cache.clone(), Policy::new(&options, None, &cache)),
+            scheduler: Scheduler::new(0, cache.clone(), Policy::new(&options, None, &cache)),
             cache,
             memory,
             now: Instant::now(),
@@ -131,7 +132,7 @@ impl Rig {
 
     /// Plans a step, once all prefixes have been loaded, and gives its number of tokens.
     fn submit(&mut self) -> usize {
-        let plan = self.scheduler.plan(self.now);
+        let plan = self.scheduler.plan_drafts(self.now).or_else(|| self.scheduler.plan(self.now));
         let has_loaded = self.act();
         let Some(plan) = plan else { return if has_loaded { self.submit() } else { 0 } };
         let tokens = plan.batch.tokens();
@@ -142,10 +143,12 @@ impl Rig {
     /// Ends the oldest step in flight, and says which part of the model it ran.
     fn commit(&mut self) -> Option<ModelPart> {
         let plan = self.in_flight.pop_front()?;
-        let draws = self.scheduler.draws();
         let rows = plan.batch.logit_rows();
         let block_rows = if plan.batch.part == ModelPart::BlockDraft { rows } else { 0 };
-        assert_eq!(draws.len(), rows - block_rows);
+        let draws = rows - block_rows;
+        if self.in_flight.is_empty() {
+            assert_eq!(self.scheduler.draws().len(), draws);
+        }
         let drafted =
             (0..block_rows).map(|_| Drafted { token: (self.drafts)(), confidence: 1.0 }).collect();
         self.now += (self.step_time)(rows);
@@ -153,7 +156,7 @@ impl Rig {
             ModelPart::Main => (self.answers)(row.position),
             _ => (self.drafts)(),
         };
-        let tokens = plan.batch.rows().filter(|row| row.wants_logits).take(draws.len()).map(token);
+        let tokens = plan.batch.rows().filter(|row| row.wants_logits).take(draws).map(token);
         let drawn = tokens.map(|token| Ok(Sampled { token, ..Sampled::default() }));
         let output = StepOutput {
             drawn: drawn.collect(),

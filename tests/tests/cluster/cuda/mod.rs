@@ -2,6 +2,7 @@
 
 mod faults;
 mod instruments;
+mod layouts;
 mod memory;
 mod overlap;
 

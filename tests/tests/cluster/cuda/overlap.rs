@@ -42,7 +42,8 @@ fn a_second_step_in_flight_changes_no_stop_grammar_penalty_or_preempted_reply() 
 fn every_step_of_eighty_streams_is_a_graph_although_some_drafts_are_rejected() {
     for (model, streams) in [(TINY_V4, 80), ("glm5-tiny-bf16", 4)] {
         let mut ledger = Ledger::default();
-        let flags = "--device cuda --cache-tokens 16384 --prefill 0 --speculate mtp";
+        let flags =
+            &format!("--device cuda --max-context 256 --prefill 0 --speculate mtp {FAILPOINTS}");
         let cluster = Cluster::up_with(&fixture(model), flags, &[ledger.variable()]);
         let pause = cluster.pause_after("decode-0", 0);
         let short = |seed| {

@@ -1,0 +1,66 @@
+//! Checks what passes between a worker's GPUs. All its ranks must run this at once.
+
+use half::bf16;
+
+use super::{EXACT, Effort, Finding, error_between, rig::Rig};
+use crate::{Allocator, Backend, BackendError, Collectives, Cuda, Split};
+
+pub const KERNELS: &str = "narrow, widen, sum_ranks, add_parts";
+const WIDTH: usize = 300;
+/// Each rank has this many parts of a sum.
+const PARTS: usize = 2;
+
+pub(super) fn check(cuda: &mut Cuda, rank: usize, ranks: usize) -> Result<Finding, BackendError> {
+    let split = cuda.split();
+    let mut rig = Rig::tested(cuda, Effort::Short);
+    let (mut found, mut expected) = (Vec::new(), Vec::new());
+    // The larger takes two shots.
+    for tokens in [3, 125] {
+        rig.begin_tokens(tokens);
+        let rows = if split == Split::Data { ranks * tokens } else { tokens };
+        // Their sizes make the order of the terms matter.
+        let mut terms = |_| {
+            Vec::from_iter(rig.noise(rows * PARTS * WIDTH).iter().map(|own| rounded(own.powi(15))))
+        };
+        let terms = Vec::from_iter((0..ranks).map(&mut terms));
+        let parts = rig.rows_of(&terms[rank], PARTS * WIDTH)?;
+        let mut out = rig.rows(tokens, WIDTH)?;
+        match split {
+            Split::Tensor => {
+                rig.sum_parts(&parts, &mut out);
+                expected.extend(sums(&terms));
+            }
+            Split::Data => {
+                rig.scatter_parts(&parts, &mut out);
+                let mut all = rig.rows(rows, WIDTH)?;
+                rig.gather_rows(&out, &mut all);
+                out = all;
+                expected.extend(sums(&terms));
+            }
+            Split::Pipeline => {
+                let mut taken = rig.rows_of(&terms[rank], PARTS * WIDTH)?;
+                rig.receive(&mut taken);
+                rig.send(&parts);
+                rig.sum_parts(&taken, &mut out);
+                expected.extend(sums(&terms[rank.saturating_sub(1)..][..1]));
+            }
+        }
+        rig.meet()?;
+        rig.launch()?;
+        rig.meet()?;
+        found.extend(rig.read(&out)?);
+    }
+    let name = format!("{KERNELS} ({ranks} ranks)");
+    Ok(Finding { name, error: error_between(&found, &expected), tolerance: EXACT, speed: None })
+}
+
+fn rounded(value: f32) -> f32 {
+    bf16::from_f32(value).to_f32()
+}
+
+fn sums(ranks: &[Vec<f32>]) -> impl Iterator<Item = f32> {
+    (0..ranks[0].len() / PARTS).map(|at| {
+        let first = at / WIDTH * PARTS * WIDTH + at % WIDTH;
+        rounded(ranks.iter().flat_map(|own| own[first..].iter().step_by(WIDTH).take(PARTS)).sum())
+    })
+}
