@@ -115,7 +115,7 @@ impl<B: Backend> RankGroup<B> {
     /// draws to wait for, and no further step may be submitted.
     fn waits_at_once(&self) -> impl Fn(usize) -> bool + use<B> {
         let (all, is_full) = (self.all, self.in_flight.len() == self.most_in_flight);
-        move |rank| is_full && rank > 0 && !all.computes_logits(rank)
+        move |rank| is_full && ends_at_once(all, rank)
     }
 
     /// Each rank's own plan.
@@ -131,6 +131,12 @@ impl<B: Backend> RankGroup<B> {
             }
         }
     }
+}
+
+/// Whether a rank ends its step without waiting for the draws. The leader never does, since it
+/// would wait for the drawn tokens on the very thread that must hand out the draws.
+fn ends_at_once(all: Parallelism, rank: usize) -> bool {
+    rank > 0 && !all.computes_logits(rank)
 }
 
 impl StepPlan {
@@ -153,7 +159,7 @@ impl<B: Backend> Executor for RankGroup<B> {
             (self.all, self.waits_at_once(), self.in_flight.len() - 1);
         self.tell(|rank| {
             let mut orders = vec![Order::Submit(plans[rank].clone())];
-            orders.extend((!all.computes_logits(rank)).then(|| Order::Sample(Vec::new())));
+            orders.extend(ends_at_once(all, rank).then(|| Order::Sample(Vec::new())));
             orders.extend(waits_at_once(rank).then_some(Order::Finish { later }));
             orders
         })
@@ -161,9 +167,11 @@ impl<B: Backend> Executor for RankGroup<B> {
 
     fn sample(&mut self, mut draws: Vec<Vec<Draw>>) -> Result<(), BackendError> {
         let all = self.all;
-        let mut sample =
-            |rank: usize| Order::Sample(mem::take(&mut draws[rank % all.data_ranks()]));
-        self.tell(|rank| Vec::from_iter(all.computes_logits(rank).then(|| sample(rank))))
+        let mut sample = |rank: usize| match all.computes_logits(rank) {
+            true => Order::Sample(mem::take(&mut draws[rank % all.data_ranks()])),
+            false => Order::Sample(Vec::new()),
+        };
+        self.tell(|rank| Vec::from_iter((!ends_at_once(all, rank)).then(|| sample(rank))))
     }
 
     fn wait(&mut self) -> Result<Vec<StepOutput>, BackendError> {

@@ -19,6 +19,8 @@ pub struct SchedulerGroup {
     ranks: Vec<Scheduler>,
     /// For each step in flight, which ranks have rows in it.
     in_flight: VecDeque<Vec<bool>>,
+    /// Equal ranks take turns, so that new sessions do not all evict from one cache.
+    next_in_turn: usize,
 }
 
 impl SchedulerGroup {
@@ -28,7 +30,7 @@ impl SchedulerGroup {
             .into_iter()
             .enumerate()
             .map(|(rank, cache)| Scheduler::new(rank, cache, policy.clone()));
-        Self { ranks: ranks.collect(), in_flight: VecDeque::new() }
+        Self { ranks: ranks.collect(), in_flight: VecDeque::new(), next_in_turn: 0 }
     }
 
     pub fn load(&self) -> Load {
@@ -110,8 +112,9 @@ impl SchedulerGroup {
 
     /// A session goes back to the rank that has its pages. A prefix that a running request uses is
     /// no session's own, so it draws nobody, or one system prompt would draw them all.
-    fn place(&self, request: &Request) -> usize {
-        if self.ranks.len() == 1 {
+    fn place(&mut self, request: &Request) -> usize {
+        let ranks = self.ranks.len();
+        if ranks == 1 {
             return 0;
         }
         let fewest = self.ranks.iter().map(|rank| rank.requests.len()).min().unwrap_or(0);
@@ -125,10 +128,12 @@ impl SchedulerGroup {
                 Reverse(requests),
                 pages,
                 rank.cache.available().pages,
-                Reverse(rank.rank),
+                Reverse((rank.rank + ranks - self.next_in_turn) % ranks),
             )
         };
-        self.ranks.iter().max_by_key(appeal).map_or(0, |own| own.rank)
+        let chosen = self.ranks.iter().max_by_key(appeal).map_or(0, |own| own.rank);
+        self.next_in_turn = (chosen + 1) % ranks;
+        chosen
     }
 
     /// Nobody waits on a full rank while another has space and no queue.

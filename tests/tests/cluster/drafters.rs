@@ -23,6 +23,15 @@ pub fn draft_cases() -> Vec<DraftCase> {
     cases
 }
 
+/// A page ends after 128 tokens, and a step that ends one has no draft.
+fn drafted_cases() -> impl Iterator<Item = DraftCase> {
+    draft_cases().into_iter().filter(|case| !case.tokens().len().is_multiple_of(128))
+}
+
+fn are_same(confidences: &[f64], others: &[f64]) -> bool {
+    confidences.iter().map(|&own| own as f32).eq(others.iter().map(|&own| own as f32))
+}
+
 impl DraftCase {
     fn tokens(&self) -> Vec<u32> {
         [&self.prompt_ids[..], &[self.anchor]].concat()
@@ -91,16 +100,17 @@ pub fn drafts(flags: &str) -> Vec<Vec<f64>> {
         );
         last
     };
-    // A page ends after 128 tokens, and a step that ends one has no draft.
-    let cases = draft_cases().into_iter().filter(|case| !case.tokens().len().is_multiple_of(128));
-    let drafts = cases.map(twice).collect();
+    let drafts = drafted_cases().map(twice).collect();
     assert!(cluster.metric("baton_cache_hit_tokens_total", "device") > 0.);
     drafts
 }
 
 #[test]
 fn its_drafts_are_the_same_through_a_room_in_any_chunks_and_near_them_on_two_ranks() {
-    assert_eq!(drafts("--chunk-tokens 37"), drafts("--prefill 0"));
+    for (case, through_a_room) in drafted_cases().zip(drafts("--chunk-tokens 37")) {
+        let alone = case.trace("--cache-dtype f32").1;
+        assert!(are_same(&through_a_room, &alone), "{}", case.name);
+    }
     drafts("--tp 2");
 }
 
@@ -120,7 +130,7 @@ fn a_draft_after_accepted_and_rejected_ones_is_that_of_a_fresh_prompt() {
     assert!(last.len() >= 2);
     for (after, confidences) in last {
         let fresh = trace(model.path(), &tokens[..after], "").1;
-        assert!(fresh.iter().zip(confidences).all(|(&a, b)| a as f32 == b as f32), "after {after}");
+        assert!(are_same(&fresh, &confidences), "after {after}");
     }
 }
 

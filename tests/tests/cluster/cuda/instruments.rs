@@ -44,7 +44,7 @@ fn the_bench_times_each_kernel_of_two_ranks_or_of_one_alone() {
         assert!(report["ceilings"]["flop_per_second"].as_f64().unwrap() > 0.);
         let step = &report["decode"][0];
         assert!(step["busy_seconds"].as_f64().unwrap() > 0.);
-        assert!(step["kernels"].as_array().unwrap().iter().any(|own| own["name"] == "gather"));
+        assert!(step["kernels"].as_array().unwrap().iter().any(|own| own["name"] == "exchange"));
     }
 }
 
