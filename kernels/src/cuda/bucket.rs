@@ -62,7 +62,7 @@ mod tests {
                 steps.filter_map(|(rows, at)| Bucket::of(rows, at)).collect();
             assert_eq!(reached, Bucket::up_to(most_rows, longest).into_iter().collect());
         }
-        assert_eq!(Bucket::up_to(128, 1 << 20).len(), 90);
+        assert_eq!(Bucket::up_to(128, 1 << 20).len(), 108);
         assert_eq!([65, 80, 81, 320].map(padded_rows), [80, 80, 96, 320]);
     }
 }

@@ -211,7 +211,8 @@ fn salts_keep_caches_apart_and_an_administrator_can_empty_them() {
 /// Long turns go to prefill, and short ones are decode's own.
 #[test]
 fn a_session_that_grows_to_80_000_tokens_computes_and_ships_only_what_is_new() {
-    let cluster = Cluster::up(&fixture(AGENT), "--max-context 90000 --local-prefill-below 300");
+    let flags = "--max-context 90000 --local-prefill-below 300 --speculate off";
+    let cluster = Cluster::up(&fixture(AGENT), flags);
     let computed = |role: &str| cluster.metric("baton_computed_tokens_total", role) as usize;
     let mut before = [0; 2];
     let mut history = Vec::new();

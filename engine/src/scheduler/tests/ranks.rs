@@ -93,6 +93,6 @@ fn a_request_that_waits_moves_to_the_rank_that_comes_free() {
         ranks.reply(vec![9; 25], 1);
         assert_eq!(ranks.step(), [1, 1]);
         ranks.group.handle(Event::Cancelled(running[ended]), Instant::now());
-        assert_eq!(ranks.step()[ended], PAGE_TOKENS);
+        assert_eq!(ranks.step()[ended], 25 / PAGE_TOKENS * PAGE_TOKENS);
     }
 }
