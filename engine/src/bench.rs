@@ -55,6 +55,9 @@ pub struct KernelCost {
     /// The least that they must read of weights and cache, and the FLOP of their products.
     pub bytes: f64,
     pub flop: f64,
+    /// For a GPU's product, the blocks of one launch that have work to do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<usize>,
 }
 
 impl Provision {
@@ -222,6 +225,7 @@ fn add_up(timings: Vec<Timing>) -> Vec<KernelCost> {
         cost.seconds += seconds;
         cost.bytes += work.bytes;
         cost.flop += work.flop;
+        cost.blocks = (work.blocks > 0).then_some(work.blocks);
     }
     let mut costs = Vec::from_iter(costs.into_values());
     costs.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));

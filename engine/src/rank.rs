@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Bucket, Parallelism, Split};
+use baton_kernels::{Bucket, Parallelism, Split, output_share};
 
 /// Whole blocks of this many channels keep their scales in every weight format.
 const BLOCK: usize = 128;
@@ -90,6 +90,13 @@ impl Share {
     /// The stretch of `items` in all its parts.
     pub fn of(self, items: usize) -> Range<usize> {
         span(&self.cuts(items))
+    }
+
+    /// Its rank's outputs of a product that the ranks share, if each of several has some.
+    pub fn outputs(self, outputs: usize) -> Option<Range<usize>> {
+        let each = output_share(outputs, self.ranks);
+        let own = self.index * each..outputs.min((self.index + 1) * each);
+        (self.ranks > 1 && (self.ranks - 1) * each < outputs).then_some(own)
     }
 
     pub fn channels(self, channels: usize) -> Range<usize> {

@@ -3,7 +3,7 @@
 
 KERNEL(ceiling_copy, 256, const Quad* from, Quad* to, u32 quads) {
   const u32 at = blockIdx.x * blockDim.x + threadIdx.x;
-  if (at < quads) to[at] = load_streaming(from + at);
+  if (at < quads) to[at] = from[at];
 }
 
 // Each warp makes `8 * rounds` MMAs. Operands are not zeros, on which a GPU draws less power.

@@ -29,22 +29,28 @@ DEVICE float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
 
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }
+DEVICE float rounded(float value) { return low_bf16(bf16_pair(value, 0.0F)); }
 DEVICE float e8m0(u32 code) { return __uint_as_float(code << 23); }
 DEVICE u32 e8m0_twice(u32 code) { return code * 0x00800080; }
 
-// Widens the E4M3 codes in bytes 1 and 3, by moving their fields and making up for the bias.
-DEVICE u32 widen_e4m3(u32 codes) {
-  const u32 moved = (codes & 0x80008000) | (codes & 0x7F007F00) >> 4;
-  return multiply_bf16_pairs(moved, e8m0_twice(127 + 120));
+// The pair of bf16 factors that makes up for the bias of E4M3's exponent.
+constexpr u32 E4M3_BIAS = (127 + 120) * 0x00800080;
+
+// Moves the fields of codes `2 * pair` and the next to those of two bf16, which are then too small
+// by 2^120 or 2^126.
+DEVICE u32 spread_e4m3(u32 codes, u32 pair) {
+  return extend_signs(codes, 2 * pair, codes, 2 * pair + 1) << 4 & 0x87F087F0;
 }
 
-// The same for the E2M1 codes in the top bits of each half.
-DEVICE u32 widen_e2m1(u32 codes) {
-  const u32 moved = (codes & 0x80008000) | (codes & 0x70007000) >> 6;
-  return multiply_bf16_pairs(moved, e8m0_twice(127 + 126));
+DEVICE u32 spread_e2m1(u32 codes, u32 pair) {
+  return extend_signs(codes << 4, pair, codes, pair) << 2 & 0x81C081C0;
 }
 
-DEVICE float e4m3(u32 code) { return low_bf16(widen_e4m3((code & 0xFF) << 8)); }
+DEVICE u32 widen_e4m3(u32 codes, u32 pair) {
+  return multiply_bf16_pairs(spread_e4m3(codes, pair), E4M3_BIAS);
+}
+
+DEVICE float e4m3(u32 code) { return low_bf16(widen_e4m3(code, 0)); }
 
 // The code of the nearest E4M3 number, ties to even, saturating at 448.
 DEVICE u32 to_e4m3(float value) {
@@ -134,6 +140,32 @@ DEVICE u32 take_places(u32 value, u32& total) {
   return before;
 }
 
+// Whether this is the last of `blocks` blocks to come here, which then sees what the others have
+// written. `arrivals` starts as zero, and is left so.
+DEVICE bool is_last_to_arrive(u32* arrivals, u32 blocks) {
+  __shared__ bool is_last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    is_last = atomicAdd(arrivals, 1U) == blocks - 1;
+    if (is_last) *arrivals = 0;
+  }
+  __syncthreads();
+  __threadfence();
+  return is_last;
+}
+
+// Gives `visit` the first row and the length of each sequence's stretch of some rows. The whole
+// block must call it.
+template <class Visit>
+DEVICE void each_sequence(const Step& step, u32 row, u32 end_row, Visit visit) {
+  while (row < end_row && !step.tokens[row].is_idle()) {
+    visit(row, smaller(end_row, step.tokens[row].end_row) - row);
+    __syncthreads();
+    row = step.tokens[row].end_row;
+  }
+}
+
 // Visits the channels of a row that fall to this thread. A row's blocks lie along y.
 #define EACH_CHANNEL(channel, width)                                             \
   for (u32 channel = blockIdx.y * blockDim.x + threadIdx.x; (channel) < (width); \
@@ -141,3 +173,6 @@ DEVICE u32 take_places(u32 value, u32& total) {
 
 // Visits the items that fall to this thread, where one block has them all.
 #define EACH_ITEM(item, count) for (u32 item = threadIdx.x; (item) < (count); (item) += blockDim.x)
+
+// A loop that is unrolled, so that the arrays which it indexes stay in registers.
+#define EACH_OF(at, count) _Pragma("unroll") for (u32 at = 0; (at) < (count); ++(at))

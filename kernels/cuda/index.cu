@@ -1,73 +1,131 @@
-// The indexer: scores a sequence's entries and keeps the top-k. The host defines KEY_WIDTH.
+// The indexer: scores a sequence's entries and keeps the top-k. The host defines KEY_WIDTH and
+// CACHE_DTYPE.
 //
-// Tokens lie along x from `first_token`, and each has `stride` scores of scratch.
-#include "rows.cuh"
+// A block has the queries of a few tokens in shared memory, and a range of entries. Each warp holds
+// the keys of 16 entries in registers, multiplies them by all those queries, and loads the next 16
+// meanwhile.
+#include "cached_rows.cuh"
 #include "topk.cuh"
 
 constexpr u32 PADDED = ceil_div(KEY_WIDTH, 32) * 32;
+// The padding avoids bank conflicts.
 constexpr u32 STRIDE = PADDED + 32;
 
 DEVICE u32 visible_to(const Token& token, u32 tokens_per_entry) {
   return token.is_idle() ? 0 : (token.position + 1) / tokens_per_entry;
 }
 
-// Ranges of `share` entries lie along y. Shared memory has a query and a weight for each head.
-KERNEL(score_entries, 256, Step step, u32 first_token, const float* queries, const float* weights,
-       u32 heads, Paged keys, u32 wanted, u32 share, float* scores, u32 stride) {
-  const u64 row = first_token + blockIdx.x;
-  const Token token = step.tokens[row];
-  const u32 visible = visible_to(token, keys.tokens_per_entry);
-  if (visible <= wanted || blockIdx.y * share >= visible) return;
+struct Indexing {
+  Rows queries;
+  Rotation rotation;
+  const float* weights;
+  Paged keys;
+  // Each token from `first_row` on has `stride` of them.
+  float* scores;
+  u32 stride;
+  u32 heads;
+  // A token that sees no more entries than this needs no scores.
+  u32 wanted;
+  u32 first_row;
+  u32 end_row;
+  // What one block takes.
+  u32 tokens;
+  u32 entries;
 
-  const u32 padded_heads = ceil_div(heads, 8) * 8;
-  u16* staged = reinterpret_cast<u16*>(dynamic_shared());
-  float* factors = reinterpret_cast<float*>(staged + padded_heads * STRIDE);
-  stage_heads(queries + row * heads * KEY_WIDTH, heads, KEY_WIDTH, padded_heads, PADDED, STRIDE,
-              staged);
-  EACH_ITEM(head, padded_heads) factors[head] = head < heads ? weights[row * heads + head] : 0.0F;
-  __syncthreads();
+  DEVICE u32 padded_heads() const { return ceil_div(heads, 8) * 8; }
+  DEVICE u16* staged_queries() const { return reinterpret_cast<u16*>(dynamic_shared()); }
+  DEVICE float* staged_weights() const {
+    return reinterpret_cast<float*>(staged_queries() + tokens * padded_heads() * STRIDE);
+  }
+};
 
-  const u32 g = lane() / 4;
-  const u32 t = lane() % 4;
-  const u32 end = smaller(visible, (blockIdx.y + 1) * share);
-  for (u32 first = blockIdx.y * share + 16 * warp(); first < end; first += blockDim.x / 2) {
-    // A lane has the same eight channels of keys and of queries, so their order does not matter.
-    Quad own[2][PADDED / 32];
-#pragma unroll
-    for (u32 low = 0; low < 2; ++low) {
-      const u32 entry = smaller(first + g + 8 * low, end - 1);
-      const u8* key = keys.locate(step.pages + token.first_page, 0, entry);
-#pragma unroll
-      for (u32 at = 0; at < PADDED / 32; ++at) {
-        own[low][at] = decode_eight(keys.row, key, 32 * at + 8 * t);
-      }
+DEVICE void stage_queries(const Indexing& job, u32 first_row, u32 tokens) {
+  const u32 padded_heads = job.padded_heads();
+  EACH_ITEM(item, tokens * padded_heads * PADDED / 2) {
+    const u32 line = item / (PADDED / 2);
+    const u32 channel = item % (PADDED / 2) * 2;
+    const u32 row = first_row + line / padded_heads;
+    const u32 head = line % padded_heads;
+    const Span query = Span(job.queries, row).from(head * KEY_WIDTH);
+    const Pair pair = head < job.heads ? query.pair<KEY_WIDTH>(channel) : Pair{};
+    *reinterpret_cast<u32*>(job.staged_queries() + line * STRIDE + channel) =
+        job.rotation.turn(pair, row, channel).as_bf16();
+    if (channel > 0) continue;
+    job.staged_weights()[line] = head < job.heads ? job.weights[u64(row) * job.heads + head] : 0.0F;
+  }
+}
+
+// Lane `4 * g + t` has of entries `g` and `g + 8` the same channels as it takes of a query, so
+// their order does not matter.
+struct Keys {
+  Quad eights[2][PADDED / 32];
+
+  DEVICE Keys(const Paged& pool, const u32* pages, u32 first, u32 end) {
+    const RowFormat format = {Dtype(CACHE_DTYPE), KEY_WIDTH, pool.row.bf16_tail, pool.row.bytes};
+    EACH_OF(low, 2) {
+      const u8* key = pool.locate(pages, 0, smaller(first + lane() / 4 + 8 * low, end - 1));
+      EACH_OF(at, PADDED / 32)
+      eights[low][at] = decode_eight(format, key, 32 * at + lane() % 4 * 8);
     }
+  }
+
+  // Gives the scores of this lane's two entries.
+  DEVICE Pair score(const u16* queries, const float* weights, u32 heads) const {
     float sums[2] = {};
+#pragma unroll 4
     for (u32 head = 0; head < heads; head += 8) {
+      const Quad* own = reinterpret_cast<const Quad*>(queries + (head + lane() / 4) * STRIDE);
       float dots[4] = {};
-#pragma unroll
-      for (u32 at = 0; at < PADDED / 32; ++at) {
-        const Quad query = reinterpret_cast<const Quad*>(staged + (head + g) * STRIDE)[4 * at + t];
-        const Quad& upper = own[0][at];
-        const Quad& lower = own[1][at];
+      EACH_OF(at, PADDED / 32) {
+        const Quad query = own[4 * at + lane() % 4];
+        const Quad& upper = eights[0][at];
+        const Quad& lower = eights[1][at];
         mma_bf16(dots, {{upper[0], lower[0], upper[1], lower[1]}}, query[0], query[1]);
         mma_bf16(dots, {{upper[2], lower[2], upper[3], lower[3]}}, query[2], query[3]);
       }
-#pragma unroll
-      for (u32 at = 0; at < 4; ++at) {
+      EACH_OF(at, 4) {
         // `larger` keeps a NaN only in its first argument.
-        sums[at / 2] = fmaf(factors[head + 2 * t + at % 2], larger(dots[at], 0.0F), sums[at / 2]);
+        const float weight = weights[head + 2 * (lane() % 4) + at % 2];
+        sums[at / 2] = fmaf(weight, larger(dots[at], 0.0F), sums[at / 2]);
       }
     }
-#pragma unroll
-    for (u32 low = 0; low < 2; ++low) {
-      const float score = over_lanes<4>(sums[low], Sum{});
-      const u32 entry = first + g + 8 * low;
-      if (t == 0 && entry < end) scores[u64(blockIdx.x) * stride + entry] = score;
+    return {over_lanes<4>(sums[0], Sum{}), over_lanes<4>(sums[1], Sum{})};
+  }
+};
+
+// The tokens are of one sequence. A token may get scores beyond those that it sees.
+DEVICE void score_tokens(const Step& step, const Indexing& job, u32 first_row, u32 tokens) {
+  const Token last = step.tokens[first_row + tokens - 1];
+  const u32 visible = visible_to(last, job.keys.tokens_per_entry);
+  const u32 start = blockIdx.y * job.entries;
+  if (visible <= job.wanted || start >= visible) return;
+  const u32 end = smaller(visible, start + job.entries);
+  const u32* pages = step.pages + last.first_page;
+  Keys next(job.keys, pages, start + 16 * warp(), end);
+  stage_queries(job, first_row, tokens);
+  __syncthreads();
+  for (u32 first = start + 16 * warp(); first < end; first += blockDim.x / 2) {
+    const Keys keys = next;
+    next = Keys(job.keys, pages, first + blockDim.x / 2, end);
+    for (u32 token = 0; token < tokens; ++token) {
+      const u32 line = token * job.padded_heads();
+      const Pair found =
+          keys.score(job.staged_queries() + line * STRIDE, job.staged_weights() + line, job.heads);
+      float* scores = job.scores + u64(first_row + token - job.first_row) * job.stride;
+      const u32 entry = first + lane() / 4 + 8 * (lane() % 4);
+      if (lane() % 4 < 2 && entry < end) scores[entry] = lane() % 4 == 0 ? found.low : found.high;
     }
   }
 }
 
+// Tokens lie along x, and ranges of entries along y.
+KERNEL(score_entries, 256, Step step, IN_PLACE(Indexing) job) {
+  const u32 first_row = job.first_row + blockIdx.x * job.tokens;
+  each_sequence(step, first_row, smaller(job.end_row, first_row + job.tokens),
+                [&](u32 row, u32 tokens) { score_tokens(step, job, row, tokens); });
+}
+
+// Tokens lie along x from `first_token`, and each has `stride` scores.
 KERNEL(pick_entries, 512, Step step, u32 first_token, u32 tokens_per_entry, const float* scores,
        u32 stride, TopkIndices out) {
   const u32 visible = visible_to(step.tokens[first_token + blockIdx.x], tokens_per_entry);

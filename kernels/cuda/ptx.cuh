@@ -9,6 +9,8 @@
 // Asking for one resident block keeps the compiler from spilling to fit more.
 #define KERNEL(name, threads, ...) \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(__VA_ARGS__)
+// A parameter that is read in place, so that it can be indexed without a copy.
+#define IN_PLACE(type) const __grid_constant__ type
 
 DEVICE u8* dynamic_shared() {
   extern __shared__ Quad dynamic[];
@@ -25,12 +27,9 @@ DEVICE void overlap_with_next_launch() {
 #endif
 }
 
-// For weights, which a step reads once.
-DEVICE Quad load_streaming(const Quad* from) {
-  Quad value;
-  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-      : "=r"(value[0]), "=r"(value[1]), "=r"(value[2]), "=r"(value[3])
-      : "l"(from));
+// Keeps the compiler from reusing what it has worked out from `value` before.
+DEVICE u32 opaque(u32 value) {
+  asm volatile("" : "+r"(value));
   return value;
 }
 
@@ -43,7 +42,29 @@ DEVICE void copy_async(void* to_shared, const void* from) {
                : "memory");
 }
 
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void copy_word_async(void* to_shared, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to_shared)),
+               "l"(from)
+               : "memory");
+}
+
+// Makes a group of the copies that this thread has started since the last one.
+DEVICE void group_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the `LATER` latest.
+template <u32 LATER>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LATER) : "memory");
+}
+
+// Byte `low` of `first` and byte `high` of `second`, each extended by its sign to 16 bits.
+DEVICE u32 extend_signs(u32 first, u32 low, u32 second, u32 high) {
+  u32 pair;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"(first), "r"(second), "r"(low * 0x0011 + high * 0x1100 + 0xC480));
+  return pair;
+}
 
 // Four squares of 8 by 8 bf16. Lane `8 * square + row` names a row.
 DEVICE Quad load_squares(const void* row) {
@@ -62,6 +83,13 @@ DEVICE Quad load_squares_transposed(const void* row) {
                : "r"(shared_address(row))
                : "memory");
   return value;
+}
+
+// Good to about two units in the last place.
+DEVICE float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
 }
 
 // Conversions round to the nearest, ties to even, and put their first argument in the low bits.
@@ -102,14 +130,6 @@ DEVICE void mma_bf16(float (&sums)[4], Quad a, u32 b0, u32 b1) {
 
 // The rest exists only on sm_120a.
 
-DEVICE u32 e2m1_pair(float low, float high) {
-  u32 pair;
-  asm("{ .reg .b8 byte; cvt.rn.satfinite.e2m1x2.f32 byte, %1, %2; cvt.u32.u8 %0, byte; }"
-      : "=r"(pair)
-      : "f"(high), "f"(low));
-  return pair;
-}
-
 // Lane `4 * g + t` gives the scales of row `g + 8 * t` if `t` is 0 or 1, and of column `g` if it is
 // 0.
 #define SCALED_MMA(name, instruction)                                                           \
@@ -129,8 +149,5 @@ SCALED_MMA(mma_fp8,
 SCALED_MMA(mma_mxfp4,
            "m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X"
            ".f32.e2m1.e4m3.f32.ue8m0")
-SCALED_MMA(mma_nvfp4,
-           "m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X"
-           ".f32.e2m1.e2m1.f32.ue4m3")
 
 #endif

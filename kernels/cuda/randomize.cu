@@ -37,10 +37,10 @@ KERNEL(randomize, 256, Noise noise, u32 outputs, u32 inputs, u32* codes, u32* sc
   EACH_ITEM(at, steps * step_words) {
     const u32 owner = at / 4 % 32;
     const u32 owners_word = at % step_words / 128 * 4 + at % 4;
-    const u32 run = owners_word / run_words;
+    const u32 run = owners_word / 2 / run_words * 2 + owners_word % 2;
     const u32 output = 16 * blockIdx.x + owner / 4 + 8 * (run % 2);
     const u32 first_input = at / step_words * 64 + 32 * (run / 2) + 8 * (owner % 4) +
-                            owners_word % run_words * codes_per_word;
+                            owners_word / 2 % run_words * codes_per_word;
     u32 word = 0;
     for (u32 nth = 0; nth < codes_per_word; ++nth) {
       if (output < outputs && first_input + nth < inputs) {

@@ -12,6 +12,11 @@ DEVICE u64 sort_key_of(float score, u32 index) {
 
 DEVICE u32 index_of(u64 sort_key) { return ~u32(sort_key); }
 
+DEVICE float score_of(u64 sort_key) {
+  const u32 bits = u32(sort_key >> 32);
+  return __uint_as_float(bits >> 31 == 1 ? bits & 0x7FFFFFFF : ~bits);
+}
+
 struct Histogram {
   // Shared memory has no native 64-bit addition.
   u32 low[256];

@@ -99,7 +99,17 @@ struct Draft {
   u32 first_draw;
 };
 
-enum Encoding : u16 { F32, BF16, FP8, MXFP4, NVFP4 };
+// Activations, as f32 or as bf16. `stride` counts channels.
+struct Rows {
+  u8* start;
+  u32 stride;
+  u32 is_rounded;
+};
+
+enum Encoding : u16 { F32, BF16, FP8, MXFP8, MXFP4, NVFP4 };
+
+// How a matrix takes its activations. `operands.cuh` has the layouts.
+enum Operand : u16 { PLAIN, TWOFOLD, SCALED };
 
 // Packed as `weights.cuh` says.
 struct Matrix {
@@ -109,8 +119,7 @@ struct Matrix {
   u32 inputs;
   float overall;
   Encoding encoding;
-  // 1 if each step is multiplied a second time, by what rounding the activations to bf16 left over.
-  u16 high_precision;
+  Operand operand;
 };
 
 // For each token a length, then space for `width` ids. `lists` is null if there are none.

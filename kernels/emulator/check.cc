@@ -23,7 +23,8 @@ KERNEL(read_copy, 32, u32* out, u32 waits) {
   static const Quad source = {{1}};
   Quad* own = reinterpret_cast<Quad*>(dynamic_shared()) + threadIdx.x;
   copy_async(own, &source);
-  if (waits) await_copies();
+  group_copies();
+  waits ? await_copies<0>() : await_copies<1>();
   *out += (*own)[0] == 1;
 }
 

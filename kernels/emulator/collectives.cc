@@ -43,7 +43,6 @@ float from_e4m3(u32 bits) {
 }
 
 float no_scale(u32 /*scales*/, u32 /*depth*/) { return 1.0F; }
-float e4m3_scale(u32 scales, u32 depth) { return from_e4m3(scales >> depth / 16 * 8 & 0x7F); }
 
 float e8m0_scale(u32 scales, u32 /*depth*/) {
   return (scales & 0xFF) == 0xFF ? __builtin_nanf("") : power_of_two(int(scales & 0xFF) - 127);
@@ -103,11 +102,6 @@ u32 to_e4m3(float value) {
   return nearest<3, 7>(value, 0x7E) | __float_as_uint(value) >> 31 << 7;
 }
 
-u32 to_e2m1(float value) {
-  if (__builtin_isnan(value)) return 7;
-  return nearest<1, 1>(value, 7) | __float_as_uint(value) >> 31 << 3;
-}
-
 const char* compute(Collective collective, Lanes lanes) {
   switch (collective) {
     case Collective::Shuffle:
@@ -126,9 +120,6 @@ const char* compute(Collective collective, Lanes lanes) {
       break;
     case Collective::MxFp4:
       multiply<8, from_spread_e2m1, from_e4m3, e8m0_scale>(lanes);
-      break;
-    case Collective::NvFp4:
-      multiply<4, from_e2m1, from_e2m1, e4m3_scale>(lanes);
       break;
   }
   return nullptr;

@@ -11,7 +11,7 @@ struct Extent {
 };
 
 // What a whole warp does together.
-enum class Collective { Shuffle, Sync, Load, LoadTransposed, Bf16, Fp8, MxFp4, NvFp4 };
+enum class Collective { Shuffle, Sync, Load, LoadTransposed, Bf16, Fp8, MxFp4 };
 
 // One lane's side of a collective. Its result replaces `a`, or is added to `sums`.
 struct Operands {
@@ -45,10 +45,10 @@ extern u8* dynamic_shared;
 
 void join(Collective collective, Operands& operands);
 void barrier();
-void start_copy(void* to, const void* from);
-void finish_copies();
+void start_copy(void* to, const void* from, u32 bytes);
+void group_copies();
+void finish_copies(u32 later_groups);
 u32 to_e4m3(float value);
-u32 to_e2m1(float value);
 
 template <class... Arguments>
 struct Caller {
@@ -65,6 +65,9 @@ struct Caller<First, Rest...> {
     Caller<Rest...>::template call<body>(rest + 1, taken..., *static_cast<const First*>(*rest));
   }
 };
+
+template <class First, class... Rest>
+struct Caller<const First&, Rest...> : Caller<First, Rest...> {};
 
 template <auto body, class... Arguments>
 constexpr Kernel describe(void (* /*signature*/)(Arguments...), u32 most_threads) {
@@ -85,6 +88,7 @@ extern emulator::Extent threadIdx, blockIdx, blockDim, gridDim;
 // Blocks run one after another, so they can all have the same shared memory.
 #define __shared__ static
 #define DEVICE inline
+#define IN_PLACE(type) const type&
 #define KERNEL(name, threads, ...)                                                 \
   static void name##_body(__VA_ARGS__);                                            \
   extern "C" [[gnu::visibility("default")]] const emulator::Kernel kernel_##name = \
@@ -93,6 +97,7 @@ extern emulator::Extent threadIdx, blockIdx, blockDim, gridDim;
 
 extern "C" {
 float expf(float);
+float exp2f(float);
 float logf(float);
 float log1pf(float);
 float rintf(float);
@@ -113,6 +118,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
 }
 
 inline void __syncthreads() { emulator::barrier(); }
+inline void __threadfence() {}
 
 inline void __syncwarp() {
   emulator::Operands nothing{};
@@ -135,9 +141,22 @@ inline u32 shuffle(u32 value, u32 lane) {
 }
 
 inline void overlap_with_next_launch() {}
-inline Quad load_streaming(const Quad* from) { return *from; }
-inline void copy_async(void* to_shared, const void* from) { emulator::start_copy(to_shared, from); }
-inline void await_copies() { emulator::finish_copies(); }
+inline u32 opaque(u32 value) { return value; }
+inline void copy_async(void* to, const void* from) { emulator::start_copy(to, from, 16); }
+inline void copy_word_async(void* to, const void* from) { emulator::start_copy(to, from, 4); }
+using emulator::group_copies;
+
+template <u32 LATER>
+inline void await_copies() {
+  emulator::finish_copies(LATER);
+}
+
+inline float power_of_two(float exponent) { return exp2f(exponent); }
+
+inline u32 extend_signs(u32 first, u32 low, u32 second, u32 high) {
+  const auto extend = [](u32 word, u32 at) { return u32(int(word << (24 - 8 * at)) >> 24); };
+  return (extend(first, low) & 0xFFFF) | extend(second, high) << 16;
+}
 
 template <emulator::Collective KIND>
 inline Quad emulated_load(const void* row) {
@@ -157,7 +176,6 @@ constexpr auto load_squares = emulated_load<emulator::Collective::Load>;
 constexpr auto load_squares_transposed = emulated_load<emulator::Collective::LoadTransposed>;
 constexpr auto mma_fp8 = emulated_mma<emulator::Collective::Fp8>;
 constexpr auto mma_mxfp4 = emulated_mma<emulator::Collective::MxFp4>;
-constexpr auto mma_nvfp4 = emulated_mma<emulator::Collective::NvFp4>;
 
 inline void mma_bf16(float (&sums)[4], Quad a, u32 b0, u32 b1) {
   emulated_mma<emulator::Collective::Bf16>(sums, a, b0, b1, 0, 0);
@@ -177,10 +195,6 @@ inline u32 e4m3_pair(float low, float high) {
   return emulator::to_e4m3(low) | emulator::to_e4m3(high) << 8;
 }
 #endif
-
-inline u32 e2m1_pair(float low, float high) {
-  return emulator::to_e2m1(low) | emulator::to_e2m1(high) << 4;
-}
 
 inline u32 multiply_bf16_pairs(u32 a, u32 b) {
   // In f64 no bf16 is subnormal, which would be slow, and every product is exact.

@@ -72,7 +72,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   const std::map<CUdevice_attribute, size_t> known = {
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, setting("EMULATED_ARCH", 120) / 10},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, setting("EMULATED_ARCH", 120) % 10},
-      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, int(setting("EMULATED_SMS", 4))},
       {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 0},
       {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 0},
       {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 0},

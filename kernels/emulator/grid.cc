@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ledger.h"
+#include "settings.h"
 
 #ifndef __x86_64__
 #error "the emulator's fibers are written for x86-64"
@@ -34,6 +35,8 @@ enum class Stop { Collective, Barrier, End };
 struct Copy {
   void* to;
   const void* from;
+  u32 bytes;
+  u32 group;
 };
 
 struct Fiber {
@@ -41,6 +44,7 @@ struct Fiber {
   Stop stop;
   Collective collective;
   std::vector<Copy> copies;
+  u32 groups;
 };
 
 alignas(64) u8 stacks[MOST_THREADS][STACK_BYTES];
@@ -105,6 +109,7 @@ Stop run_warp(u32 first) {
       if (lane->stop != leader.stop || differs) fault = "the lanes of a warp parted ways";
     }
     if (leader.stop != Stop::Collective) break;
+    if (leader.collective == Collective::Bf16) note_mma();
     if (!fault) fault = compute(leader.collective, lanes);
   }
   return leader.stop;
@@ -141,16 +146,23 @@ void join(Collective collective, Operands& operands) {
 
 void barrier() { pause(Stop::Barrier); }
 
-void start_copy(void* to, const void* from) {
-  if ((u64(to) | u64(from)) % 16 != 0) fault = "an asynchronous copy is not aligned";
-  note_load(from, 16);
-  std::memset(to, 0xFF, 16);
-  fibers[threadIdx.x].copies.push_back({to, from});
+void start_copy(void* to, const void* from, u32 bytes) {
+  if ((u64(to) | u64(from)) % bytes != 0) fault = "an asynchronous copy is not aligned";
+  note_load(from, bytes);
+  std::memset(to, 0xFF, bytes);
+  Fiber& own = fibers[threadIdx.x];
+  own.copies.push_back({to, from, bytes, own.groups});
 }
 
-void finish_copies() {
-  for (const Copy& copy : fibers[threadIdx.x].copies) std::memcpy(copy.to, copy.from, 16);
-  fibers[threadIdx.x].copies.clear();
+void group_copies() { ++fibers[threadIdx.x].groups; }
+
+void finish_copies(u32 later_groups) {
+  Fiber& own = fibers[threadIdx.x];
+  auto copy = own.copies.begin();
+  for (; copy != own.copies.end() && own.groups - copy->group > later_groups; ++copy) {
+    std::memcpy(copy->to, copy->from, copy->bytes);
+  }
+  own.copies.erase(own.copies.begin(), copy);
 }
 
 const char* run_grid(const Kernel& kernel, Extent grid, u32 threads, u32 shared_bytes,
@@ -165,11 +177,12 @@ const char* run_grid(const Kernel& kernel, Extent grid, u32 threads, u32 shared_
   sigjmp_buf here;
   escape = &here;
   if (sigsetjmp(here, 0) != 0) fault = "it used an address that is not its card's, or not aligned";
+  static const size_t last_blocks = setting("EMULATED_LAST_BLOCKS", ~0U);
   const u64 blocks = u64(grid.x) * grid.y * grid.z;
   for (u64 nth = 0; nth < blocks && !fault; ++nth) {
     const u64 block = backwards ? blocks - 1 - nth : nth;
     blockIdx = {u32(block % grid.x), u32(block / grid.x % grid.y), u32(block / grid.x / grid.y)};
-    run_block(shared_bytes);
+    if (grid.x - blockIdx.x <= last_blocks) run_block(shared_bytes);
   }
   escape = nullptr;
   return fault;

@@ -25,9 +25,32 @@ void append(const CUctx_st& gpu, const char* event, const std::string& fields) {
 }
 
 const CUctx_st* counted = nullptr;
-// A bit for each sector of the counted GPU.
-auto& is_loaded = *new std::vector<bool>;
-auto& loaded_sectors = *new std::vector<size_t>;
+size_t mmas = 0;
+
+// A set of sectors of the counted GPU.
+struct Sectors {
+  std::vector<bool> has;
+  std::vector<size_t> listed;
+
+  void add(const void* address, size_t bytes, const Sectors* unless) {
+    if (!counted) return;
+    const size_t offset = static_cast<const char*>(address) - counted->memory;
+    if (offset >= counted->bytes) return;
+    for (size_t at = offset / SECTOR_BYTES; at * SECTOR_BYTES < offset + bytes; ++at) {
+      if (has[at] || (unless && unless->has[at])) continue;
+      listed.push_back(at);
+      has[at] = true;
+    }
+  }
+
+  size_t take_bytes() {
+    for (const size_t sector : listed) has[sector] = false;
+    return SECTOR_BYTES * std::exchange(listed, {}).size();
+  }
+};
+
+auto& loaded = *new Sectors;
+auto& stored = *new Sectors;
 
 }  // namespace
 
@@ -46,6 +69,10 @@ void Ledger::start_step(const CUctx_st& gpu, size_t new_rows) {
   take("copied_bytes", std::exchange(copied_bytes, 0));
   take("cache_bytes", std::exchange(cache_bytes, 0));
   take("last_product_bytes", std::exchange(last_product_bytes, 0));
+  take("attention_bytes", std::exchange(attention_bytes, 0));
+  take("attention_mmas", std::exchange(attention_mmas, 0));
+  take("stream_bytes", std::exchange(stream_bytes, 0));
+  take("stream_mixes", std::exchange(stream_mixes, 0));
   take("allocations", std::exchange(allocations, 0));
   take("peak_bytes", peak_bytes);
   append(gpu, "step", fields.str());
@@ -60,7 +87,14 @@ void Ledger::note_launch(const CUctx_st& gpu, const std::string& kernel, size_t 
   if (kernel == "embed") start_step(gpu, blocks_x);
   ++launches;
   cache_bytes += loads.cache;
-  if (kernel.starts_with("multiply")) last_product_bytes = loads.all;
+  if (kernel == "multiply") last_product_bytes = loads.all;
+  if (kernel == "attend") {
+    attention_bytes += loads.all;
+    attention_mmas += loads.mmas;
+  }
+  const bool mixes = kernel == "mix_streams";
+  if (std::exchange(has_just_mixed, mixes) || mixes) stream_bytes += loads.moved;
+  stream_mixes += mixes;
 }
 
 void Ledger::count_for_pages() {
@@ -77,46 +111,46 @@ void Ledger::note_event(const CUctx_st& gpu, const char* event) { append(gpu, ev
 
 void start_counting_loads(const CUctx_st& gpu) {
   counted = &gpu;
-  is_loaded.resize(gpu.bytes / SECTOR_BYTES);
+  mmas = 0;
+  for (Sectors* sectors : {&loaded, &stored}) sectors->has.resize(gpu.bytes / SECTOR_BYTES);
 }
 
-void note_load(const void* address, size_t bytes) {
-  if (!counted) return;
-  const size_t offset = static_cast<const char*>(address) - counted->memory;
-  if (offset >= counted->bytes) return;
-  for (size_t at = offset / SECTOR_BYTES; at * SECTOR_BYTES < offset + bytes; ++at) {
-    if (!is_loaded[at]) loaded_sectors.push_back(at);
-    is_loaded[at] = true;
-  }
-}
+void note_load(const void* address, size_t bytes) { loaded.add(address, bytes, &stored); }
+void note_mma() { ++mmas; }
 
 Loads finish_counting_loads() {
   const Ledger& ledger = counted->ledger;
   Loads loads;
-  for (const size_t sector : loaded_sectors) {
+  for (const size_t sector : loaded.listed) {
     const size_t into_cache = counted->memory + sector * SECTOR_BYTES - ledger.cache;
-    loads.all += SECTOR_BYTES;
     loads.cache += into_cache < ledger.cache_size ? SECTOR_BYTES : 0;
-    is_loaded[sector] = false;
   }
-  loaded_sectors.clear();
+  loads.all = loaded.take_bytes();
+  loads.moved = loads.all + stored.take_bytes();
+  loads.mmas = mmas;
   counted = nullptr;
   return loads;
 }
 
 }  // namespace emulator
 
-// What g++ calls before each load, under `-fsanitize=kernel-address`.
+// What g++ calls before each load and store, under `-fsanitize=kernel-address`.
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are the compiler's.
 extern "C" {
-void __asan_load1_noabort(const void* address) { emulator::note_load(address, 1); }
-void __asan_load2_noabort(const void* address) { emulator::note_load(address, 2); }
-void __asan_load4_noabort(const void* address) { emulator::note_load(address, 4); }
-void __asan_load8_noabort(const void* address) { emulator::note_load(address, 8); }
-void __asan_load16_noabort(const void* address) { emulator::note_load(address, 16); }
 void __asan_loadN_noabort(const void* address, size_t bytes) {
   emulator::note_load(address, bytes);
 }
+void __asan_storeN_noabort(const void* address, size_t bytes) {
+  emulator::stored.add(address, bytes, nullptr);
+}
+#define OF_SIZE(bytes)                                                                             \
+  void __asan_load##bytes##_noabort(const void* address) { __asan_loadN_noabort(address, bytes); } \
+  void __asan_store##bytes##_noabort(const void* address) { __asan_storeN_noabort(address, bytes); }
+OF_SIZE(1)
+OF_SIZE(2)
+OF_SIZE(4)
+OF_SIZE(8)
+OF_SIZE(16)
 void __asan_handle_no_return() {}
 }
 // NOLINTEND(bugprone-reserved-identifier)

@@ -13,6 +13,9 @@ struct Loads {
   size_t all = 0;
   // Those in memory from `cuMemAlloc`, which Baton uses for the cache alone.
   size_t cache = 0;
+  // What it wrote, and what it read that it had not written itself.
+  size_t moved = 0;
+  size_t mmas = 0;
 };
 
 // A step lasts from one run of the kernel `embed` to the next.
@@ -51,6 +54,12 @@ struct Ledger {
   size_t launches = 0;
   size_t cache_bytes = 0;
   size_t last_product_bytes = 0;
+  size_t attention_bytes = 0;
+  size_t attention_mmas = 0;
+  // What `mix_streams` and the launch after it have moved, and how often.
+  size_t stream_bytes = 0;
+  size_t stream_mixes = 0;
+  bool has_just_mixed = false;
   size_t allocations = 0;
   size_t peak_bytes = 0;
 };
@@ -59,5 +68,6 @@ struct Ledger {
 void start_counting_loads(const CUctx_st& gpu);
 Loads finish_counting_loads();
 void note_load(const void* address, size_t bytes);
+void note_mma();
 
 }  // namespace emulator

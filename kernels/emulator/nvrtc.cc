@@ -82,7 +82,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   if (counts_loads()) {
     flags +=
         " -fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0"
-        " --param=asan-stack=0 --param=asan-globals=0 --param=asan-instrument-writes=0";
+        " --param=asan-stack=0 --param=asan-globals=0";
   }
   std::istringstream words(flags);
   std::vector<std::string> command(std::istream_iterator<std::string>(words), {});

@@ -4,6 +4,9 @@ use crate::{BackendError, Weights};
 
 /// Makes a device's buffers. This is all that loading a model needs.
 pub trait Allocator: Sized + Send + 'static {
+    /// Whether its tensor-parallel ranks [share](crate::Collectives::matmul_shared) a large product.
+    const SHARES_OUTPUTS: bool = false;
+
     /// A weight matrix, packed as the device likes it.
     type Matrix: Send;
     /// Matrices of as many outputs that a kernel indexes on the device, such as a layer's experts.
@@ -23,6 +26,11 @@ pub trait Allocator: Sized + Send + 'static {
     fn f32_matrix(&mut self, weights: &Weights<'_>) -> Result<Self::F32Matrix, BackendError>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError>;
+    /// Rows that a GPU keeps as bf16. They suit what only products, attention and other ranks
+    /// take, since those round it anyway.
+    fn rounded_rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError> {
+        self.rows(capacity, width)
+    }
     fn topk_indices(
         &mut self,
         capacity: usize,

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CacheDtype {
     F32,
     Bf16,

@@ -30,12 +30,12 @@ pub use cpu::Cpu;
 pub use cuda::{Bucket, Cuda, Footprint, Gpus, compile_products, count_gpus};
 pub use memory::{CacheMemory, Edit, HostMemory};
 pub use operands::{
-    DraftSlot, ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Rope, Routing, Scoring,
-    SlotInputs,
+    DraftSlot, ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Pooling, Rope, Routing,
+    Scoring, SlotInputs,
 };
 pub use ops::{
     BlockDraftOps, Collectives, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps,
-    MtpOps, Ops, WindowOps,
+    MtpOps, Ops, WindowOps, output_share,
 };
 pub use profile::{Ceilings, Profiling, Timing, Work};
 pub use replicas::Replicas;

@@ -1,6 +1,6 @@
 //! What the [operations](crate::Ops) are told besides their buffers.
 
-use crate::{Allocator, Paged, Window};
+use crate::{Allocator, Carry, Paged, Window};
 
 /// Which channels RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,9 +48,13 @@ pub struct HyperConnection<A: Allocator> {
 ///
 /// Where the output's heads are narrower than the queries, the value is a row's first channels.
 pub struct MlaInputs<'a, A: Allocator> {
-    pub queries: &'a A::Rows,
     pub heads: usize,
     pub scale: f32,
+    /// With this, each head of a query is first divided by its root mean square.
+    pub query_eps: Option<f32>,
+    /// Angles that the queries are then rotated by, and the results rotated back by, as the values
+    /// are keys that have been rotated. It must pair neighbours, and the values be whole rows.
+    pub rotation: Option<(&'a A::Rows, Rope)>,
     /// A sliding window, and this step's rows, which have not been stored in it yet.
     pub window: Option<(Window, &'a A::Rows)>,
     /// In a block draft, the rows of each sequence. They all see each other, and the whole window
@@ -61,6 +65,32 @@ pub struct MlaInputs<'a, A: Allocator> {
     pub topk: Option<&'a A::TopkIndices>,
     /// Attention sinks: for each head, a logit that counts in the softmax and has no value.
     pub sinks: Option<&'a A::Vector>,
+}
+
+impl<A: Allocator> MlaInputs<'_, A> {
+    /// It has yet to be given something to attend to.
+    pub fn plain(heads: usize, scale: f32) -> Self {
+        Self {
+            heads,
+            scale,
+            query_eps: None,
+            rotation: None,
+            window: None,
+            block_tokens: 0,
+            entries: None,
+            topk: None,
+            sinks: None,
+        }
+    }
+}
+
+/// What a KV compressor pools. Each channel's weights are the softmax of `gates + bias` over a
+/// group, where `bias` has a row for each position in it.
+pub struct Pooling<'a, A: Allocator> {
+    pub values: &'a A::Rows,
+    pub gates: &'a A::Rows,
+    pub bias: &'a A::Vector,
+    pub carry: Carry,
 }
 
 /// One of the `block_tokens` rows that each sequence has in a block draft.

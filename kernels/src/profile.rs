@@ -28,6 +28,8 @@ pub struct Work {
     pub shape: String,
     pub bytes: f64,
     pub flop: f64,
+    /// The blocks of a GPU's product that have work to do.
+    pub blocks: usize,
 }
 
 /// What a device was measured to do at best.
@@ -60,7 +62,18 @@ impl Work {
             shape: format!("{} x {inputs}, {} bits", weights / inputs, 8 * bytes / weights.max(1)),
             bytes: bytes as f64,
             flop: 2.0 * weights as f64 * rows as f64,
+            blocks: 0,
         }
+    }
+
+    pub(crate) fn together<'a>(works: impl IntoIterator<Item = &'a Self>) -> Self {
+        let add = |sum: Self, more: Self| Self {
+            shape: format!("{} + {}", sum.shape, more.shape),
+            bytes: sum.bytes + more.bytes,
+            flop: sum.flop + more.flop,
+            blocks: sum.blocks + more.blocks,
+        };
+        works.into_iter().cloned().reduce(add).unwrap_or_default()
     }
 
     /// The work of this rank's `local` experts out of `all`, each of which has `matrices`. Only the
@@ -74,7 +87,8 @@ impl Work {
         let chance = experts_per_token as f64 / all as f64;
         let visited = local as f64 * (1.0 - (1.0 - chance).powi(rows as i32));
         let visits = local as f64 * chance * rows as f64;
-        Self { bytes: one.bytes * visited, flop: one.flop * visits, ..one }
+        let shape = format!("experts of {}", one.shape);
+        Self { shape, bytes: one.bytes * visited, flop: one.flop * visits, blocks: 0 }
     }
 
     /// Each token reads at most `max_entries` of `pool`, and spends `flop` on each.
@@ -91,6 +105,7 @@ impl Work {
             shape: format!("an entry for {} tokens", pool.tokens_per_entry),
             bytes: (distinct * pool.heads * pool.row.bytes()) as f64,
             flop: pairs as f64 * flop as f64,
+            blocks: 0,
         }
     }
 

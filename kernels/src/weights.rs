@@ -267,6 +267,20 @@ impl<'a> Weights<'a> {
         self.transposed
     }
 
+    /// Whether the stored scales are bytes of `encoding`, and each `N` of a row pass `test`.
+    pub(crate) fn all_scales<const N: usize>(
+        &self,
+        encoding: ScaleEncoding,
+        test: impl Fn([u8; N]) -> bool,
+    ) -> bool {
+        self.scales.is_some_and(|scales| {
+            scales.encoding == encoding
+                && self.stored_columns.div_ceil(scales.block_columns).is_multiple_of(N)
+                && self.noise.is_none_or(|noise| test([noise.scale_bits as u8; N]))
+                && scales.bytes.as_chunks().0.iter().all(|&codes| test(codes))
+        })
+    }
+
     /// Whether a scale is an E4M3 NaN, which the kernels would widen as a number.
     fn has_hidden_nan(&self) -> bool {
         let has = |scales: Scales<'_>| scales.bytes.iter().copied().any(is_e4m3_nan);

@@ -18,9 +18,9 @@ tar -xf "$target/baton-gpu-report.tar.xz"
 run() { env -i PATH=/usr/bin:/bin LD_LIBRARY_PATH="$target/emulator" "$@"; }
 
 status=0
-run EMULATED_BROKEN_KERNEL=rope baton-gpu-report/run.sh --small --results broken selftest || status=$?
+run EMULATED_BROKEN_KERNEL=mix_streams baton-gpu-report/run.sh --small --results broken selftest || status=$?
 ((status == 1))
-grep -q 'WRONG angles, rope' broken/report.md
+grep -q 'WRONG mix_streams' broken/report.md
 
 run baton-gpu-report/run.sh --small bits
 run baton-gpu-report/run.sh --small | tee second

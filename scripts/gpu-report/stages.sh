@@ -76,7 +76,7 @@ stage_baselines() {
 costliest_kernels() {
   cat "$results"/model/*.log 2>/dev/null | awk '
     /^(decode|prefill), / { sub(/^[^:]*: /, ""); step_ms = $1 }
-    /^  [a-z_0-9]+ / && $1 != "kernel" && $1 != "gather" {
+    /^  [a-z_0-9]+ / && $1 != "kernel" && $1 != "exchange" {
       share[$1] += ($NF ~ /%$/ ? $(NF - 4) : $(NF - 1)) / step_ms
     }
     END { for (name in share) print share[name], name }' | sort -gr | awk 'NR <= 8 {print $2}' |

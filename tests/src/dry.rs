@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{Client, Cluster, Ledger, programs, shapes};
 
 /// What an RTX PRO 6000 reports.
-pub const GPU_MB: &str = "97887";
+pub const GPU: [(&str, &str); 2] = [("EMULATED_CARD_MB", "97887"), ("EMULATED_SMS", "188")];
 
 /// The emulator's folder. This process itself may have the real NVRTC on its path.
 pub fn emulator() -> String {
@@ -20,7 +20,8 @@ pub fn dry_cluster(model: &str, flags: &str) -> (Cluster, Ledger) {
     let flags = format!("--device cuda --load-format dummy --skip-self-test=true {flags}");
     let variables = [
         ("LD_LIBRARY_PATH", &*emulator()),
-        ("EMULATED_CARD_MB", GPU_MB),
+        GPU[0],
+        GPU[1],
         ("EMULATED_EXECUTION", "none"),
         ledger.variable(),
     ];

@@ -33,6 +33,10 @@ pub struct Entry {
     pub copied_bytes: u64,
     pub cache_bytes: u64,
     pub last_product_bytes: u64,
+    pub attention_bytes: u64,
+    pub attention_mmas: u64,
+    pub stream_bytes: u64,
+    pub stream_mixes: u64,
     pub allocations: u64,
     pub peak_bytes: u64,
 }

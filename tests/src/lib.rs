@@ -27,7 +27,7 @@ use std::{
 pub use checkpoint::Checkpoint;
 pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
-pub use dry::{GPU_MB, dry_cluster, emulator, endless_reply};
+pub use dry::{GPU, dry_cluster, emulator, endless_reply};
 pub use endless::EndlessReply;
 pub use failpoint::{FAILPOINTS, Failpoint};
 pub use fleet::Fleet;

@@ -67,13 +67,22 @@ fn least_seconds(cost: &KernelCost, ceilings: &Ceilings) -> f64 {
 }
 
 fn line(cost: &KernelCost, ceilings: &Ceilings) -> String {
-    let KernelCost { name, shape, launches, seconds, bytes, flop } = cost;
+    let KernelCost { name, shape, launches, seconds, bytes, flop, .. } = cost;
     let total_ms = seconds * 1e3;
     let each_us = seconds * 1e6 / *launches as f64;
+    // What shares a launch makes a long shape, which gets a line of its own.
+    let (shape, below) = match shape.len() < 27 {
+        true => (&**shape, String::new()),
+        false => ("", format!("\n      {shape}")),
+    };
     let timed = format!("  {name:<18}{shape:<27}{launches:>9}{total_ms:>11.3}{each_us:>11.1}");
     if *bytes == 0.0 {
-        return timed;
+        return timed + &below;
     }
     let share = 100.0 * least_seconds(cost, ceilings) / seconds;
-    format!("{timed}{:>9.1}{:>10.1}{share:>8.0}%", bytes / seconds / 1e9, flop / seconds / 1e9)
+    format!(
+        "{timed}{:>9.1}{:>10.1}{share:>8.0}%{below}",
+        bytes / seconds / 1e9,
+        flop / seconds / 1e9
+    )
 }

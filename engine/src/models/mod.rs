@@ -152,8 +152,8 @@ impl<B: Backend> Model<B> {
     fn forward_block(&mut self, pass: &mut Pass<'_, B>) {
         self.embedding.forward(pass, &mut self.hidden);
         self.trunk.forward_block(pass, &mut self.hidden);
+        self.head.project(pass, &self.embedding, &self.hidden);
         if self.rank.computes_logits {
-            self.head.project(pass, &self.embedding, &self.hidden);
             self.trunk.choose_block(pass, self.head.logits());
         }
     }

@@ -34,6 +34,9 @@ pub fn compress(
         // SAFETY: each row is in one span, and each span is one task's.
         let out = unsafe { out.claim(at * width..(at + 1) * width) };
         vectorize!(*isa, |_| absorb(sums, token, out));
+        if in_group + 1 < carry.group_tokens {
+            out.fill(0.0);
+        }
     };
     threads.run(batch.spans.len(), |span, _| {
         let Span { rows, slot, draft, .. } = &batch.spans[span];

@@ -1,12 +1,12 @@
 //! The operations that only some model families need, as tasks for the threads.
 
 use super::{
-    Cpu, Rows, TopkIndices, Vector, codec, compress, experts, hyper_connections, indexer, mla,
+    Cpu, Rows, TopkIndices, codec, compress, experts, hyper_connections, indexer, mla,
     ops::each_row, pointwise, simd::vectorize,
 };
 use crate::{
-    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, MlaInputs,
-    MlaOps, MoeOps, MtpOps, Ops, Paged, Routing, Window, WindowOps, Work,
+    CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, MlaInputs, MlaOps,
+    MoeOps, MtpOps, Ops, Paged, Pooling, Rope, Routing, Window, WindowOps, Work,
 };
 
 impl MoeOps for Cpu {
@@ -41,19 +41,25 @@ impl MoeOps for Cpu {
 }
 
 impl MlaOps for Cpu {
-    fn normalize_heads(&mut self, rows: &mut Rows, head_width: usize, eps: f32) {
-        self.stopwatch.start("normalize_heads");
-        each_row!(self, rows, rows.len(), |_, row| pointwise::normalize_heads(
-            row, head_width, eps
-        ));
-    }
-
-    fn attend_mla(&mut self, attention: &MlaInputs<'_, Self>, out: &mut Rows) {
+    fn attend_mla(&mut self, queries: &mut Rows, attention: &MlaInputs<'_, Self>, out: &mut Rows) {
+        if let Some(eps) = attention.query_eps {
+            self.stopwatch.start("normalize_heads");
+            let width = queries.width() / attention.heads;
+            each_row!(self, queries, queries.len(), |_, row| pointwise::normalize_heads(
+                row, width, eps
+            ));
+        }
+        if let Some((angles, rope)) = attention.rotation {
+            self.rope(queries, angles, rope);
+        }
         self.stopwatch.start_work("attend_latent", || {
-            let flop = 2 * (attention.queries.width() + out.width());
+            let flop = 2 * (queries.width() + out.width());
             Work::mla(&self.batch, attention, attention.topk.map(TopkIndices::width), flop)
         });
-        mla::attend(self, attention, out);
+        mla::attend(self, queries, attention, out);
+        if let Some((angles, rope)) = attention.rotation {
+            self.rope(out, angles, Rope { inverse: true, ..rope });
+        }
     }
 }
 
@@ -63,7 +69,15 @@ impl IndexerOps for Cpu {
         each_row!(self, rows, rows.len(), |_, row| pointwise::subtract_mean(row));
     }
 
-    fn index_topk(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut TopkIndices) {
+    fn index_topk(
+        &mut self,
+        queries: &mut Rows,
+        (angles, rope): (&Rows, Rope),
+        weights: &Rows,
+        keys: Paged,
+        out: &mut TopkIndices,
+    ) {
+        self.rope(queries, angles, rope);
         self.stopwatch.start_work("select", || {
             Work::cache(&self.batch, keys, usize::MAX, 2 * queries.width())
         });
@@ -72,17 +86,13 @@ impl IndexerOps for Cpu {
 }
 
 impl CompressorOps for Cpu {
-    fn compress(
-        &mut self,
-        values: &Rows,
-        gates: &Rows,
-        bias: &Vector,
-        carry: Carry,
-        out: &mut Rows,
-    ) {
+    fn compress(&mut self, pooling: &Pooling<'_, Self>, out: &mut Rows) {
         self.stopwatch.start("compress");
-        compress::compress(self, [values, gates], bias, carry, out);
+        compress::compress(self, [pooling.values, pooling.gates], pooling.bias, pooling.carry, out);
     }
+
+    /// `compress` walks each sequence in one task, so it has stored the carry on its way.
+    fn store_carry(&mut self, _: &Pooling<'_, Self>) {}
 }
 
 impl WindowOps for Cpu {

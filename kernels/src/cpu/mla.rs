@@ -22,6 +22,7 @@ const MIN_HEADS_PER_TASK: usize = 8;
 struct Reader<'a> {
     batch: &'a Batch,
     memory: &'a HostMemory,
+    queries: &'a Rows,
     mla: &'a MlaInputs<'a, Cpu>,
     /// This step's window rows, rounded as later steps will find them.
     new_rows: &'a [u8],
@@ -36,9 +37,9 @@ struct Visible<'a> {
     topk_entries: Option<&'a [u32]>,
 }
 
-pub fn attend(cpu: &mut Cpu, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
+pub fn attend(cpu: &mut Cpu, queries: &Rows, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
     let Cpu { isa, threads, batch, memory, staging, .. } = cpu;
-    let tokens = mla.queries.len();
+    let tokens = queries.len();
     let heads = mla.heads;
     let [new_rows] = staging.carve([mla.window.map_or(0, |(ring, _)| tokens * ring.row.bytes())]);
     if let Some((ring, rows)) = mla.window {
@@ -48,7 +49,7 @@ pub fn attend(cpu: &mut Cpu, mla: &MlaInputs<'_, Cpu>, out: &mut Rows) {
     }
 
     let value_width = out.width() / heads;
-    let reader = Reader { batch, memory, mla, new_rows, value_width };
+    let reader = Reader { batch, memory, queries, mla, new_rows, value_width };
     let share = heads.div_ceil(threads.count().div_ceil(tokens.max(1))).max(MIN_HEADS_PER_TASK);
     let shares = heads.div_ceil(share);
     let out = DisjointSlice::new(out.resize(tokens));
@@ -99,7 +100,7 @@ impl Reader<'_> {
         scratch: &mut Scratch,
         out: &mut [f32],
     ) {
-        let MlaInputs { queries, scale, sinks, .. } = self.mla;
+        let Self { queries, mla: MlaInputs { scale, sinks, .. }, .. } = self;
         let width = queries.width() / self.mla.heads;
         let mut attention = Attention::new(scratch, heads.len(), width, self.value_width);
         for (query, head) in heads.enumerate() {

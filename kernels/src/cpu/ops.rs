@@ -78,7 +78,7 @@ impl Ops for Cpu {
         ));
     }
 
-    fn swiglu(&mut self, gate: &mut Rows, up: &Rows, limit: f32) {
+    fn swiglu(&mut self, gate: &mut Rows, up: &mut Rows, limit: f32) {
         self.stopwatch.start("swiglu");
         each_row!(self, gate, up.len(), |at, row| pointwise::swiglu(row, up.row(at), limit));
     }

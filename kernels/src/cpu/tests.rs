@@ -5,8 +5,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::{
-    Allocator, Backend, CacheDtype, Encoding, IndexerOps, MlaInputs, MlaOps, Ops, Paged, RowFormat,
-    ScaleEncoding, Scales, Slotted, Weights, Window, WindowOps,
+    Allocator, Backend, CacheDtype, Encoding, IndexerOps, MlaInputs, MlaOps, Ops, Paged, Pairing,
+    Rope, RowFormat, ScaleEncoding, Scales, Slotted, Weights, Window, WindowOps,
 };
 
 fn noise(seed: u64, count: usize) -> Vec<f32> {
@@ -178,7 +178,11 @@ fn the_indexer_picks_the_best_entries_and_of_equals_the_earliest() {
             cpu.batch.push(&vec![0; end - start], start, 0, &Vec::from_iter((0..22).rev()));
             stores.then(|| cpu.store(&part(&keys, width), paged));
             cpu.index_topk(
-                &part(&queries, heads * width),
+                &mut part(&queries, heads * width),
+                (
+                    &rows_of(&[1.0, 0.0].repeat(end - start), 2),
+                    Rope::leading(width, Pairing::Interleaved),
+                ),
                 &part(&weights, heads),
                 paged,
                 &mut topk,
@@ -233,7 +237,7 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
         let step = |start: usize| {
             let end = TOKENS.min(start + chunk);
             let part = |values: &[f32], n| rows_of(&values[start * n..end * n], n);
-            let queries = &part(&queries, heads * width);
+            let queries = &mut part(&queries, heads * width);
             let fresh = &part(&rows, width);
             cpu.batch.clear();
             cpu.batch.push(&vec![0; end - start], start, 1, &[2, 0, 1]);
@@ -242,16 +246,12 @@ fn latent_attention_sees_its_window_its_entries_and_its_sink() {
             let sinks = Some(&sinks);
             let scale = scale as f32;
             let latent = MlaInputs {
-                block_tokens: 0,
-                queries,
-                heads,
-                scale,
                 window: Some((window, fresh)),
                 entries,
-                topk: None,
                 sinks,
+                ..MlaInputs::plain(heads, scale)
             };
-            cpu.attend_mla(&latent, &mut out);
+            cpu.attend_mla(queries, &latent, &mut out);
             cpu.store_window(fresh, window);
             out.values().to_vec()
         };
@@ -343,11 +343,11 @@ fn norm_and_activation_agree_on_every_processor() {
         }));
     }
     check(&expected, &[1], |cpu, _| {
-        let input = rows_of(&input, width);
+        let mut input = rows_of(&input, width);
         let mut out = cpu.rows(4, width).unwrap();
         let gain = cpu.vector(&gain).unwrap();
         cpu.rms_norm(&input, &gain, 1e-5, &mut out);
-        cpu.swiglu(&mut out, &input, f32::INFINITY);
+        cpu.swiglu(&mut out, &mut input, f32::INFINITY);
         out.values().to_vec()
     });
 }

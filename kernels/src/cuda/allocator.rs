@@ -5,12 +5,21 @@ use super::{
     bucket::padded_rows,
     gpu::Result,
     matrix::{Matrix, Stack},
-    step::{Rows, TopkIndices},
+    rows::{Rows, TopkIndices, View},
     stream::Buffer,
 };
 use crate::{Allocator, Weights};
 
+impl Cuda {
+    fn new_rows(&mut self, largest: View) -> Result<Rows> {
+        let memory = self.queue.stream.allocate(largest.bytes())?;
+        Ok(Rows { view: View { len: 0, ..largest.at(memory.start) }, memory })
+    }
+}
+
 impl Allocator for Cuda {
+    const SHARES_OUTPUTS: bool = true;
+
     type Matrix = Matrix;
     type Stack = Stack;
     type F32Matrix = Buffer;
@@ -39,11 +48,12 @@ impl Allocator for Cuda {
     }
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
-        Ok(Rows {
-            memory: self.queue.stream.allocate(4 * padded_rows(capacity) * width)?,
-            width,
-            len: 0,
-        })
+        self.new_rows(View::new(padded_rows(capacity), width, false))
+    }
+
+    /// An exchange in two shots cuts them into equal shares, which may reach past the last row.
+    fn rounded_rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
+        self.new_rows(View::new(padded_rows(capacity) + self.queue.exchange.ranks(), width, true))
     }
 
     fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<TopkIndices> {

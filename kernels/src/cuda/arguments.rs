@@ -1,4 +1,4 @@
-//! What kernels are given. `cuda/types.cuh` has the device's side of each struct.
+//! What kernels are given. The device's side of each struct has the same name, in `cuda/`.
 
 use std::ops::Add;
 
@@ -25,8 +25,24 @@ pub enum Format {
     F32,
     Bf16,
     Fp8,
+    MxFp8,
     MxFp4,
     NvFp4,
+}
+
+/// How a matrix takes its activations, as `cuda/operands.cuh` says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Operand {
+    Plain,
+    Twofold,
+    Scaled,
+}
+
+impl Operand {
+    /// Those of 64 inputs.
+    pub fn step_bytes(self) -> usize {
+        [128, 256, 80][self as usize]
+    }
 }
 
 pub trait Argument {
@@ -47,8 +63,32 @@ impl Argument for bool {
     }
 }
 
-macro_rules! as_they_are {
-    ($($name:ty)*) => {$(
+impl Argument for f32 {
+    fn write(&self, to: &mut dyn FnMut(&[u8])) {
+        to(&self.to_ne_bytes());
+    }
+}
+
+impl Argument for Address {
+    fn write(&self, to: &mut dyn FnMut(&[u8])) {
+        to(&self.0.to_ne_bytes());
+    }
+}
+
+impl<T: Pod, const N: usize> Argument for [T; N] {
+    fn write(&self, to: &mut dyn FnMut(&[u8])) {
+        to(bytemuck::cast_slice(self));
+    }
+}
+
+macro_rules! structs {
+    ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        #[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+        #[repr(C)]
+        pub struct $name {
+            $(pub $field: $type,)*
+        }
+
         impl Argument for $name {
             fn write(&self, to: &mut dyn FnMut(&[u8])) {
                 to(bytemuck::bytes_of(self));
@@ -56,19 +96,7 @@ macro_rules! as_they_are {
         }
     )*};
 }
-
-macro_rules! structs {
-    ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
-        #[derive(Clone, Copy, Default, Pod, Zeroable)]
-        #[repr(C)]
-        pub struct $name {
-            $(pub $field: $type,)*
-        }
-        as_they_are!($name);
-    )*};
-}
-
-as_they_are!(f32 Address);
+pub(super) use structs;
 
 structs! {
     Token { id: u32, position: u32, slot: u32, first_row: u32, end_row: u32, first_page: u32, draft_row: u32, first_held: u32 }
@@ -78,24 +106,34 @@ structs! {
     Slotted { start: Address, slot_bytes: u64 }
     Ring { place: Slotted, held: Address, tokens: u32, row_bytes: u32 }
     Draft { first_row: u32, first_draw: u32 }
-    Matrix { codes: Address, scales: Address, outputs: u32, inputs: u32, overall: f32, format: u16, high_precision: u16 }
-    Product { matrix: Matrix, out: Address }
+    Matrix { codes: Address, scales: Address, outputs: u32, inputs: u32, overall: f32, format: u16, operand: u16 }
+    Rows { start: Address, stride: u32, is_rounded: u32 }
+    Operands { start: Address, row_bytes: u64 }
+    Rotation { angles: Address, pairs: u32, first_channel: u32 }
+    Parts { rows: Rows, ranks: u32, rows_per_rank: u32, count: u32, width: u32 }
+    Streams { rows: Rows, count: u32, width: u32 }
+    Projection { sums: Address, base: Address, scale: Address, slices: u32, mixes: u32, norm_eps: f32, eps: f32 }
+    Compressor { values: Address, gates: Address, bias: Address, carry: Ring, group: u32, overlaps: u32, width: u32, unused: u32 }
     TopkIndices { lists: Address, width: u64 }
     Noise { seed: u32, keep: u32, base: u32, scales: u32, first_row: u32, first_column: u32, transposed: u32, bits: u32 }
     Run { expert: u32, first_visit: u32, visits: u32 }
-    KvSource {
-        keys: Paged,
-        values: Paged,
-        topk: TopkIndices,
-        window: Slotted,
-        new_rows: Address,
-        sinks: Address,
-        window_tokens: u32,
-        heads: u32,
-        group: u32,
-        scale: f32,
-        block_tokens: u32,
-        unused: u32,
+    Job {
+        matrix: Matrix, up: Matrix, matrices: Address, ups: Address, first_steps: Address,
+        runs: Address, sources: Address, inputs: [Operands; 3], out: Rows,
+        slice_sums: Address, arrivals: Address, limit: f32, is_gated: u32, rows: u32,
+        slices: u32, output_blocks: u32, row_blocks: u32, first_block: u32, unused: u32,
+    }
+    Attention {
+        keys: Paged, values: Paged, topk: TopkIndices, window: Slotted, new_rows: Address,
+        sinks: Address, queries: Rows, out: Rows, rotation: Rotation,
+        parts: Address, arrivals: Address,
+        window_tokens: u32, draft_tokens: u32, heads: u32, group: u32, scale: f32, query_eps: f32,
+        first_row: u32, end_row: u32, block_tokens: u32, block_heads: u32,
+    }
+    Indexing {
+        queries: Rows, rotation: Rotation, weights: Address, keys: Paged, scores: Address,
+        stride: u32, heads: u32, wanted: u32, first_row: u32, end_row: u32,
+        tokens: u32, entries: u32, unused: u32,
     }
 }
 

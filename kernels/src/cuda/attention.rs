@@ -1,55 +1,72 @@
-//! Launches attention and the indexer.
+//! Launches attention.
 
 use super::{
     Cuda,
-    arguments::{self, Address, KvSource, Slotted},
+    arguments::{self, Attention, Rotation, Slotted},
     kernel::Grid,
-    module::*,
-    step::{Rows, TopkIndices},
+    module::{AttentionShape, Module, PART_ROWS},
+    ops::rotation,
+    passes::{EncodeRows, Pass},
+    pending::Access,
+    queue::COUNTERS,
+    rows::{Rows, TopkIndices},
 };
-use crate::{Batch, MlaInputs, Paged, Work};
+use crate::{BackendError, Batch, MlaInputs, MlaOps, Paged, Pairing, Rope, RowFormat, Work};
 
-/// The most scratch memory for split-KV attention's partial results, or for the indexer's scores.
-const SCRATCH_BYTES: usize = 128 << 20;
-/// This many blocks fill a GPU, so attention need not be split along the context.
-const FULL_GPU_BLOCKS: usize = 384;
-/// The most blocks that a grid may have along y or z.
-const MAX_BLOCKS: usize = 65_535;
+/// The most scratch memory for attention's parts, or for the indexer's scores.
+pub(super) const SCRATCH_BYTES: usize = 128 << 20;
 
-impl Cuda {
-    pub(super) fn launch_mla(&mut self, mla: &MlaInputs<'_, Self>, out: &mut Rows) {
-        let MlaInputs { queries, heads, scale, window, block_tokens, entries, topk, sinks } = *mla;
-        let mut source =
-            KvSource { heads: heads as u32, group: heads as u32, scale, ..KvSource::default() };
-        source.sinks = sinks.map(|sinks| sinks.start).unwrap_or_default();
+impl MlaOps for Cuda {
+    fn attend_mla(&mut self, queries: &mut Rows, mla: &MlaInputs<'_, Self>, out: &mut Rows) {
+        let MlaInputs { heads, scale, window, block_tokens, entries, topk, sinks, .. } = *mla;
+        let mut job = Attention {
+            heads: heads as u32,
+            group: heads as u32,
+            scale,
+            query_eps: mla.query_eps.unwrap_or(-1.0),
+            rotation: mla
+                .rotation
+                .map(|(angles, rope)| self.fused_rotation(angles, rope))
+                .unwrap_or_default(),
+            sinks: sinks.map(|sinks| sinks.start).unwrap_or_default(),
+            ..Attention::default()
+        };
         let mut max_visible = 0;
         if let Some(entries) = entries {
-            source.keys = self.paged(entries);
-            source.topk = topk.map(TopkIndices::place).unwrap_or_default();
+            job.keys = self.paged(entries);
+            job.topk = topk.map(TopkIndices::place).unwrap_or_default();
             max_visible = (self.step.context / entries.tokens_per_entry)
-                .min(topk.map_or(usize::MAX, |p| p.width));
+                .min(topk.map_or(usize::MAX, |topk| topk.width));
         }
         if let Some((ring, _)) = window {
             assert!(entries.is_none_or(|entries| entries.row == ring.row));
-            source.window = Slotted::new(self.cache_start(), ring.place);
-            source.keys.row = ring.row.into();
-            source.window_tokens = ring.tokens as u32;
-            source.block_tokens = block_tokens as u32;
+            job.window = Slotted::new(self.cache_start(), ring.place);
+            job.keys.row = ring.row.into();
+            job.window_tokens = ring.tokens as u32;
+            job.draft_tokens = block_tokens as u32;
             max_visible += match block_tokens {
                 0 => ring.tokens.min(self.step.context),
                 _ => ring.tokens + block_tokens,
             };
         }
+        let Some(row) = window.map(|(ring, _)| ring.row).or(entries.map(|own| own.row)) else {
+            return;
+        };
         let flop = 2 * (queries.width + out.width);
         let work = |batch: &_| Work::mla(batch, mla, topk.map(|topk| topk.width), flop);
-        self.launch_attention(
-            source,
-            max_visible,
-            queries,
-            window.map(|(_, new_rows)| new_rows),
-            work,
-            out,
-        );
+        let new_rows = window.map(|(_, new_rows)| new_rows);
+        self.launch_attention(job, (row, max_visible), queries, new_rows, work, out);
+    }
+}
+
+impl Cuda {
+    /// For a kernel that holds two neighbouring channels in each register.
+    pub(super) fn fused_rotation(&mut self, angles: &Rows, rope: Rope) -> Rotation {
+        if rope.pairing != Pairing::Interleaved || !rope.first_channel.is_multiple_of(2) {
+            let refusal = "the CUDA kernels need heads of an even number of channels";
+            self.queue.note::<()>(Err(BackendError::Cuda(refusal.into())));
+        }
+        rotation(angles, rope)
     }
 
     pub(super) fn launch_gqa(
@@ -60,126 +77,87 @@ impl Cuda {
         out: &mut Rows,
     ) {
         let heads = queries.width / keys.row.width;
-        let source = KvSource {
+        let job = Attention {
             keys: self.paged(keys),
             values: self.paged(values),
             heads: heads as u32,
             group: (heads / keys.heads) as u32,
             scale: 1.0 / (keys.row.width as f32).sqrt(),
-            ..KvSource::default()
+            query_eps: -1.0,
+            ..Attention::default()
         };
         let work = |batch: &_| Work::gqa(batch, keys, queries.width);
-        self.launch_attention(source, self.step.context, queries, None, work, out);
+        self.launch_attention(job, (keys.row, self.step.context), queries, None, work, out);
     }
 
     /// No token attends to more than `max_visible` rows.
     fn launch_attention(
         &mut self,
-        mut source: KvSource,
-        max_visible: usize,
+        mut job: Attention,
+        (row, max_visible): (RowFormat, usize),
         queries: &Rows,
         new_rows: Option<&Rows>,
         work: impl FnOnce(&Batch) -> Work,
         out: &mut Rows,
     ) {
-        let rows = queries.len;
-        let heads = source.heads as usize;
-        let group = source.group as usize;
-        let key_width = queries.width / heads;
-        let value_width = out.width / heads;
-        let tiles = heads / group * group.div_ceil(ATTENTION_HEADS);
-        let max_parts = max_visible.div_ceil(ATTENTION_ROWS);
-        let part_bytes = 4 * rows * heads * max_parts * (value_width + 2);
-        let splits = self.step.graph.is_some()
-            && rows * tiles < FULL_GPU_BLOCKS
-            && (2..=MAX_BLOCKS).contains(&max_parts)
-            && part_bytes <= SCRATCH_BYTES;
-        let new_row_bytes = new_rows.map_or(0, |_| rows * source.keys.row.bytes as usize);
-        let [encoded, parts] =
-            self.queue.scratch([new_row_bytes, if splits { part_bytes } else { 0 }]);
-        if let Some(new_rows) = new_rows {
-            source.new_rows = encoded;
-            self.queue.launch(
-                Module::Cache,
-                "encode_rows",
-                Grid::new([rows, 1, 1], 32),
-                &[new_rows, &source.keys.row, &encoded],
-            );
-        }
-
-        let module = Module::Attention { key_width, value_width };
-        let step = self.step.place;
-        let out = out.resize(rows);
-        let (depth, parts) = if splits { (max_parts, parts) } else { (1, Address::default()) };
-        let grid = Grid {
-            blocks: [rows, tiles, depth],
-            threads: 256,
-            shared_bytes: attention_shared_bytes(key_width),
+        let (rows, heads, group) = (queries.len, job.heads as usize, job.group as usize);
+        let shape = AttentionShape {
+            key_width: row.width,
+            value_width: out.width / heads,
+            dtype: row.dtype,
+            has_values: job.values.row.width > 0,
         };
-        self.queue.describe_next(|| work(&self.profiled_batch));
-        self.queue.launch(module, "attend", grid, &[&step, &source, queries, &parts, &out]);
-        if splits {
-            let grid = Grid::new([rows, heads, 1], value_width);
-            self.queue.launch(
-                module,
-                "merge_parts",
-                grid,
-                &[&step, &source, &parts, &max_parts, &out],
-            );
-        }
-    }
+        let parts = max_visible.div_ceil(PART_ROWS).max(1);
+        // A graph's rows are mostly of different sequences, which a block would take in turn.
+        let shares_rows = job.window_tokens == 0
+            && job.topk.width == 0
+            && job.keys.tokens_per_entry == 1
+            && self.step.graph.is_none();
+        let cut =
+            |lines: usize| [if shares_rows { (lines / group).max(1) } else { 1 }, lines.min(group)];
+        let blocks = |[tokens, own]: [usize; 2]| {
+            [rows.div_ceil(tokens), heads / group * group.div_ceil(own), parts]
+        };
+        let fills = |&lines: &usize| {
+            blocks(cut(lines)).iter().product::<usize>() >= self.queue.multiprocessors
+        };
+        let lines = (0..4)
+            .map(|halvings| shape.most_lines() >> halvings)
+            .filter(|&lines| lines >= 16)
+            .find(fills);
+        let [block_tokens, block_heads] = cut(lines.unwrap_or(16));
+        let [_, head_blocks, _] = blocks([block_tokens, block_heads]);
 
-    pub(super) fn launch_indexer(
-        &mut self,
-        queries: &Rows,
-        weights: &Rows,
-        keys: Paged,
-        out: &TopkIndices,
-    ) {
-        let heads = weights.width;
-        let key_width = keys.row.width;
-        let step = self.step.place;
-        assert_eq!(queries.width, heads * key_width);
-        let module = Module::Index { key_width };
-        let entries = self.step.context / keys.tokens_per_entry;
-        let at_once = (SCRATCH_BYTES / (4 * entries).max(1)).min(queries.len).max(1);
+        let part_bytes = if parts > 1 { heads * parts * shape.part_bytes() } else { 0 };
         // This bound never falls as a step grows, so the largest step sizes the scratch for all.
-        let bytes = (4 * queries.len * entries).min(SCRATCH_BYTES.max(4 * entries));
-        let [scores] = self.queue.scratch([bytes]);
-        // Each block converts its queries to bf16 again, so with many tokens it takes more entries.
-        let share = if at_once < 8 { 256 } else { 2048 }.max(entries.div_ceil(MAX_BLOCKS));
-        if entries > out.width {
-            let batch = &self.profiled_batch;
-            self.queue.describe_next(|| Work::cache(batch, keys, usize::MAX, 2 * queries.width));
+        let bytes = (rows * part_bytes).min(SCRATCH_BYTES.max(shape.most_lines() * part_bytes));
+        let fitting =
+            bytes.checked_div(part_bytes).map_or(rows, |fit| fit.min(COUNTERS / head_blocks));
+        let at_once = if fitting >= rows { rows } else { fitting / block_tokens * block_tokens };
+        [job.new_rows, job.parts] =
+            self.queue.scratch([new_rows.map_or(0, |_| rows * row.bytes()), bytes]);
+        if let Some(new_rows) = new_rows {
+            let encode =
+                EncodeRows { from: new_rows.place(), to: job.new_rows, format: row.into() };
+            let encoded = Access::to_rows(job.new_rows, rows, row.bytes()).written();
+            self.queue.pass(Pass::new(encode, [rows, 32], &[new_rows.read(), encoded]));
         }
-        for first in (0..queries.len).step_by(at_once) {
-            let tokens = at_once.min(queries.len - first);
-            let shares = if entries > out.width { entries.div_ceil(share) } else { 0 };
-            let shared_bytes = index_shared_bytes(heads, key_width);
-            self.queue.launch(
-                module,
-                "score_entries",
-                Grid { shared_bytes, ..Grid::new([tokens, shares, 1], 2 * entries) },
-                &[
-                    &step,
-                    &first,
-                    queries,
-                    weights,
-                    &heads,
-                    &self.paged(keys),
-                    &out.width,
-                    &share,
-                    &scores,
-                    &entries,
-                ],
-            );
-            let threads = (entries / 8).next_multiple_of(32).clamp(32, 512);
-            self.queue.launch(
-                module,
-                "pick_entries",
-                Grid { blocks: [tokens, 1, 1], threads, shared_bytes: 0 },
-                &[&step, &first, &keys.tokens_per_entry, &scores, &entries, &out.place()],
-            );
+
+        assert!(out.is_rounded && queries.is_rounded != shape.has_values);
+        job.queries = queries.place();
+        job.out = out.resize(rows).place();
+        job.arrivals = self.queue.counters(if parts > 1 { at_once * head_blocks } else { 0 });
+        [job.block_tokens, job.block_heads] = [block_tokens as u32, block_heads as u32];
+        self.queue.describe_next(|| work(&self.profiled_batch));
+        for first in (0..rows).step_by(at_once.max(1)) {
+            let count = at_once.min(rows - first);
+            [job.first_row, job.end_row] = [first as u32, (first + count) as u32];
+            let grid = Grid {
+                blocks: [count.div_ceil(block_tokens), head_blocks, parts],
+                threads: shape.threads(block_tokens * block_heads),
+                shared_bytes: shape.shared_bytes(),
+            };
+            self.queue.launch(Module::Attention(shape), "attend", grid, &[&self.step.place, &job]);
         }
     }
 

@@ -8,7 +8,7 @@ use super::{
     gpu::Result,
     held::HeldState,
     memory::GpuMemory,
-    step::{Rows, TopkIndices},
+    rows::{Rows, TopkIndices, View},
 };
 use crate::{
     Backend, BackendError, Batch, CacheMemory, Device, Drafted, Draw, Edit, ModelPart, NotFinite,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// It is raised whenever a kernel's bits change.
-const ORDER_OF_SUMS: u32 = 2;
+const ORDER_OF_SUMS: u32 = 3;
 
 impl Backend for Cuda {
     const IS_ASYNCHRONOUS: bool = true;
@@ -24,7 +24,7 @@ impl Backend for Cuda {
     fn device(&self) -> Device {
         let gpu = &self.queue.stream.gpu;
         let compiler = &self.compiler.version;
-        let operands = if self.block_scaled { "block-scaled" } else { "bf16" };
+        let operands = if self.queue.block_scaled { "block-scaled" } else { "bf16" };
         let target = format!("sm_{} {operands} nvrtc-{compiler}", gpu.architecture);
         Device {
             kind: "cuda",
@@ -56,6 +56,7 @@ impl Backend for Cuda {
         let bucket = self.bucket_of(batch);
         let loaded = made_way.and_then(|()| self.step.load(batch, bucket, &self.sampler));
         self.queue.note(loaded);
+        self.queue.step = self.step.place;
         // A worker with drafts has one step in flight, whose tokens all come from the host.
         let may_take_sampled = bucket.is_some() && self.held.is_none();
         if !self.has_graph() && (may_take_sampled || batch.has_sampled_inputs()) {
@@ -115,7 +116,7 @@ impl Backend for Cuda {
         self.finish()?;
         let given = values.len() / rows.width;
         let to = rows.resize(if given == self.step.tokens { self.step.rows } else { given });
-        self.queue.stream.copy_in(&[(to, bytemuck::cast_slice(values))])
+        self.queue.stream.copy_in(&[(to.start, &to.encode(values))])
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -135,7 +136,8 @@ impl Backend for Cuda {
     fn read(&mut self, rows: &Rows) -> Result<Vec<f32>> {
         self.finish()?;
         let len = if rows.len == self.step.rows { self.step.tokens } else { rows.len };
-        self.queue.stream.download(rows.start(), len * rows.width)
+        let rows = View { len, ..**rows };
+        Ok(rows.decode(&self.queue.stream.download(rows.start, rows.bytes())?))
     }
 
     fn read_topk_indices(&mut self, topk: &TopkIndices) -> Result<Vec<Vec<u32>>> {

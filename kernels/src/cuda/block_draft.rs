@@ -1,23 +1,27 @@
 //! The operations of a drafter that guesses a block of tokens in one pass, as launches.
 
-use super::{Cuda, kernel::Grid, matrix::Matrix, module::Module, step::Rows};
+use super::{
+    Cuda,
+    kernel::Grid,
+    matrix::Matrix,
+    module::{LOGIT_CHUNK, Module},
+    passes::{MeanStreams, Pass},
+    rows::Rows,
+};
 use crate::{BlockDraftOps, DraftSlot, Drafted, SlotInputs};
 
 impl BlockDraftOps for Cuda {
     fn mean_streams(&mut self, streams: &Rows, count: usize, nth: usize, out: &mut Rows) {
         let width = streams.width / count;
-        let to = out.resize(streams.len) + 4 * nth * width;
-        self.pointwise(
-            "mean_streams",
-            [streams.len, width],
-            &[streams, &count, &to, &out.width, &width],
-        );
+        let to = out.resize(streams.len);
+        let mean = MeanStreams { streams: self.streams(streams, width), to: to.from(nth * width) };
+        self.queue.pass(Pass::new(mean, [to.len, width / 8], &[streams.read(), to.written()]));
     }
 
     fn embed_slot(&mut self, table: &Matrix, slot: DraftSlot, out: &mut Rows) {
         let sequences = self.step.rows / slot.block_tokens;
         self.queue.launch(
-            Module::Embed(table.format),
+            Module::Embed(table.kind.0),
             "embed_slot",
             Grid::channels(sequences, out.width.div_ceil(16)),
             &[
@@ -25,7 +29,7 @@ impl BlockDraftOps for Cuda {
                 &slot.index,
                 &slot.block_tokens,
                 &table.place,
-                &out.resize(sequences),
+                &out.resize(sequences).floats(),
             ],
         );
     }
@@ -34,22 +38,26 @@ impl BlockDraftOps for Cuda {
         let SlotInputs { logits, hidden, embedding, bias, confidence } = *inputs;
         let results = self.drafted.reserve(self.step.rows * size_of::<Drafted>());
         let results = self.queue.note(results).unwrap_or_default();
+        let chunks = logits.width.div_ceil(LOGIT_CHUNK);
+        let [bests] = self.queue.scratch([8 * bias.len * chunks]);
         self.queue.launch(
             Module::Sample,
             "draft_slot",
-            Grid::over_vocabulary(bias.len, logits.width),
+            Grid::large([bias.len, chunks, 1], logits.width / 8),
             &[
                 &self.step.place.tokens,
                 &slot.index,
                 &slot.block_tokens,
-                logits,
-                bias,
+                &logits.floats(),
+                &bias.floats(),
                 &logits.width,
-                hidden,
+                &hidden.floats(),
                 &hidden.width,
-                embedding,
+                &embedding.floats(),
                 &embedding.width,
                 confidence,
+                &bests,
+                &self.queue.counters(bias.len),
                 &results,
             ],
         );

@@ -3,37 +3,36 @@
 use std::{collections::BTreeSet, process::Command};
 
 use super::{arguments::Format::*, compiler::Compiler, module::*};
+use crate::CacheDtype;
 
 const BF16_MMA: &str = "HMMA.16816.F32.BF16";
+const ASYNC_COPY: &str = "LDGSTS.E.BYPASS.128";
 
 /// Each with the opcodes that all its kernels must have, and its dynamic shared memory.
 fn modules() -> Vec<(Module, Vec<&'static str>, usize)> {
-    use Module::{Cache, Ceilings, Checksum, HyperConnections, Pointwise, Randomize, Sample};
-    let plain = [Cache, Ceilings, Checksum, Pointwise, Randomize, Sample, HyperConnections];
-    let mut all = Vec::from(plain.map(|module| (module, vec![], 0)));
-    all.push((Module::Experts, vec![], 8 * (256 + 8 + 8)));
-    all.push((Module::Index { key_width: 128 }, vec![BF16_MMA], index_shared_bytes(64, 128)));
-    for (key_width, value_width) in [(512, 512), (576, 512), (128, 128)] {
-        let opcodes = vec![BF16_MMA, "LDGSTS.E.BYPASS.128", "LDSM.16.M88.4", "LDSM.16.MT88.4"];
-        all.push((
-            Module::Attention { key_width, value_width },
-            opcodes,
-            attention_shared_bytes(key_width),
-        ));
-    }
-    for (format, scaled) in [
-        (F32, None),
-        (Bf16, None),
-        (Fp8, Some("QMMA.SF.16832.F32.E4M3.E4M3.E8")),
-        (MxFp4, Some("QMMA.SF.16832.F32.E2M1.E4M3.E8")),
-        (NvFp4, Some("OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X")),
-    ] {
-        all.push((Module::Embed(format), vec![], 0));
-        for tile in [Tile::Narrow, Tile::Medium, Tile::Wide] {
-            let module = |block_scaled| Module::Matmul { format, block_scaled, tile };
-            all.push((module(false), vec![BF16_MMA], 0));
-            all.extend(scaled.map(|opcode| (module(true), vec![opcode], 0)));
+    use Module::{Ceilings, Checksum, Commit, MixStreams, Randomize, RowPasses, Sample};
+    let mut all = Vec::from([Ceilings, Checksum, Commit, Randomize].map(|own| (own, vec![], 0)));
+    let most_streams = USUAL_HC_MULT;
+    all.push((MixStreams { most_streams }, vec![], 4 * HC_TOKENS * most_streams * HC_SLICE));
+    all.push((RowPasses { most_streams }, vec![], 8 * (256 + 8 + 8)));
+    all.push((Sample, vec![], 4 * LOGIT_CHUNK));
+    all.extend([F32, Bf16, Fp8, MxFp8, MxFp4, NvFp4].map(|own| (Module::Embed(own), vec![], 0)));
+    for dtype in [CacheDtype::Bf16, CacheDtype::Fp8] {
+        let index = Module::Index { key_width: 128, dtype };
+        all.push((index, vec![BF16_MMA], 4 * index_shared_bytes(64, 128)));
+        for (key_width, value_width) in [(512, 512), (576, 512), (128, 128)] {
+            let shape =
+                AttentionShape { key_width, value_width, dtype, has_values: key_width == 128 };
+            let mut opcodes = vec![BF16_MMA, "LDSM.16.M88.4", "LDSM.16.MT88.4"];
+            opcodes.extend((dtype == CacheDtype::Bf16).then_some(ASYNC_COPY));
+            all.push((Module::Attention(shape), opcodes, shape.shared_bytes()));
         }
+    }
+    for tile in [Tile::Narrow, Tile::Medium, Tile::Wide] {
+        let module = |block_scaled| Module::Matmul { tile, block_scaled };
+        let scaled = vec!["QMMA.SF.16832.F32.E4M3.E4M3.E8", "QMMA.SF.16832.F32.E2M1.E4M3.E8"];
+        all.push((module(false), vec![BF16_MMA, ASYNC_COPY], tile.shared_bytes(F32)));
+        all.push((module(true), scaled, tile.shared_bytes(F32)));
     }
     all
 }
@@ -68,9 +67,7 @@ fn check(architecture: u32) {
         }
         let sass = Command::new("cuobjdump").arg("-sass").arg(&path).output().unwrap();
         let sass = String::from_utf8(sass.stdout).unwrap();
-        let multiplies = |kernel: &&str| {
-            !kernel.starts_with("merge_parts") && !kernel.starts_with("pick_entries")
-        };
+        let multiplies = |kernel: &&str| !kernel.starts_with("pick_entries");
         let kernels = Vec::from_iter(sass.split("Function : ").skip(1).filter(multiplies));
         for opcode in opcodes {
             assert!(

@@ -1,126 +1,62 @@
-//! The operations that only some model families need, as launches.
+//! The operations on a request's state that only some model families need, as passes.
 
 use super::{
     Cuda,
-    arguments::{self, Address, Slotted},
-    kernel::Grid,
-    module::Module,
-    step::{Rows, TopkIndices},
-    stream::Buffer,
+    arguments::{Compressor, Slotted},
+    passes::{Pass, Pool, Preceding, StoreCarry, StoreWindow},
+    pending::Access,
+    rows::Rows,
 };
-use crate::{
-    Carry, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, MlaInputs,
-    MlaOps, MoeOps, MtpOps, Paged, Routing, Window, WindowOps,
-};
+use crate::{CompressorOps, MtpOps, Pooling, Window, WindowOps};
 
-impl MoeOps for Cuda {
-    fn zero(&mut self, like: &Rows, out: &mut Rows) {
-        let rows = like.len;
-        self.pointwise("zero", [rows, out.width], &[&out.resize(rows), &out.width]);
-    }
-
-    fn route(&mut self, logits: &mut Rows, routing: &Routing<Self>, out: &mut TopkIndices) {
-        self.launch_router(logits, routing, out);
-    }
-
-    fn add_experts(
-        &mut self,
-        input: &Rows,
-        routes: (&TopkIndices, &Rows),
-        experts: &Experts<Self>,
-        limit: f32,
-        out: &mut Rows,
-    ) {
-        self.launch_experts(input, routes, experts, limit, out);
-    }
-}
-
-impl MlaOps for Cuda {
-    fn normalize_heads(&mut self, rows: &mut Rows, head_width: usize, eps: f32) {
-        let heads = [rows.len * (rows.width / head_width), head_width];
-        self.normalize(rows.start(), Address::default(), eps, rows.start(), heads);
-    }
-
-    fn attend_mla(&mut self, attention: &MlaInputs<'_, Self>, out: &mut Rows) {
-        self.launch_mla(attention, out);
-    }
-}
-
-impl IndexerOps for Cuda {
-    fn subtract_mean(&mut self, rows: &mut Rows) {
-        let grid = Grid::new([rows.len, 1, 1], rows.width / 4);
-        self.queue.launch(Module::Pointwise, "centre", grid, &[rows, &rows.width]);
-    }
-
-    fn index_topk(&mut self, queries: &Rows, weights: &Rows, keys: Paged, out: &mut TopkIndices) {
-        self.launch_indexer(queries, weights, keys, out);
+impl Cuda {
+    fn compressor(&mut self, pooling: &Pooling<'_, Self>) -> (Compressor, [Access; 3]) {
+        let Pooling { values, gates, bias, carry } = *pooling;
+        let width = values.width >> u32::from(carry.overlaps);
+        let compressor = Compressor {
+            values: values.floats(),
+            gates: gates.floats(),
+            bias: bias.start,
+            carry: self.ring(carry.ring(width)),
+            group: carry.group_tokens as u32,
+            overlaps: carry.overlaps.into(),
+            width: width as u32,
+            unused: 0,
+        };
+        let stored = Access::to_cache(compressor.carry.place.start);
+        (compressor, [values.read().across_rows(), gates.read().across_rows(), stored])
     }
 }
 
 impl CompressorOps for Cuda {
-    fn compress(
-        &mut self,
-        values: &Rows,
-        gates: &Rows,
-        bias: &Buffer,
-        carry: Carry,
-        out: &mut Rows,
-    ) {
-        let width = out.width;
-        let sums = self.ring(carry.ring(width));
-        let to = out.resize(values.len);
-        self.queue.launch(
-            Module::Cache,
-            "compress",
-            Grid::new([values.len, width.div_ceil(256), 1], width),
-            &[
-                &self.step.place,
-                values,
-                gates,
-                bias,
-                &sums,
-                &carry.group_tokens,
-                &carry.overlaps,
-                &to,
-                &width,
-            ],
-        );
+    fn compress(&mut self, pooling: &Pooling<'_, Self>, out: &mut Rows) {
+        let (compressor, [values, gates, stored]) = self.compressor(pooling);
+        let to = out.resize(pooling.values.len);
+        let pool = Pool { compressor, to: to.place() };
+        self.queue.pass(Pass::new(
+            pool,
+            [to.len, to.width],
+            &[values, gates, stored, to.written()],
+        ));
+    }
+
+    fn store_carry(&mut self, pooling: &Pooling<'_, Self>) {
+        let (compressor, [values, gates, stored]) = self.compressor(pooling);
+        let size = [pooling.values.len, compressor.width as usize];
+        self.queue.pass(Pass::new(
+            StoreCarry { compressor },
+            size,
+            &[values, gates, stored.written()],
+        ));
     }
 }
 
 impl WindowOps for Cuda {
     fn store_window(&mut self, rows: &Rows, to: Window) {
-        let format = arguments::RowFormat::from(to.row);
-        let ring = self.ring(to.ring());
-        let grid = Grid::new([rows.len, 1, 1], 32);
-        self.queue.launch(
-            Module::Cache,
-            "store_window",
-            grid,
-            &[&self.step.place, rows, &format, &ring],
-        );
-    }
-}
-
-impl HyperConnectionOps for Cuda {
-    fn hc_expand(&mut self, input: &Rows, out: &mut Rows) {
-        let from = (input.start(), input.width);
-        let to = (out.resize(input.len), out.width);
-        self.copy_heads(from, 0, to, [input.len, out.width / input.width, input.width]);
-    }
-
-    fn hc_pre(
-        &mut self,
-        from: &Rows,
-        connection: &HyperConnection<Self>,
-        weights: &mut Rows,
-        out: &mut Rows,
-    ) {
-        self.launch_hc_pre(from, connection, weights, out);
-    }
-
-    fn hc_post(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {
-        self.launch_hc_post(to, weights, update);
+        let store =
+            StoreWindow { from: rows.place(), to: self.ring(to.ring()), format: to.row.into() };
+        let accesses = [rows.read(), Access::to_cache(store.to.place.start).written()];
+        self.queue.pass(Pass::new(store, [rows.len, 32], &accesses));
     }
 }
 
@@ -128,8 +64,14 @@ impl MtpOps for Cuda {
     fn preceding(&mut self, rows: &Rows, last: Window, out: &mut Rows) {
         let last = Slotted::new(self.cache_start(), last.place);
         let to = out.resize(self.step.rows);
-        let grid = Grid::channels(out.len, out.width);
-        let step = self.step.place;
-        self.queue.launch(Module::Cache, "preceding", grid, &[&step, rows, &last, &to, &out.width]);
+        let body = Preceding {
+            from: rows.place(),
+            to: to.place(),
+            last,
+            width: to.width as u32,
+            unused: 0,
+        };
+        let accesses = [rows.read().across_rows(), Access::to_cache(last.start), to.written()];
+        self.queue.pass(Pass::new(body, [to.len, to.width / 8], &accesses));
     }
 }

@@ -86,7 +86,7 @@ impl Cuda {
         self.sampler.share_tokens(&mut self.queue);
         let grid = Grid::new([drafts.len(), rings.len(), 1], 256);
         self.queue.launch(
-            Module::Cache,
+            Module::Commit,
             "commit",
             grid,
             &[&self.step.place, &drafts_at, &rings_at],

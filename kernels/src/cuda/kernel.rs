@@ -54,10 +54,9 @@ unsafe impl Send for Kernel {}
 unsafe impl Sync for Kernel {}
 
 impl Grid {
-    /// A block for each row of logits.
-    pub fn over_vocabulary(rows: usize, vocabulary: usize) -> Self {
-        let threads = (vocabulary / 8).next_multiple_of(32).clamp(32, 512);
-        Self { blocks: [rows, 1, 1], threads, shared_bytes: 0 }
+    /// As [`new`](Self::new), with up to 512 threads.
+    pub fn large(blocks: [usize; 3], items: usize) -> Self {
+        Self { blocks, threads: items.next_multiple_of(32).clamp(32, 512), shared_bytes: 0 }
     }
 
     /// Each block has as many threads as there are `items`, in whole warps and up to 256.

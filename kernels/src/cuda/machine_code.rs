@@ -1,18 +1,16 @@
 //! The products as the real compiler makes them, for counting their instructions.
 
 use super::{
-    arguments::Format,
     compiler::Compiler,
     gpu::Result,
     module::{Module, Tile},
 };
 
-/// The cubins of the medium and of the wide tile, for FP8 weights. It needs NVRTC, and no GPU.
+/// The cubins of the medium and of the wide tile. It needs NVRTC, and no GPU.
 pub fn compile_products(architecture: u32) -> Result<[Vec<u8>; 2]> {
     let compiler = Compiler::new(architecture, Default::default())?;
     let compile = |tile| {
-        let module = Module::Matmul { format: Format::Fp8, block_scaled: false, tile };
-        compiler.compile(module).map(|(cubin, _)| cubin)
+        compiler.compile(Module::Matmul { tile, block_scaled: false }).map(|(cubin, _)| cubin)
     };
     Ok([compile(Tile::Medium)?, compile(Tile::Wide)?])
 }

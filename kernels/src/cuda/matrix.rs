@@ -1,72 +1,44 @@
-//! Packs weights as `cuda/weights.cuh` says, and puts them on a GPU.
+//! Weight matrices on a GPU.
 
-use std::{sync::Arc, thread};
+use std::{ops::Range, sync::Arc};
 
 use super::{
-    arguments::{self, Format},
+    arguments::{self, Format, Operand},
     gpu::Result,
     kernel::Grid,
     module::Module,
+    packing::{self, STEP, TILE},
     queue::Queue,
     stream::{Buffer, Stream},
 };
-use crate::{Encoding, Weights, noise::Noise, profile::MatrixSize, weights::is_e4m3_nan};
-
-const TILE: usize = 16;
-const STEP: usize = 64;
-const RUN: usize = 8;
-/// Fewer steps than this are not worth a thread.
-const STEPS_PER_THREAD: usize = 256;
+use crate::{Weights, noise::Noise, profile::MatrixSize};
 
 pub struct Matrix {
     pub(super) place: arguments::Matrix,
-    pub(super) format: Format,
+    pub(super) kind: (Format, Operand),
     memory: Buffer,
 }
 
 pub struct Stack {
     /// Each matrix's address and shape, on the GPU.
     pub(super) table: Buffer,
-    /// Where each one's slice of a row of inputs begins, on the GPU.
-    pub(super) first_inputs: Buffer,
-    /// The distinct formats of the matrices, each of which needs a launch.
-    pub(super) formats: Vec<Format>,
+    /// As groups, each one's slice of a row of inputs, and on the GPU its first step of operands.
+    pub(super) inputs: Vec<Range<usize>>,
+    pub(super) first_steps: Buffer,
+    /// Those of the matrices, with the widest format first.
+    pub(super) kinds: Vec<(Format, Operand)>,
     pub(super) matrices: Vec<Matrix>,
-}
-
-impl Format {
-    /// Weights whose scales do not line up with tiles and steps are widened, as F16 weights are.
-    fn of(weights: &Weights<'_>) -> Self {
-        match (weights.encoding, weights.scale_runs()) {
-            (Encoding::Bf16, _) => Self::Bf16,
-            (Encoding::Fp8, Some([outputs, inputs]))
-                if outputs % TILE == 0 && inputs % STEP == 0 =>
-            {
-                Self::Fp8
-            }
-            (Encoding::MxFp4, Some([_, 32])) => Self::MxFp4,
-            (Encoding::NvFp4, Some([_, 16])) => Self::NvFp4,
-            _ => Self::F32,
-        }
-    }
-
-    fn bits(self) -> usize {
-        [32, 16, 8, 4, 4][self as usize]
-    }
-
-    fn code_bytes_per_step(self) -> usize {
-        TILE * STEP * self.bits() / 8
-    }
-
-    fn scale_bytes_per_step(self) -> usize {
-        [0, 0, 4, 2 * TILE, 4 * TILE][self as usize]
-    }
 }
 
 impl Matrix {
     /// Stored weights are packed on as many as `threads`, and random ones are made on the GPU.
     pub(super) fn new(weights: &Weights<'_>, queue: &mut Queue, threads: usize) -> Result<Self> {
-        let format = Format::of(weights);
+        let format = Format::of(weights, queue.block_scaled);
+        let operand = match format {
+            _ if weights.is_high_precision => Operand::Twofold,
+            Format::Fp8 | Format::MxFp8 | Format::MxFp4 if queue.block_scaled => Operand::Scaled,
+            _ => Operand::Plain,
+        };
         let steps = weights.outputs().div_ceil(TILE) * weights.inputs().div_ceil(STEP);
         let code_bytes = steps * format.code_bytes_per_step();
         let memory = queue.stream.allocate(code_bytes + steps * format.scale_bytes_per_step())?;
@@ -78,21 +50,24 @@ impl Matrix {
             inputs: weights.inputs() as u32,
             overall: 1.0,
             format: format as u16,
-            high_precision: weights.is_high_precision.into(),
+            operand: operand as u16,
         };
+        let kind = (format, operand);
         if queue.stream.is_surveying() {
-            return Ok(Self { place, format, memory });
+            return Ok(Self { place, kind, memory });
         }
-        if format == Format::NvFp4 {
-            place.overall = weights.overall_scale();
+        if format >= Format::MxFp4 {
+            place.overall = packing::overall_scale(weights);
         }
         match weights.noise {
             Some(noise) if format != Format::F32 => {
                 randomize(weights, noise, format, place, queue)?
             }
-            _ => queue.stream.copy_in(&[(memory.start, &pack(weights, format, threads))])?,
+            _ => {
+                queue.stream.copy_in(&[(memory.start, &packing::pack(weights, format, threads))])?
+            }
         }
-        Ok(Self { place, format, memory })
+        Ok(Self { place, kind, memory })
     }
 
     pub(super) fn size(&self) -> MatrixSize {
@@ -108,15 +83,20 @@ impl Matrix {
 impl Stack {
     pub(super) fn new(matrices: Vec<Matrix>, stream: &Arc<Stream>) -> Result<Self> {
         assert!(matrices.iter().all(|matrix| matrix.shape()[0] == matrices[0].shape()[0]));
-        let mut formats = Vec::from_iter(matrices.iter().map(|matrix| matrix.format));
-        formats.sort_unstable();
-        formats.dedup();
+        let mut kinds = Vec::from_iter(matrices.iter().map(|matrix| matrix.kind));
+        kinds.sort_unstable();
+        kinds.dedup();
         let table = stream.upload(&Vec::from_iter(matrices.iter().map(|matrix| matrix.place)))?;
-        let starts = matrices
-            .iter()
-            .scan(0, |end, own| Some(std::mem::replace(end, *end + own.place.inputs)));
-        let first_inputs = stream.upload(&Vec::from_iter(starts))?.of_weights();
-        Ok(Self { table: table.of_weights(), first_inputs, formats, matrices })
+        let (mut inputs, mut first_steps) = (Vec::new(), Vec::new());
+        let (mut input, mut step) = (0, 0);
+        for [_, width] in matrices.iter().map(Matrix::shape) {
+            inputs.push(input..input + width);
+            first_steps.push(step as u32);
+            input += width;
+            step += width.div_ceil(STEP);
+        }
+        let first_steps = stream.upload(&first_steps)?.of_weights();
+        Ok(Self { table: table.of_weights(), inputs, first_steps, kinds, matrices })
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {
@@ -126,7 +106,7 @@ impl Stack {
 
 fn randomize(
     weights: &Weights<'_>,
-    Noise { seed, keep, base, scale_bits, .. }: Noise,
+    Noise { seed, keep, base, .. }: Noise,
     format: Format,
     place: arguments::Matrix,
     queue: &mut Queue,
@@ -138,7 +118,8 @@ fn randomize(
         base,
         scales: match format {
             Format::Fp8 => weights.scale(0, 0).to_bits(),
-            _ => u32::from_le_bytes([scale_bits as u8; 4]),
+            Format::MxFp8 => 0x1_0001 * u32::from(packing::mxfp8_factor(weights, 0, 0)),
+            _ => u32::from_le_bytes([packing::fp4_scale(weights, format, 0, 0); 4]),
         },
         first_row: first_row as u32,
         first_column: first_column as u32,
@@ -154,118 +135,4 @@ fn randomize(
         &[&noise, &outputs, &inputs, &place.codes, &place.scales, &scale_words],
     );
     queue.issue(None)
-}
-
-/// The bytes of a packed matrix: all its codes, and then all its scales.
-fn pack(weights: &Weights<'_>, format: Format, threads: usize) -> Vec<u8> {
-    let steps_per_tile = weights.inputs().div_ceil(STEP);
-    let steps = weights.outputs().div_ceil(TILE) * steps_per_tile;
-    let code_bytes = format.code_bytes_per_step();
-    let scale_bytes = format.scale_bytes_per_step();
-    let pack_steps = |first: usize, codes: &mut [u8], scales: &mut [u8]| {
-        for (nth, codes) in codes.chunks_mut(code_bytes).enumerate() {
-            let step = first + nth;
-            let corner = [step / steps_per_tile * TILE, step % steps_per_tile * STEP];
-            pack_codes(weights, format, corner, codes);
-            let scales = &mut scales[nth * scale_bytes..][..scale_bytes];
-            pack_scales(weights, format, corner, codes, scales);
-        }
-    };
-
-    let mut bytes = vec![0u8; steps * (code_bytes + scale_bytes)];
-    let (codes, mut scales) = bytes.split_at_mut(steps * code_bytes);
-    let share = steps.div_ceil(threads).max(STEPS_PER_THREAD);
-    thread::scope(|scope| {
-        for (first, codes) in (0..).step_by(share).zip(codes.chunks_mut(share * code_bytes)) {
-            let own_scales = scales.split_off_mut(..codes.len() / code_bytes * scale_bytes);
-            let own_scales = own_scales.unwrap_or_default();
-            if first + share < steps {
-                scope.spawn(move || pack_steps(first, codes, own_scales));
-            } else {
-                pack_steps(first, codes, own_scales);
-            }
-        }
-    });
-    bytes
-}
-
-fn pack_codes(
-    weights: &Weights<'_>,
-    format: Format,
-    [first_output, first_input]: [usize; 2],
-    to: &mut [u8],
-) {
-    // A run of eight codes of `bits` bits takes `bits` bytes.
-    let bits = format.bits();
-    let words = to.as_chunks_mut::<4>().0;
-    for (lane, run) in (0..32).flat_map(|lane| (0..4).map(move |run| (lane, run))) {
-        let output = first_output + lane / 4 + RUN * (run % 2);
-        let input = first_input + STEP / 2 * (run / 2) + RUN * (lane % 4);
-        if output >= weights.outputs() || input >= weights.inputs() {
-            continue;
-        }
-        let mut gathered = [0; 4 * RUN];
-        let stored = weights.stored(output, input..input + RUN).filter(|run| run.len() == bits);
-        if stored.is_none() {
-            for (at, input) in (input..weights.inputs()).take(RUN).enumerate() {
-                let code = match format {
-                    Format::F32 => weights.value(output, input).to_bits(),
-                    _ => weights.bits(output, input),
-                };
-                let bytes = (code << (at * bits % 8)).to_le_bytes();
-                for (to, byte) in gathered[at * bits / 8..].iter_mut().zip(bytes) {
-                    *to |= byte;
-                }
-            }
-        }
-        for (word, bytes) in
-            (run * bits / 4..).zip(stored.unwrap_or(&gathered[..bits]).as_chunks().0)
-        {
-            words[(word / 4 * 32 + lane) * 4 + word % 4] = *bytes;
-        }
-    }
-}
-
-fn pack_scales(
-    weights: &Weights<'_>,
-    format: Format,
-    [output, input]: [usize; 2],
-    codes: &[u8],
-    to: &mut [u8],
-) {
-    if format == Format::Fp8 {
-        // The kernels widen a NaN as a number, so the scale becomes NaN in its place.
-        let has_nan = codes.iter().fold(false, |has_nan, &code| has_nan | is_e4m3_nan(code));
-        return to.copy_from_slice(
-            &if has_nan { f32::NAN } else { weights.scale(output, input) }.to_le_bytes(),
-        );
-    }
-    let blocks = to.len() / TILE;
-    for (at, to) in to.iter_mut().enumerate() {
-        let output = output + at / blocks;
-        let input = input + at % blocks * STEP / blocks;
-        if output < weights.outputs() && input < weights.inputs() {
-            *to = weights.scale_bits(output, input) as u8;
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ScaleEncoding;
-
-    #[test]
-    fn any_number_of_threads_packs_the_same_bytes() {
-        for (encoding, scales) in [
-            (Encoding::Bf16, None),
-            (Encoding::Fp8, Some((ScaleEncoding::F32, [128, 128]))),
-            (Encoding::NvFp4, Some((ScaleEncoding::E4M3, [1, 16]))),
-        ] {
-            let weights = Weights::random([1000, 1008], encoding, scales, 1);
-            let [alone, shared] =
-                [1, 3].map(|threads| pack(&weights, Format::of(&weights), threads));
-            assert!(alone == shared, "{encoding}");
-        }
-    }
 }

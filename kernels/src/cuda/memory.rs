@@ -48,7 +48,8 @@ struct Lane {
 impl Lane {
     /// It allocates and loads all that it will ever need.
     fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>) -> Result<Self> {
-        let mut queue = Queue::new(gpu, compiler, Exchange::looped_back(Parallelism::ONE_RANK))?;
+        let mut queue =
+            Queue::new(gpu, compiler, Exchange::looped_back(Parallelism::ONE_RANK), false)?;
         queue.kernels.get(Module::Checksum, "checksum", 0)?;
         let mut ranges = Upload::new(&queue.stream);
         let mut checksums = Readback::new(&queue.stream);

@@ -1,6 +1,7 @@
 //! The CUDA backend. Its kernels are in `cuda/`, beside `src/`.
 //!
-//! Rows are f32 between operations, and are rounded where they enter a tensor core.
+//! Small operations are [passes](passes) over rows, and products are [jobs](jobs). Both are
+//! [held back](pending), so that neighbours share a launch.
 
 mod allocator;
 mod arguments;
@@ -15,6 +16,7 @@ mod compiled;
 mod compiler;
 mod event;
 mod exchange;
+mod experts;
 mod family_ops;
 mod gpu;
 mod gpus;
@@ -22,6 +24,8 @@ mod graph;
 mod group;
 mod held;
 mod hyper_connections;
+mod indexer;
+mod jobs;
 mod kernel;
 mod machine_code;
 mod matrix;
@@ -29,10 +33,14 @@ mod memory;
 mod module;
 mod nccl;
 mod ops;
+mod packing;
+mod passes;
+mod pending;
 mod pinned;
 mod products;
 mod queue;
 mod record;
+mod rows;
 mod sample;
 mod step;
 mod stream;
@@ -45,15 +53,13 @@ mod workspace;
 use std::{sync::Arc, thread};
 
 use self::{
-    arguments::{Address, Argument},
+    arguments::Address,
     compiler::Compiler,
     exchange::{Exchange, Transfer},
     gpu::{Gpu, Result},
     group::GroupRank,
     held::HeldState,
-    kernel::Grid,
     memory::GpuMemory,
-    module::Module,
     pinned::Pinned,
     queue::Queue,
     sample::Sampler,
@@ -79,7 +85,6 @@ pub struct Cuda {
     drafted: Readback,
     cache: Option<Arc<GpuMemory>>,
     staging: Option<Pinned>,
-    block_scaled: bool,
     packing_threads: usize,
     /// The step's batch, while kernels are being timed.
     profiled_batch: Batch,
@@ -104,7 +109,7 @@ impl Cuda {
     }
 
     fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>, with: Exchange, gpus: &Gpus) -> Result<Self> {
-        let queue = Queue::new(gpu, compiler.clone(), with)?;
+        let queue = Queue::new(gpu, compiler.clone(), with, gpus.block_scaled)?;
         let cores = thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             compiler,
@@ -115,7 +120,6 @@ impl Cuda {
             queue,
             cache: None,
             staging: None,
-            block_scaled: gpus.block_scaled,
             packing_threads: cores.div_ceil(gpus.ordinals.len()),
             profiled_batch: Batch::default(),
         })
@@ -182,24 +186,21 @@ impl Cuda {
         self.queue.exchange.with_peers(GroupRank::meet)
     }
 
-    pub(crate) fn split(&self) -> Split {
+    pub(crate) fn layout(&self) -> Split {
         self.queue.exchange.split
     }
 
     pub(crate) fn is_block_scaled(&self) -> bool {
-        self.block_scaled
+        self.queue.block_scaled
+    }
+
+    /// Cuts work as for a GPU of that size, or of its own. No bit depends on it.
+    pub(crate) fn pretend_multiprocessors(&mut self, count: Option<usize>) {
+        self.queue.flush();
+        self.queue.multiprocessors = count.unwrap_or(self.queue.stream.gpu.multiprocessors);
     }
 
     fn cache_start(&self) -> Address {
         self.cache.as_ref().map(|cache| cache.start).unwrap_or_default()
-    }
-
-    fn pointwise(
-        &mut self,
-        name: &'static str,
-        [rows, width]: [usize; 2],
-        arguments: &[&dyn Argument],
-    ) {
-        self.queue.launch(Module::Pointwise, name, Grid::channels(rows, width), arguments);
     }
 }

@@ -1,202 +1,156 @@
-//! Launches the matmuls, and the MoE layer.
-//!
-//! A *visit* is a token routed to an expert on this rank. A *run* is one tile of an expert's
-//! visits.
+//! Dense and block-diagonal products, and the rounding of their activations.
 
-use smallvec::SmallVec;
+use std::ops::Range;
 
 use super::{
     Cuda,
-    arguments::{Address, Format, Product, Run},
-    kernel::Grid,
+    arguments::{Format, Job, Operand, Operands},
+    jobs::Product,
     matrix::{Matrix, Stack},
-    module::{Module, Tile},
-    step::{Rows, TopkIndices},
+    module::Tile,
+    packing::STEP,
+    passes::{Pass, Round},
+    pending::Access,
+    queue::Scratch,
+    rows::{Rows, View},
 };
-use crate::{ExpertChoice, Experts, Routing, Scoring, Work};
-
-const THREADS: usize = 256;
-
-fn matmul_module(format: Format, block_scaled: bool, tile: Tile) -> Module {
-    Module::Matmul { format, block_scaled: block_scaled && format >= Format::Fp8, tile }
-}
+use crate::Work;
 
 impl Cuda {
-    pub(super) fn multiply(&mut self, input: &Rows, products: &mut [(&Matrix, &mut Rows)]) {
-        let tile = Tile::for_rows(input.len);
-        let rounds = self.block_scaled;
-        let module_of =
-            |of: &Matrix| matmul_module(of.format, rounds && of.place.high_precision == 0, tile);
-        for alike in products.chunk_by_mut(|a, b| module_of(a.0) == module_of(b.0)) {
-            for three in alike.chunks_mut(3) {
-                let format = three[0].0.format;
-                let mut places = [Product::default(); 3];
-                for ((matrix, out), place) in three.iter_mut().zip(&mut places) {
-                    assert_eq!(matrix.shape(), [out.width, input.width]);
-                    *place = Product { matrix: matrix.place, out: out.resize(input.len) };
-                }
-                let outputs = three.iter().map(|(_, out)| out.width).max().unwrap_or(0);
-                let blocks = [
-                    outputs.div_ceil(tile.outputs(format)),
-                    input.len.div_ceil(tile.tokens()),
-                    three.len(),
-                ];
-                let [first, second, third] = &places;
-                let module = module_of(three[0].0);
-                let sizes = three.iter().map(|(matrix, _)| matrix.size());
-                self.queue.describe_next(|| Work::products(sizes, self.step.tokens.min(input.len)));
-                self.queue.launch(
-                    module,
-                    "multiply",
-                    Grid::new(blocks, THREADS),
-                    &[input, &input.len, first, second, third],
-                );
-            }
+    /// Rows as a product takes them, with each of the `groups` of inputs starting a step. They are
+    /// rounded in the launch of the pass that makes them.
+    pub(super) fn operands(
+        &mut self,
+        input: View,
+        operand: Operand,
+        groups: &[Range<usize>],
+    ) -> (Operands, Access) {
+        let is_in_steps = groups.iter().all(|group| group.start.is_multiple_of(STEP));
+        if operand == Operand::Plain
+            && input.is_rounded
+            && is_in_steps
+            && input.width.is_multiple_of(STEP)
+        {
+            let row_bytes = input.pitch() as u64;
+            return (Operands { start: input.start, row_bytes }, input.read());
         }
+        let whole = 0..input.width;
+        let groups = if is_in_steps { std::slice::from_ref(&whole) } else { groups };
+        let bytes_of = |group: &Range<usize>| group.len().div_ceil(STEP) * operand.step_bytes();
+        let row_bytes: usize = groups.iter().map(bytes_of).sum();
+        let [start] = self.queue.scratch_in(Scratch::Operands(operand), [input.len * row_bytes]);
+        let all = Access::to_rows(start, input.len, row_bytes);
+        let mut to = Operands { start, row_bytes: row_bytes as u64 };
+        for group in groups {
+            let width = group.len() as u32;
+            let round = Round { from: input.from(group.start), to, width, operand: operand as u32 };
+            let pass =
+                Pass::new(round, [input.len, group.len() / 8], &[input.read(), all.written()]);
+            if !self.queue.pending.has_result_of(&pass) {
+                self.queue.pass(pass);
+            }
+            to.start = to.start + bytes_of(group);
+        }
+        (Operands { start, ..to }, all)
+    }
+
+    /// A product with its operands, which is yet to be told of its matrices.
+    pub(super) fn product<'a>(
+        &mut self,
+        input: View,
+        groups: &[Range<usize>],
+        kinds: impl IntoIterator<Item = &'a (Format, Operand)>,
+        tile: Tile,
+        out: View,
+    ) -> Product {
+        let row_blocks = out.len.div_ceil(tile.tokens());
+        let mut product = Product {
+            job: Job {
+                out: out.place(),
+                rows: out.len as u32,
+                row_blocks: row_blocks as u32,
+                ..Job::default()
+            },
+            tile,
+            format: Format::NvFp4,
+            steps: 0,
+            outputs: out.width / groups.len(),
+            groups: groups.len(),
+            busy_row_blocks: row_blocks,
+            accesses: [out.written()].into_iter().collect(),
+            work: Work::default(),
+        };
+        let steps = groups.iter().map(|group| group.len().div_ceil(STEP)).max().unwrap_or(0);
+        for &(format, operand) in kinds {
+            let (operands, access) = self.operands(input, operand, groups);
+            product.job.inputs[operand as usize] = operands;
+            product.accesses.push(access);
+            product.format = product.format.min(format);
+            product.steps = product.steps.max(steps << u32::from(operand == Operand::Twofold));
+        }
+        product
+    }
+
+    /// Wide blocks are worth it only if there are enough of them to fill the GPU.
+    pub(super) fn tile_for(&self, rows: usize, outputs: usize, widest: Format) -> Tile {
+        let wide_blocks =
+            outputs.div_ceil(Tile::Wide.outputs()) * rows.div_ceil(Tile::Wide.tokens());
+        let is_too_wide = wide_blocks < self.queue.multiprocessors || widest == Format::F32;
+        Tile::for_rows(rows).min(if is_too_wide { Tile::Medium } else { Tile::Wide })
+    }
+
+    pub(super) fn multiply(&mut self, input: &Rows, products: &mut [(&Matrix, &mut Rows)]) {
+        let outputs = products.iter().map(|(_, out)| out.width).sum();
+        for (matrix, out) in products {
+            assert_eq!(matrix.shape(), [out.width, input.width]);
+            self.multiply_one(**input, matrix, outputs, out.resize(input.len));
+        }
+    }
+
+    /// `all_outputs` are those of the products that come with it.
+    pub(super) fn multiply_one(
+        &mut self,
+        input: View,
+        matrix: &Matrix,
+        all_outputs: usize,
+        out: View,
+    ) {
+        let tile = self.tile_for(input.len, all_outputs, matrix.kind.0);
+        let whole = 0..input.width;
+        let mut product = self.product(input, &[whole], [&matrix.kind], tile, out);
+        product.job.matrix = matrix.place;
+        product.outputs = matrix.shape()[0];
+        product.work = self.queue.work(|| Work::products([matrix.size()], input.len));
+        self.queue.product(product);
     }
 
     pub(super) fn multiply_groups(&mut self, input: &Rows, groups: &Stack, out: &mut Rows) {
-        let tile = Tile::for_rows(input.len);
-        let count = groups.matrices.len();
-        let [outputs, _] = groups.shape();
-        let inputs = groups.matrices.iter().map(|matrix| matrix.shape()[1]).sum();
-        assert_eq!([count * outputs, inputs], [out.width, input.width]);
-        let out = out.resize(input.len);
+        let inputs = groups.inputs.last().map_or(0, |last| last.end);
+        assert_eq!([groups.matrices.len() * groups.shape()[0], inputs], [out.width, input.width]);
+        let tile = self.tile_for(input.len, out.width, groups.kinds[0].0);
+        let mut product =
+            self.product(**input, &groups.inputs, &groups.kinds, tile, out.resize(input.len));
+        product.job.matrices = groups.table.start;
+        product.job.first_steps = groups.first_steps.start;
         let sizes = groups.matrices.iter().map(Matrix::size);
-        self.queue.describe_next(|| Work::products(sizes, self.step.tokens));
-        for &format in &groups.formats {
-            let blocks =
-                [outputs.div_ceil(tile.outputs(format)), input.len.div_ceil(tile.tokens()), count];
-            let module = matmul_module(format, self.block_scaled, tile);
-            let grid = Grid::new(blocks, THREADS);
-            self.queue.launch(
-                module,
-                "multiply_groups",
-                grid,
-                &[input, &input.len, &inputs, &groups.table, &groups.first_inputs, &out],
-            );
+        product.work = self.queue.work(|| Work::products(sizes, input.len));
+        self.queue.product(product);
+    }
+
+    /// Makes one product of the two that are about to give `gate` and `up`, with SwiGLU at its end.
+    pub(super) fn gate_products(&mut self, gate: &Rows, up: &Rows, limit: f32) -> bool {
+        let products = &mut self.queue.pending.products;
+        let [.., first, second] = &mut products[..] else { return false };
+        let kind = |job: &Job| (job.matrix.format, job.matrix.operand, job.inputs, job.matrices);
+        if [first.job.out, second.job.out] != [gate.place(), up.place()]
+            || kind(&first.job) != kind(&second.job)
+            || first.groups > 1
+        {
+            return false;
         }
-    }
-
-    pub(super) fn launch_router(
-        &mut self,
-        logits: &Rows,
-        routing: &Routing<Self>,
-        out: &TopkIndices,
-    ) {
-        let (table, bias, groups, kept) = match &routing.choice {
-            ExpertChoice::Hash(table) => (table.place(), Address::default(), 1, 1),
-            ExpertChoice::TopK { bias, groups, kept_groups } => {
-                (Default::default(), bias.start, *groups, *kept_groups)
-            }
-        };
-        let experts = logits.width;
-        let softplus = routing.scoring == Scoring::SqrtSoftplus;
-        let shared_bytes = 8 * (experts + groups + out.width);
-        self.queue.launch(
-            Module::Experts,
-            "route",
-            Grid { shared_bytes, ..Grid::new([logits.len, 1, 1], experts) },
-            &[
-                &self.step.place,
-                &self.step.gathered_tokens.unwrap_or_default(),
-                logits,
-                &experts,
-                &softplus,
-                &table,
-                &bias,
-                &groups,
-                &kept,
-                &routing.normalised,
-                &routing.factor,
-                &out.place(),
-            ],
-        );
-    }
-
-    pub(super) fn launch_experts(
-        &mut self,
-        input: &Rows,
-        (topk, weights): (&TopkIndices, &Rows),
-        Experts { first, parts, first_part, gate, up, down }: &Experts<Self>,
-        limit: f32,
-        out: &Rows,
-    ) {
-        let local = up.matrices.len();
-        let [inner, width] = up.shape();
-        assert_eq!([gate.shape(), down.shape()], [[inner, input.width], [width, inner]]);
-        let choices = input.len * topk.width;
-        let visits = input.len * topk.width.min(local);
-        // The tile suits twice the mean load: a busy expert reads its weights again for each run.
-        let tile = Tile::for_rows(input.len.min(2 * choices.div_ceil(weights.width)));
-        let max_runs = visits.min(local + visits / tile.tokens());
-        let [runs, tokens, places, gates, ups, results] = self.queue.scratch([
-            size_of::<Run>() * max_runs,
-            4 * visits,
-            4 * choices,
-            4 * visits * inner,
-            4 * visits * inner,
-            4 * visits * width,
-        ]);
-        self.queue.launch(
-            Module::Experts,
-            "plan_visits",
-            Grid { shared_bytes: 4 * local, ..Grid::new([1; 3], choices.max(local)) },
-            &[
-                &topk.place(),
-                &input.len,
-                first,
-                &local,
-                &tile.tokens(),
-                &runs,
-                &max_runs,
-                &tokens,
-                &places,
-            ],
-        );
-
-        let multiply = |cuda: &mut Self,
-                        input: Address,
-                        sources: Address,
-                        stacks: &[(&Stack, Address)]| {
-            let mut formats: SmallVec<[_; 4]> =
-                stacks.iter().flat_map(|(stack, _)| stack.formats.iter().copied()).collect();
-            formats.sort_unstable();
-            formats.dedup();
-            let [(first, first_out), (last, last_out)] = [stacks[0], stacks[stacks.len() - 1]];
-            let sizes = stacks.iter().map(|(stack, _)| stack.matrices[0].size());
-            let routed = [cuda.step.tokens, topk.width];
-            cuda.queue.describe_next(|| Work::experts(sizes, [local, weights.width], routed));
-            for format in formats {
-                let blocks =
-                    [first.shape()[0].div_ceil(tile.outputs(format)), max_runs, stacks.len()];
-                cuda.queue.launch(
-                    matmul_module(format, cuda.block_scaled, tile),
-                    "multiply_experts",
-                    Grid::new(blocks, THREADS),
-                    &[&input, &sources, &runs, &first.table, &first_out, &last.table, &last_out],
-                );
-            }
-        };
-        multiply(self, input.start(), tokens, &[(gate, gates), (up, ups)]);
-        self.pointwise("swiglu", [visits, inner], &[&gates, &ups, &limit, &inner]);
-        multiply(self, gates, Address::default(), &[(down, results)]);
-        self.queue.launch(
-            Module::Experts,
-            "add_visits",
-            Grid::channels(input.len, out.width),
-            &[
-                &results,
-                &places,
-                &topk.place(),
-                weights,
-                &weights.width,
-                parts,
-                first_part,
-                out,
-                &out.width,
-                &width,
-            ],
-        );
+        first.job = Job { up: second.job.matrix, is_gated: 1, limit, ..first.job };
+        first.work = Work::together([&first.work, &second.work]);
+        products.pop();
+        true
     }
 }

@@ -5,11 +5,12 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    mem,
     sync::Arc,
 };
 
 use super::{
-    arguments::{Address, Argument},
+    arguments::{Address, Argument, Operand, Step},
     bucket::Bucket,
     compiler::Compiler,
     event::Event,
@@ -18,9 +19,10 @@ use super::{
     graph::Graph,
     group::GroupRank,
     kernel::{Grid, Kernels},
-    module::Module,
+    module::{Module, USUAL_HC_MULT},
+    pending::Pending,
     record::Record,
-    stream::Stream,
+    stream::{Buffer, Stream},
     timer::Timer,
     workspace::Workspace,
 };
@@ -29,6 +31,21 @@ use crate::{BackendError, ModelPart, Profiling, Work};
 const SCRATCH_ALIGNMENT: usize = 256;
 /// An [`Upload`](super::workspace::Upload) has a half for each.
 const MOST_STEPS_IN_FLIGHT: u64 = 2;
+
+pub const COUNTERS: usize = 1 << 14;
+
+/// Working memory of different kinds can be in use at once.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Scratch {
+    General,
+    /// What other ranks have sent.
+    Inbox,
+    Operands(Operand),
+    /// The sums of a product's slices.
+    Slices,
+    /// The tokens of gathered rows.
+    Tokens,
+}
 
 pub type GraphKey = (Bucket, ModelPart);
 
@@ -44,7 +61,16 @@ pub struct Queue {
     pub stream: Arc<Stream>,
     pub exchange: Exchange,
     pub kernels: Kernels,
-    pub scratch: Workspace,
+    scratch: HashMap<Scratch, Workspace>,
+    /// Zeros, which each kernel that counts in them leaves so.
+    counters: Buffer,
+    /// The self-test pretends other numbers, to reach every shape of grid.
+    pub multiprocessors: usize,
+    pub block_scaled: bool,
+    pub most_streams: usize,
+    pub pending: Pending,
+    /// The step of the passes.
+    pub step: Step,
     pub timer: Timer,
     record: Record,
     /// How many steps have begun, and how many of them are known to have finished.
@@ -57,11 +83,22 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>, exchange: Exchange) -> Result<Self> {
+    pub fn new(
+        gpu: Arc<Gpu>,
+        compiler: Arc<Compiler>,
+        exchange: Exchange,
+        block_scaled: bool,
+    ) -> Result<Self> {
         let stream = Stream::new(gpu.clone())?;
         Ok(Self {
             graphs: HashMap::new(),
-            scratch: Workspace::new(&stream),
+            scratch: HashMap::new(),
+            counters: stream.upload(&[0u32; COUNTERS])?,
+            multiprocessors: gpu.multiprocessors,
+            block_scaled,
+            most_streams: USUAL_HC_MULT,
+            pending: Pending::default(),
+            step: Step::default(),
             stream,
             exchange,
             kernels: Kernels::new(gpu, compiler),
@@ -87,6 +124,7 @@ impl Queue {
         grid: Grid,
         arguments: &[&dyn Argument],
     ) {
+        self.flush();
         if grid.blocks.contains(&0) || self.failure.is_some() {
             return;
         }
@@ -96,21 +134,55 @@ impl Queue {
         }
     }
 
+    /// Records the passes and products that have been held back.
+    pub fn flush(&mut self) {
+        let Pending { passes, products } = mem::take(&mut self.pending);
+        if !passes.is_empty() {
+            self.launch_passes(&passes);
+        }
+        if !products.is_empty() {
+            self.launch_products(&products);
+        }
+    }
+
+    /// It is only worked out if kernels are being timed.
+    pub fn work(&self, work: impl FnOnce() -> Work) -> Work {
+        if self.timer.profiling == Profiling::Kernels { work() } else { Work::default() }
+    }
+
     /// Says what the next launch has to do, if kernels are being timed.
     pub fn describe_next(&mut self, work: impl FnOnce() -> Work) {
+        self.flush();
         if self.timer.profiling == Profiling::Kernels {
             self.timer.describe(self.record.len(), work());
         }
     }
 
     pub fn transfer(&mut self, transfer: Transfer) {
+        self.flush();
         self.record.transfer(transfer);
     }
 
-    /// Separate stretches of working memory, which are the caller's until the next call.
+    pub fn counters(&self, count: usize) -> Address {
+        assert!(count <= COUNTERS);
+        self.counters.start
+    }
+
     pub fn scratch<const N: usize>(&mut self, sizes: [usize; N]) -> [Address; N] {
+        self.scratch_in(Scratch::General, sizes)
+    }
+
+    /// Takes all the working memory that has been asked for so far.
+    pub fn reserve_scratch(&mut self) -> Result<()> {
+        self.scratch.values_mut().try_for_each(|own| own.reserve(0).map(drop))
+    }
+
+    /// Separate stretches of working memory, which are the caller's until the next call for that
+    /// kind.
+    pub fn scratch_in<const N: usize>(&mut self, kind: Scratch, sizes: [usize; N]) -> [Address; N] {
         let sizes = sizes.map(|bytes| bytes.next_multiple_of(SCRATCH_ALIGNMENT));
-        let start = self.scratch.reserve(sizes.iter().sum());
+        let workspace = self.scratch.entry(kind).or_insert_with(|| Workspace::new(&self.stream));
+        let start = workspace.reserve(sizes.iter().sum());
         let mut end = self.note(start).unwrap_or_default();
         sizes.map(|bytes| {
             let start = end;
@@ -120,7 +192,9 @@ impl Queue {
     }
 
     pub fn can_begin(&self) -> bool {
-        self.record.len() == 0 && self.begun_steps - self.finished_steps < MOST_STEPS_IN_FLIGHT
+        self.record.len() == 0
+            && self.pending.is_empty()
+            && self.begun_steps - self.finished_steps < MOST_STEPS_IN_FLIGHT
     }
 
     pub fn begin_step(&mut self) {
@@ -140,6 +214,7 @@ impl Queue {
     /// Launches a graph in place of whatever has been recorded. It does not wait.
     pub fn replay(&mut self, key: GraphKey) -> Result<()> {
         self.record.clear();
+        self.pending = Pending::default();
         let launched = self.failure.take().map_or_else(|| self.launch_graph(key), Err);
         self.exchange.share(launched)
     }
@@ -172,6 +247,7 @@ impl Queue {
 
     /// Keeps what has been recorded as the graph of `key`, and runs none of it.
     pub fn capture(&mut self, key: GraphKey) -> Result<()> {
+        self.flush();
         self.stream.survey_graph(self.record.len());
         self.end_record(|Self { graphs, stream, exchange, record, .. }| {
             metrics::counter!("baton_graph_captures_total").increment(1);
@@ -184,6 +260,7 @@ impl Queue {
 
     /// Gives the record to `action`, unless it is empty, has failed or is only part of a survey.
     fn end_record(&mut self, action: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.flush();
         let result = match self.failure.take() {
             Some(failure) => Err(failure),
             None if self.record.len() == 0 || self.stream.is_surveying() => Ok(()),

@@ -5,19 +5,22 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    arguments::{Address, NOWHERE},
+    arguments::{Address, Argument, NOWHERE},
     exchange::Transfer,
     gpu::Result,
     kernel::Grid,
-    module::{MOST_LOGPROBS, Module},
-    queue::Queue,
-    step::Rows,
+    module::{LOGIT_CHUNK, MOST_LOGPROBS, Module},
+    queue::{COUNTERS, Queue},
+    rows::Rows,
     stream::{Buffer, Stream},
     workspace::{Readback, Upload},
 };
 use crate::{Draw, Filter, NotFinite, Parallelism, Sampled};
 
 const ADJUSTMENT_WORDS: usize = 4;
+/// The sizes of `Summary` and of `Tally` in `cuda/sample.cu`.
+const SUMMARY_BYTES: usize = 16;
+const TALLY_WORDS: usize = 3;
 
 /// As `Draw` in `cuda/sample.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -121,7 +124,9 @@ impl Sampler {
         let most_words = draws.len() * vocabulary.div_ceil(32) + ADJUSTMENT_WORDS * vocabulary;
         self.orders.reserve(draws.len() * size_of::<Order>() + 4 * most_words)?;
         let results = self.results.reserve(draws.len() * size_of::<Drawn>())?;
-        let [work] = queue.scratch([4 * draws.len() * vocabulary]);
+        let chunks = vocabulary.div_ceil(LOGIT_CHUNK);
+        let [summaries, candidates] =
+            queue.scratch([SUMMARY_BYTES * chunks, 8 * vocabulary].map(|row| draws.len() * row));
         assert!(self.kept.as_ref().is_none_or(|kept| 4 * draws.len() <= kept.own.bytes));
 
         self.vocabulary = vocabulary;
@@ -132,7 +137,7 @@ impl Sampler {
                 queue.wait()?;
             }
             let mut words = Vec::new();
-            for draw in &draws[first..] {
+            for draw in draws[first..].iter().take(COUNTERS / TALLY_WORDS) {
                 if self.started.len() > first && words.len() + words_of(draw) > most_words {
                     break;
                 }
@@ -142,16 +147,17 @@ impl Sampler {
             let orders_at =
                 self.orders.send(&[bytemuck::cast_slice(orders), bytemuck::cast_slice(&words)])?;
             let words_at = orders_at + size_of_val(orders);
-            let rows = logits.start() + 4 * first * vocabulary;
+            let rows = logits.floats() + 4 * first * vocabulary;
             let results = results + first * size_of::<Drawn>();
             let kept =
                 self.kept.as_ref().map(|kept| kept.own.start + 4 * first).unwrap_or_default();
-            queue.launch(
-                Module::Sample,
-                "sample",
-                Grid::over_vocabulary(orders.len(), vocabulary),
-                &[&rows, &vocabulary, &orders_at, &words_at, &work, &results, &kept],
-            );
+            let tallies = queue.counters(TALLY_WORDS * orders.len());
+            let grid = Grid::large([orders.len(), chunks, 1], vocabulary / 8);
+            let grid = Grid { shared_bytes: 4 * vocabulary.min(LOGIT_CHUNK), ..grid };
+            let given: [&dyn Argument; 5] = [&rows, &vocabulary, &orders_at, &words_at, &summaries];
+            queue.launch(Module::Sample, "survey_logits", grid, &given);
+            let given = [&given[..], &[&tallies, &candidates, &results, &kept]].concat();
+            queue.launch(Module::Sample, "sample", grid, &given);
             queue.issue(None)?;
         }
         if queue.stream.is_surveying() {

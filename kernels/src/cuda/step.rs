@@ -1,29 +1,17 @@
-//! A batch as the kernels see it, and the buffers that have a row for each of its tokens.
+//! A batch as the kernels see it.
 
 use std::sync::Arc;
 
 use super::{
-    arguments::{self, Address, Argument, Draft, Token},
+    arguments::{self, Address, Draft, Token},
     bucket::Bucket,
     gpu::Result,
     queue::GraphKey,
     sample::Sampler,
-    stream::{Buffer, Stream},
-    workspace::{Upload, Workspace},
+    stream::Stream,
+    workspace::Upload,
 };
 use crate::Batch;
-
-/// Activations, one f32 row for each token.
-pub struct Rows {
-    pub(super) memory: Buffer,
-    pub(super) width: usize,
-    pub(super) len: usize,
-}
-
-pub struct TopkIndices {
-    pub(super) memory: Buffer,
-    pub(super) width: usize,
-}
 
 pub struct Step {
     pub place: arguments::Step,
@@ -38,9 +26,7 @@ pub struct Step {
     pub graph: Option<GraphKey>,
     pub drafts: Vec<Draft>,
     pub inputs: Upload,
-    /// Space for the tokens of its rows and then of all ranks', and where the latter are once they
-    /// have been gathered.
-    pub token_lists: Workspace,
+    /// Where the tokens of all ranks' rows are, once they have been gathered.
     pub gathered_tokens: Option<Address>,
     words: Vec<u32>,
 }
@@ -56,7 +42,6 @@ impl Step {
             graph: None,
             drafts: Vec::new(),
             inputs: Upload::new(stream),
-            token_lists: Workspace::new(stream),
             gathered_tokens: None,
             words: Vec::new(),
         }
@@ -109,36 +94,5 @@ impl Step {
         let pages = start + 4 * (first_output + outputs);
         self.place = arguments::Step { tokens: start, pages, sampled: sampler.kept_tokens() };
         Ok(())
-    }
-}
-
-impl Rows {
-    pub(super) fn start(&self) -> Address {
-        self.memory.start
-    }
-
-    /// Sets the number of rows, and gives where they are to be written.
-    pub(super) fn resize(&mut self, len: usize) -> Address {
-        assert!(4 * len * self.width <= self.memory.bytes);
-        self.len = len;
-        self.start()
-    }
-}
-
-impl TopkIndices {
-    pub(super) fn place(&self) -> arguments::TopkIndices {
-        arguments::TopkIndices { lists: self.memory.start, width: self.width as u64 }
-    }
-}
-
-impl Argument for Rows {
-    fn write(&self, to: &mut dyn FnMut(&[u8])) {
-        self.start().write(to);
-    }
-}
-
-impl Argument for Buffer {
-    fn write(&self, to: &mut dyn FnMut(&[u8])) {
-        self.start.write(to);
     }
 }

@@ -17,7 +17,7 @@ use cudarc::driver::{
 use parking_lot::Mutex;
 
 use super::{
-    arguments::Address,
+    arguments::{Address, Argument},
     gpu::{Gpu, Result},
     survey::Footprint,
 };
@@ -89,7 +89,7 @@ impl Stream {
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
         if let Some(footprint) = &mut *self.survey.lock() {
             footprint.add_allocation(bytes);
-            return Ok(Buffer { start: Address::default(), bytes, stream: None });
+            return Ok(Buffer { start: imaginary_address(), bytes, stream: None });
         }
         self.allocations.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the stream is live, and nothing reads the memory as a Rust value.
@@ -170,6 +170,12 @@ impl Stream {
     }
 }
 
+/// For a survey, in which buffers must still be told apart.
+pub fn imaginary_address() -> Address {
+    static MADE: AtomicU64 = AtomicU64::new(0);
+    Address(1 << 63 | MADE.fetch_add(1, Ordering::Relaxed) << 40)
+}
+
 pub fn out_of_memory(error: DriverError, bytes: usize) -> BackendError {
     match error.0 {
         sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackendError::Cuda(format!(
@@ -196,6 +202,12 @@ impl Buffer {
             stream.weights.lock().insert(self.start.0, self.bytes);
         }
         self
+    }
+}
+
+impl Argument for Buffer {
+    fn write(&self, to: &mut dyn FnMut(&[u8])) {
+        self.start.write(to);
     }
 }
 

@@ -45,9 +45,8 @@ impl Cuda {
     }
 
     fn grow_workspaces(&mut self) -> Result<()> {
-        self.queue.scratch.reserve(0)?;
+        self.queue.reserve_scratch()?;
         self.step.inputs.reserve(0)?;
-        self.step.token_lists.reserve(0)?;
         self.sampler.reserve()?;
         self.drafted.reserve(0)?;
         if let Some(held) = &mut self.held {

@@ -4,10 +4,10 @@ use parking_lot::Mutex;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::*;
+use super::{module::Module, *};
 use crate::{
-    Allocator, Backend, Batch, CacheDtype, Draw, Encoding, Filter, IndexerOps, Ops, Paged,
-    RowFormat, ScaleEncoding, Scales, SelfTest, Shapes, Weights,
+    Allocator, Backend, Batch, CacheDtype, Draw, Encoding, Filter, IndexerOps, Ops, Paged, Pairing,
+    Rope, RowFormat, ScaleEncoding, Scales, SelfTest, Shapes, Weights,
 };
 
 /// Tests run at once, and no other may allocate on a GPU while its ranks gather.
@@ -135,13 +135,15 @@ fn a_nan_among_the_index_keys_spoils_the_choice_rather_than_losing_it() {
     let mut batch = Batch::default();
     batch.push(&[0], 15, 0, &[0]);
     cuda.begin(&batch);
-    let ([mut queries, mut weights], mut topk) =
-        ([128, 1].map(|width| cuda.rows(1, width).unwrap()), cuda.topk_indices(1, 3).unwrap());
+    let ([mut queries, mut angles, mut weights], mut topk) =
+        ([128, 2, 1].map(|width| cuda.rows(1, width).unwrap()), cuda.topk_indices(1, 3).unwrap());
     cuda.write(&[1.0; 128], &mut queries).and(cuda.write(&[1.0], &mut weights)).unwrap();
+    cuda.write(&[1.0, 0.0], &mut angles).unwrap();
     for (byte, expected) in [(0, &[0, 1, 2][..]), (0xFF, &[])] {
         cache.fill(0..16 * 256, 0);
         cache.fill(9 * 256..9 * 256 + 2, byte);
-        cuda.index_topk(&queries, &weights, keys, &mut topk);
+        let rotation = (&angles, Rope::leading(128, Pairing::Interleaved));
+        cuda.index_topk(&mut queries, rotation, &weights, keys, &mut topk);
         assert_eq!(cuda.read_topk_indices(&topk).unwrap(), [expected]);
     }
 }
@@ -178,7 +180,7 @@ fn offsets_pass_two_to_the_thirty_second() {
     let mut batch = Batch::default();
     batch.push(&[0], 0, 0, &[1 << 16]);
     cuda.begin(&batch);
-    let [mut rows, mut out] = [128; 2].map(|width| cuda.rows(1, width).unwrap());
+    let [mut rows, mut out] = [cuda.rows(1, 128).unwrap(), cuda.rounded_rows(1, 128).unwrap()];
     cuda.write(&[0.5; 128], &mut rows).unwrap();
     cuda.store(&rows, pool);
     cuda.attend_gqa(&rows, pool, pool, &mut out);

@@ -7,7 +7,7 @@ use super::{
     arguments::Address,
     gpu::Result,
     pinned::Pinned,
-    stream::{Buffer, Stream},
+    stream::{Buffer, Stream, imaginary_address},
 };
 use crate::HostMemory;
 
@@ -16,6 +16,8 @@ pub struct Workspace {
     buffer: Option<Buffer>,
     /// The most that has been asked for. During a survey the buffer may be smaller.
     wanted: usize,
+    /// Where a survey takes it to be.
+    imagined: Address,
 }
 
 /// A workspace that is filled from pinned host memory, so that the copy never blocks. The host's
@@ -35,7 +37,7 @@ pub struct Readback {
 
 impl Workspace {
     pub fn new(stream: &Arc<Stream>) -> Self {
-        Self { stream: stream.clone(), buffer: None, wanted: 1 }
+        Self { stream: stream.clone(), buffer: None, wanted: 1, imagined: imaginary_address() }
     }
 
     /// Where at least `bytes` are. If it has to grow, what it held is lost.
@@ -45,7 +47,8 @@ impl Workspace {
         {
             self.buffer = Some(self.stream.allocate(self.wanted)?);
         }
-        Ok(self.buffer.as_ref().map(|buffer| buffer.start).unwrap_or_default())
+        let real = self.buffer.as_ref().filter(|_| !self.stream.is_surveying());
+        Ok(real.map_or(self.imagined, |buffer| buffer.start))
     }
 }
 

@@ -3,8 +3,8 @@
 //! None is part of [`Backend`](crate::Backend): a family names those that it needs as bounds.
 
 use crate::{
-    Allocator, Carry, DraftSlot, Experts, HyperConnection, MlaInputs, Paged, Routing, SlotInputs,
-    Window,
+    Allocator, DraftSlot, Experts, HyperConnection, MlaInputs, Paged, Pooling, Rope, Routing,
+    SlotInputs, Window,
 };
 
 /// Mixture-of-experts (MoE) layers.
@@ -35,11 +35,14 @@ pub trait MoeOps: Allocator {
 
 /// Multi-head latent attention (MLA).
 pub trait MlaOps: Allocator {
-    /// Divides each head by its root mean square.
-    fn normalize_heads(&mut self, rows: &mut Self::Rows, head_width: usize, eps: f32);
-
-    /// `out` is `[tokens, heads * value width]`.
-    fn attend_mla(&mut self, attention: &MlaInputs<'_, Self>, out: &mut Self::Rows);
+    /// `out` is `[tokens, heads * value width]`. It uses `queries` up. Both must be
+    /// [rounded](Allocator::rounded_rows).
+    fn attend_mla(
+        &mut self,
+        queries: &mut Self::Rows,
+        attention: &MlaInputs<'_, Self>,
+        out: &mut Self::Rows,
+    );
 }
 
 /// The indexer of sparse attention, which chooses the top-k cache entries for each token.
@@ -50,9 +53,12 @@ pub trait IndexerOps: Allocator {
     /// Finds each token's top-k entries by `Σ_heads weight * max(0, query · key)`, or all of them
     /// if there are at most k. Ties go to the earlier entry. If any score is NaN, the list is
     /// marked, and attention gives that token NaN.
+    ///
+    /// It uses `queries` up, and first rotates them, which must be by neighbours.
     fn index_topk(
         &mut self,
-        queries: &Self::Rows,
+        queries: &mut Self::Rows,
+        rotation: (&Self::Rows, Rope),
         weights: &Self::Rows,
         keys: Paged,
         out: &mut Self::TopkIndices,
@@ -61,16 +67,12 @@ pub trait IndexerOps: Allocator {
 
 /// DeepSeek-V4's KV compressor, which pools several tokens into one cache entry.
 pub trait CompressorOps: Allocator {
-    /// Gives each token the weighted mean of `values` over its group so far. Each channel's weights
-    /// are the softmax of `gates + bias`, where `bias` has a row for each position in a group.
-    fn compress(
-        &mut self,
-        values: &Self::Rows,
-        gates: &Self::Rows,
-        bias: &Self::Vector,
-        carry: Carry,
-        out: &mut Self::Rows,
-    );
+    /// Gives each token that ends a group the group's weighted mean, and each other one zeros.
+    fn compress(&mut self, pooling: &Pooling<'_, Self>, out: &mut Self::Rows);
+
+    /// Keeps what the next step needs of this one's tokens. It must follow `compress`, with the
+    /// same inputs.
+    fn store_carry(&mut self, pooling: &Pooling<'_, Self>);
 }
 
 /// Sliding windows, kept as rings in a request's state.

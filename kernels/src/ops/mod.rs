@@ -40,8 +40,8 @@ pub trait Ops: Allocator {
     /// itself.
     fn rms_norm(&mut self, input: &Self::Rows, gain: &Self::Vector, eps: f32, out: &mut Self::Rows);
 
-    /// `gate = silu(min(gate, limit)) * clamp(up, -limit, limit)`.
-    fn swiglu(&mut self, gate: &mut Self::Rows, up: &Self::Rows, limit: f32);
+    /// `gate = silu(min(gate, limit)) * clamp(up, -limit, limit)`. It uses `up` up.
+    fn swiglu(&mut self, gate: &mut Self::Rows, up: &mut Self::Rows, limit: f32);
 
     /// Writes each token's RoPE cosines and then sines, one for each frequency. They are those of
     /// its position rounded down to a multiple of `group_tokens`.
@@ -59,7 +59,8 @@ pub trait Ops: Allocator {
     /// row of the last one is written.
     fn store(&mut self, rows: &Self::Rows, to: Paged);
 
-    /// Causal grouped-query attention (GQA) over each sequence's whole KV cache.
+    /// Causal grouped-query attention (GQA) over each sequence's whole KV cache. Only `out` is
+    /// [rounded](Allocator::rounded_rows).
     fn attend_gqa(
         &mut self,
         queries: &Self::Rows,
@@ -72,11 +73,17 @@ pub trait Ops: Allocator {
     fn select_outputs(&mut self, input: &Self::Rows, out: &mut Self::Rows);
 }
 
+/// How many of `outputs` each rank but the last computes, in whole tiles of any GPU's products.
+pub fn output_share(outputs: usize, ranks: usize) -> usize {
+    outputs.div_ceil(ranks).next_multiple_of(16)
+}
+
 /// Communication between the ranks of a worker. All ranks must make the same calls in one order.
 ///
 /// A sum that ranks may share is cut into fixed parts, and `parts` has this rank's side by side:
 /// `[tokens, parts * width]`. They are added one by one, in order, wherever they were computed.
-pub trait Collectives: Allocator {
+/// Parts and gathered rows must be [rounded](Allocator::rounded_rows).
+pub trait Collectives: Ops {
     /// Tensor-parallel ranks all get the sum of all their parts. Any other rank has them all.
     fn sum_parts(&mut self, parts: &Self::Rows, out: &mut Self::Rows);
 
@@ -86,6 +93,20 @@ pub trait Collectives: Allocator {
 
     /// Sums the ranks' parts of gathered rows, and gives each rank its own rows.
     fn scatter_parts(&mut self, parts: &Self::Rows, out: &mut Self::Rows);
+
+    /// A product that only the first tensor-parallel rank needs, which has the `whole` matrix. If
+    /// there are few rows, each rank computes its [share](output_share) of the outputs.
+    fn matmul_shared(
+        &mut self,
+        input: &Self::Rows,
+        whole: Option<&Self::Matrix>,
+        _share: &Self::Matrix,
+        out: &mut Self::Rows,
+    ) {
+        if let Some(whole) = whole {
+            self.matmul(input, &mut [(whole, out)]);
+        }
+    }
 
     /// Gives rows to the next stage of a pipeline, if there is one.
     fn send(&mut self, rows: &Self::Rows);

@@ -6,8 +6,8 @@ use rand::RngCore;
 
 use super::{FullBackend, Outcome, Shapes, rig::Rig};
 use crate::{
-    BackendError, CacheMemory, Carry, CompressorOps, Encoding, MlaInputs, Paged, RowFormat,
-    Slotted, Window,
+    BackendError, Batch, CacheMemory, Carry, CompressorOps, MlaInputs, Paged, Pairing, Pooling,
+    Rope, RowFormat, Slotted, Window,
 };
 
 const ENTRIES_PER_PAGE: usize = 32;
@@ -27,10 +27,6 @@ struct Scene {
 }
 
 impl Form {
-    pub fn kernels(self) -> &'static str {
-        if matches!(self, Self::Decode) { "attend, merge_parts" } else { "attend" }
-    }
-
     fn scene(self, rig: &Rig<'_, impl FullBackend>) -> Scene {
         let context: usize = rig.size(150, 16_384);
         let spans = match self {
@@ -103,18 +99,18 @@ impl Scene {
         self.spans.iter().flat_map(Range::clone).map(|position| limit.min(position + 1)).sum()
     }
 
-    /// Queries and weights for the indexer, as whole numbers.
+    /// Queries, angles and weights for the indexer, as whole numbers.
     fn index_inputs<B: FullBackend>(
         &self,
         rig: &mut Rig<'_, B>,
         heads: usize,
         keys: Paged,
-    ) -> Result<[B::Rows; 2], BackendError> {
+    ) -> Result<[B::Rows; 3], BackendError> {
         let mut whole = |width| {
             let values = Vec::from_iter(rig.noise(self.tokens * width).into_iter().map(f32::round));
             rig.rows_of(&values, width)
         };
-        Ok([whole(heads * keys.row.width)?, whole(heads)?])
+        Ok([whole(heads * keys.row.width)?, whole(4)?, whole(heads)?])
     }
 }
 
@@ -129,6 +125,23 @@ fn bytes_of(cache: &dyn CacheMemory, count: usize) -> Vec<f32> {
     let mut bytes = vec![0; count];
     cache.copy_out(&mut [(0, &mut bytes)]);
     bytes.into_iter().map(f32::from).collect()
+}
+
+/// They are bf16 numbers in either form, as a GPU rounds them.
+pub(super) fn queries<B: FullBackend>(
+    rig: &mut Rig<'_, B>,
+    [len, width]: [usize; 2],
+    is_rounded: bool,
+) -> Result<B::Rows, BackendError> {
+    let values = Vec::from_iter(rig.noise(len * width).iter().map(|x| (32.0 * x).round() / 64.0));
+    if is_rounded { rig.rounded_rows_of(&values, width) } else { rig.rows_of(&values, width) }
+}
+
+fn rope(row: RowFormat) -> Rope {
+    Rope {
+        first_channel: (row.width / 2).saturating_sub(8) & !1,
+        ..Rope::leading(row.width, Pairing::Interleaved)
+    }
 }
 
 pub fn group_tokens(overlaps: bool) -> usize {
@@ -151,8 +164,11 @@ pub(super) fn compress(rig: &mut Rig<'_, impl FullBackend>, overlaps: bool) -> O
         let [values, gates] = [rig.noisy_rows(tokens, wide)?, rig.noisy_rows(tokens, wide)?];
         let mut out = rig.rows(tokens, width)?;
         let work = [4 * tokens * (2 * wide + width), 0];
-        let run =
-            |b: &mut _, out: &mut _| CompressorOps::compress(b, &values, &gates, &bias, carry, out);
+        let pooling = Pooling { values: &values, gates: &gates, bias: &bias, carry };
+        let run = |b: &mut _, out: &mut _| {
+            CompressorOps::compress(b, &pooling, out);
+            CompressorOps::store_carry(b, &pooling);
+        };
         if spans[1].end == long {
             results.extend(rig.measure(work, &mut out, run, |b, out| b.read(out))?);
         } else {
@@ -214,14 +230,16 @@ pub(super) fn index_topk(
     let ([keys], bytes) = scene.pools(1, [row]);
     poisoned_cache(rig, bytes)?;
     scene.prepare(rig, &[keys], None)?;
-    let [queries, weights] = scene.index_inputs(rig, heads, keys)?;
-    let mut topk = rig.topk_indices(scene.tokens, count)?;
+    let [queries, angles, weights] = scene.index_inputs(rig, heads, keys)?;
+    let topk = rig.topk_indices(scene.tokens, count)?;
     let held: usize = scene.spans.iter().map(|span| span.end).sum();
     rig.measure(
         [held * row.bytes(), 2 * scene.seen(usize::MAX) * heads * row.width],
-        &mut topk,
-        |b, topk| b.index_topk(&queries, &weights, keys, topk),
-        |b, topk| Ok(b.read_topk_indices(topk)?.concat().into_iter().map(|id| id as f32).collect()),
+        &mut (queries, topk),
+        |b, (queries, topk)| b.index_topk(queries, (&angles, rope(row)), &weights, keys, topk),
+        |b, (_, topk)| {
+            Ok(b.read_topk_indices(topk)?.concat().into_iter().map(|id| id as f32).collect())
+        },
     )
 }
 
@@ -236,16 +254,20 @@ pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: For
     poisoned_cache(rig, offset + scene.spans.len() * place.slot_bytes)?;
     scene.prepare(rig, &[entries, keys], Some(window))?;
 
-    let [index_queries, weights] = scene.index_inputs(rig, 2, keys)?;
+    let [mut index_queries, angles, weights] = scene.index_inputs(rig, 2, keys)?;
     let mut topk = rig.topk_indices(scene.tokens, count)?;
-    rig.index_topk(&index_queries, &weights, keys, &mut topk);
-    let queries = rig.operands(Encoding::Bf16, [scene.tokens, heads, row.width])?;
+    rig.index_topk(&mut index_queries, (&angles, rope(keys.row)), &weights, keys, &mut topk);
+    let queries = queries(rig, [scene.tokens, heads * row.width], true)?;
     let new_rows = rig.noisy_rows(scene.tokens, row.width)?;
     let sinks = rig.noisy_vector(heads)?;
+    let frequencies = rig.noisy_vector(8)?;
+    let mut angles = rig.rows(scene.tokens, 16)?;
+    rig.rope_angles(&frequencies, 1, &mut angles);
     let mla = MlaInputs {
-        queries: &queries,
+        query_eps: Some(0.1),
+        rotation: Some((&angles, rope(row))).filter(|_| value_width == row.width),
         heads,
-        scale: 2.0 / (row.width as f32).sqrt(),
+        scale: 1.0 / (row.width as f32).sqrt(),
         window: Some((window, &new_rows)),
         block_tokens: 0,
         entries: Some(entries),
@@ -253,10 +275,15 @@ pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: For
         sinks: Some(&sinks),
     };
     let seen = scene.seen(count) + scene.seen(window_tokens);
-    let mut out = rig.rows(scene.tokens, heads * value_width)?;
+    let out = rig.rounded_rows(scene.tokens, heads * value_width)?;
     rig.row_width = Some(heads * value_width);
     let work = [seen * row.bytes(), 2 * seen * heads * (row.width + value_width)];
-    rig.measure(work, &mut out, |b, out| b.attend_mla(&mla, out), |b, out| b.read(out))
+    rig.measure(
+        work,
+        &mut (queries, out),
+        |b, (queries, out)| b.attend_mla(queries, &mla, out),
+        |b, (_, out)| b.read(out),
+    )
 }
 
 pub(super) fn gqa(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat, form: Form) -> Outcome {
@@ -265,9 +292,9 @@ pub(super) fn gqa(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat, form: For
     let ([keys, values], bytes) = scene.pools(cached, [row, row]);
     poisoned_cache(rig, bytes)?;
     scene.prepare(rig, &[keys, values], None)?;
-    let queries = rig.operands(Encoding::Bf16, [scene.tokens, cached * group, row.width])?;
+    let queries = queries(rig, [scene.tokens, cached * group * row.width], false)?;
     let seen = scene.seen(usize::MAX) * cached;
-    let mut out = rig.rows(scene.tokens, cached * group * row.width)?;
+    let mut out = rig.rounded_rows(scene.tokens, cached * group * row.width)?;
     rig.row_width = Some(cached * group * row.width);
     let work = [2 * seen * row.bytes(), 4 * seen * group * row.width];
     rig.measure(
@@ -276,4 +303,32 @@ pub(super) fn gqa(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat, form: For
         |b, out| b.attend_gqa(&queries, keys, values, out),
         |b, out| b.read(out),
     )
+}
+
+/// The first token sees one part, and those that share its block see two. To be quick, all pages
+/// of the first part are the same one.
+pub(super) fn parts(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes) -> Outcome {
+    let Shapes { keys: row, value_width, .. } = shapes;
+    let (span, heads) = (1023..1026, 2);
+    let scene = Scene { spans: vec![0..ENTRIES_PER_PAGE; 2], pages: 1, tokens: 0 };
+    let ([keys, values], bytes) = scene.pools(1, [row, row]);
+    poisoned_cache(rig, bytes)?;
+    scene.prepare(rig, &[keys, values], None)?;
+    let mut batch = Batch::default();
+    batch.push(&[0; 3], span.start, 0, &[&[0; 1024 / ENTRIES_PER_PAGE][..], &[1]].concat());
+    rig.begin(&batch);
+    let is_gqa = shapes.index_keys.is_none() && value_width == row.width;
+    let mut queries = queries(rig, [span.len(), heads * row.width], !is_gqa)?;
+    let mut out = rig.rounded_rows(span.len(), heads * value_width)?;
+    if is_gqa {
+        rig.attend_gqa(&queries, keys, values, &mut out);
+    } else {
+        let scale = 4.0 / (row.width as f32).sqrt();
+        rig.attend_mla(
+            &mut queries,
+            &MlaInputs { entries: Some(keys), ..MlaInputs::plain(heads, scale) },
+            &mut out,
+        );
+    }
+    rig.read(&out)
 }

@@ -1,9 +1,13 @@
 //! Cases for the operations of speculation.
 
-use super::{FullBackend, Outcome, Shapes, attention::poisoned_cache, rig::Rig};
+use super::{
+    FullBackend, Outcome, Shapes,
+    attention::{poisoned_cache, queries},
+    rig::Rig,
+};
 use crate::{
-    Batch, CacheDtype, Carry, DraftSlot, Drafted, Draw, Encoding, MlaInputs, RowFormat, SlotInputs,
-    Slotted, Window,
+    Batch, CacheDtype, Carry, DraftSlot, Drafted, Draw, Encoding, MlaInputs, Pooling, RowFormat,
+    SlotInputs, Slotted, Window,
 };
 
 const BLOCK_TOKENS: usize = 5;
@@ -39,7 +43,9 @@ pub(super) fn commit(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
     let logits = rig.noisy_rows(draws.len(), 2)?;
     let mut pooled = rig.rows(batch.tokens(), width)?;
     rig.store_window(&rows, window);
-    rig.compress(&values, &gates, &bias, carry, &mut pooled);
+    let pooling = Pooling { values: &values, gates: &gates, bias: &bias, carry };
+    rig.compress(&pooling, &mut pooled);
+    rig.store_carry(&pooling);
     rig.sample(&logits, &draws)?;
     cache.copy_out(&mut [(0, bytemuck::cast_slice_mut(&mut state))]);
     let pooled = rig.read(&pooled)?;
@@ -61,27 +67,22 @@ pub(super) fn block_attention(rig: &mut Rig<'_, impl FullBackend>, shapes: Shape
     rig.store_window(&context, window);
 
     rig.begin_spans(&before.map(|span| span.end..span.end + BLOCK_TOKENS), 0);
-    let queries = rig.operands(Encoding::Bf16, [2 * BLOCK_TOKENS, heads, row.width])?;
+    let mut queries = queries(rig, [2 * BLOCK_TOKENS, heads * row.width], true)?;
     let new_rows = rig.noisy_rows(2 * BLOCK_TOKENS, row.width)?;
     let mla = MlaInputs {
-        queries: &queries,
-        heads,
-        scale: 1.0 / (row.width as f32).sqrt(),
         window: Some((window, &new_rows)),
         block_tokens: BLOCK_TOKENS,
-        entries: None,
-        topk: None,
-        sinks: None,
+        ..MlaInputs::plain(heads, 1.0 / (row.width as f32).sqrt())
     };
-    let mut out = rig.rows(2 * BLOCK_TOKENS, heads * shapes.value_width)?;
+    let mut out = rig.rounded_rows(2 * BLOCK_TOKENS, heads * shapes.value_width)?;
     rig.row_width = Some(heads * shapes.value_width);
-    rig.attend_mla(&mla, &mut out);
+    rig.attend_mla(&mut queries, &mla, &mut out);
     rig.read(&out)
 }
 
 /// Each slot's confidence depends on the token that the slot before it has chosen.
 pub(super) fn block_draft(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
-    let [vocabulary, width, rank] = rig.size([101, 30, 20], [129_280, 4096, 256]);
+    let [vocabulary, width, rank] = rig.size([4_201, 30, 20], [129_280, 4096, 256]);
     let tokens = 2 * BLOCK_TOKENS;
     rig.begin_spans(&[3..3 + BLOCK_TOKENS, 9..9 + BLOCK_TOKENS], 0);
     let mut hidden = rig.rows(tokens, 2 * width)?;

@@ -14,7 +14,7 @@ use std::time::Instant;
 use self::{rig::Rig, rounding::Rounding};
 use crate::{
     Backend, BackendError, BlockDraftOps, CacheDtype, CompressorOps, Cpu, Cuda, Encoding,
-    HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat,
+    HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat, Split,
 };
 
 /// Errors are the largest difference, as a share of the root mean square of the CPU's results.
@@ -28,10 +28,17 @@ const ROUNDED: f64 = 4e-2;
 trait FullBackend:
     Backend + BlockDraftOps + CompressorOps + HyperConnectionOps + IndexerOps + MlaOps + MoeOps + MtpOps
 {
+    /// Has a GPU cut its work as one with so many multiprocessors would, or else as it does.
+    fn pretend(&mut self, _multiprocessors: Option<usize>) {}
 }
 
 impl FullBackend for Cpu {}
-impl FullBackend for Cuda {}
+
+impl FullBackend for Cuda {
+    fn pretend(&mut self, multiprocessors: Option<usize>) {
+        self.pretend_multiprocessors(multiprocessors);
+    }
+}
 
 /// The sizes of a model that kernels are compiled for.
 #[derive(Clone, Copy, Debug)]
@@ -83,15 +90,23 @@ type Outcome = Result<Vec<f32>, BackendError>;
 enum Case {
     Embed(Encoding),
     Products(Encoding, usize),
+    /// Each slice of the sum has a block.
+    Slices(Encoding, usize),
+    /// FP8 with scales that are no powers of two, beside other formats in one launch.
+    Mixed(usize),
     HighPrecision(Encoding, usize),
     Random(Encoding),
     Groups(Encoding, usize),
     Experts(Encoding, usize),
-    Route { by_token: bool },
+    Route {
+        by_token: bool,
+    },
     Pointwise(rows::Operation),
     Preceding,
     HyperConnections,
-    Compress { overlaps: bool },
+    Compress {
+        overlaps: bool,
+    },
     Store(RowFormat),
     Checksum,
     Mla(Shapes, attention::Form),
@@ -101,6 +116,8 @@ enum Case {
     Commit,
     BlockDraft,
     BlockAttention(Shapes),
+    /// Attention over more rows than one block takes.
+    Parts(Shapes),
 }
 
 impl Shapes {
@@ -147,6 +164,9 @@ impl SelfTest {
         Cuda::on_each(ranks, |rank, cuda| {
             if count > 1 && exchange::KERNELS.contains(&self.filter) {
                 report(rank, exchange::check(cuda, rank, count)?);
+                if cuda.layout() == Split::Tensor {
+                    report(rank, exchange::check_shares(cuda, rank, count)?);
+                }
             }
             let rounding =
                 if cuda.is_block_scaled() { Rounding::BlockScaled } else { Rounding::Bf16 };
@@ -178,14 +198,13 @@ impl SelfTest {
             }
             let failed = |error| BackendError::SelfTest(format!("{name}: {error}"));
             let expected = case.run(&mut Rig::reference(&mut cpu, self.effort, rounding))?;
+            // Small cases get the grids of large ones only on a GPU that is as small.
+            device.pretend((self.effort == Effort::Short).then_some(1));
             let mut rig = Rig::tested(device, self.effort);
-            let found = case.run(&mut rig).map_err(failed)?;
-            report(Finding {
-                name,
-                error: error_by_rows(&found, &expected, rig.row_width),
-                tolerance,
-                speed: rig.speed,
-            });
+            let found = case.run(&mut rig);
+            rig.pretend(None);
+            let error = error_by_rows(&found.map_err(failed)?, &expected, rig.row_width);
+            report(Finding { name, error, tolerance, speed: rig.speed });
         }
         Ok(())
     }
@@ -195,7 +214,7 @@ impl SelfTest {
         use attention::Form;
         let mut cases = Vec::from(rows::OPERATIONS.map(Case::Pointwise));
         cases.extend([false, true].map(|by_token| Case::Route { by_token }));
-        let tokens = if self.effort == Effort::Short { [1, 11, 99] } else { [1, 32, 1024] };
+        let tokens = if self.effort == Effort::Short { [1, 12, 99] } else { [1, 32, 1024] };
         for encoding in
             [Encoding::F32, Encoding::Bf16, Encoding::Fp8, Encoding::MxFp4, Encoding::NvFp4]
         {
@@ -204,6 +223,8 @@ impl SelfTest {
                 cases.extend(tokens.map(|tokens| case(encoding, tokens)));
             }
         }
+        cases.extend(tokens.map(Case::Mixed));
+        cases.extend([1, 11].map(|tokens| Case::Slices(Encoding::Fp8, tokens)));
         for encoding in [Encoding::Bf16, Encoding::Fp8] {
             cases.extend(tokens.map(|tokens| Case::HighPrecision(encoding, tokens)));
         }
@@ -227,6 +248,7 @@ impl SelfTest {
                     None => cases.push(Case::Gqa(shapes.keys, form)),
                 }
             }
+            cases.push(Case::Parts(shapes));
             if shapes.index_keys.is_some() {
                 cases.push(Case::BlockAttention(shapes));
             }
@@ -241,43 +263,44 @@ impl Case {
         match self {
             Self::Embed(encoding) => (format!("embed ({encoding})"), 1e-6),
             Self::Products(encoding, n) => (format!("multiply ({encoding}, {n} tokens)"), SUMMED),
+            Self::Slices(encoding, n) => {
+                (format!("multiply ({encoding}, {n} tokens, in slices)"), SUMMED)
+            }
+            Self::Mixed(n) => {
+                (format!("multiply (several formats and SwiGLU, {n} tokens)"), SUMMED)
+            }
             Self::HighPrecision(encoding, n) => {
                 (format!("multiply ({encoding}, {n} tokens, taken twice)"), SUMMED)
             }
             Self::Random(encoding) => (format!("randomize ({encoding})"), EXACT),
             Self::Groups(encoding, n) => {
-                (format!("multiply_groups ({encoding}, {n} tokens)"), SUMMED)
+                (format!("multiply ({encoding}, {n} tokens, in groups)"), SUMMED)
             }
-            Self::Experts(encoding, n) => (
-                format!("plan_visits, multiply_experts, add_visits ({encoding}, {n} tokens)"),
-                ROUNDED,
+            Self::Experts(encoding, n) => {
+                (format!("multiply ({encoding}, {n} tokens, by experts)"), ROUNDED)
+            }
+            Self::Route { by_token } => (
+                format!("row_passes (route by {})", if by_token { "token" } else { "score" }),
+                SUMMED,
             ),
-            Self::Route { by_token } => {
-                (format!("route (by {})", if by_token { "token" } else { "score" }), SUMMED)
-            }
-            Self::Pointwise(operation) => (operation.kernels().into(), SUMMED),
-            Self::Preceding => ("preceding".into(), EXACT),
-            Self::HyperConnections => {
-                ("project_streams, read_streams, write_streams".into(), SUMMED)
-            }
-            Self::Compress { overlaps } => {
-                (format!("compress (groups of {})", attention::group_tokens(overlaps)), SUMMED)
-            }
-            Self::Store(row) => (format!("store, store_window ({})", of(row)), EXACT),
+            Self::Pointwise(operation) => (format!("row_passes ({})", operation.name()), SUMMED),
+            Self::Preceding => ("row_passes (preceding)".into(), EXACT),
+            Self::HyperConnections => ("mix_streams, row_passes (streams)".into(), SUMMED),
+            Self::Compress { overlaps } => (
+                format!("row_passes (compress groups of {})", attention::group_tokens(overlaps)),
+                SUMMED,
+            ),
+            Self::Store(row) => (format!("row_passes (store {})", of(row)), EXACT),
             Self::Checksum => ("checksum".into(), EXACT),
-            Self::Mla(shapes, form) => (
-                format!("encode_rows, {} ({}, {form:?})", form.kernels(), of(shapes.keys)),
-                ROUNDED,
-            ),
-            Self::Gqa(row, form) => {
-                (format!("{} (dense, {}, {form:?})", form.kernels(), of(row)), ROUNDED)
-            }
+            Self::Mla(shapes, form) => (format!("attend ({}, {form:?})", of(shapes.keys)), ROUNDED),
+            Self::Gqa(row, form) => (format!("attend (dense, {}, {form:?})", of(row)), ROUNDED),
             Self::IndexTopk(row, form) => {
                 (format!("score_entries, pick_entries ({}, {form:?})", of(row)), EXACT)
             }
-            Self::Sample => ("sample".into(), SUMMED),
+            Self::Sample => ("survey_logits, sample".into(), SUMMED),
             Self::Commit => ("commit".into(), SUMMED),
-            Self::BlockDraft => ("mean_streams, embed_slot, draft_slot".into(), SUMMED),
+            Self::BlockDraft => ("embed_slot, draft_slot".into(), SUMMED),
+            Self::Parts(shapes) => (format!("attend ({}, in parts)", of(shapes.keys)), ROUNDED),
             Self::BlockAttention(shapes) => {
                 (format!("attend ({}, a block of drafts)", of(shapes.keys)), ROUNDED)
             }
@@ -288,6 +311,8 @@ impl Case {
         match self {
             Self::Embed(encoding) => products::embed(rig, encoding),
             Self::Products(encoding, tokens) => products::products(rig, encoding, tokens),
+            Self::Slices(encoding, tokens) => products::slices(rig, encoding, tokens),
+            Self::Mixed(tokens) => products::mixed(rig, tokens),
             Self::HighPrecision(encoding, tokens) => {
                 products::high_precision(rig, encoding, tokens)
             }
@@ -307,6 +332,7 @@ impl Case {
             Self::Sample => sampling::sample(rig),
             Self::Commit => drafts::commit(rig),
             Self::BlockDraft => drafts::block_draft(rig),
+            Self::Parts(shapes) => attention::parts(rig, shapes),
             Self::BlockAttention(shapes) => drafts::block_attention(rig, shapes),
         }
     }

@@ -4,7 +4,7 @@ use rand::Rng;
 
 use super::{FullBackend, Outcome, rig::Rig};
 use crate::{
-    BackendError, Encoding, ExpertChoice, Experts, Routing, ScaleEncoding, Scoring, Weights,
+    BackendError, Encoding, ExpertChoice, Experts, Routing, ScaleEncoding, Scales, Scoring, Weights,
 };
 
 fn work(encoding: Encoding, weights: usize, tokens: usize) -> [usize; 2] {
@@ -54,6 +54,66 @@ pub(super) fn products(
         |b, [first, second]| b.matmul(&input, &mut [(&large, first), (&small, second)]),
         |b, [first, second]| Ok([b.read(first)?, b.read(second)?].concat()),
     )
+}
+
+pub(super) fn slices(
+    rig: &mut Rig<'_, impl FullBackend>,
+    encoding: Encoding,
+    tokens: usize,
+) -> Outcome {
+    let (outputs, inputs, multiprocessors) = rig.size((41, 608, Some(4)), (1024, 4096, None));
+    rig.pretend(multiprocessors);
+    rig.begin_tokens(tokens);
+    let input = rig.operands(encoding, [tokens, 1, inputs])?;
+    let matrix = rig.noisy_matrix(encoding, [outputs, inputs])?;
+    let mut out = rig.rows(tokens, outputs)?;
+    // The second finds the counters as the first has left them.
+    rig.matmul(&input, &mut [(&matrix, &mut out)]);
+    rig.measure(
+        work(encoding, outputs * inputs, tokens),
+        &mut out,
+        |b, out| b.matmul(&input, &mut [(&matrix, out)]),
+        |b, out| b.read(out),
+    )
+}
+
+/// The inputs are such that no rounding changes them.
+pub(super) fn mixed(rig: &mut Rig<'_, impl FullBackend>, tokens: usize) -> Outcome {
+    let [outputs, inputs] = rig.size([21, 128], [1024, 4096]);
+    rig.begin_tokens(tokens);
+    let values = Vec::from_iter(rig.noise(tokens * inputs).iter().map(|x| (4.0 * x).round() / 4.0));
+    let input = rig.rounded_rows_of(&values, inputs)?;
+    let codes = Vec::from_iter((0..outputs * inputs).map(|_| rig.random.random::<u8>() & 0xBB));
+    let factors = rig.noise(outputs.div_ceil(128) * inputs.div_ceil(128));
+    let mut fp8 = |overall| {
+        let bytes = bytemuck::cast_slice(&factors);
+        let scales = Scales {
+            encoding: ScaleEncoding::F32,
+            bytes,
+            block_rows: 128,
+            block_columns: 128,
+            overall,
+        };
+        rig.matrix(&Weights::new([outputs, inputs], Encoding::Fp8, &codes, Some(scales)))
+    };
+    let [gate, up] = [fp8(0.3)?, fp8(-0.1)?];
+    let other = rig.noisy_matrix(Encoding::Bf16, [outputs, inputs])?;
+    let converted = Weights::random(
+        [outputs, inputs],
+        Encoding::NvFp4,
+        Some((ScaleEncoding::E4M3, [1, 16])),
+        3,
+    );
+    let converted = rig.matrix(&converted)?;
+    let mut outs = (0..4).map(|_| rig.rows(tokens, outputs)).collect::<Result<Vec<_>, _>>()?;
+    if let [first, second, gates, ups] = &mut outs[..] {
+        rig.matmul(
+            &input,
+            &mut [(&other, first), (&converted, second), (&gate, gates), (&up, ups)],
+        );
+        rig.swiglu(gates, ups, 1.5);
+    }
+    outs[..3].iter().try_fold(Vec::new(), |all, out| Ok([all, rig.read(out)?].concat()))
 }
 
 /// The reference's inputs are not rounded, so a matmul that only rounds them to bf16 would fail.
@@ -166,7 +226,13 @@ pub(super) fn experts(
         parts: 2,
         first_part: 0,
         gate: stack(rig, encoding, all - 1, [inner, width])?,
-        up: stack(rig, encoding, all - 1, [inner, width])?,
+        // One case has a gate and an up that cannot be multiplied together.
+        up: stack(
+            rig,
+            if encoding == Encoding::F32 { Encoding::Bf16 } else { encoding },
+            all - 1,
+            [inner, width],
+        )?,
         down: stack(rig, Encoding::Bf16, all - 1, [width, inner])?,
     };
     let input = rig.operands(encoding, [tokens, 1, width])?;

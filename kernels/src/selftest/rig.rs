@@ -64,12 +64,22 @@ impl<'a, B: Backend> Rig<'a, B> {
         self.write(values, &mut rows).map(|()| rows)
     }
 
+    pub fn rounded_rows_of(
+        &mut self,
+        values: &[f32],
+        width: usize,
+    ) -> Result<B::Rows, BackendError> {
+        let mut rows = self.rounded_rows(values.len() / width, width)?;
+        self.write(values, &mut rows).map(|()| rows)
+    }
+
     pub fn noisy_rows(&mut self, len: usize, width: usize) -> Result<B::Rows, BackendError> {
         let values = self.noise(len * width);
         self.rows_of(&values, width)
     }
 
-    /// Rows of `groups` inputs each, for weights of `encoding`.
+    /// Rows of `groups` inputs each, for weights of `encoding`. An odd number of rows is f32, so that
+    /// a GPU gets both forms.
     pub fn operands(
         &mut self,
         encoding: Encoding,
@@ -83,7 +93,10 @@ impl<'a, B: Backend> Rig<'a, B> {
             }
             self.reference.unwrap_or(Rounding::None).apply(encoding, row);
         }
-        self.rows_of(&values, groups * inputs)
+        match len % 2 {
+            0 => self.rounded_rows_of(&values, groups * inputs),
+            _ => self.rows_of(&values, groups * inputs),
+        }
     }
 
     /// Begins a step with these positions of as many sequences. Sequence `n` has slot `n`. Each

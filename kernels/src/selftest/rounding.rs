@@ -3,7 +3,7 @@
 use float8::F8E4M3;
 use half::bf16;
 
-use crate::{Encoding, weights::E2M1};
+use crate::Encoding;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rounding {
@@ -18,12 +18,8 @@ impl Rounding {
         if self != Self::None {
             row.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
         }
-        match (self, encoding) {
-            (Self::BlockScaled, Encoding::Fp8 | Encoding::MxFp4) => {
-                row.chunks_mut(32).for_each(to_fp8)
-            }
-            (Self::BlockScaled, Encoding::NvFp4) => row.chunks_mut(64).for_each(to_nvfp4),
-            _ => {}
+        if self == Self::BlockScaled && matches!(encoding, Encoding::Fp8 | Encoding::MxFp4) {
+            row.chunks_mut(32).for_each(to_fp8);
         }
     }
 }
@@ -49,16 +45,30 @@ fn to_fp8(block: &mut [f32]) {
     }
 }
 
-/// E2M1 under an E4M3 scale for each 16, and all under one power of two.
-fn to_nvfp4(step: &mut [f32]) {
-    let factor = power_for(step, 6.0 * 448.0);
-    for block in step.chunks_mut(16) {
-        let scale = e4m3(largest(block) / factor / 6.0) * factor;
-        let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-        for value in block {
-            let distance =
-                |&code: &usize| ((E2M1[code] - (*value * inverse).abs()).abs().to_bits(), code % 2);
-            *value = (E2M1[(0..8).min_by_key(distance).unwrap_or(0)] * scale).copysign(*value);
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+
+    /// DeepSeek's code rounds bf16 activations to E4M3 under one power of two for each 128.
+    #[test]
+    fn no_activation_is_rounded_further_than_deepseek_rounds_it() {
+        let mut random = ChaCha8Rng::seed_from_u64(1);
+        let mut nearer = 0;
+        for power in [1, 5, 15] {
+            let value = |_| random.random_range(-2.0f32..2.0).powi(power);
+            let mut exact = Vec::from_iter((0..1 << 14).map(value));
+            Rounding::Bf16.apply(Encoding::MxFp4, &mut exact);
+            let [mut own, mut theirs] = [exact.clone(), exact.clone()];
+            Rounding::BlockScaled.apply(Encoding::MxFp4, &mut own);
+            theirs.chunks_mut(128).for_each(to_fp8);
+            for ((exact, own), theirs) in exact.iter().zip(own).zip(theirs) {
+                assert!((own - exact).abs() <= (theirs - exact).abs(), "{exact}: {own} {theirs}");
+                nearer += usize::from(own != theirs);
+            }
         }
+        assert!(nearer > 0);
     }
 }

@@ -22,36 +22,40 @@ pub const OPERATIONS: [Operation; 8] =
     [O::Copy, O::Gather, O::Add, O::Zero, O::Norm, O::Centre, O::Swiglu, O::Rope];
 
 impl Operation {
-    pub fn kernels(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
-            O::Copy => "copy_heads",
-            O::Gather => "gather_rows",
+            O::Copy => "copy",
+            O::Gather => "gather",
             O::Add => "add",
             O::Zero => "zero",
-            O::Norm => "rms_norm",
+            O::Norm => "norm",
             O::Centre => "centre",
             O::Swiglu => "swiglu",
-            O::Rope => "angles, rope",
+            O::Rope => "rope",
         }
     }
 }
 
 pub(super) fn pointwise<B: FullBackend>(rig: &mut Rig<'_, B>, operation: Operation) -> Outcome {
-    let [tokens, head_width] = rig.size([7, 150], [2048, 2048]);
+    let [tokens, head_width] = rig.size([7, 270], [2048, 2048]);
     let width = 2 * head_width;
     rig.begin_spans(&[70_000..70_002, 0..tokens - 2], 0);
     let input = rig.noisy_rows(tokens, width)?;
     let gain = rig.noisy_vector(width)?;
     let frequencies = rig.noisy_vector(10)?;
-    let mut buffers =
-        [rig.noisy_rows(tokens, width)?, rig.rows(tokens, 20)?, rig.rows(tokens, width - 20)?];
+    let mut buffers = [
+        rig.noisy_rows(tokens, width)?,
+        rig.rows(tokens, 20)?,
+        rig.rows(tokens, width - 20)?,
+        rig.noisy_rows(tokens, width)?,
+    ];
     let half = rig.noisy_rows(tokens, head_width)?;
     let head_gain = rig.noisy_vector(head_width)?;
     let rope = |pairing, inverse| Rope { head_width, first_channel: 6, pairing, inverse };
     // `passes` is how many times an operation reads or writes a whole row.
-    type Run<'a, B> = &'a dyn Fn(&mut B, &mut [<B as crate::Allocator>::Rows; 3]);
+    type Run<'a, B> = &'a dyn Fn(&mut B, &mut [<B as crate::Allocator>::Rows; 4]);
     let (passes, run): (usize, Run<'_, B>) = match operation {
-        O::Copy => (5, &|b, [out, narrow, wide]| {
+        O::Copy => (5, &|b, [out, narrow, wide, _]| {
             b.hc_expand(&half, out);
             b.split(out, 2, [narrow, wide]);
             b.join([wide, narrow], 2, out);
@@ -66,13 +70,14 @@ pub(super) fn pointwise<B: FullBackend>(rig: &mut Rig<'_, B>, operation: Operati
             b.zero(&input, out);
             b.add_bias(out, &gain);
         }),
-        O::Norm => (4, &|b, [out, ..]| {
+        O::Norm => (7, &|b, [out, .., whole]| {
             b.rms_norm(&input, &head_gain, 1e-5, out);
-            b.normalize_heads(out, head_width, 0.1);
+            b.rms_norm(&input, &gain, 0.1, whole);
+            b.add(out, whole);
         }),
         O::Centre => (2, &|b, [out, ..]| b.subtract_mean(out)),
-        O::Swiglu => (3, &|b, [out, ..]| b.swiglu(out, &input, 1.5)),
-        O::Rope => (0, &|b, [out, angles, _]| {
+        O::Swiglu => (3, &|b, [out, .., up]| b.swiglu(out, up, 1.5)),
+        O::Rope => (0, &|b, [out, angles, ..]| {
             b.rope_angles(&frequencies, 4, angles);
             b.rope(out, angles, rope(Pairing::Interleaved, false));
             b.rope(out, angles, rope(Pairing::Halves, true));
@@ -124,11 +129,14 @@ pub(super) fn hyper_connections(rig: &mut Rig<'_, impl FullBackend>) -> Outcome 
         rig.rows(tokens, width)?,
     ];
     rig.measure(
-        [4 * tokens * width * (4 * count + 2), 2 * tokens * count * width * mixes],
+        [8 * tokens * width * (4 * count + 2), 4 * tokens * count * width * mixes],
         &mut buffers,
         |b, [streams, weights, read]| {
-            b.hc_pre(streams, &connection, weights, read);
-            b.hc_post(streams, weights, read);
+            // The first `hc_post` is done by the projection after it, and the second by itself.
+            for _ in 0..2 {
+                b.hc_pre(streams, &connection, weights, read);
+                b.hc_post(streams, weights, read);
+            }
         },
         |b, [streams, weights, _]| Ok([b.read(streams)?, b.read(weights)?].concat()),
     )

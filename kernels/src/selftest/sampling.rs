@@ -17,7 +17,7 @@ const FILTERS: [Filter; 6] = [
 
 /// Logits are multiples of a quarter, so that many tie. The last row has a NaN.
 pub fn sample(rig: &mut Rig<'_, impl Backend>) -> Outcome {
-    let vocabulary = rig.size(1_001, 129_280);
+    let vocabulary = rig.size(4_201, 129_280);
     let rows = 4 * FILTERS.len() + 1;
     rig.begin_tokens(rows);
     let mut logits = Vec::from_iter(

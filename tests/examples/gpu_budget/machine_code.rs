@@ -1,15 +1,18 @@
 //! Registers and instructions of the products, for sm_120a.
 
-use std::{fs, process::Command};
+use std::{fs, ops::RangeInclusive, process::Command};
 
 use crate::Counts;
 
 pub fn count() -> Counts {
     let [medium, wide] = baton_kernels::compile_products(120).unwrap();
+    let [medium_loops, wide_loops] = [&medium, &wide].map(|cubin| loops(&dump(cubin, "-sass")));
     vec![
         ("medium.registers", most_registers(&dump(&medium, "-res-usage"))),
-        ("medium.instructions_per_mma", instructions_per_mma(&dump(&medium, "-sass"))),
-        ("wide.instructions_per_mma", instructions_per_mma(&dump(&wide, "-sass"))),
+        ("medium.instructions_per_mma", instructions_per_mma(medium_loops.iter().filter(is_mxfp8))),
+        ("medium.most_instructions_per_mma", instructions_per_mma(&medium_loops)),
+        ("wide.instructions_per_mma", instructions_per_mma(wide_loops.iter().filter(is_mxfp8))),
+        ("wide.most_instructions_per_mma", instructions_per_mma(&wide_loops)),
     ]
 }
 
@@ -26,14 +29,27 @@ fn most_registers(usage: &str) -> f64 {
     counts.map(|count| count.parse::<u32>().unwrap()).max().unwrap().into()
 }
 
-/// The worst of a module's kernels, to two places.
-fn instructions_per_mma(sass: &str) -> f64 {
-    let ratios = sass.split("Function : ").skip(1).map(main_loop_ratio);
-    (100.0 * ratios.reduce(f64::max).unwrap()).ceil() / 100.0
+type Loop = Vec<String>;
+
+/// V4-Flash's dense weights are FP8 under powers of two: their loop has E4M3's mask, and no f32 scale.
+fn is_mxfp8(body: &&Loop) -> bool {
+    let has = |text| body.iter().any(|instruction| instruction.contains(text));
+    has("0x87f087f0") && !has("0x81c081c0") && !has("FFMA")
 }
 
-/// A loop ends in a branch backwards. The main one is the shortest of those with the most MMAs.
-fn main_loop_ratio(kernel: &str) -> f64 {
+/// The worst of the loops, to two places.
+fn instructions_per_mma<'a>(loops: impl IntoIterator<Item = &'a Loop>) -> f64 {
+    let ratio =
+        |body: &Loop| body.len() as f64 / body.iter().filter(|own| is_mma(own)).count() as f64;
+    (100.0 * loops.into_iter().map(ratio).reduce(f64::max).unwrap()).ceil() / 100.0
+}
+
+fn is_mma(instruction: &str) -> bool {
+    instruction.contains("MMA.")
+}
+
+/// The innermost loops that have MMAs: one for each format. A loop ends in a branch backwards.
+fn loops(kernel: &str) -> Vec<Loop> {
     let hex = |text: &str| u64::from_str_radix(text, 16).ok();
     // A line is like `/*01a0*/  @P0 BRA 0x120 ;  /* its encoding */`.
     let parse = |line: &'_ str| {
@@ -41,12 +57,18 @@ fn main_loop_ratio(kernel: &str) -> f64 {
         Some((hex(address)?, rest.split_once(';')?.0.trim().to_owned()))
     };
     let instructions = Vec::from_iter(kernel.lines().filter_map(parse));
-    let loops = instructions.iter().filter_map(|(end, text)| {
-        let start = hex(text.rsplit_once("0x").filter(|_| text.contains("BRA"))?.1)?;
-        let body = instructions.iter().filter(|(at, _)| (start..=*end).contains(at));
-        Some((body.clone().filter(|(_, text)| text.contains("MMA.")).count(), body.count()))
+    let within = |span: &RangeInclusive<u64>| {
+        let body = instructions.iter().filter(|(at, _)| span.contains(at));
+        Vec::from_iter(body.map(|(_, text)| text.clone()))
+    };
+    let spans = instructions.iter().filter_map(|(end, text)| {
+        Some(hex(text.rsplit_once("0x").filter(|_| text.contains("BRA"))?.1)?..=*end)
     });
-    let (mmas, length) = loops.max_by_key(|&(mmas, length)| (mmas, usize::MAX - length)).unwrap();
-    assert!(mmas > 0, "no loop has an MMA in {kernel}");
-    length as f64 / mmas as f64
+    let spans = Vec::from_iter(spans.filter(|span| within(span).iter().any(|own| is_mma(own))));
+    let is_innermost = |span: &&RangeInclusive<u64>| {
+        !spans.iter().any(|other| {
+            other != *span && span.contains(other.start()) && span.contains(other.end())
+        })
+    };
+    spans.iter().filter(is_innermost).map(within).collect()
 }

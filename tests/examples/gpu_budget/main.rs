@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod kernels;
 mod machine_code;
 mod steps;
 mod sweep;
@@ -29,8 +30,11 @@ fn main() -> ExitCode {
     let budgets: BTreeMap<String, Budget> = toml::from_str(BUDGET).unwrap();
     let counters = [
         machine_code::count,
-        steps::one_stream,
-        steps::cache_reads,
+        kernels::one_stream,
+        kernels::cache_reads,
+        kernels::prefill_attention,
+        kernels::stream_traffic,
+        kernels::product_blocks,
         steps::eighty_streams,
         steps::speculation,
         sweep::count,

@@ -6,39 +6,12 @@ use serde_json::Value;
 use crate::Counts;
 
 const CONTEXT: usize = 32_000;
-const STREAMS: u64 = 80;
+pub const STREAMS: u64 = 80;
 const PAGE_TOKENS: usize = 128;
 const STEPS: usize = 100;
-/// These would write tens of gigabytes, or only heat the processor.
-const NEVER_RUN: &str = "randomize ceiling_copy ceiling_mma";
-
-/// A step of the first rank, in which one launch of each shape runs and has its loads counted.
-fn counted_step(layout: &str, rows: u64, skipped_kernels: &str) -> Entry {
-    let mut ledger = Ledger::default();
-    let mut bench = program("baton");
-    bench.args(["bench", "model", &shapes("dsv4-flash"), "--load-format=dummy", "--device=cuda"]);
-    bench.args([
-        "--layout",
-        layout,
-        "--one-rank",
-        "--prefill=0",
-        "--rounds=1",
-        &format!("--rows={rows}"),
-    ]);
-    bench.envs([
-        ("LD_LIBRARY_PATH", &*emulator()),
-        ("EMULATED_CARD_MB", GPU_MB),
-        ledger.variable(),
-    ]);
-    bench.env("EMULATED_EXECUTION", "once");
-    bench.env("EMULATED_BROKEN_KERNEL", format!("{NEVER_RUN} {skipped_kernels}"));
-    let output = bench.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    ledger.news().into_iter().find(|entry| entry.rows > 0).unwrap()
-}
 
 /// A count of nothing would mean that the ledger has lost track of what it counts.
-fn some(count: u64) -> f64 {
+pub fn some(count: u64) -> f64 {
     assert!(count > 0);
     count as f64
 }
@@ -53,20 +26,6 @@ fn median(counts: impl Iterator<Item = u64>) -> u64 {
 fn typical(steps: &[&Entry], count: fn(&Entry) -> u64) -> u64 {
     let of_gpu = |gpu| median(steps.iter().filter(|step| step.gpu == gpu).map(|step| count(step)));
     steps.iter().map(|step| of_gpu(step.gpu)).max().unwrap()
-}
-
-pub fn one_stream() -> Counts {
-    let step = counted_step("tp4", 1, "");
-    vec![
-        ("decode.launches", some(step.launches)),
-        ("decode.head_bytes_per_card", some(step.last_product_bytes)),
-    ]
-}
-
-/// The products read no cache, and at this size they would take minutes.
-pub fn cache_reads() -> Counts {
-    let step = counted_step("dp4", STREAMS, "multiply multiply_groups multiply_experts");
-    vec![("decode.cache_bytes_per_card", some(step.cache_bytes))]
 }
 
 /// Of the first decode GPU, which must be running one reply that has begun.

@@ -108,12 +108,12 @@ impl<A: Allocator> AttentionBuffers<A> {
             indexer: IndexerBuffers::new(&config.keys, device, tokens)?,
             raw_q_lora: device.rows(tokens, q_lora_rank)?,
             q_lora: device.rows(tokens, q_lora_rank)?,
-            queries: device.rows(tokens, q_width)?,
-            attended: device.rows(tokens, q_width)?,
+            queries: device.rounded_rows(tokens, q_width)?,
+            attended: device.rounded_rows(tokens, q_width)?,
             raw_kv: device.rows(tokens, head_dim)?,
             kv: device.rows(tokens, head_dim)?,
             parts: parts_buffer(device, rank.dense, [tokens, config.outline.hidden_size])?,
-            o_lora: device.rows(tokens, o_groups / rank.dense.ranks * o_lora_rank)?,
+            o_lora: device.rounded_rows(tokens, o_groups / rank.dense.ranks * o_lora_rank)?,
         })
     }
 }
@@ -206,18 +206,14 @@ impl<B: V4Ops> Sublayer<B> for Attention<B> {
         b: &mut AttentionBuffers<B>,
         out: &mut B::Rows,
     ) {
-        pass.matmul(input, &mut [(&self.wq_a, &mut b.raw_q_lora), (&self.wkv, &mut b.raw_kv)]);
+        self.project(pass, input, b);
         self.kv_norm.forward(pass, &b.raw_kv, &mut b.kv);
         pass.rope(&mut b.kv, self.angles(&b.window_rope, &b.compressed_rope), self.rope);
         pass.trace("window row", &b.kv);
         // Entries are stored before attention, because the token that completes one attends to it.
-        self.compress(pass, input, b);
+        self.compress(pass, b);
         if !pass.ends_with_cache() {
-            self.attend(pass, input, b, out);
-        }
-        if self.block_tokens == 0 {
-            // The window is a ring, so its new rows overwrite some that attention has just read.
-            pass.store_window(&b.kv, self.window);
+            self.attend(pass, b, out);
         }
     }
 }
@@ -228,37 +224,56 @@ impl<B: V4Ops> Attention<B> {
         if self.compressor.is_some() { &compressed.angles } else { &window.angles }
     }
 
-    fn compress(&self, pass: &mut Pass<'_, B>, input: &B::Rows, b: &mut AttentionBuffers<B>) {
-        let Compression { group_angles, compressor: buffers } =
-            if self.indexer.is_some() { &mut b.csa } else { &mut b.hca };
+    /// All products of the input come together, so that a GPU does them in one launch.
+    fn project(&self, pass: &mut Pass<'_, B>, input: &B::Rows, b: &mut AttentionBuffers<B>) {
+        pass.matmul(input, &mut [(&self.wq_a, &mut b.raw_q_lora), (&self.wkv, &mut b.raw_kv)]);
         if let Some(compressor) = &self.compressor {
-            compressor.store(pass, input, group_angles, buffers);
-            pass.trace("compressor", &buffers.entry);
+            let buffers = if self.indexer.is_some() { &mut b.csa } else { &mut b.hca };
+            compressor.project(pass, input, &mut buffers.compressor);
         }
         if let Some(indexer) = &self.indexer {
-            indexer.store_keys(pass, input, group_angles, &mut b.indexer);
+            indexer.project(pass, input, &mut b.indexer);
         }
     }
 
-    fn attend(
-        &self,
-        pass: &mut Pass<'_, B>,
-        input: &B::Rows,
-        b: &mut AttentionBuffers<B>,
-        out: &mut B::Rows,
-    ) {
+    /// Must follow [`forward`](Sublayer::forward), which has read what this overwrites.
+    pub fn store_state(&self, pass: &mut Pass<'_, B>, b: &AttentionBuffers<B>) {
+        if self.block_tokens == 0 {
+            pass.store_window(&b.kv, self.window);
+        }
+        if let Some(compressor) = &self.compressor {
+            let buffers = if self.indexer.is_some() { &b.csa } else { &b.hca };
+            compressor.store_carry(pass, &buffers.compressor);
+        }
+        if let Some(indexer) = &self.indexer {
+            indexer.store_carry(pass, &b.indexer);
+        }
+    }
+
+    fn compress(&self, pass: &mut Pass<'_, B>, b: &mut AttentionBuffers<B>) {
+        let Compression { group_angles, compressor: buffers } =
+            if self.indexer.is_some() { &mut b.csa } else { &mut b.hca };
+        if let Some(compressor) = &self.compressor {
+            compressor.store(pass, group_angles, buffers);
+            pass.trace("compressor", &buffers.entry);
+        }
+        if let Some(indexer) = &self.indexer {
+            indexer.store_keys(pass, group_angles, &mut b.indexer);
+        }
+    }
+
+    fn attend(&self, pass: &mut Pass<'_, B>, b: &mut AttentionBuffers<B>, out: &mut B::Rows) {
         let angles = self.angles(&b.window_rope, &b.compressed_rope);
         self.q_norm.forward(pass, &b.raw_q_lora, &mut b.q_lora);
         pass.matmul(&b.q_lora, &mut [(&self.wq_b, &mut b.queries)]);
-        pass.normalize_heads(&mut b.queries, self.rope.head_width, self.eps);
-        pass.rope(&mut b.queries, angles, self.rope);
         pass.trace("query", &b.queries);
         if let Some(indexer) = &self.indexer {
-            indexer.select(pass, input, &b.q_lora, angles, &mut b.indexer);
+            indexer.select(pass, &b.q_lora, angles, &mut b.indexer);
         }
 
         let attention = MlaInputs {
-            queries: &b.queries,
+            query_eps: Some(self.eps),
+            rotation: Some((angles, self.rope)),
             heads: self.local_heads,
             scale: 1.0 / (self.rope.head_width as f32).sqrt(),
             window: Some((self.window, &b.kv)),
@@ -267,9 +282,7 @@ impl<B: V4Ops> Attention<B> {
             topk: self.indexer.as_ref().map(|_| &b.indexer.topk),
             sinks: Some(&self.attn_sink),
         };
-        pass.attend_mla(&attention, &mut b.attended);
-        // The values are the keys, which RoPE has rotated, so the result is rotated back.
-        pass.rope(&mut b.attended, angles, Rope { inverse: true, ..self.rope });
+        pass.attend_mla(&mut b.queries, &attention, &mut b.attended);
         pass.trace("attention", &b.attended);
         pass.matmul_groups(&b.attended, &self.wo_a, &mut b.o_lora);
         self.wo_b.forward(pass, &b.o_lora, &mut b.parts, out);

@@ -3,7 +3,7 @@
 //! Each channel of an entry is a softmax-weighted mean over the tokens of its group. In a CSA layer
 //! the groups overlap: a token has two halves, and the first goes into the next group's entry.
 
-use baton_kernels::{Allocator, BackendError, Carry, Paged, Rope, Slotted};
+use baton_kernels::{Allocator, BackendError, Carry, Paged, Pooling, Rope, Slotted};
 
 use super::{Config, V4Ops, config::CSA};
 use crate::{
@@ -30,7 +30,7 @@ pub struct CompressorBuffers<A: Allocator> {
     values: A::Rows,
     gates: A::Rows,
     /// `[tokens, entry width]`, before and after the norm and RoPE. Only the row of a group's last
-    /// token is a whole entry.
+    /// token is an entry.
     pooled: A::Rows,
     pub entry: A::Rows,
 }
@@ -83,18 +83,23 @@ impl<A: Allocator> Compressor<A> {
 }
 
 impl<B: V4Ops> Compressor<B> {
+    pub fn project(&self, pass: &mut Pass<'_, B>, input: &B::Rows, b: &mut CompressorBuffers<B>) {
+        pass.matmul(input, &mut [(&self.wkv, &mut b.values), (&self.wgate, &mut b.gates)]);
+    }
+
+    fn pooling<'a>(&'a self, values: &'a B::Rows, gates: &'a B::Rows) -> Pooling<'a, B> {
+        Pooling { values, gates, bias: &self.ape, carry: self.carry }
+    }
+
     /// Caches the entries that this step completes. `angles` are those of each group's first token.
-    pub fn store(
-        &self,
-        pass: &mut Pass<'_, B>,
-        input: &B::Rows,
-        angles: &B::Rows,
-        CompressorBuffers { values, gates, pooled, entry }: &mut CompressorBuffers<B>,
-    ) {
-        pass.matmul(input, &mut [(&self.wkv, values), (&self.wgate, gates)]);
-        pass.compress(values, gates, &self.ape, self.carry, pooled);
-        self.norm.forward(pass, pooled, entry);
-        pass.rope(entry, angles, self.rope);
-        pass.store(entry, self.cache);
+    pub fn store(&self, pass: &mut Pass<'_, B>, angles: &B::Rows, b: &mut CompressorBuffers<B>) {
+        pass.compress(&self.pooling(&b.values, &b.gates), &mut b.pooled);
+        self.norm.forward(pass, &b.pooled, &mut b.entry);
+        pass.rope(&mut b.entry, angles, self.rope);
+        pass.store(&b.entry, self.cache);
+    }
+
+    pub fn store_carry(&self, pass: &mut Pass<'_, B>, b: &CompressorBuffers<B>) {
+        pass.store_carry(&self.pooling(&b.values, &b.gates));
     }
 }

@@ -64,32 +64,38 @@ impl<A: Allocator> Indexer<A> {
 }
 
 impl<B: V4Ops> Indexer<B> {
+    pub fn project(&self, pass: &mut Pass<'_, B>, input: &B::Rows, b: &mut IndexerBuffers<B>) {
+        self.compressor.project(pass, input, &mut b.compressor);
+        // The reference scales the head weights by a constant, which changes no top-k.
+        pass.matmul(input, &mut [(&self.weights_proj, &mut b.head_weights)]);
+    }
+
     /// `group_angles` are those of the first token of each token's group.
     pub fn store_keys(
         &self,
         pass: &mut Pass<'_, B>,
-        input: &B::Rows,
         group_angles: &B::Rows,
-        buffers: &mut IndexerBuffers<B>,
+        b: &mut IndexerBuffers<B>,
     ) {
-        self.compressor.store(pass, input, group_angles, &mut buffers.compressor);
-        pass.trace("index key", &buffers.compressor.entry);
+        self.compressor.store(pass, group_angles, &mut b.compressor);
+        pass.trace("index key", &b.compressor.entry);
+    }
+
+    pub fn store_carry(&self, pass: &mut Pass<'_, B>, b: &IndexerBuffers<B>) {
+        self.compressor.store_carry(pass, &b.compressor);
     }
 
     /// Finds each token's top-k indices. `q_lora` is attention's `[tokens, q_lora_rank]`.
     pub fn select(
         &self,
         pass: &mut Pass<'_, B>,
-        input: &B::Rows,
         q_lora: &B::Rows,
         angles: &B::Rows,
         IndexerBuffers { queries, head_weights, topk, .. }: &mut IndexerBuffers<B>,
     ) {
+        let Compressor { rope, cache, .. } = self.compressor;
         pass.matmul(q_lora, &mut [(&self.wq_b, queries)]);
-        pass.rope(queries, angles, self.compressor.rope);
-        // The reference scales the head weights by a constant, which changes no top-k.
-        pass.matmul(input, &mut [(&self.weights_proj, head_weights)]);
-        pass.index_topk(queries, head_weights, self.compressor.cache, topk);
+        pass.index_topk(queries, (angles, rope), head_weights, cache, topk);
         pass.trace_topk_indices("index choice", topk);
     }
 }

@@ -62,8 +62,9 @@ struct DeepseekV4<A: Allocator> {
 
 struct Buffers<A: Allocator> {
     residual: HcResidual<A>,
-    /// `[tokens, hidden_size]`: a sublayer's input.
+    /// `[tokens, hidden_size]` each: the sublayers' inputs.
     normed: A::Rows,
+    moe_input: A::Rows,
     attention: AttentionBuffers<A>,
     moe: MoeBuffers<A>,
 }
@@ -133,6 +134,7 @@ impl<A: Allocator> DeepseekV4<A> {
         let buffers = Buffers {
             residual: config.hc.residual(loader.device, tokens)?,
             normed: loader.device.rows(tokens, config.outline.hidden_size)?,
+            moe_input: loader.device.rounded_rows(tokens, config.outline.hidden_size)?,
             attention: AttentionBuffers::new(config, loader.device, loader.rank, tokens)?,
             moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
         };
@@ -205,20 +207,22 @@ impl<B: V4Ops> Trunk<B> for DeepseekV4<B> {
 impl<B: V4Ops> Layer<B> {
     /// Updates the residual. `hidden` is scratch space of `[tokens, hidden_size]`.
     fn forward(&self, pass: &mut Pass<'_, B>, buffers: &mut Buffers<B>, hidden: &mut B::Rows) {
-        let Buffers { residual, normed, attention, moe } = buffers;
+        let Buffers { residual, normed, moe_input, attention, moe } = buffers;
         residual.pre(pass, &self.hc_attention, hidden);
         self.attention_norm.forward(pass, hidden, normed);
         pass.trace("attention input", normed);
         self.attention.forward(pass, normed, attention, hidden);
         if pass.ends_with_cache() {
-            return;
+            return self.attention.store_state(pass, attention);
         }
         residual.post(pass, hidden);
 
         residual.pre(pass, &self.hc_moe, hidden);
-        self.moe_norm.forward(pass, hidden, normed);
-        pass.trace("mlp input", normed);
-        self.moe.forward(pass, normed, moe, hidden);
+        self.moe_norm.forward(pass, hidden, moe_input);
+        // Here it shares the norm's launch.
+        self.attention.store_state(pass, attention);
+        pass.trace("mlp input", moe_input);
+        self.moe.forward(pass, moe_input, moe, hidden);
         residual.post(pass, hidden);
         pass.trace("residual", &residual.streams);
     }

@@ -13,8 +13,9 @@ pub struct DecoderLayer<A: Allocator, Attention, Mlp> {
 }
 
 pub struct DecoderBuffers<A: Allocator, Attention, Mlp> {
-    /// `[tokens, hidden_size]`: a sublayer's input, and its output.
+    /// `[tokens, hidden_size]` each: the sublayers' inputs, and their output.
     normed: A::Rows,
+    mlp_input: A::Rows,
     update: A::Rows,
     pub attention: Attention,
     mlp: Mlp,
@@ -29,7 +30,8 @@ impl<A: Allocator, Attention, Mlp> DecoderBuffers<A, Attention, Mlp> {
     ) -> Result<Self, BackendError> {
         let normed = device.rows(tokens, hidden_size)?;
         let update = device.rows(tokens, hidden_size)?;
-        Ok(Self { normed, update, attention, mlp })
+        let mlp_input = device.rounded_rows(tokens, hidden_size)?;
+        Ok(Self { normed, mlp_input, update, attention, mlp })
     }
 }
 
@@ -40,7 +42,7 @@ impl<B: Backend, Attention: Sublayer<B>, Mlp: Sublayer<B>> DecoderLayer<B, Atten
         buffers: &mut DecoderBuffers<B, Attention::Buffers, Mlp::Buffers>,
         residual: &mut B::Rows,
     ) {
-        let DecoderBuffers { normed, update, attention, mlp } = buffers;
+        let DecoderBuffers { normed, mlp_input, update, attention, mlp } = buffers;
         self.attention_norm.forward(pass, residual, normed);
         pass.trace("attention input", normed);
         self.attention.forward(pass, normed, attention, update);
@@ -49,9 +51,9 @@ impl<B: Backend, Attention: Sublayer<B>, Mlp: Sublayer<B>> DecoderLayer<B, Atten
         }
         pass.add(residual, update);
 
-        self.mlp_norm.forward(pass, residual, normed);
-        pass.trace("mlp input", normed);
-        self.mlp.forward(pass, normed, mlp, update);
+        self.mlp_norm.forward(pass, residual, mlp_input);
+        pass.trace("mlp input", mlp_input);
+        self.mlp.forward(pass, mlp_input, mlp, update);
         pass.add(residual, update);
         pass.trace("residual", residual);
     }

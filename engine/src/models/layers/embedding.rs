@@ -22,6 +22,8 @@ pub struct LmHead<A: Allocator> {
     mtp_norm: Option<RmsNorm<A>>,
     /// `[vocab_size, hidden_size]`. `None` on the other ranks, and if it is tied to the embedding.
     weight: Option<A::Matrix>,
+    /// This tensor-parallel rank's rows of the weight, on a device that shares the product.
+    share: Option<A::Matrix>,
     computes_logits: bool,
     /// `[logit_rows, hidden_size]`: the rows of the tokens whose logits are wanted.
     selected: A::Rows,
@@ -68,10 +70,19 @@ impl<A: Allocator> LmHead<A> {
         let mtp_norm = mtp_norm.map(load_norm).transpose()?;
         let has_weight = computes_logits && !outline.tie_word_embeddings;
         let weight = has_weight.then(|| loader.matrix(names.lm_head, [vocab_size, hidden_size]));
+        let weight = weight.transpose()?;
+        let name = if outline.tie_word_embeddings { names.embedding } else { names.lm_head };
+        let share =
+            loader.rank.dense.outputs(vocab_size).filter(|_| A::SHARES_OUTPUTS).map(|own| {
+                loader.outside_digest(|loader| {
+                    loader.column_parallel(name, [vocab_size, hidden_size], own, 0)
+                })
+            });
         Ok(Self {
             norm,
             mtp_norm,
-            weight: weight.transpose()?,
+            weight,
+            share: share.transpose()?,
             computes_logits,
             selected: loader.device.rows(logit_rows, hidden_size)?,
             logits: loader.device.rows(if computes_logits { logit_rows } else { 1 }, vocab_size)?,
@@ -103,7 +114,7 @@ impl<B: Backend> LmHead<B> {
         tied: &Embedding<B>,
         hidden: &mut B::Rows,
     ) {
-        if !self.computes_logits || !pass.wants_logits() {
+        if !self.computes_logits && self.share.is_none() || !pass.wants_logits() {
             return;
         }
         let norm = match (after, &self.mtp_norm) {
@@ -117,8 +128,13 @@ impl<B: Backend> LmHead<B> {
 
     /// Computes the logits of all rows of `normed`.
     pub fn project(&mut self, pass: &mut Pass<'_, B>, tied: &Embedding<B>, normed: &B::Rows) {
-        if let Some(weight) = self.weight.as_ref().or(tied.weight.as_ref()) {
-            pass.matmul(normed, &mut [(weight, &mut self.logits)]);
+        let whole = self.weight.as_ref().or(tied.weight.as_ref()).filter(|_| self.computes_logits);
+        match (&self.share, whole) {
+            (Some(share), _) => pass.matmul_shared(normed, whole, share, &mut self.logits),
+            (None, Some(whole)) => pass.matmul(normed, &mut [(whole, &mut self.logits)]),
+            (None, None) => {}
+        }
+        if self.computes_logits {
             pass.trace("logits", &self.logits);
         }
     }

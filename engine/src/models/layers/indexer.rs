@@ -88,16 +88,25 @@ impl IndexerConfig {
 }
 
 impl<B: Backend + IndexerOps> Indexer<B> {
-    /// Caches each token's key, and computes the head weights for [`select`](Self::select).
-    pub fn store_key(
+    pub fn project(
         &self,
         pass: &mut Pass<'_, B>,
         input: &B::Rows,
-        angles: &B::Rows,
-        IndexerBuffers { raw_key, key, head_weights, .. }: &mut IndexerBuffers<B>,
+        buffers: &mut IndexerBuffers<B>,
     ) {
+        let IndexerBuffers { raw_key, head_weights, .. } = buffers;
         // The reference scales the head weights by a constant, which changes no top-k.
         pass.matmul(input, &mut [(&self.wk, raw_key), (&self.weights_proj, head_weights)]);
+    }
+
+    /// Caches each token's key, after [`project`](Self::project).
+    pub fn store_key(
+        &self,
+        pass: &mut Pass<'_, B>,
+        angles: &B::Rows,
+        buffers: &mut IndexerBuffers<B>,
+    ) {
+        let IndexerBuffers { raw_key, key, .. } = buffers;
         pass.subtract_mean(raw_key);
         self.k_norm.forward(pass, raw_key, key);
         pass.add_bias(key, &self.k_norm_bias);
@@ -115,8 +124,7 @@ impl<B: Backend + IndexerOps> Indexer<B> {
         IndexerBuffers { queries, head_weights, topk, .. }: &mut IndexerBuffers<B>,
     ) {
         pass.matmul(q_lora, &mut [(&self.wq_b, queries)]);
-        pass.rope(queries, angles, self.rope);
-        pass.index_topk(queries, head_weights, self.k_cache, topk);
+        pass.index_topk(queries, (angles, self.rope), head_weights, self.k_cache, topk);
         pass.trace_topk_indices("index choice", topk);
     }
 }

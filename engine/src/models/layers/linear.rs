@@ -57,7 +57,7 @@ pub fn parts_buffer<A: Allocator>(
     share: Share,
     [tokens, width]: [usize; 2],
 ) -> Result<A::Rows, BackendError> {
-    device.rows(tokens, share.own_parts().len() * width)
+    device.rounded_rows(tokens, share.own_parts().len() * width)
 }
 
 impl<B: Backend> RowParallel<B> {

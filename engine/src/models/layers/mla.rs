@@ -220,20 +220,24 @@ impl MlaConfig {
     ) -> Result<MlaBuffers<A>, BackendError> {
         let Self { kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, .. } = *self;
         let heads = self.heads / rank.dense.ranks;
+        let mut rounded = |width| device.rounded_rows(tokens, heads * width);
+        let [q_nope, latent_heads] = [rounded(qk_nope_head_dim)?, rounded(kv_lora_rank)?];
+        let [absorbed_q, values] =
+            [rounded(kv_lora_rank + qk_rope_head_dim)?, rounded(self.v_head_dim)?];
         let mut rows = |width| device.rows(tokens, width);
         Ok(MlaBuffers {
+            q_nope,
+            latent_heads,
+            absorbed_q,
+            values,
             raw_q_lora: rows(self.q_lora_rank)?,
             q_lora: rows(self.q_lora_rank)?,
             q: rows(heads * (qk_nope_head_dim + qk_rope_head_dim))?,
-            q_nope: rows(heads * qk_nope_head_dim)?,
             q_rope: rows(heads * qk_rope_head_dim)?,
-            latent_heads: rows(heads * kv_lora_rank)?,
-            absorbed_q: rows(heads * (kv_lora_rank + qk_rope_head_dim))?,
             raw_kv_latent: rows(kv_lora_rank)?,
             kv_latent: rows(kv_lora_rank)?,
             k_rope: rows(qk_rope_head_dim)?,
             kv: rows(kv_lora_rank + qk_rope_head_dim)?,
-            values: rows(heads * self.v_head_dim)?,
             parts: parts_buffer(device, rank.dense, [tokens, self.hidden_size])?,
             rope: self.rope.table(device, tokens, qk_rope_head_dim)?,
             indexer: self.indexer.map(|indexer| indexer.buffers(device, tokens)).transpose()?,
@@ -264,13 +268,16 @@ impl<B: Backend + MlaOps + IndexerOps> Sublayer<B> for Mla<B> {
             (&self.k_rope_proj, &mut b.k_rope),
         ];
         pass.matmul(input, projections);
+        if let Some((indexer, buffers)) = self.indexer.as_ref().zip(b.indexer.as_mut()) {
+            indexer.project(pass, input, buffers);
+        }
         self.kv_a_norm.forward(pass, &b.raw_kv_latent, &mut b.kv_latent);
         pass.rope(&mut b.k_rope, &b.rope.angles, self.rope);
         pass.join([&b.kv_latent, &b.k_rope], 1, &mut b.kv);
         pass.trace("latent row", &b.kv);
         pass.store(&b.kv, self.kv_cache);
         if let Some((indexer, buffers)) = self.indexer.as_ref().zip(b.indexer.as_mut()) {
-            indexer.store_key(pass, input, &b.rope.angles, buffers);
+            indexer.store_key(pass, &b.rope.angles, buffers);
         }
         if !pass.ends_with_cache() {
             self.attend(pass, b, out);
@@ -293,16 +300,11 @@ impl<B: Backend + MlaOps + IndexerOps> Mla<B> {
         }
 
         let attention = MlaInputs {
-            queries: &b.absorbed_q,
-            heads,
-            scale: self.softmax_scale,
-            window: None,
-            block_tokens: 0,
             entries: Some(self.kv_cache),
             topk: b.indexer.as_ref().map(|indexer| &indexer.topk),
-            sinks: None,
+            ..MlaInputs::plain(heads, self.softmax_scale)
         };
-        pass.attend_mla(&attention, &mut b.latent_heads);
+        pass.attend_mla(&mut b.absorbed_q, &attention, &mut b.latent_heads);
         pass.trace("attention", &b.latent_heads);
         pass.matmul_groups(&b.latent_heads, &self.w_uv, &mut b.values);
         self.o_proj.forward(pass, &b.values, &mut b.parts, out);

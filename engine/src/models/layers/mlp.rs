@@ -102,7 +102,7 @@ impl MlpConfig {
     ) -> Result<MlpBuffers<A>, BackendError> {
         let width = share.channels(self.intermediate_size).len();
         Ok(MlpBuffers {
-            gate: device.rows(tokens, width)?,
+            gate: device.rounded_rows(tokens, width)?,
             up: device.rows(tokens, width)?,
             parts: parts_buffer(device, share, [tokens, self.hidden_size])?,
         })
@@ -110,16 +110,15 @@ impl MlpConfig {
 }
 
 impl<B: Backend> Mlp<B> {
-    /// Leaves the sum of the parts to the caller.
-    pub fn compute_parts(
-        &self,
-        pass: &mut Pass<'_, B>,
-        input: &B::Rows,
-        MlpBuffers { gate, up, parts }: &mut MlpBuffers<B>,
-    ) {
+    pub fn activate(&self, pass: &mut Pass<'_, B>, input: &B::Rows, buffers: &mut MlpBuffers<B>) {
+        let MlpBuffers { gate, up, .. } = buffers;
         project(pass, input, [(&self.gate_up.gate, gate), (&self.gate_up.up, up)]);
         pass.swiglu(gate, up, self.swiglu_limit);
-        self.down.compute_parts(pass, gate, parts);
+    }
+
+    /// Follows [`activate`](Self::activate), and leaves the sum of the parts to the caller.
+    pub fn compute_parts(&self, pass: &mut Pass<'_, B>, buffers: &mut MlpBuffers<B>) {
+        self.down.compute_parts(pass, &buffers.gate, &mut buffers.parts);
     }
 }
 
@@ -133,7 +132,8 @@ impl<B: Backend> Sublayer<B> for Mlp<B> {
         buffers: &mut MlpBuffers<B>,
         out: &mut B::Rows,
     ) {
-        self.compute_parts(pass, input, buffers);
+        self.activate(pass, input, buffers);
+        self.compute_parts(pass, buffers);
         pass.sum_parts(&buffers.parts, out);
         pass.trace("mlp", out);
     }

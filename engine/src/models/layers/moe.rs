@@ -168,7 +168,7 @@ impl MoeConfig {
         let tokens = gathered.unwrap_or(tokens);
         Ok(MoeBuffers {
             gathered: gathered
-                .map(|rows| device.rows(rows, self.expert.hidden_size))
+                .map(|rows| device.rounded_rows(rows, self.expert.hidden_size))
                 .transpose()?,
             shared_expert: self.shared_expert.unwrap_or(self.expert).buffers(
                 device,
@@ -195,19 +195,25 @@ impl<B: Backend + MoeOps> Sublayer<B> for Moe<B> {
             pass.gather_rows(input, gathered);
         }
         let input = gathered.as_ref().unwrap_or(input);
+        // The shared expert's products alternate with the routed ones, whose launches they join.
+        if let Some(mlp) = &self.shared_expert {
+            mlp.activate(pass, input, shared_expert);
+        }
+        if self.experts.is_some() {
+            pass.matmul(input, &mut [(&self.router, weights)]);
+            pass.trace("router", weights);
+            pass.route(weights, &self.routing, topk);
+            pass.trace_topk_indices("expert choice", topk);
+        }
         match &self.shared_expert {
             Some(mlp) => {
-                mlp.compute_parts(pass, input, shared_expert);
+                mlp.compute_parts(pass, shared_expert);
                 pass.trace("shared expert", &shared_expert.parts);
             }
             None => pass.zero(input, &mut shared_expert.parts),
         }
         let parts = &mut shared_expert.parts;
         if let Some(experts) = &self.experts {
-            pass.matmul(input, &mut [(&self.router, weights)]);
-            pass.trace("router", weights);
-            pass.route(weights, &self.routing, topk);
-            pass.trace_topk_indices("expert choice", topk);
             pass.add_experts(input, (topk, weights), experts, self.swiglu_limit, parts);
         }
         if gathered.is_some() {

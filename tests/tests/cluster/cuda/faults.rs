@@ -22,7 +22,7 @@ fn names_the_remedies(text: &str) -> bool {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn a_wrong_kernel_stops_the_worker_by_name() {
-    for kernel in ["rope", "merge_parts"] {
+    for kernel in ["mix_streams", "attend"] {
         let line = refusal(&format!("{CUDA} --prefill 0"), &[("EMULATED_BROKEN_KERNEL", kernel)]);
         assert!(line.contains("the self-test failed at") && line.contains(kernel), "{line}");
     }

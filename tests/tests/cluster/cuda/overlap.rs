@@ -54,7 +54,9 @@ fn every_step_of_eighty_streams_is_a_graph_although_some_drafts_are_rejected() {
         };
         std::thread::scope(|scope| {
             scope.spawn(|| at_once(0..streams, short));
-            eventually("all had come", || cluster.workers()[0]["jobs"] == streams);
+            eventually("all had come", || {
+                cluster.supervisor.log().matches(" placed ").count() == streams
+            });
             drop(pause);
         });
         let [drafted, accepted] = crate::speculation::tally(&cluster);

@@ -1,7 +1,7 @@
 // Cached rows to and from their format, byte for byte as on the CPU.
 #pragma once
 
-#include "common.cuh"
+#include "activations.cuh"
 
 constexpr u32 FP8_GROUP = 64;
 
@@ -15,7 +15,7 @@ DEVICE void store_bf16(u8* to, float value) {
 DEVICE float load_bf16(const u8* from) { return low_bf16(from[0] | u32(from[1]) << 8); }
 
 // The work of one warp.
-DEVICE void encode_row(const RowFormat& format, const float* row, u8* to) {
+DEVICE void encode_row(const RowFormat& format, const Span& row, u8* to) {
   const u32 packed = format.dtype == CACHE_FP8 ? format.width - format.bf16_tail : 0;
   for (u32 channel = packed + lane(); channel < format.width; channel += 32) {
     if (format.dtype == CACHE_F32) {
@@ -57,37 +57,28 @@ DEVICE bool is_ready(const RowFormat& format, const u8* row, u32 first) {
   return format.dtype == CACHE_BF16 && first + 8 <= format.width && u64(row) % 16 == 0;
 }
 
-// Eight channels as bf16, from a multiple of eight. Those beyond the row are zero.
-DEVICE Quad decode_eight(const RowFormat& format, const u8* row, u32 first) {
-  if (is_ready(format, row, first)) return *reinterpret_cast<const Quad*>(row + 2 * first);
+// Whether the eight channels from `first` are all E4M3 codes.
+DEVICE bool is_packed(const RowFormat& format, u32 first) {
+  return format.dtype == CACHE_FP8 && first + 8 + format.bf16_tail <= format.width;
+}
+
+DEVICE Quad unpack_eight(const RowFormat& format, const u8* row, u32 first) {
+  const u32 scale = e8m0_twice(row[format.width + format.bf16_tail + first / FP8_GROUP]);
+  const u32* codes = reinterpret_cast<const u32*>(row + first);
   Quad pairs;
-  if (format.dtype == CACHE_FP8 && first + 8 + format.bf16_tail <= format.width) {
-    const u32 scale = e8m0_twice(row[format.width + format.bf16_tail + first / FP8_GROUP]);
-#pragma unroll
-    for (u32 pair = 0; pair < 4; ++pair) {
-      const u32 codes = reinterpret_cast<const u32*>(row + first)[pair / 2];
-      const u32 spread = __byte_perm(codes, 0, pair % 2 == 0 ? 0x1404 : 0x3424);
-      pairs[pair] = multiply_bf16_pairs(widen_e4m3(spread), scale);
-    }
-    return pairs;
-  }
-#pragma unroll
-  for (u32 pair = 0; pair < 4; ++pair) {
-    pairs[pair] = bf16_pair(decode_channel(format, row, first + 2 * pair),
-                            decode_channel(format, row, first + 2 * pair + 1));
-  }
+  EACH_OF(at, 4) pairs[at] = multiply_bf16_pairs(widen_e4m3(codes[at / 2], at % 2), scale);
   return pairs;
 }
 
-// Rounds the `count` heads at `from` to bf16, and fills up `heads` rows of `padded` with zeros.
-DEVICE void stage_heads(const float* from, u32 count, u32 width, u32 heads, u32 padded, u32 stride,
-                        u16* to) {
-  EACH_ITEM(item, heads * padded / 2) {
-    const u32 head = item / (padded / 2);
-    const u32 channel = item % (padded / 2) * 2;
-    const float low = head < count && channel < width ? from[head * width + channel] : 0.0F;
-    const float high =
-        head < count && channel + 1 < width ? from[head * width + channel + 1] : 0.0F;
-    *reinterpret_cast<u32*>(to + head * stride + channel) = bf16_pair(low, high);
-  }
+DEVICE u32 decode_pair(const RowFormat& format, const u8* row, u32 first) {
+  return bf16_pair(decode_channel(format, row, first), decode_channel(format, row, first + 1));
+}
+
+// Eight channels as bf16, from a multiple of eight. Those beyond the row are zero.
+DEVICE Quad decode_eight(const RowFormat& format, const u8* row, u32 first) {
+  if (is_ready(format, row, first)) return *reinterpret_cast<const Quad*>(row + 2 * first);
+  if (is_packed(format, first)) return unpack_eight(format, row, first);
+  Quad pairs;
+  EACH_OF(at, 4) pairs[at] = decode_pair(format, row, first + 2 * at);
+  return pairs;
 }
