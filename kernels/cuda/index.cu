@@ -3,7 +3,8 @@
 //
 // A block has the queries of a few tokens in shared memory, and a range of entries. Each warp holds
 // the keys of 16 entries in registers, multiplies them by all those queries, and loads the next 16
-// meanwhile.
+// meanwhile. The product is in f16, which holds normalised keys exactly, and rounds the queries
+// eight times as finely as bf16 would. So fewer choices flip.
 #include "cached_rows.cuh"
 #include "topk.cuh"
 
@@ -48,8 +49,9 @@ DEVICE void stage_queries(const Indexing& job, u32 first_row, u32 tokens) {
     const u32 head = line % padded_heads;
     const Span query = Span(job.queries, row).from(head * KEY_WIDTH);
     const Pair pair = head < job.heads ? query.pair<KEY_WIDTH>(channel) : Pair{};
+    const Pair turned = job.rotation.turn(pair, row, channel);
     *reinterpret_cast<u32*>(job.staged_queries() + line * STRIDE + channel) =
-        job.rotation.turn(pair, row, channel).as_bf16();
+        f16_pair(turned.low, turned.high);
     if (channel > 0) continue;
     job.staged_weights()[line] = head < job.heads ? job.weights[u64(row) * job.heads + head] : 0.0F;
   }
@@ -69,6 +71,15 @@ struct Keys {
     }
   }
 
+  DEVICE Keys as_f16() const {
+    Keys narrowed = *this;
+    EACH_OF(at, PADDED / 4) {
+      u32& pair = narrowed.eights[at / 4 % 2][at / 8][at % 4];
+      pair = f16_pair(low_bf16(pair), high_bf16(pair));
+    }
+    return narrowed;
+  }
+
   // Gives the scores of this lane's two entries.
   DEVICE Pair score(const u16* queries, const float* weights, u32 heads) const {
     float sums[2] = {};
@@ -80,8 +91,8 @@ struct Keys {
         const Quad query = own[4 * at + lane() % 4];
         const Quad& upper = eights[0][at];
         const Quad& lower = eights[1][at];
-        mma_bf16(dots, {{upper[0], lower[0], upper[1], lower[1]}}, query[0], query[1]);
-        mma_bf16(dots, {{upper[2], lower[2], upper[3], lower[3]}}, query[2], query[3]);
+        mma_f16(dots, {{upper[0], lower[0], upper[1], lower[1]}}, query[0], query[1]);
+        mma_f16(dots, {{upper[2], lower[2], upper[3], lower[3]}}, query[2], query[3]);
       }
       EACH_OF(at, 4) {
         // `larger` keeps a NaN only in its first argument.
@@ -105,7 +116,7 @@ DEVICE void score_tokens(const Step& step, const Indexing& job, u32 first_row, u
   stage_queries(job, first_row, tokens);
   __syncthreads();
   for (u32 first = start + 16 * warp(); first < end; first += blockDim.x / 2) {
-    const Keys keys = next;
+    const Keys keys = next.as_f16();
     next = Keys(job.keys, pages, first + blockDim.x / 2, end);
     for (u32 token = 0; token < tokens; ++token) {
       const u32 line = token * job.padded_heads();

@@ -4,6 +4,8 @@
 //   A, register r, element i: row g + 8 * (r % 2), depth 4 * E * (r / 2) + E * t + i
 //   B, register r, element i: column g,            depth 4 * E * r + E * t + i
 //   sums, value i:            row g + 8 * (i / 2), column 2 * t + i % 2
+#include <immintrin.h>
+
 #include "grid.h"
 
 namespace emulator {
@@ -34,6 +36,7 @@ u32 nearest(float value, u32 largest) {
 }
 
 float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
+[[gnu::target("f16c")]] float from_f16(u32 bits) { return _cvtsh_ss(u16(bits)); }
 float from_e2m1(u32 bits) { return magnitude_of<1, 1>(bits & 7) * (bits & 8 ? -1.0F : 1.0F); }
 float from_spread_e2m1(u32 bits) { return from_e2m1(bits >> 2); }
 
@@ -102,6 +105,8 @@ u32 to_e4m3(float value) {
   return nearest<3, 7>(value, 0x7E) | __float_as_uint(value) >> 31 << 7;
 }
 
+[[gnu::target("f16c")]] u32 to_f16(float value) { return _cvtss_sh(value, 0); }
+
 const char* compute(Collective collective, Lanes lanes) {
   switch (collective) {
     case Collective::Shuffle:
@@ -114,6 +119,9 @@ const char* compute(Collective collective, Lanes lanes) {
       return load(lanes, collective == Collective::LoadTransposed);
     case Collective::Bf16:
       multiply<16, from_bf16, from_bf16, no_scale>(lanes);
+      break;
+    case Collective::F16:
+      multiply<16, from_f16, from_f16, no_scale>(lanes);
       break;
     case Collective::Fp8:
       multiply<8, from_e4m3, from_e4m3, e8m0_scale>(lanes);

@@ -11,7 +11,7 @@ struct Extent {
 };
 
 // What a whole warp does together.
-enum class Collective { Shuffle, Sync, Load, LoadTransposed, Bf16, Fp8, MxFp4 };
+enum class Collective { Shuffle, Sync, Load, LoadTransposed, Bf16, F16, Fp8, MxFp4 };
 
 // One lane's side of a collective. Its result replaces `a`, or is added to `sums`.
 struct Operands {
@@ -49,6 +49,7 @@ void start_copy(void* to, const void* from, u32 bytes);
 void group_copies();
 void finish_copies(u32 later_groups);
 u32 to_e4m3(float value);
+u32 to_f16(float value);
 
 template <class... Arguments>
 struct Caller {
@@ -179,6 +180,14 @@ constexpr auto mma_mxfp4 = emulated_mma<emulator::Collective::MxFp4>;
 
 inline void mma_bf16(float (&sums)[4], Quad a, u32 b0, u32 b1) {
   emulated_mma<emulator::Collective::Bf16>(sums, a, b0, b1, 0, 0);
+}
+
+inline void mma_f16(float (&sums)[4], Quad a, u32 b0, u32 b1) {
+  emulated_mma<emulator::Collective::F16>(sums, a, b0, b1, 0, 0);
+}
+
+inline u32 f16_pair(float low, float high) {
+  return emulator::to_f16(low) | emulator::to_f16(high) << 16;
 }
 
 inline u32 bf16_pair(float low, float high) {

@@ -19,7 +19,7 @@ fn modules() -> Vec<(Module, Vec<&'static str>, usize)> {
     all.extend([F32, Bf16, Fp8, MxFp8, MxFp4, NvFp4].map(|own| (Module::Embed(own), vec![], 0)));
     for dtype in [CacheDtype::Bf16, CacheDtype::Fp8] {
         let index = Module::Index { key_width: 128, dtype };
-        all.push((index, vec![BF16_MMA], 4 * index_shared_bytes(64, 128)));
+        all.push((index, vec!["HMMA.16816.F32 "], 4 * index_shared_bytes(64, 128)));
         for (key_width, value_width) in [(512, 512), (576, 512), (128, 128)] {
             let shape =
                 AttentionShape { key_width, value_width, dtype, has_values: key_width == 128 };

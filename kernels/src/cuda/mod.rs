@@ -182,7 +182,8 @@ impl Cuda {
     }
 
     /// Waits for all ranks, so that none is allocating while another's transfer waits for it.
-    pub(crate) fn meet(&self) -> Result<()> {
+    pub(crate) fn meet(&mut self) -> Result<()> {
+        self.queue.flush();
         self.queue.exchange.with_peers(GroupRank::meet)
     }
 

@@ -219,7 +219,7 @@ impl Module {
     }
 }
 
-/// For each token, the indexer's shared memory has a bf16 query and an f32 weight of each head.
+/// For each token, the indexer's shared memory has an f16 query and an f32 weight of each head.
 pub fn index_shared_bytes(heads: usize, key_width: usize) -> usize {
     heads.next_multiple_of(8) * (2 * (key_width.next_multiple_of(32) + 32) + 4)
 }
