@@ -126,12 +126,12 @@ DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
 }
 
 // `sums += a · b`, with 16 rows, 8 columns and a depth of 16.
-#define MMA(name, types)                                                              \
-  DEVICE void name(float(&sums)[4], Quad a, u32 b0, u32 b1) {                         \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types                       \
+#define MMA(name, types)                                                                \
+  DEVICE void name(float(&sums)[4], Quad a, u32 b0, u32 b1) {                           \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));     \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
   }
 
 MMA(mma_bf16, "bf16.bf16")

@@ -52,7 +52,7 @@ pub fn cache_reads() -> Counts {
 /// One block of each launch runs, so what it loads is not shared with another.
 pub fn prefill_attention() -> Counts {
     let flags = "--layout=pp4 --rows=1 --prefill=4096";
-    let step = counted_step(flags, "multiply", &[("EMULATED_LAST_BLOCKS", "1")]);
+    let step = counted_step(flags, "multiply row_passes", &[("EMULATED_LAST_BLOCKS", "1")]);
     let flop = some(step.attention_mmas * MMA_FLOP);
     vec![(
         "prefill.attention_bytes_per_kflop",
