@@ -6,6 +6,7 @@ use std::{
     io::{self, Write},
     net::{SocketAddr, TcpListener},
     path::Path,
+    process::Command,
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -112,6 +113,16 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     if let Some(bytes) = host_bytes {
         report_check("memory", Ok(memory(bytes)));
     }
+    if host_bytes.is_some() {
+        report_check("router", router());
+        // With named workers, `baton up` is not what starts them.
+        if settings.cluster.decode_workers.is_empty() {
+            let remedy = "give the workers fewer cards, or run some on another host";
+            if let Err(error) = crate::up::gpus::assign(&settings) {
+                report_check("cards", Err(broken(remedy)(error)));
+            }
+        }
+    }
     if failures == 0 { Ok(()) } else { Err(Failed(failures)) }
 }
 
@@ -127,6 +138,20 @@ fn config(settings: &Sourced) -> Result<Verdict, Verdict> {
     Ok(Fine(format!("{given} settings are given, and all are valid")))
 }
 
+/// Only the router knows what it would refuse, so it is asked.
+fn router() -> Result<Verdict, Verdict> {
+    let program = std::env::current_exe().unwrap_or_default().with_file_name("baton-router");
+    let mut router = Command::new(program);
+    let ran = router.args(std::env::args_os().skip(2)).arg("--only-check=true").output();
+    let ran = ran.map_err(broken("put baton-router beside baton"))?;
+    if ran.status.success() {
+        return Ok(Fine("its keys, its tokenizer and its chat format can be used".into()));
+    }
+    let log = String::from_utf8_lossy(&ran.stderr);
+    let (_, reason) = log.split_once("baton-router: ").unwrap_or(("", &log));
+    Err(Broken(reason.trim().into(), "change the setting or the file that it names"))
+}
+
 fn state(folder: &Path) -> Verdict {
     let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     match rustix::fs::access(existing, Access::WRITE_OK) {
@@ -140,9 +165,8 @@ fn state(folder: &Path) -> Verdict {
 
 fn ports(settings: &Sourced) -> Result<Verdict, Verdict> {
     let remedy = "stop what has the port, unless that is Baton itself, or change --port or --host";
-    let listener =
-        baton_service::bind(settings, ROUTER_PORT, ("api-key", &settings.security.api_key))
-            .map_err(broken(remedy))?;
+    let listener = baton_service::bind(settings, ROUTER_PORT, settings.security.api_guard())
+        .map_err(broken(remedy))?;
     let own = listener.local_addr().map_err(broken(remedy))?;
     let named = settings
         .cluster

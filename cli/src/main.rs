@@ -3,6 +3,7 @@
 mod audit;
 mod bench;
 mod chat;
+mod connect;
 mod devices;
 mod doctor;
 mod inspect;
@@ -35,7 +36,9 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 enum Cli {
     /// Talk to a running cluster
     Chat(chat::Arguments),
-    /// Show a running cluster's workers and latencies. Exits 1 if it is not healthy
+    /// Print a coding agent's settings for a running cluster
+    Connect(connect::Arguments),
+    /// Show a running cluster's workers, rates and events. Exits 1 if it is degraded
     Status(status::Arguments),
     /// Load any OpenAI-compatible server with agents, and check its replies. Exits 1 if one is bad
     Soak(soak::Arguments),
@@ -92,6 +95,7 @@ fn main() -> ExitCode {
     let matches = command.clone().get_matches();
     let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit()) {
         Cli::Chat(arguments) => chat::run(arguments).map_err(Failure::from),
+        Cli::Connect(arguments) => connect::run(arguments).map_err(Failure::from),
         Cli::Status(arguments) => status::run(arguments).map_err(Failure::from),
         Cli::Soak(arguments) => soak::run(arguments),
         Cli::Manuals(arguments) => manuals::run(arguments, command).map_err(Failure::from),

@@ -2,7 +2,7 @@
 
 use std::{fs, io, path::PathBuf, process::ExitCode};
 
-use baton_service::{METRICS, Sourced};
+use baton_service::{FOREIGN_FLAGS, METRICS, Sourced};
 use clap::{Arg, Command};
 use clap_complete::Shell;
 
@@ -35,6 +35,10 @@ pub fn run(Arguments { folder }: Arguments, mut baton: Command) -> io::Result<Ex
         folder.join("metrics.md"),
         String::from_iter(METRICS.iter().map(|(name, help)| format!("| `{name}` | {help} |\n"))),
     )?;
+    let foreign = |(names, advice): &(&str, &str)| {
+        format!("| `{}` | {advice} |\n", names.replace(' ', "`, `"))
+    };
+    fs::write(folder.join("foreign.md"), String::from_iter(FOREIGN_FLAGS.iter().map(foreign)))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -44,6 +44,10 @@ impl Remote {
         url.trim_end_matches('/').trim_end_matches("/v1").into()
     }
 
+    pub fn key(&self) -> Option<&str> {
+        self.api_key.as_deref()
+    }
+
     pub fn get(&self, path: &str) -> Result<Value, Error> {
         Ok(self.request("GET", path).call().map_err(refusal)?.into_json()?)
     }

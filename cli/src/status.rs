@@ -44,16 +44,15 @@ pub fn run(Arguments { remote, json }: Arguments) -> Result<ExitCode, Error> {
         "{}",
         if json { status.to_string() } else { printable(&prose(&status)) }
     )?;
-    Ok(if status["trouble"].is_null() && mismatched(&status) == 0 {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(if reasons(&status).is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn mismatched(status: &Value) -> usize {
-    let workers = status["workers"].as_array().into_iter().flatten();
-    workers.filter(|worker| worker["state"] == "mismatched").count()
+/// A router of the first release has only `trouble`.
+fn reasons(status: &Value) -> Vec<&str> {
+    let reasons = status["reasons"]
+        .as_array()
+        .map_or(std::slice::from_ref(&status["trouble"]), Vec::as_slice);
+    reasons.iter().filter_map(Value::as_str).collect()
 }
 
 fn cell(value: Option<&Value>) -> String {
@@ -76,20 +75,28 @@ fn prose(status: &Value) -> String {
             row.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}  ", width(column)));
         String::from_iter(cells).trim_end().to_owned()
     };
-    let serving =
-        if mismatched(status) > 0 { "serving, without its mismatched workers" } else { "serving" };
-    let health = status["trouble"].as_str().unwrap_or(serving);
-    let totals = &status["totals"];
+    let health = match reasons(status).join("; ") {
+        reasons if reasons.is_empty() => "serving".into(),
+        reasons => format!("degraded: {reasons}"),
+    };
     let mut lines = vec![format!("{}: {health}\n", cell(status.get("model")))];
     lines.extend(rows.iter().map(line));
+    let recent = |name: &str| status["recent"][name].as_f64().unwrap_or(0.0);
     lines.push(format!(
-        "\n{} replies under way; {} of {} prompt tokens cached; {} tokens generated; {} failovers",
+        "\nnow: {} replies under way, {} waiting for a first token; the oldest request is {:.1} s old",
         status["replies"],
-        totals["cached_prompt_tokens"],
-        totals["prompt_tokens"],
-        totals["generated_tokens"],
-        totals["failovers"],
+        recent("waiting"),
+        recent("oldest_request_seconds"),
     ));
+    lines.push(format!(
+        "last minute: {:.1} tokens/s generated; {:.1} prompt tokens/s, {:.0}% cached",
+        recent("generated_tokens_per_second"),
+        recent("prompt_tokens_per_second"),
+        100.0 * recent("cached_share"),
+    ));
+    let counts =
+        ["answered", "refused", "failed", "limited"].map(|name| format!("{} {name}", recent(name)));
+    lines.push(format!("its requests: {}", counts.join(", ")));
     for (name, latest) in
         [("first token", &status["first_token"][0]), ("token gap", &status["token_gap"][0])]
     {
@@ -99,6 +106,11 @@ fn prose(status: &Value) -> String {
                 latest["seconds_ago"]
             ));
         }
+    }
+    for event in status["events"].as_array().into_iter().flatten() {
+        let [ago, times, message] =
+            ["seconds_ago", "times", "message"].map(|name| cell(event.get(name)));
+        lines.push(format!("{ago} s ago, {times} x: {message}"));
     }
     lines.join("\n")
 }

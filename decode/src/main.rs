@@ -38,10 +38,11 @@ impl Decode for Replies {
         &self,
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>> {
-        let request = request.get_ref();
+        let mut request = request.into_inner();
+        let span = wire::span("decode", &mut request.claim, &request.request_id);
         let intake = self.worker.engine.intake();
         let call = self.worker.drain.admit()?;
-        let generation = wire::generation(request)?;
+        let generation = wire::generation(&request)?;
         let mask = match request.grammar.clone() {
             Some(grammar) => {
                 intake.check(&generation).map_err(status_of)?;
@@ -55,7 +56,7 @@ impl Decode for Replies {
             intake.generate(&request.request_id, generation, mask, peers).map_err(status_of)?;
         Ok(Response::new(Box::pin(tokens.map(move |token| {
             let _held = &call;
-            token.map(wire::reply).map_err(status_of)
+            token.map(wire::reply).inspect_err(|error| span.fail(error)).map_err(status_of)
         }))))
     }
 }

@@ -169,3 +169,18 @@ tests:
         exp_alerts:
           - exp_labels: {job: baton, instance: a, severity: warning}
             exp_annotations: {summary: "Request lines or captures are being lost"}
+  - interval: 1m
+    input_series:
+      - series: 'baton_queue_seconds_bucket{job="baton",instance="a",worker="w",le="1"}'
+        values: 0+10x20 200x20
+      - series: 'baton_queue_seconds_bucket{job="baton",instance="a",worker="w",le="30"}'
+        values: 0+10x41
+      - series: 'baton_queue_seconds_bucket{job="baton",instance="a",worker="w",le="+Inf"}'
+        values: 0+10x41
+    alert_rule_test:
+      - {eval_time: 20m, alertname: BatonQueueing, exp_alerts: []}
+      - eval_time: 40m
+        alertname: BatonQueueing
+        exp_alerts:
+          - exp_labels: {job: baton, worker: w, severity: warning}
+            exp_annotations: {summary: "One request in ten waits over 10 s for a worker's pages"}

@@ -60,8 +60,8 @@ groups:
         annotations: {summary: "Decode is computing prompts because its rooms fail"}
       - alert: BatonRequestsFailing
         expr: >-
-          sum by (job) (rate(baton_requests_total{route=~"/v1/.*",status=~"429|5.."}[5m]))
-          / sum by (job) (rate(baton_requests_total{route=~"/v1/.*"}[5m])) > 0.05
+          sum by (job) (rate(baton_requests_total{route=~"/v1/.*|/generate",status=~"429|5.."}[5m]))
+          / sum by (job) (rate(baton_requests_total{route=~"/v1/.*|/generate"}[5m])) > 0.05
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Over 5% of requests are refused or fail"}
@@ -71,6 +71,12 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "One request in a hundred waits over 30 s for its first token"}
+      - alert: BatonQueueing
+        expr: >-
+          histogram_quantile(0.9, max by (job, worker, le) (rate(baton_queue_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "One request in ten waits over 10 s for a worker's pages"}
       - alert: BatonAuditFailing
         expr: >-
           max without (instance) (increase(baton_audit_write_failures_total[15m])) > 0

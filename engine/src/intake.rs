@@ -12,8 +12,8 @@ use tokio::{
 };
 
 use crate::{
-    Chunk, Fingerprint, Generation, RequestError, Sampling, ScoreKind, Scores, Scoring, Token,
-    TokenMask, Updates,
+    Chunk, Claim, Fingerprint, Generation, RequestError, Sampling, ScoreKind, Scores, Scoring,
+    Token, TokenMask, Updates,
     cache::{AllocationRequest, Purpose},
     places::{MOST_CHOICES, Places},
     scheduler::{Goal, RemotePrefill, Reply, Request, RequestId, Scorer, Update},
@@ -80,12 +80,13 @@ impl Intake {
     ) -> Result<Updates<Token>, RequestError> {
         self.check(&generation)?;
         let goal = Goal::Reply(Reply::new(&generation, mask, self.bounds.max_context).into());
-        let Generation { prompt, generated, cache_salt, .. } = generation;
+        let Generation { claim, prompt, generated, cache_salt, .. } = generation;
         let tokens = [prompt, generated].concat();
         // The last token is always fed, for its logits.
         let need = self.need(&tokens[..tokens.len() - 1], &cache_salt);
         let remote = Some(RemotePrefill::new(peers, cache_salt));
-        self.submit(self.request(request_id, tokens, need, goal, remote), Update::into_token)
+        let request = self.request(request_id, tokens, need, goal, remote);
+        self.submit(request.claimed(claim), Update::into_token)
     }
 
     /// Computes `tokens`, and gives their pages as they are sealed, but for the first `skipped`.
@@ -93,6 +94,7 @@ impl Intake {
     pub fn prefill(
         &self,
         request_id: &str,
+        claim: Claim,
         tokens: Vec<u32>,
         cache_salt: &str,
         skipped: usize,
@@ -105,7 +107,8 @@ impl Intake {
         self.check_ids(&tokens)?;
         let need = self.need(&tokens, cache_salt);
         let goal = Goal::Pages { sent: skipped, peer_checksums };
-        self.submit(self.request(request_id, tokens, need, goal, None), Update::into_chunk)
+        let request = self.request(request_id, tokens, need, goal, None);
+        self.submit(request.claimed(claim), Update::into_chunk)
     }
 
     pub fn score(
@@ -113,7 +116,8 @@ impl Intake {
         request_id: &str,
         scoring: Scoring,
     ) -> Result<Updates<Scores>, RequestError> {
-        let Scoring { tokens, first, cache_salt, kind, is_background } = &scoring;
+        let Scoring { claim, tokens, first, cache_salt, kind, is_background } = &scoring;
+        let claim = claim.clone();
         if !(1..tokens.len()).contains(first) {
             return Err(RequestError::Invalid("there is no token to score after the first".into()));
         }
@@ -128,7 +132,8 @@ impl Intake {
         let need = AllocationRequest { is_background: *is_background, ..need };
         let (scorer, tokens) = Scorer::new(scoring);
         let goal = Goal::Scores(scorer.into());
-        self.submit(self.request(request_id, tokens, need, goal, None), Update::into_scores)
+        let request = self.request(request_id, tokens, need, goal, None);
+        self.submit(request.claimed(claim), Update::into_scores)
     }
 
     pub(crate) fn tell(&self, message: Message) {

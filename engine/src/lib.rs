@@ -59,7 +59,7 @@ pub use invariance::Comparison;
 pub use layouts::{CardCost, LayoutCost};
 pub use options::Options;
 pub use provision::Provision;
-pub use request::{Chunk, Finish, Generation, Origin, ScoreKind, Scores, Scoring, Token};
+pub use request::{Chunk, Claim, Finish, Generation, Origin, ScoreKind, Scores, Scoring, Token};
 pub use sampler::Sampling;
 pub use scheduler::{Load, RoomFailure, RoomOrder};
 pub use target::Target;

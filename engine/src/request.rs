@@ -6,9 +6,30 @@ use baton_kernels::Sampled;
 
 use crate::{Dispute, Reuse, Sampling, Sealed};
 
+/// Whose a request is, and how urgent. None of it changes a bit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Claim {
+    /// The name of the client's key.
+    pub key: Arc<str>,
+    /// The key's share of a busy worker. It is positive and finite.
+    pub weight: f64,
+    /// The lower goes first: `class` among all requests, and `priority` among the key's.
+    pub class: i32,
+    pub priority: i32,
+    /// The span that the request's rooms belong to, as W3C's `traceparent`.
+    pub traceparent: Arc<str>,
+}
+
+impl Default for Claim {
+    fn default() -> Self {
+        Self { key: "".into(), weight: 1.0, class: 0, priority: 0, traceparent: "".into() }
+    }
+}
+
 /// A reply to generate, or to continue.
 #[derive(Clone, Debug)]
 pub struct Generation {
+    pub claim: Claim,
     pub prompt: Vec<u32>,
     /// What another worker has already generated. It counts towards `max_tokens` and penalties.
     pub generated: Vec<u32>,
@@ -21,6 +42,7 @@ pub struct Generation {
 
 /// Known tokens, of which those from position `first` on are to be scored.
 pub struct Scoring {
+    pub claim: Claim,
     pub tokens: Vec<u32>,
     pub first: usize,
     pub cache_salt: String,

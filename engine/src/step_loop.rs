@@ -45,6 +45,8 @@ pub struct StepLoop {
     inbox: Inbox,
     /// The message that ended the last wait.
     early: Option<Message>,
+    /// When the executor began on the oldest step in flight.
+    busy_since: Instant,
     weight_checks: Vec<oneshot::Sender<Result<(), String>>>,
     posts: Vec<Post>,
     delivery: mpsc::UnboundedSender<Vec<Post>>,
@@ -112,6 +114,7 @@ impl StepLoop {
             messages,
             inbox: inbox.clone(),
             early: None,
+            busy_since: Instant::now(),
             weight_checks: Vec::new(),
             posts: Vec::new(),
             delivery: delivery.0,
@@ -152,6 +155,9 @@ impl StepLoop {
         let draws_wait = self.scheduler.policy().feeds_drawn_tokens;
         if let Some(plan) = plan {
             before_step(self.load());
+            if self.scheduler.steps_in_flight() == 1 {
+                self.busy_since = Instant::now();
+            }
             self.executor.submit(plan)?;
             if self.scheduler.steps_in_flight() == 1 || !draws_wait {
                 self.executor.sample(self.scheduler.draws())?;
@@ -164,7 +170,10 @@ impl StepLoop {
             return Ok(if self.load().waiting > 0 { Turn::Blocked } else { Turn::Idle });
         }
         let output = self.executor.wait()?;
-        self.scheduler.commit(output, Instant::now().into_std());
+        let ended = Instant::now();
+        let began = std::mem::replace(&mut self.busy_since, ended);
+        metrics::histogram!("baton_step_seconds").record(ended - began);
+        self.scheduler.commit(output, ended.into_std());
         if self.scheduler.steps_in_flight() > 0 && draws_wait {
             self.executor.sample(self.scheduler.draws())?;
         }

@@ -12,7 +12,7 @@ use baton_transfer::{
     DataPlane,
     room::{ControlStream, RoomError, SILENCE, SealedChunk, Sender},
 };
-use baton_worker::{Worker, sealed_chunk_of, status_of};
+use baton_worker::{Worker, sealed_chunk_of, status_of, wire};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -50,8 +50,17 @@ impl Prefill for Rooms {
     ) -> Result<Response<Self::OpenRoomStream>> {
         let worker = self.0.clone();
         let mut requests = request.into_inner();
-        let Open { tokens, fingerprint, cache_salt, skipped_pages, request_id, page_checksums } =
-            opening(&mut requests).await?;
+        let Open {
+            tokens,
+            fingerprint,
+            cache_salt,
+            skipped_pages,
+            request_id,
+            page_checksums,
+            mut claim,
+        } = opening(&mut requests).await?;
+        let span = wire::span("prefill", &mut claim, &request_id);
+        span.set("baton.tokens", tokens.len() as i64);
         let call = worker.drain.admit()?;
         let length = tokens.len();
         if let Some(difference) =
@@ -63,7 +72,14 @@ impl Prefill for Rooms {
         let chunks = worker
             .engine
             .intake()
-            .prefill(&request_id, tokens, &cache_salt, skipped_pages as usize, page_checksums)
+            .prefill(
+                &request_id,
+                wire::claim(claim),
+                tokens,
+                &cache_salt,
+                skipped_pages as usize,
+                page_checksums,
+            )
             .map_err(status_of)?;
         let chunks = chunks.inspect_ok(move |Chunk { reuse, is_last, .. }| {
             if *is_last {
@@ -82,7 +98,7 @@ impl Prefill for Rooms {
             let _held = call;
             let sender = Sender::accept(&worker.local, control, &data_plane).await?;
             data_plane.note_transport(sender.transport());
-            sender.send(sealed_chunks(&worker, chunks)).await
+            sender.send(sealed_chunks(&worker, chunks)).await.inspect_err(|error| span.fail(error))
         }))
     }
 }

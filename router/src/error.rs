@@ -1,9 +1,9 @@
 //! Why the router cannot start, and why a request gets no reply.
 
-use std::{fmt::Display, io, path::PathBuf};
+use std::{fmt::Display, io, path::PathBuf, time::Duration};
 
 use axum::http::StatusCode;
-use baton_service::{ModelError, ServiceError};
+use baton_service::{ModelError, ServiceError, SettingsError};
 
 /// A message may quote a client's value, which may be of any length.
 const LONGEST_PROBLEM_BYTES: usize = 400;
@@ -25,6 +25,10 @@ pub enum StartError {
          a template would give the model ones that it was not trained on"
     )]
     TemplateForV4,
+    #[error(transparent)]
+    Keys(#[from] SettingsError),
+    #[error("{} has no [[key]], so no client could be served", .0.display())]
+    NoKeys(PathBuf),
     #[error("name the decode workers with --decode-workers, or let `baton up` start everything")]
     NoDecodeWorkers,
     #[error("a worker's address is wrong: {0}")]
@@ -62,7 +66,9 @@ pub enum ApiError {
     ForeignOrigin(String),
     #[error("the required format cannot be enforced: {0}")]
     Grammar(String),
-    #[error("`model` must be {served:?}; {asked:?} is not served here")]
+    #[error(
+        "`model` must be {served:?}; {asked:?} is not served here, unless --model-aliases names it"
+    )]
     UnknownModel { asked: String, served: String },
     #[error("the API key is wrong or missing; send it as `Authorization: Bearer KEY`")]
     Unauthorized,
@@ -70,6 +76,12 @@ pub enum ApiError {
     Forbidden(&'static str),
     #[error("no worker has the id or the address {0:?}")]
     UnknownWorker(String),
+    #[error("no request with the id {0:?} is under way")]
+    UnknownRequest(String),
+    #[error("an administrator cancelled the request")]
+    Cancelled,
+    #[error("this key is limited to {limit}")]
+    OverLimit { limit: String, wait: Option<Duration> },
     #[error("there is no such route")]
     NoRoute,
     #[error("this route does not take that method")]
@@ -104,6 +116,12 @@ impl ApiError {
                 (StatusCode::FORBIDDEN, INVALID, "forbidden")
             }
             Self::UnknownWorker(_) => (StatusCode::NOT_FOUND, INVALID, "worker_not_found"),
+            Self::UnknownRequest(_) => (StatusCode::NOT_FOUND, INVALID, "request_not_found"),
+            // SDKs would send a request again after a 409 or a 5xx.
+            Self::Cancelled => (StatusCode::GONE, INVALID, baton_records::CANCELLED),
+            Self::OverLimit { .. } => {
+                (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "rate_limit_exceeded")
+            }
             Self::NoRoute => (StatusCode::NOT_FOUND, INVALID, "unknown_url"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, INVALID, "method_not_allowed"),
             Self::Overloaded(_) => {

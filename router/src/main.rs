@@ -1,11 +1,14 @@
 //! The OpenAI-compatible endpoint: it turns text into tokens and back, and picks the workers.
 
+mod activity;
+mod admission;
 mod api;
 mod chat;
 mod cluster;
 mod deadline;
 mod error;
 mod http;
+mod keys;
 mod latency;
 mod memory;
 mod model;
@@ -14,19 +17,15 @@ mod proof;
 mod reply;
 mod text;
 
-use std::{
-    io::Write,
-    net::SocketAddr,
-    process::ExitCode,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{io::Write, net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
-use baton_service::{Files, Metrics, ROUTER_PORT, SERVING, ServiceError, Sourced, systemd};
+use baton_service::{
+    Files, Metrics, ROUTER_PORT, SERVING, ServiceError, Sourced, SpanExport, systemd,
+};
 use cluster::Cluster;
 use error::StartError;
+use keys::Keyring;
 use model::Model;
-use parking_lot::Mutex;
 use proof::{Recorder, SpotChecks};
 
 /// More threads than this only take cores from the workers.
@@ -42,10 +41,9 @@ pub struct Router {
     cluster: Cluster,
     metrics: Metrics,
     latencies: latency::LatencyHistory,
-    /// Each reply that runs or waits holds a clone, so the reference count is their number.
-    permits: Arc<()>,
-    /// Since when no request for a reply has succeeded, if one has been refused.
-    refusing_since: Mutex<Option<Instant>>,
+    keys: Arc<Keyring>,
+    admission: admission::Admission,
+    probe: api::Probe,
     memory: memory::MemoryBudget,
     lanes: api::Lanes,
 }
@@ -56,11 +54,15 @@ fn main() -> ExitCode {
 }
 
 fn serve(settings: Sourced) -> Result<(), StartError> {
+    let keys = Arc::new(Keyring::load(&settings)?);
+    let tls = settings.security.public_tls()?.map(http::acceptor).transpose()?;
+    if settings.router.only_check {
+        return Model::load(&settings.model.find(Files::WithoutWeights)?, &settings).map(drop);
+    }
     if settings.cluster.decode_workers.is_empty() {
         return Err(StartError::NoDecodeWorkers);
     }
-    let listener =
-        baton_service::listen(&settings, ROUTER_PORT, ("api-key", &settings.security.api_key))?;
+    let listener = baton_service::listen(&settings, ROUTER_PORT, settings.security.api_guard())?;
     let metrics = Metrics::install(&[("role", "router")])?;
     for name in [
         "baton_markup_leaks_total",
@@ -73,7 +75,6 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     ] {
         metrics.expect(name, None);
     }
-    let tls = settings.security.public_tls()?.map(http::acceptor).transpose()?;
     systemd::keep_listener(&listener);
     systemd::status("finding the model");
     let folder = settings.model.find(Files::WithoutWeights)?;
@@ -84,6 +85,9 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = baton_service::runtime(threads)?;
     let served = runtime.block_on(async {
+        tokio::spawn(keys.clone().reload_at(baton_service::hangups()?));
+        let address = listener.local_addr().map_err(ServiceError::from)?;
+        let _export = SpanExport::start(&settings, "router", &address.to_string())?;
         let stop = baton_service::termination()?;
         let drain_time = settings.process.drain_time();
         let cluster = Cluster::watch(&settings, folder.digest().into(), recorder.clone()).await?;
@@ -95,10 +99,11 @@ fn serve(settings: Sourced) -> Result<(), StartError> {
             model,
             cluster,
             metrics,
-            address: listener.local_addr().map_err(ServiceError::from)?,
+            address,
             latencies: Default::default(),
-            permits: Default::default(),
-            refusing_since: Default::default(),
+            keys,
+            admission: Default::default(),
+            probe: Default::default(),
             memory: Default::default(),
             lanes: api::Lanes::new(threads.max(2)),
         };

@@ -83,7 +83,11 @@ impl Model {
         if defaults.do_sample == Some(false) {
             defaults.temperature = Some(0.0);
         }
-        let is_effort_chosen = settings.is_given("reasoning-effort");
+        let is_effort_chosen =
+            settings.is_given("reasoning-effort") || settings.is_given("min-reasoning-effort");
+        if settings.router.served_model_name.as_ref().is_some_and(|name| name.contains(',')) {
+            tracing::warn!("a --served-model-name with a comma is one name; see --model-aliases");
+        }
         let created = jiff::Timestamp::now().as_second();
         Ok(Self {
             tokenizer_info: tokenizer_info(&tokenizer_config, &format, &vocabulary, &end_tokens),

@@ -1,28 +1,27 @@
 //! The validated request that every API produces, and the stream of deltas that answers it.
 
-use std::{collections::HashSet, sync::Arc, time::Instant};
+use std::{collections::HashSet, sync::Arc, task::Poll, time::Instant};
 
 use baton_parse::ParseEvent;
 use baton_proto::{Finish, GenerateReply, Sampling, WorkerStatus};
 use baton_records::{Order, Rules};
 use futures::{
-    StreamExt,
+    FutureExt, StreamExt,
     stream::{self, BoxStream},
 };
 
 use crate::{
     Router,
+    admission::AdmissionPermit,
     chat::Constraint,
     cluster::{Job, TokenStream},
     error::ApiError,
+    keys::Key,
     latency::Latency,
     output::{OutputProcessor, OutputRules},
     proof::{EndedChoice, Trail},
     text::Utf8Decoder,
 };
-
-/// Counts one reply against the limit on those that run or wait, until it is dropped.
-pub type AdmissionPermit = Arc<()>;
 
 /// A request whose token ids are all in the vocabulary, and whose prompts each leave space in the
 /// context for a token.
@@ -53,12 +52,13 @@ pub struct ThinkingBudget {
     pub closing: Vec<u32>,
 }
 
-/// The fields of a request that affect prefix caching and placement, but never the reply.
+/// The fields of a request that affect prefix caching, placement and order, but never the reply.
 #[derive(Default)]
 pub struct Affinity {
     pub cache_salt: String,
     /// A hash of the name of its session, which is a hint for placement and nothing more.
     pub session: Option<u64>,
+    pub priority: Option<i32>,
 }
 
 /// One token of one choice.
@@ -101,6 +101,7 @@ pub struct Reply {
 
 struct Choice {
     router: Arc<Router>,
+    key: Arc<Key>,
     trail: Trail,
     index: usize,
     /// Usage counts each prompt once.
@@ -150,10 +151,12 @@ impl ValidRequest {
         &self,
         router: &Arc<Router>,
         trail: &Trail,
-        Affinity { cache_salt, session }: Affinity,
+        key: &Arc<Key>,
+        Affinity { cache_salt, session, priority }: Affinity,
         permit: AdmissionPermit,
     ) -> Result<Reply, ApiError> {
-        let more = (1..self.choices()).map(|_| router.admit());
+        let request = permit.request.clone();
+        let more = (1..self.choices()).map(|_| router.admit(key, request.clone()));
         let permits = [Ok(permit)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
         let request_id = trail.request_id();
         let captured_logprobs = router.cluster.recorder().keeps_captures().then_some(0);
@@ -171,10 +174,12 @@ impl ValidRequest {
                 cache_salt: cache_salt.clone(),
                 session,
                 avoid: Vec::new(),
+                claim: Some(key.claim(priority, trail.traceparent())),
             };
             choices.push(Choice {
                 is_first_of_prompt: index.is_multiple_of(self.choices_per_prompt),
                 router: router.clone(),
+                key: key.clone(),
                 trail: trail.clone(),
                 index,
                 began: Instant::now(),
@@ -193,6 +198,7 @@ impl ValidRequest {
         }
         let tokens = self.prompt_tokens() as u64;
         metrics::counter!("baton_prompt_tokens_total").increment(tokens);
+        key.spend(tokens as f64);
         let worker = choices.first().map(|choice| choice.tokens.worker());
         let decode = worker.as_ref().map(|worker| &worker.id);
         tracing::info!(
@@ -202,7 +208,16 @@ impl ValidRequest {
             decode,
             "placed"
         );
-        Ok(Reply { worker, deltas: stream::select_all(choices.into_iter().map(deltas)).boxed() })
+        let mut deltas = stream::select_all(choices.into_iter().map(deltas));
+        let mut cancelled = Box::pin(trail.cancelled().fuse());
+        let deltas = stream::poll_fn(move |context| match deltas.poll_next_unpin(context) {
+            Poll::Ready(None) => Poll::Ready(None),
+            delta => match cancelled.poll_unpin(context) {
+                Poll::Ready(error) => Poll::Ready(Some(Err(error))),
+                Poll::Pending => delta,
+            },
+        });
+        Ok(Reply { worker, deltas: deltas.boxed() })
     }
 
     pub fn order(&self, choice: usize) -> Order {
@@ -218,19 +233,6 @@ impl ValidRequest {
             loose_grammar: self.constraint.as_ref().and_then(|own| own.loose.clone()),
         };
         Order { prompt, seed: self.sampling.seed.wrapping_add(offset), rules }
-    }
-}
-
-impl Router {
-    pub fn admit(&self) -> Result<AdmissionPermit, ApiError> {
-        let each = usize::from(self.settings.scheduler.max_running)
-            + usize::from(self.settings.scheduler.max_queued);
-        let most = each * self.cluster.decode_workers().max(1);
-        let permit = self.permits.clone();
-        let is_free = Arc::strong_count(&permit) - 1 <= most;
-        is_free
-            .then_some(permit)
-            .ok_or_else(|| ApiError::Overloaded("too many requests are waiting".into()))
     }
 }
 
@@ -306,7 +308,8 @@ impl Choice {
 
     fn measure(&mut self, cached_tokens: u64) {
         if self.last_token.is_none() {
-            self.trail.note_first_token(cached_tokens as usize);
+            self.trail.note_first_token(cached_tokens as usize, self.tokens.has_room_failed());
+            self.key.spend(-(cached_tokens as f64));
             metrics::counter!("baton_cached_prompt_tokens_total").increment(cached_tokens);
         }
         let (name, kind, since) = match self.last_token.replace(Instant::now()) {
@@ -316,6 +319,8 @@ impl Choice {
         metrics::histogram!(name).record(since.elapsed());
         self.router.latencies.record(kind, since.elapsed());
         metrics::counter!("baton_generated_tokens_total").increment(1);
+        self.trail.note_token();
+        self.key.spend(1.0);
     }
 }
 

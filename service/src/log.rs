@@ -42,7 +42,7 @@ pub fn start(settings: &Settings) {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    tracing_subscriber::registry().with(filter).with(lines).init();
+    tracing_subscriber::registry().with(filter).with(lines).with(crate::events::Keeper).init();
     let _ = FILTER.set(handle);
 }
 

@@ -16,7 +16,7 @@ use clap::Command;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 use tokio::{
     runtime::Runtime,
-    signal::unix::{SignalKind, signal},
+    signal::unix::{self, SignalKind, signal},
 };
 
 use crate::{Settings, SettingsError, Sourced};
@@ -105,22 +105,22 @@ fn prepare(settings: &Settings) -> bool {
 pub fn listen(
     settings: &Settings,
     default_port: u16,
-    secret: (&'static str, &Option<String>),
+    secret: (&'static str, bool),
 ) -> Result<TcpListener, ServiceError> {
     let listener = bind(settings, default_port, secret)?;
     let _ = writeln!(io::stdout(), "{LISTENING_ON}{}", listener.local_addr()?);
     Ok(listener)
 }
 
-/// `secret` is the setting that guards the port, by its name and value.
+/// `secret` is the setting that guards the port, by its name and whether it is set.
 pub fn bind(
     settings: &Settings,
     default_port: u16,
-    secret: (&'static str, &Option<String>),
+    secret: (&'static str, bool),
 ) -> Result<TcpListener, ServiceError> {
     let address =
         SocketAddr::new(settings.process.host, settings.process.port.unwrap_or(default_port));
-    if !address.ip().is_loopback() && secret.1.is_none() && !settings.security.no_auth {
+    if !address.ip().is_loopback() && !secret.1 && !settings.security.no_auth {
         return Err(ServiceError::Unguarded { address, secret: secret.0 });
     }
     let listener =
@@ -134,6 +134,11 @@ pub fn bind(
 pub fn runtime(threads: usize) -> Result<Runtime, ServiceError> {
     crate::log::stop_blocking();
     Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?)
+}
+
+/// Catches SIGHUP from now on.
+pub fn hangups() -> Result<unix::Signal, ServiceError> {
+    Ok(signal(SignalKind::hangup())?)
 }
 
 /// Catches SIGINT and SIGTERM from now on, and resolves at the first of them.

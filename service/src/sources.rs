@@ -9,9 +9,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
+use clap::{
+    Arg, ArgMatches, Args, Command, FromArgMatches,
+    error::{ContextKind, ErrorKind},
+    parser::ValueSource,
+};
 
-use crate::Settings;
+use crate::{Settings, foreign};
 
 const PREFIX: &str = "BATON_";
 
@@ -52,7 +56,7 @@ impl Sourced {
     /// The first of `arguments` is the program's name.
     pub fn parse(command: Command, arguments: &[OsString]) -> Result<Self, SettingsError> {
         let command = Self::command(command);
-        let first_pass = command.clone().try_get_matches_from(arguments)?;
+        let first_pass = command.clone().try_get_matches_from(arguments).map_err(with_advice)?;
         let config = first_pass.get_one::<PathBuf>("config");
         let filed = config.map(|path| read_config(path, &command)).transpose()?.unwrap_or_default();
         let command = command.mut_args(|arg| match filed.get(name_of(&arg)) {
@@ -136,16 +140,15 @@ fn read_config(path: &Path, command: &Command) -> Result<BTreeMap<String, String
     let text = fs::read_to_string(path)
         .map_err(|source| SettingsError::Unreadable { path: path.into(), source })?;
     let bad = |problem| SettingsError::Config { path: path.into(), problem };
-    let table: toml::Table = toml::from_str(&text).map_err(|error| {
-        let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();
-        bad(format!("line {}: {}", before.matches('\n').count() + 1, error.message()))
-    })?;
+    let table = parse_toml(&text).map_err(bad)?;
     let args = || command.get_arguments().filter(|arg| name_of(arg) != "config");
     let mut filed = BTreeMap::new();
     for (key, value) in table {
         let name = key.replace('_', "-");
         let arg = args().find(|arg| name_of(arg) == name);
-        let arg = arg.ok_or_else(|| bad(unknown(&key, args().map(name_of))))?;
+        let arg = arg.ok_or_else(|| {
+            bad(foreign::advice(&key).unwrap_or_else(|| unknown(&key, args().map(name_of))))
+        })?;
         let value = typed(&value, arg.get_value_delimiter().is_some())
             .ok_or_else(|| bad(format!("{key} cannot be a value of type {}", value.type_str())))?;
         if value.is_empty() && arg.get_value_delimiter().is_some() {
@@ -162,6 +165,23 @@ fn read_config(path: &Path, command: &Command) -> Result<BTreeMap<String, String
         }
     }
     Ok(filed)
+}
+
+pub(crate) fn parse_toml(text: &str) -> Result<toml::Table, String> {
+    toml::from_str(text).map_err(|error: toml::de::Error| {
+        let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();
+        format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+    })
+}
+
+/// For another server's flag, the one that is spelt most like it is seldom the right one.
+fn with_advice(error: clap::Error) -> clap::Error {
+    let flag =
+        error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
+    match flag.and_then(|flag| foreign::advice(&flag.to_string())) {
+        Some(advice) => clap::Error::raw(ErrorKind::UnknownArgument, advice + "\n"),
+        None => error,
+    }
 }
 
 fn typed(value: &toml::Value, may_be_list: bool) -> Option<String> {

@@ -58,6 +58,7 @@ async fn main() {
 fn start(engine: &Engine, number: usize) -> Updates<Token> {
     let filter = Filter { temperature: 1.0, ..Filter::GREEDY };
     let generation = Generation {
+        claim: Default::default(),
         prompt: (0..CONTEXT).collect(),
         generated: Vec::new(),
         cache_salt: String::new(),

@@ -18,11 +18,12 @@ impl Check for Checks {
     async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<Self::ScoreStream>> {
         let mut request = request.into_inner();
         let request_id = std::mem::take(&mut request.request_id);
+        let span = wire::span("score", &mut request.claim, &request_id);
         // A worker that is told to stop does not wait for background work.
         let call = Some(self.0.drain.admit()?).filter(|_| !request.background);
         let scores = self.0.engine.intake().score(&request_id, wire::scoring(request)?);
         let replies = scores.map_err(status_of)?.map(move |scores| {
-            let _held = &call;
+            let _held = (&call, &span);
             let Scores { scores, .. } = scores.map_err(status_of)?;
             Ok(ScoreReply { tokens: scores.into_iter().map(wire::token).collect() })
         });

@@ -34,9 +34,14 @@ pub trait Network: Sync {
 /// gone on without it. No other room of this worker may have `number`.
 pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
     let Transfer { order, mut report } = transfer;
-    let RoomOrder { peer, request_id, tokens, cache_salt, pages } = order;
+    let RoomOrder { peer, request_id, claim, tokens, cache_salt, pages } = order;
     let room = RoomId { incarnation: network.local().identity.incarnation, number };
+    let mut claim = Some(wire::claim_to_send(&claim));
+    let span = wire::span("room", &mut claim, &request_id);
+    span.set("baton.prefill", peer.clone());
+    span.set("baton.skipped_pages", pages.cached_pages() as i64);
     let open = Open {
+        claim,
         tokens,
         cache_salt,
         request_id: request_id.to_string(),
@@ -56,6 +61,8 @@ pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
         }
     };
     let relay = async {
+        // The span ends with the outcome, although the room may go on.
+        let span = span;
         // Dropping `answered` withdraws the room.
         let outcome = tokio::select! {
             biased;
@@ -66,6 +73,7 @@ pub async fn receive(network: &impl Network, number: u64, transfer: Transfer) {
         match outcome {
             Ok(arrival) => take_in(arrival, &report),
             Err(error) => {
+                span.fail(&error);
                 let request_id = &*request_id;
                 tracing::warn!(
                     request_id,

@@ -3,7 +3,7 @@
 use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use baton_proto::{MESSAGE_BYTES, Role, check_server::CheckServer, worker_server::WorkerServer};
-use baton_service::{DECODE_PORT, PREFILL_PORT, ServiceError, Sourced, systemd};
+use baton_service::{DECODE_PORT, PREFILL_PORT, ServiceError, Sourced, SpanExport, systemd};
 use tonic::{
     service::{InterceptorLayer, Routes},
     transport::server::TcpIncoming,
@@ -30,13 +30,15 @@ fn serve(
     routes: fn(Arc<Worker>) -> Routes,
 ) -> Result<(), StartError> {
     let default_port = if role == Role::Prefill { PREFILL_PORT } else { DECODE_PORT };
-    let secret = ("cluster-token", &settings.security.cluster_token);
+    let secret = ("cluster-token", settings.security.cluster_token.is_some());
     let listener = baton_service::listen(&settings, default_port, secret)?;
     let address = listener.local_addr().map_err(ServiceError::from)?;
     let (worker, tasks) = Worker::start(settings, role, address)?;
     let worker = Arc::new(worker);
 
     baton_service::runtime(SERVER_THREADS)?.block_on(async {
+        let _export =
+            SpanExport::start(&worker.settings, role.name(), &worker.local.identity.name)?;
         tokio::spawn(tasks.delivery.run());
         let listener = tokio::net::TcpListener::from_std(listener).map_err(ServiceError::from)?;
         let incoming =

@@ -1,15 +1,18 @@
 //! Between the gRPC messages and the engine's types.
 
 use baton_engine::{
-    Filter, Finish, Generation, Miss, Origin, Reuse, Sampled, Sampling, ScoreKind, Scoring, Token,
+    Claim, Filter, Finish, Generation, Miss, Origin, Reuse, Sampled, Sampling, ScoreKind, Scoring,
+    Token,
 };
 use baton_proto::{Alternative, GenerateReply, GenerateRequest, ScoreRequest, score_request::Kind};
+use baton_service::Span;
 use tonic::{Result, Status};
 
 pub fn generation(request: &GenerateRequest) -> Result<Generation> {
     let given = request.sampling.as_ref();
     let given = given.ok_or_else(|| Status::invalid_argument("`sampling` is missing"))?;
     Ok(Generation {
+        claim: claim(request.claim.clone()),
         prompt: request.prompt.clone(),
         generated: request.generated.clone(),
         cache_salt: request.cache_salt.clone(),
@@ -20,12 +23,48 @@ pub fn generation(request: &GenerateRequest) -> Result<Generation> {
 }
 
 pub(crate) fn scoring(request: ScoreRequest) -> Result<Scoring> {
-    let ScoreRequest { tokens, first, cache_salt, kind, background, .. } = request;
+    let ScoreRequest { tokens, first, cache_salt, kind, background, claim: given, .. } = request;
     let kind = match kind.ok_or_else(|| Status::invalid_argument("`kind` is missing"))? {
         Kind::TopLogprobs(top) => ScoreKind::Prompt { top: top as usize },
         Kind::Sampling(given) => ScoreKind::Reply(sampling(&given)),
     };
-    Ok(Scoring { tokens, first: first as usize, cache_salt, kind, is_background: background })
+    Ok(Scoring {
+        claim: claim(given),
+        tokens,
+        first: first as usize,
+        cache_salt,
+        kind,
+        is_background: background,
+    })
+}
+
+/// Begins a worker's span for a call, and makes it the parent of what the call leads to.
+pub fn span(name: &str, claim: &mut Option<baton_proto::Claim>, request_id: &str) -> Span {
+    claim
+        .as_mut()
+        .map(|own| Span::within(name, &mut own.traceparent, request_id))
+        .unwrap_or_default()
+}
+
+pub fn claim(given: Option<baton_proto::Claim>) -> Claim {
+    let given = given.unwrap_or_default();
+    Claim {
+        key: given.key.into(),
+        weight: if (0.001..=1000.0).contains(&given.weight) { given.weight } else { 1.0 },
+        class: given.priority_class,
+        priority: given.priority,
+        traceparent: given.traceparent.into(),
+    }
+}
+
+pub(crate) fn claim_to_send(own: &Claim) -> baton_proto::Claim {
+    baton_proto::Claim {
+        key: own.key.to_string(),
+        weight: own.weight,
+        priority_class: own.class,
+        priority: own.priority,
+        traceparent: own.traceparent.to_string(),
+    }
 }
 
 fn sampling(given: &baton_proto::Sampling) -> Sampling {

@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, ChildStderr, Command},
+    signal::unix,
     sync::Notify,
     task::JoinHandle,
     time::{sleep, timeout},
@@ -36,12 +37,15 @@ pub struct Launch {
     pub token: String,
     /// Notified when a router says that the cluster is healthy.
     pub serving: Arc<Notify>,
+    /// Whether a SIGHUP to the supervisor is meant for this daemon.
+    pub passes_hangups: bool,
 }
 
 pub struct Daemon {
     pub address: SocketAddr,
     launch: Launch,
     process: Process,
+    hangups: Option<unix::Signal>,
 }
 
 struct Process {
@@ -55,7 +59,8 @@ impl Daemon {
     pub async fn start(mut launch: Launch) -> Result<Self, Error> {
         let (process, address) = launch.spawn().await?;
         launch.port = address.port();
-        Ok(Self { address, launch, process })
+        let hangups = launch.passes_hangups.then(baton_service::hangups).transpose()?;
+        Ok(Self { address, launch, process, hangups })
     }
 
     /// Resolves if the daemon exits while the cluster is starting.
@@ -67,6 +72,7 @@ impl Daemon {
         let mut pause = FIRST_PAUSE;
         loop {
             let started = Instant::now();
+            self.pass_hangups().await;
             let reason = self.process.exit().await;
             tracing::warn!("{} has stopped, and is being restarted: {reason}", self.launch.name);
             // The pause before a restart grows only for a process that failed by itself, or lasted
@@ -86,12 +92,21 @@ impl Daemon {
         }
     }
 
-    pub async fn stop(&mut self, drain_time: Duration) {
-        let child = &mut self.process.child;
-        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
-            // A frozen process cannot obey until it is woken.
-            let _ = kill_process(pid, Signal::TERM).and(kill_process(pid, Signal::CONT));
+    /// Returns at the latest when the process has ended.
+    async fn pass_hangups(&mut self) {
+        while let Some(hangups) = &mut self.hangups {
+            tokio::select! {
+                _ = hangups.recv() => self.process.signal(Signal::HUP),
+                _ = self.process.child.wait() => return,
+            }
         }
+    }
+
+    pub async fn stop(&mut self, drain_time: Duration) {
+        self.process.signal(Signal::TERM);
+        // A frozen process cannot obey until it is woken.
+        self.process.signal(Signal::CONT);
+        let child = &mut self.process.child;
         if timeout(drain_time + STOP_GRACE, child.wait()).await.is_err() {
             let _ = child.kill().await;
         }
@@ -143,6 +158,12 @@ impl Launch {
 }
 
 impl Process {
+    fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+
     /// Waits for the process to end, and says why it did. Once it has returned, it must not be
     /// called again.
     async fn exit(&mut self) -> String {

@@ -1,7 +1,7 @@
 //! `baton up`: a router and its workers as processes on this machine.
 
 mod daemon;
-mod gpus;
+pub mod gpus;
 
 use std::{
     ffi::OsString,
@@ -25,6 +25,8 @@ const TOKEN_IDS_EXAMPLE: &str = r#"{"prompt": [10, 20, 30], "max_tokens": 16}"#;
 pub enum Error {
     #[error(transparent)]
     Service(#[from] ServiceError),
+    #[error(transparent)]
+    Keys(#[from] baton_service::SettingsError),
     #[error(transparent)]
     Model(#[from] ModelError),
     #[error(transparent)]
@@ -51,7 +53,8 @@ pub fn run(settings: Sourced) -> Result<(), Error> {
         }
     }
     // A port that is taken is reported now, rather than after a download.
-    drop(baton_service::bind(&settings, ROUTER_PORT, ("api-key", &settings.security.api_key))?);
+    drop(baton_service::bind(&settings, ROUTER_PORT, settings.security.api_guard())?);
+    settings.security.keys.as_deref().map(baton_service::read_keys).transpose()?;
     let devices = gpus::assign(&settings)?;
     settings.model.find(Files::All)?;
 
@@ -99,6 +102,7 @@ async fn supervise(
             port,
             token: token.clone(),
             serving: serving.clone(),
+            passes_hangups: role == "router" && settings.security.keys.is_some(),
         })
     };
 
@@ -140,11 +144,8 @@ pub fn reachable(mut address: SocketAddr) -> SocketAddr {
 }
 
 fn welcome(url: &str, settings: &Sourced) {
-    let key = settings
-        .security
-        .api_key
-        .as_ref()
-        .map_or("", |_| " -H \"Authorization: Bearer $BATON_API_KEY\"");
+    let (_, needs_key) = settings.security.api_guard();
+    let key = if needs_key { " -H \"Authorization: Bearer $BATON_API_KEY\"" } else { "" };
     let (route, body) = match settings.model.load_format {
         LoadFormat::Auto => ("chat/completions", CHAT_EXAMPLE),
         LoadFormat::Dummy => ("completions", TOKEN_IDS_EXAMPLE),

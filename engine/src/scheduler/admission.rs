@@ -1,6 +1,6 @@
 //! Gives queued requests their blocks, and settles whether a peer computes their prompts.
 //!
-//! Requests are tried oldest first, and one that does not fit lets others pass. Once it has waited
+//! Requests are tried in their keys' fair order, and one that does not fit lets others pass. Once it has waited
 //! for [`Deadline::Overtaking`], the younger ones together may hold only what it will not need, so
 //! it runs when the older ones have ended.
 
@@ -29,6 +29,8 @@ enum Obstacle {
     /// The budget cannot take its room yet.
     Budget,
     Cache(Wait),
+    /// It is taking the blocks of those that it outranks. Nobody may pass it, or they would be back.
+    Pause,
 }
 
 /// A request's last try for blocks, with how things stood then.
@@ -42,18 +44,21 @@ pub struct Blocked {
 
 impl Scheduler {
     pub(super) fn admit(&mut self, now: Instant) {
-        let queued =
-            Vec::from_iter(self.queued().map(|(id, request)| (id, self.pages_of(request))));
+        let mut queued = Vec::from_iter(self.queued().map(|(id, _)| id));
+        self.fairness.line_up(&mut queued, &self.requests);
         // The pages that younger requests may still take, once an older one has waited too long.
         let mut surplus = None;
-        for (id, pages) in queued {
+        for id in queued {
+            let Some(pages) = self.requests.get(&id).map(|own| self.pages_of(own)) else {
+                continue;
+            };
             if surplus.is_some_and(|surplus| pages >= surplus) || self.has_its_share(id) {
                 continue;
             }
             match self.admit_or_evict(id, now) {
                 Ok(()) => surplus = surplus.map(|surplus: usize| surplus - pages - 1),
                 Err(Obstacle::Budget | Obstacle::Cache(Wait::Sibling)) => {}
-                Err(Obstacle::Cache(Wait::Slot)) => return,
+                Err(Obstacle::Cache(Wait::Slot) | Obstacle::Pause) => return,
                 Err(Obstacle::Cache(wait)) => {
                     surplus = surplus.or_else(|| self.surplus_beside(id, wait, now));
                 }
@@ -68,9 +73,11 @@ impl Scheduler {
     /// Whether it is a further choice of a running request, and the free slots are kept for others.
     /// A choice whose reader has stalled does not count, since any request may take its slot.
     fn has_its_share(&self, id: RequestId) -> bool {
-        let name = &self.requests[&id].name;
+        let Request { name, claim, .. } = &self.requests[&id];
         let is_running_sibling = |(id, other): (&RequestId, &Request)| {
-            other.holds_blocks() && other.name == *name && !self.yielding.contains(id)
+            other.holds_blocks()
+                && (&other.name, &other.claim.key) == (name, &claim.key)
+                && !self.yielding.contains(id)
         };
         !name.is_empty()
             && self.cache.available().slots <= self.policy.slots_kept_for_others()
@@ -96,19 +103,33 @@ impl Scheduler {
         Some(if wait == Wait::Snapshot { 0 } else { left.saturating_sub(held) })
     }
 
-    /// Those that are to yield give up their blocks, until this request has its own.
+    /// Those that are to yield give up their blocks, and then those that it outranks, until this
+    /// request has its own.
     fn admit_or_evict(&mut self, id: RequestId, now: Instant) -> Result<(), Obstacle> {
         loop {
             let outcome = self.try_admit(id, now);
+            let has_paused_others = self.requests.get(&id).is_some_and(|own| own.has_paused_others);
+            let refusal =
+                outcome.map_err(|by| if has_paused_others { Obstacle::Pause } else { by });
             let lacks_blocks =
                 matches!(outcome, Err(Obstacle::Cache(wait)) if wait != Wait::Sibling);
-            if !lacks_blocks || id.is_background() || self.yielding.is_empty() {
-                return outcome;
+            if !lacks_blocks || id.is_background() || self.pages_left_beside(id, now).is_none() {
+                return if lacks_blocks { outcome } else { refusal };
             }
-            match self.pages_left_beside(id, now).and_then(|_| self.yielding.pop()) {
-                Some(stalled) => self.preempt(stalled, now),
-                None => return outcome,
+            if let Some(stalled) = self.yielding.pop() {
+                self.preempt(stalled, now);
+                continue;
             }
+            let Some(outranked) = self.outranked_by(id) else { return refusal };
+            if self.budget.expects_blocks(&self.policy, now) {
+                return Err(Obstacle::Pause);
+            }
+            if self.requests[&outranked].steps_in_flight > 0 {
+                self.pausing = Some(outranked);
+                return Err(Obstacle::Pause);
+            }
+            self.preempt(outranked, now);
+            self.requests.entry(id).and_modify(|request| request.has_paused_others = true);
         }
     }
 
@@ -150,8 +171,10 @@ impl Scheduler {
         if request.attempts == 0 {
             let queued = now.saturating_duration_since(request.queued_since);
             request.note(|origin| origin.queued = queued);
+            metrics::histogram!("baton_queue_seconds").record(queued);
         }
         request.attempts += 1;
+        request.has_paused_others = false;
         let ticket = Ticket { request: id, attempt: request.attempts, rank: self.rank };
         request.enter(Phase::LoadingPrefix(ticket), now);
         match place {
@@ -192,6 +215,12 @@ impl Scheduler {
     /// `None` while the request should wait for the budget.
     fn place(&mut self, id: RequestId, now: Instant) -> Option<Place> {
         let Self { requests, cache, policy, budget, .. } = self;
+        let key = &requests.get(&id)?.claim.key;
+        let mut in_rooms = requests
+            .values()
+            .filter(|own| matches!(own.phase, Phase::AwaitingTransfer(_)))
+            .peekable();
+        let is_crowded_out = in_rooms.peek().is_some() && in_rooms.all(|own| own.claim.key != *key);
         let request = requests.get_mut(&id)?;
         let history = request.history().len();
         let Some(remote) = &mut request.remote else { return Some(Place::Here(None)) };
@@ -214,6 +243,10 @@ impl Scheduler {
                 Verdict::Fits => return Some(Place::Room { peer, need, blocks }),
                 Verdict::Shunned => remote.give_up_peer(),
                 Verdict::TooLarge => return Some(Place::Here(Some("over_budget"))),
+                // Other keys have all the rooms, and one step here is sooner than their end.
+                Verdict::Later if is_crowded_out && missing <= policy.chunk_tokens => {
+                    return Some(Place::Here(Some("over_budget")));
+                }
                 Verdict::Later => {
                     let deadline = match missing <= policy.chunk_tokens {
                         true => Deadline::ShortRoomBudget,

@@ -8,6 +8,8 @@ pub enum Deadline {
     Queue,
     /// After this, younger requests may pass a blocked one only if they leave enough for it.
     Overtaking,
+    /// A request that has been outranked for this long may go first. One does in each such time.
+    Promotion,
     /// A blocked request is tried again after this, even if no block has come free.
     Retry,
     /// A prefix that has been loading for this long is given up. The lower tiers are then not used
@@ -42,6 +44,7 @@ impl Deadlines {
         match deadline {
             Deadline::Queue => self.queue,
             Deadline::Overtaking => Duration::from_secs(5),
+            Deadline::Promotion => Duration::from_secs(10),
             Deadline::Retry => Duration::from_millis(250),
             Deadline::PrefixLoad => Duration::from_secs(30),
             Deadline::RoomBudget => Duration::from_secs(5),

@@ -158,10 +158,9 @@ impl SchedulerGroup {
 
 impl Scheduler {
     pub(super) fn queued(&self) -> impl Iterator<Item = (RequestId, &Request)> {
-        let is_ready = |request: &Request| !request.holds_blocks() && request.credit() > 0;
         self.requests
             .iter()
-            .filter(move |(_, request)| is_ready(request))
+            .filter(|(_, request)| request.is_ready_for_blocks())
             .map(|(&id, request)| (id, request))
     }
 

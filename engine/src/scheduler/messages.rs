@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Request;
 use crate::{
-    Chunk, RequestError, Reuse, Scores, Token,
+    Chunk, Claim, RequestError, Reuse, Scores, Token,
     cache::{PrefixMatch, Reserved, Verified},
 };
 
@@ -74,6 +74,7 @@ pub enum Action {
 pub struct RoomOrder {
     pub peer: Arc<str>,
     pub request_id: Arc<str>,
+    pub claim: Claim,
     pub tokens: Vec<u32>,
     pub cache_salt: String,
     pub pages: Reserved,

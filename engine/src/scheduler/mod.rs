@@ -4,15 +4,18 @@
 //! [`Scheduler::handle`] and [`Scheduler::commit`], with the time. Work goes out through
 //! [`Scheduler::plan`] and [`Scheduler::poll_action`].
 //!
-//! A reply takes pages as it grows. When there are none, the youngest request gives up its own and
+//! A reply takes pages as it grows. When there are none, the last in line gives up its own and
 //! computes them again later, to the same bits.
 
 mod admission;
 mod budget;
 mod deadline;
+mod fairness;
 mod group;
+mod knee;
 mod messages;
 mod policy;
+mod precedence;
 mod reply;
 mod request;
 mod scorer;
@@ -26,7 +29,7 @@ use std::{
     time::Instant,
 };
 
-use self::{budget::Budget, speculation::Speculator, step::InFlight};
+use self::{budget::Budget, fairness::Fairness, speculation::Speculator, step::InFlight};
 pub use self::{
     deadline::{Deadline, Deadlines},
     group::SchedulerGroup,
@@ -54,6 +57,10 @@ pub struct Scheduler {
     /// The background requests and those with stalled readers, which are to give their blocks to
     /// a queued one. The youngest is last.
     yielding: Vec<RequestId>,
+    /// An outranked request that is to give up its blocks, and so must be in no further step.
+    pausing: Option<RequestId>,
+    fairness: Fairness,
+    promoted_at: Option<Instant>,
     in_flight: VecDeque<InFlight>,
     speculator: Speculator,
     /// When the last step was planned.
@@ -89,6 +96,9 @@ impl Scheduler {
             budget: Budget::default(),
             tier_loads: BTreeMap::new(),
             yielding: Vec::new(),
+            pausing: None,
+            fairness: Fairness::default(),
+            promoted_at: None,
             in_flight: VecDeque::new(),
             speculator: Speculator::default(),
             planned_at: None,
@@ -181,6 +191,7 @@ impl Scheduler {
                 let order = RoomOrder {
                     peer,
                     request_id: request.name.clone(),
+                    claim: request.claim.clone(),
                     tokens: request.history().into(),
                     cache_salt: remote.cache_salt.clone(),
                     pages,

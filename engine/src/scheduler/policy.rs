@@ -1,12 +1,15 @@
 //! Who gets what: the limits of rooms and of one request, a step's token budget, and the victim of
-//! a preemption. Requests rank by arrival, which is the order of their ids.
+//! a preemption. Among equals, requests rank by arrival, which is the order of their ids.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
 use baton_kernels::Bucket;
 
-use super::{Deadlines, Goal, Phase, Request, RequestId};
-use crate::{KvCache, Options, Speculation, cache::Blocks, drafter::DraftBlock};
+use super::{
+    Deadlines, Goal, Phase, Request, RequestId,
+    fairness::{Fairness, holders},
+};
+use crate::{Claim, KvCache, Options, Speculation, cache::Blocks, drafter::DraftBlock};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -35,6 +38,14 @@ pub(super) struct Shares {
     pub tokens: Vec<(RequestId, usize)>,
     /// The rows of logits that are left when each of them has those that it needs.
     spare_rows: usize,
+}
+
+struct Prompt<'a> {
+    id: RequestId,
+    claim: &'a Claim,
+    unscheduled: usize,
+    wanted: usize,
+    share: usize,
 }
 
 impl Policy {
@@ -78,23 +89,22 @@ impl Policy {
         self.capacity.slots.div_ceil(4)
     }
 
-    /// How many tokens each request may feed in the next step. A reply's one always rides along.
-    /// Prompts share the chunk oldest first, but half of it is for the one nearest its end.
+    /// How many tokens each request may feed in the next step. A reply's one rides along, unless
+    /// its key has more than its share. Prompts share the chunk as [`Self::share_chunk`] says.
     /// Background requests get what is left, and nothing while another request is queued.
-    pub(super) fn share_tokens(&self, requests: &BTreeMap<RequestId, Request>) -> Shares {
-        struct Prompt {
-            id: RequestId,
-            unscheduled: usize,
-            wanted: usize,
-            share: usize,
-        }
+    pub(super) fn share_tokens(
+        &self,
+        requests: &BTreeMap<RequestId, Request>,
+        fairness: &Fairness,
+        now: Instant,
+    ) -> Shares {
         let mut shares = Vec::with_capacity(self.capacity.slots);
         let mut prompts = Vec::new();
         let feeders = requests.values().filter(|request| request.feedable() > 0).count();
         let mut spare_rows = self.capacity.slots.saturating_sub(feeders);
         let mut is_one_queued = false;
         for (&id, request) in requests {
-            is_one_queued |= !id.is_background() && !request.holds_blocks() && request.credit() > 0;
+            is_one_queued |= !id.is_background() && request.is_ready_for_blocks();
             match (&request.phase, request.feedable()) {
                 (_, 0) => {}
                 _ if id.is_background() && is_one_queued => {}
@@ -106,26 +116,53 @@ impl Policy {
                         wanted -= rows - granted;
                         spare_rows -= granted.saturating_sub(1);
                     }
-                    prompts.push(Prompt { id, unscheduled, wanted, share: 0 });
+                    prompts.push(Prompt {
+                        id,
+                        claim: &request.claim,
+                        unscheduled,
+                        wanted,
+                        share: 0,
+                    });
                 }
                 _ => shares.push((id, 1)),
             }
         }
-        let mut budget = self.chunk_tokens;
-        let mut give = |prompt: &mut Prompt, most: usize| {
-            let more = (prompt.wanted - prompt.share).min(most).min(budget);
-            prompt.share += more;
-            budget -= more;
-        };
-        let foreground = prompts.iter_mut().filter(|prompt| !prompt.id.is_background());
-        if let Some(shortest) = foreground.min_by_key(|prompt| prompt.unscheduled) {
-            give(shortest, self.chunk_tokens / 2);
-        }
-        for prompt in &mut prompts {
-            give(prompt, usize::MAX);
-        }
+        fairness.thin(&mut shares, requests);
+        let holds_up =
+            |claim: &Claim| shares.iter().any(|(id, _)| requests[id].claim.key != claim.key);
+        prompts.retain(|own| !(fairness.rests(own.claim, now) && holds_up(own.claim)));
+        prompts.sort_by_cached_key(|own| fairness.standing(own.id, own.claim, 0));
+        self.share_chunk(&mut prompts);
         shares.extend(prompts.iter().filter(|own| own.share > 0).map(|own| (own.id, own.share)));
         Shares { tokens: shares, spare_rows }
+    }
+
+    /// The leaders are the prompts with the first one's key and priority. They go oldest first, but
+    /// half the chunk is for the one nearest its end. The others may at most double the step.
+    fn share_chunk(&self, prompts: &mut [Prompt]) {
+        let Some(first) = prompts.first().map(|own| own.claim) else { return };
+        let leads = |own: &&Prompt| {
+            !own.id.is_background()
+                && (&own.claim.key, own.claim.priority) == (&first.key, first.priority)
+        };
+        let (leaders, others) = prompts.split_at_mut(prompts.iter().take_while(leads).count());
+        let give = |prompt: &mut Prompt, most: usize| {
+            let more = (prompt.wanted - prompt.share).min(most);
+            prompt.share += more;
+            more
+        };
+        let shortest = leaders.iter_mut().min_by_key(|prompt| prompt.unscheduled);
+        let mut left =
+            self.chunk_tokens - shortest.map_or(0, |own| give(own, self.chunk_tokens / 2));
+        for prompt in leaders {
+            left -= give(prompt, left);
+        }
+        if others.first().is_some_and(|own| !own.id.is_background()) {
+            left = left.min(self.chunk_tokens - left);
+        }
+        for prompt in others {
+            left -= give(prompt, left);
+        }
     }
 
     /// How many draft tokens a step of these shares may add. They keep it within the rows that
@@ -156,11 +193,20 @@ impl Policy {
 }
 
 /// Who gives up its blocks when a reply needs a page and there is none: a request whose reader has
-/// stalled, or else the youngest. The oldest is thus always the last to go.
+/// stalled, or else the youngest of the worst class, of the key that holds most for its weight.
 pub fn victim(requests: &BTreeMap<RequestId, Request>) -> Option<RequestId> {
-    let youngest = |is_eligible: fn(&Request) -> bool| {
-        requests.iter().rfind(|(_, request)| is_eligible(request)).map(|(&id, _)| id)
-    };
-    youngest(|request| matches!(request.phase, Phase::Paused(_)))
-        .or(youngest(Request::holds_blocks))
+    let holders = holders(requests);
+    let eligible = requests.iter().filter(|(_, request)| request.holds_blocks());
+    let worst = eligible.max_by_key(|&(id, Request { claim, phase, .. })| {
+        let held = claim.cost(holders.get(&*claim.key).copied().unwrap_or(0));
+        (
+            matches!(phase, Phase::Paused(_)),
+            id.is_background(),
+            claim.class,
+            held,
+            claim.priority,
+            id,
+        )
+    });
+    worst.map(|(&id, _)| id)
 }

@@ -13,13 +13,14 @@ use tracing::Span;
 
 use super::{Ticket, admission::Blocked, reply::Reply, scorer::Scorer};
 use crate::{
-    Origin,
+    Claim, Origin,
     cache::{AllocationRequest, BlockTable},
 };
 
 pub struct Request {
     /// The client's id for it. The choices of one completion share theirs.
     pub(super) name: Arc<str>,
+    pub(super) claim: Claim,
     pub(super) span: Span,
     /// The prompt, and the reply so far.
     pub(super) tokens: Vec<u32>,
@@ -38,9 +39,13 @@ pub struct Request {
     /// Of its first allocation, until a reply's first token takes it.
     pub(super) origin: Option<Box<Origin>>,
     pub(super) has_run: bool,
+    /// Since it last had blocks.
+    pub(super) has_paused_others: bool,
     /// How many more results its reader is known to have space for.
     pub(super) reader_space: usize,
     pub(super) steps_in_flight: usize,
+    /// When the last step that had it was planned.
+    pub(super) last_step: Option<Instant>,
     /// Which draw of the step in flight gives its next token.
     pub(super) pending_draw: Option<usize>,
 }
@@ -110,6 +115,7 @@ impl Request {
     ) -> Self {
         Self {
             name: name.into(),
+            claim: Claim::default(),
             span: tracing::debug_span!("request", request_id = name),
             need: AllocationRequest { tokens: tokens.len(), ..need },
             tokens,
@@ -122,10 +128,16 @@ impl Request {
             failed_loads: 0,
             origin: Some(Box::default()),
             has_run: false,
+            has_paused_others: false,
             reader_space,
             steps_in_flight: 0,
+            last_step: None,
             pending_draw: None,
         }
+    }
+
+    pub fn claimed(self, claim: Claim) -> Self {
+        Self { claim, ..self }
     }
 
     pub fn name(&self) -> &str {
@@ -154,6 +166,10 @@ impl Request {
 
     pub(super) fn holds_blocks(&self) -> bool {
         !matches!(self.phase, Phase::Queued(_))
+    }
+
+    pub(super) fn is_ready_for_blocks(&self) -> bool {
+        !self.holds_blocks() && self.credit() > 0
     }
 
     /// How many more results its reader can take, beyond those of the steps in flight and an error.

@@ -28,6 +28,7 @@ pub struct Sequence {
     scheduled: Scheduled,
     draft: Draft,
     draws: usize,
+    is_prompt: bool,
     /// If the step ends a prompt for a peer, where the CRCs of its last parts begin.
     freeze_checksums: Option<usize>,
 }
@@ -56,12 +57,15 @@ impl Scheduler {
             return None;
         }
         self.enforce_deadlines(now);
+        self.promote(now);
+        self.pausing = None;
         match self.grow_replies(now) {
             Growth::Complete => self.admit(now),
             Growth::Starved => {}
             Growth::MustDrain => return None,
         }
-        let mut shares = self.policy.share_tokens(&self.requests);
+        let mut shares = self.policy.share_tokens(&self.requests, &self.fairness, now);
+        shares.tokens.retain(|&(id, _)| Some(id) != self.pausing);
         shares.tokens.retain(|(id, share)| {
             let table = self.requests.get_mut(id).and_then(|request| request.phase.table_mut());
             table.is_some_and(|table| table.grow(*share))
@@ -93,6 +97,7 @@ impl Scheduler {
     }
 
     fn plan_main(&mut self, shares: &[(RequestId, usize)], spare: usize, now: Instant) -> StepPlan {
+        self.fairness.charge(shares, &self.requests);
         let mut drafts = self.choose_drafts(shares, spare).into_iter();
         let mut plan = StepPlan::default();
         let tables = shares.iter().filter_map(|(id, _)| self.requests.get(id)?.phase.table());
@@ -103,6 +108,7 @@ impl Scheduler {
             let Some(request) = self.requests.get_mut(&id) else { continue };
             sequences.extend(request.schedule(id, share, draft, &mut plan));
             request.pending_draw.take_if(|_| !self.policy.feeds_drawn_tokens);
+            request.last_step = Some(now);
             request.settle(now);
         }
         self.planned_at = Some(now);
@@ -159,6 +165,11 @@ impl Scheduler {
             Some(InFlight::Main { sequences, decode_rows }) => {
                 if let Some(rows) = decode_rows {
                     self.speculator.cost.time_step(rows, took);
+                    self.fairness.knee.time_step(rows, took);
+                }
+                let prompts = sequences.iter().filter(|sequence| sequence.is_prompt);
+                for request in prompts.filter_map(|sequence| self.requests.get(&sequence.id)) {
+                    self.fairness.rest(&request.claim, took, now);
                 }
                 let StepOutput { drawn, checksums, .. } = output;
                 let mut drawn = drawn.into_iter();
@@ -226,7 +237,9 @@ impl Request {
             }
         }
         let scheduled = table.schedule(share + draft.tokens.len(), plan);
-        let mut sequence = Sequence { id, scheduled, draft, draws: 0, freeze_checksums: None };
+        let is_prompt = share > 1;
+        let mut sequence =
+            Sequence { id, scheduled, draft, draws: 0, is_prompt, freeze_checksums: None };
         match &self.goal {
             Goal::Scores(scorer) => {
                 sequence.draws = scorer.rows_among(position..position + share);

@@ -16,14 +16,16 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    carries_key,
     json::{fields, parse},
+    secrets,
     status::{self, Shared},
 };
 use crate::{
     Router,
     cluster::RemoteWorker,
     error::{ApiError, clipped},
+    keys::is_secret,
+    proof::Trail,
 };
 
 const LARGEST_BODY: usize = 4096;
@@ -33,21 +35,43 @@ type JsonResult = Result<Json<Value>, ApiError>;
 type Id = Result<Path<String>, PathRejection>;
 
 pub async fn authorize(State(router): Shared, request: Request, next: Next) -> Response {
-    let settings = &router.settings;
-    let refusal = match settings.security.admin_key.as_ref().or(settings.security.api_key.as_ref())
-    {
+    let security = &router.settings.security;
+    let keys = if security.admin_key.is_empty() { &security.api_key } else { &security.admin_key };
+    let is_given = |key: &String| secrets(request.headers()).iter().any(|own| is_secret(own, key));
+    let refusal = match keys.first() {
         // The API key is not enough beyond loopback: every client has it, and a worker that is
         // added is sent the cluster's token.
-        _ if settings.security.admin_key.is_none() && !settings.process.host.is_loopback() => {
+        _ if security.admin_key.is_empty() && !router.settings.process.host.is_loopback() => {
             ApiError::Forbidden("beyond loopback it needs the router to have an --admin-key")
         }
-        Some(key) if !carries_key(request.headers(), key) => ApiError::Unauthorized,
+        Some(_) if !keys.iter().any(is_given) => ApiError::Unauthorized,
+        None if !router.keys.is_open() => {
+            ApiError::Forbidden("beside --keys it needs the router to have an --admin-key")
+        }
         None if request.headers().contains_key(header::ORIGIN) => {
             ApiError::Forbidden("a web page may not use it without a key")
         }
         _ => return next.run(request).await,
     };
     refusal.into_response()
+}
+
+pub async fn requests(State(router): Shared) -> Json<Value> {
+    let requests = router.cluster.recorder().activity().requests();
+    Json(json!({"requests": Value::from_iter(requests.iter().map(Trail::progress))}))
+}
+
+/// Clients may choose their ids, so several requests may have this one.
+pub async fn cancel(State(router): Shared, id: Id) -> JsonResult {
+    let id = id.or(Err(ApiError::NoRoute))?.0;
+    let mut requests = router.cluster.recorder().activity().requests();
+    requests.retain(|trail| baton_records::id::leads_to(&id, &trail.request_id()));
+    requests.iter().for_each(Trail::cancel);
+    if requests.is_empty() {
+        return Err(ApiError::UnknownRequest(clipped(id)));
+    }
+    tracing::info!(target: baton_service::EVENT, id, "an administrator cancelled a request");
+    Ok(Json(json!({"cancelled": Value::from_iter(requests.iter().map(Trail::request_id))})))
 }
 
 pub async fn flush_cache(State(router): Shared) -> JsonResult {

@@ -12,16 +12,19 @@ use futures::StreamExt;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{sync::Semaphore, time::timeout};
+use wildmatch::WildMatch;
 
 use super::json::{self, Body, MOST_VALUES, VALUE_BYTES, fields};
 use crate::{
     Router,
+    admission::AdmissionPermit,
     deadline::{Deadline, PREPARATION},
     error::{ApiError, clipped},
     http::Connection,
+    keys::{BEST_PRIORITY, Key},
     memory::Share,
     proof::Trail,
-    reply::{AdmissionPermit, Affinity},
+    reply::Affinity,
 };
 
 /// A million tokens of text take about 5 MB, and six times that if JSON escapes every character.
@@ -46,6 +49,7 @@ pub struct Lanes {
 pub struct Admitted {
     pub router: Arc<Router>,
     pub trail: Trail,
+    pub key: Arc<Key>,
     pub is_dry_run: bool,
     pub permit: AdmissionPermit,
     /// Until the body has been prepared, this has only what the headers say.
@@ -93,7 +97,8 @@ impl FromRequest<Arc<Router>> for Admitted {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, router: &Arc<Router>) -> Result<Self, ApiError> {
-        let trail = request.extensions().get().cloned().ok_or(ApiError::NoRoute)?;
+        let trail: Trail = request.extensions().get().cloned().ok_or(ApiError::NoRoute)?;
+        let key: Arc<Key> = request.extensions().get().unwrap_or(&router.keys.default).clone();
         let is_dry_run = request.headers().contains_key(DRY_RUN);
         let connection = request.extensions().get().map(std::sync::Weak::clone);
         let session = request.headers().get("x-session-affinity").map(|name| hash(name.as_bytes()));
@@ -101,10 +106,11 @@ impl FromRequest<Arc<Router>> for Admitted {
         let body = timeout(Duration::from_secs(BODY_SECONDS), read(request, &mut memory)).await;
         let body = body.or(Err(ApiError::BodyTooSlow(BODY_SECONDS)))??;
         // Only now, or clients that send nothing could take every place.
-        let permit = router.admit()?;
+        let counted = trail.asks_for_reply().then(|| key.admit()).transpose()?;
+        let permit = router.admit(&key, counted.into())?;
         let held = Held { memory, _connection: connection.and_then(|own| own.upgrade()) };
         let affinity = Affinity { session, ..Affinity::default() };
-        Ok(Self { router: router.clone(), trail, is_dry_run, permit, affinity, held, body })
+        Ok(Self { router: router.clone(), trail, key, is_dry_run, permit, affinity, held, body })
     }
 }
 
@@ -181,7 +187,10 @@ fn affinity(body: &Value) -> Result<Affinity, ApiError> {
             format!("may have at most {LONGEST_SALT_BYTES} bytes"),
         ));
     }
-    Ok(Affinity { cache_salt, session })
+    let priority = body["priority"]
+        .as_i64()
+        .map(|own| own.clamp(BEST_PRIORITY.into(), i32::MAX.into()) as i32);
+    Ok(Affinity { cache_salt, session, priority })
 }
 
 fn hash(name: &[u8]) -> u64 {
@@ -203,7 +212,9 @@ fn check_model(router: &Router, body: &Value) -> Result<(), ApiError> {
 
 impl Router {
     pub(super) fn check_model_name(&self, asked: &str) -> Result<(), ApiError> {
-        if asked == self.model.name {
+        let mut aliases = self.settings.router.model_aliases.iter();
+        if asked == self.model.name || aliases.any(|own| WildMatch::new(own.trim()).matches(asked))
+        {
             return Ok(());
         }
         Err(ApiError::UnknownModel { asked: clipped(asked), served: self.model.name.clone() })

@@ -231,7 +231,7 @@ impl ReplyEncoder for ChoicesEncoder {
     }
 }
 
-fn last_events(data: Option<Value>) -> Vec<Event> {
+pub fn last_events(data: Option<Value>) -> Vec<Event> {
     let all = data.iter().map(Value::to_string).chain(["[DONE]".into()]);
     all.map(|data| Event::default().data(data)).collect()
 }

@@ -68,7 +68,8 @@ fn prepare(request: &Preparation) -> Result<(ValidRequest, OutputOptions, Prompt
         router.model.require_tokenizer(constraint.field)?;
     }
     let kind = TextKind::Plain { add_special_tokens: add_special_tokens != Some(false) };
-    let (prompts, texts): (Vec<_>, Vec<_>) = prompts(request, limits, kind)?.into_iter().unzip();
+    let (prompts, texts): (Vec<_>, Vec<_>) =
+        prompts(request, PROMPT, limits, kind)?.into_iter().unzip();
     report.echo = echoes.then(|| echo(request, &prompts, texts)).transpose()?;
     let inputs = ApiInputs {
         constraint,
@@ -97,22 +98,23 @@ fn echo(
 /// A prompt's tokens, and its text if it was given as one.
 type GivenPrompt = (Vec<u32>, Option<String>);
 
-fn prompts(
+pub fn prompts(
     request: &Preparation,
+    field: &'static str,
     limits: Limits,
     kind: TextKind,
 ) -> Result<Vec<GivenPrompt>, ApiError> {
     let wrong =
-        || ApiError::field(PROMPT, "must be a string, a list of token ids, or a list of either");
+        || ApiError::field(field, "must be a string, a list of token ids, or a list of either");
     let encode = |text: String| {
-        request.encode(PROMPT, &text, kind, limits.context).map(|tokens| (tokens, Some(text)))
+        request.encode(field, &text, kind, limits.context).map(|tokens| (tokens, Some(text)))
     };
-    let Some(list) = request.body.lists.get(PROMPT) else {
-        return Ok(vec![encode(request.body.json[PROMPT].as_str().ok_or_else(wrong)?.into())?]);
+    let Some(list) = request.body.lists.get(field) else {
+        return Ok(vec![encode(request.body.json[field].as_str().ok_or_else(wrong)?.into())?]);
     };
     let length = |list: &RawValue| ValueCount::of(list.get().as_bytes()).outermost;
     let batch = if list.get()[1..].trim_start().starts_with(['"', '[']) {
-        at_most(PROMPT, length(list), MOST_CHOICES)?;
+        at_most(field, length(list), MOST_CHOICES)?;
         serde_json::from_str(list.get()).map_err(|_| wrong())?
     } else {
         vec![&**list]
@@ -121,15 +123,15 @@ fn prompts(
     let mut tokens = 0;
     for entry in batch {
         let prompt = if entry.get().starts_with('[') {
-            limits.check_prompt(PROMPT, length(entry))?;
+            limits.check_prompt(field, length(entry))?;
             let ids: Vec<i64> = serde_json::from_str(entry.get()).map_err(|_| wrong())?;
-            (token_ids(PROMPT, &ids, limits.vocabulary)?, None)
+            (token_ids(field, &ids, limits.vocabulary)?, None)
         } else {
             encode(String::deserialize(entry).map_err(|_| wrong())?)?
         };
-        limits.check_prompt(PROMPT, prompt.0.len())?;
+        limits.check_prompt(field, prompt.0.len())?;
         tokens += prompt.0.len();
-        check_prompt_tokens(PROMPT, tokens)?;
+        check_prompt_tokens(field, tokens)?;
         prompts.push(prompt);
     }
     Ok(prompts)

@@ -28,8 +28,8 @@ const LARGE_FIELDS: [&str; 13] = [
     "stop_token_ids",
     "stop",
 ];
-/// The fields that may be lists of token ids.
-const ID_FIELDS: [&str; 2] = ["prompt", "tokens"];
+/// The fields that may be lists of token ids or of prompts.
+const ID_FIELDS: [&str; 4] = ["prompt", "tokens", "input_ids", "text"];
 
 pub struct Body {
     /// An object. Where a list of token ids stood, it has `[[]]`.

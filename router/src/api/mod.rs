@@ -14,17 +14,20 @@ mod history;
 mod json;
 mod options;
 mod origin;
+mod overview;
 mod page;
+mod probe;
 mod prompt;
 mod prompt_scores;
 mod replay;
 mod respond;
 mod responses;
+mod sglang;
 mod status;
 mod thinking;
 mod tokens;
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use axum::{
     Json,
@@ -36,22 +39,21 @@ use axum::{
 };
 use baton_records::DRY_RUN;
 pub use body::Lanes;
+pub use probe::Probe;
 use serde_json::{Value, json};
-use subtle::ConstantTimeEq;
 
 use crate::{Router, error::ApiError, proof::Trail};
 
 const REQUEST_ID: &str = "x-request-id";
-const LONGEST_RETRY_SECONDS: u64 = 30;
 const LONGEST_REQUEST_ID: usize = 128;
-/// The name under which `--api-key` is logged.
-const ONLY_KEY: &str = "default";
 
 pub fn routes(router: Arc<Router>) -> axum::Router {
     let admin = axum::Router::new()
         .route("/flush_cache", post(admin::flush_cache))
         .route("/log_level", post(admin::set_log_level))
         .route("/replay", post(replay::replay))
+        .route("/requests", get(admin::requests))
+        .route("/requests/{id}", delete(admin::cancel))
         .route("/workers", post(admin::add))
         .route("/workers/{id}", delete(admin::remove))
         .route("/workers/{id}/drain", post(admin::drain))
@@ -69,13 +71,22 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
         .route("/detokenize", post(tokens::detokenize))
         .route("/tokenizer_info", get(tokens::tokenizer_info))
         .route("/workers", get(status::workers))
-        .route("/status", get(status::overview))
+        .route("/status", get(overview::overview))
         .route("/metrics", get(status::metrics))
         .route("/server_info", get(status::server_info))
+        .route("/generate", post(sglang::generate))
+        .route("/get_server_info", get(sglang::server_info))
+        .route("/get_model_info", get(sglang::model_info))
+        .route("/model_info", get(sglang::model_info))
+        .route("/version", get(status::version))
         .route_layer(middleware::from_fn_with_state(router.clone(), authorize))
         .merge(admin)
         .route("/", get(page::page))
         .route("/health", get(status::health))
+        .route("/ping", get(status::health))
+        .route("/readiness", get(status::health))
+        .route("/liveness", get(async || ()))
+        .route("/health_generate", get(probe::health_generate))
         .fallback(async || ApiError::NoRoute)
         .method_not_allowed_fallback(async || ApiError::WrongMethod)
         .layer(middleware::from_fn_with_state(router.clone(), origin::refuse_foreign))
@@ -89,7 +100,6 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
     }
 }
 
-/// Clients have only a few retries, so `Retry-After` is as long as requests have been refused.
 async fn advise_retries(
     State(router): State<Arc<Router>>,
     request: Request,
@@ -97,27 +107,32 @@ async fn advise_retries(
 ) -> Response {
     let generates = generates(&request);
     let mut response = next.run(request).await;
-    let mut refusing_since = router.refusing_since.lock();
-    match response.status() {
-        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-            let since = if generates {
-                *refusing_since.get_or_insert_with(Instant::now)
-            } else {
-                Instant::now()
-            };
-            let seconds = since.elapsed().as_secs().clamp(1, LONGEST_RETRY_SECONDS);
-            set_header(&mut response, "retry-after", &seconds.to_string());
+    let seconds = match (response.status(), response.extensions().get()) {
+        (_, Some(ApiError::OverLimit { wait, .. })) => {
+            wait.unwrap_or_default().as_secs_f64().ceil()
         }
-        StatusCode::OK if generates => *refusing_since = None,
-        _ => {}
-    }
+        (StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, _) => {
+            if generates {
+                router.seconds_until_retry()
+            } else {
+                0.0
+            }
+        }
+        (status, _) => {
+            if generates && status == StatusCode::OK {
+                router.admission.note_success();
+            }
+            return response;
+        }
+    };
+    set_header(&mut response, "retry-after", &seconds.max(1.0).to_string());
     response
 }
 
 fn generates(request: &Request) -> bool {
     let path = request.uri().path();
     let is_post = request.method() == Method::POST && !request.headers().contains_key(DRY_RUN);
-    is_post && path.starts_with("/v1/") && !path.ends_with("_tokens")
+    is_post && (path.starts_with("/v1/") && !path.ends_with("_tokens") || path == "/generate")
 }
 
 /// A request's id is the client's `x-request-id` if that has only plain characters.
@@ -131,10 +146,14 @@ async fn identify(State(router): State<Arc<Router>>, mut request: Request, next:
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str);
     let route = route.to_owned();
     let recorder = generates(&request).then(|| router.cluster.recorder().clone());
-    let trail = Trail::begin(&id, &route, recorder);
+    let traceparent = request.headers().get("traceparent").and_then(|own| own.to_str().ok());
+    let trail = Trail::begin(&id, &route, traceparent.unwrap_or_default(), recorder);
     request.extensions_mut().insert(trail.clone());
 
-    let mut response = next.run(request).await;
+    let mut response = tokio::select! {
+        response = next.run(request) => response,
+        error = trail.cancelled() => error.into_response(),
+    };
     trail.note_status(response.status());
     let error = response.extensions_mut().remove().inspect(|error| trail.note_error(error));
     if let Some(error) = error.filter(|_| route.starts_with("/v1/messages")) {
@@ -150,24 +169,28 @@ async fn identify(State(router): State<Arc<Router>>, mut request: Request, next:
     response
 }
 
-async fn authorize(State(router): State<Arc<Router>>, request: Request, next: Next) -> Response {
-    match &router.settings.security.api_key {
-        Some(key) if !carries_key(request.headers(), key) => ApiError::Unauthorized.into_response(),
-        key => {
-            let trail = request.extensions().get::<Trail>().filter(|_| key.is_some());
-            trail.inspect(|trail| trail.note_key(ONLY_KEY));
-            next.run(request).await
-        }
+async fn authorize(
+    State(router): State<Arc<Router>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    if !router.keys.is_open() {
+        let Some(key) = router.keys.find(&secrets(request.headers())) else {
+            return ApiError::Unauthorized.into_response();
+        };
+        request.extensions().get::<Trail>().inspect(|trail| trail.note_key(key.name()));
+        request.extensions_mut().insert(key);
     }
+    next.run(request).await
 }
 
-fn carries_key(headers: &HeaderMap, key: &str) -> bool {
+/// What a request gives as its key.
+fn secrets(headers: &HeaderMap) -> Vec<&[u8]> {
     let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
     });
-    let given = [bearer, headers.get("x-api-key").map(HeaderValue::as_bytes)];
-    given.into_iter().flatten().any(|given| given.ct_eq(key.as_bytes()).into())
+    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).collect()
 }
 
 /// A value that a header cannot hold is left out.

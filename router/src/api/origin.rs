@@ -74,7 +74,7 @@ impl Router {
         let host = site.host().trim_matches(['[', ']']);
         let is_name =
             host.parse::<IpAddr>().is_err() && host != "localhost" && !host.ends_with(".localhost");
-        let is_open = self.address.ip().is_loopback() && self.settings.security.api_key.is_none();
+        let is_open = self.address.ip().is_loopback() && self.keys.is_open();
         is_name && is_open && site.port_u16() == Some(self.address.port())
     }
 }

@@ -7,24 +7,17 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use minijinja::{Environment, value::Serde};
-use subtle::ConstantTimeEq;
 
-use super::{
-    carries_key,
-    status::{Shared, overview},
-};
+use super::{overview::overview, secrets, status::Shared};
 use crate::error::ApiError;
 
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 pub async fn page(router: Shared, headers: HeaderMap) -> Result<Response, ApiError> {
-    if router
-        .settings
-        .security
-        .api_key
-        .as_ref()
-        .is_some_and(|key| !carries_key(&headers, key) && !is_password(&headers, key))
+    if !router.keys.is_open()
+        && router.keys.find(&secrets(&headers)).is_none()
+        && router.keys.find(&[&password(&headers)]).is_none()
     {
         let challenge =
             [(header::WWW_AUTHENTICATE, "Basic realm=\"Baton: the password is the API key\"")];
@@ -45,14 +38,11 @@ pub async fn page(router: Shared, headers: HeaderMap) -> Result<Response, ApiErr
 }
 
 /// Only this page takes the key as a password, since a browser sends that with any site's request.
-fn is_password(headers: &HeaderMap, key: &str) -> bool {
+fn password(headers: &HeaderMap) -> Vec<u8> {
     let encoded = headers
         .get(header::AUTHORIZATION)
         .and_then(|value| value.as_bytes().strip_prefix(b"Basic "));
     let given =
         encoded.and_then(|encoded| BASE64_STANDARD.decode(encoded).ok()).unwrap_or_default();
-    given
-        .splitn(2, |&byte| byte == b':')
-        .nth(1)
-        .is_some_and(|password| password.ct_eq(key.as_bytes()).into())
+    given.splitn(2, |&byte| byte == b':').nth(1).unwrap_or_default().into()
 }

@@ -69,6 +69,9 @@ impl PromptReport {
                 cache_salt: request.affinity.cache_salt.clone(),
                 kind: Some(Kind::TopLogprobs(top)),
                 background: false,
+                claim: Some(
+                    request.key.claim(request.affinity.priority, request.trail.traceparent()),
+                ),
             };
             let (scores, _) = request.router.cluster.score(&pass, |_| true).await?;
             Ok::<_, ApiError>([first].into_iter().chain(scores).collect())

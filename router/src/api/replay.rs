@@ -35,6 +35,7 @@ pub async fn replay(mut request: Admitted) -> Result<Response, ApiError> {
         cache_salt: format!("{:032x}", rand::random::<u128>()),
         session: None,
         avoid: std::mem::take(&mut replay.avoid),
+        claim: None,
     };
     let tokens = match replay.forced {
         Some(reply) => forced(cluster, replay.order, reply, job),
@@ -91,6 +92,7 @@ fn forced(
         cache_salt: job.cache_salt,
         kind: Some(Kind::Sampling(Sampling { seed, logprobs: job.logprobs, ..rules.sampling })),
         background: false,
+        claim: None,
     };
     let scored = async move {
         let is_other = |worker: &WorkerStatus| !job.avoid.contains(&worker.id);

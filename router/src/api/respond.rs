@@ -124,7 +124,7 @@ impl Held {
 }
 
 pub async fn respond(
-    Admitted { router, trail, is_dry_run, affinity, permit, held, .. }: Admitted,
+    Admitted { router, trail, key, is_dry_run, affinity, permit, held, .. }: Admitted,
     valid: Arc<ValidRequest>,
     streams: bool,
     encoder: impl ReplyEncoder,
@@ -137,7 +137,7 @@ pub async fn respond(
         return whole(tokio::task::block_in_place(orders), metered.held);
     }
     let Reply { mut worker, mut deltas } =
-        valid.start(&router, &metered.trail, affinity, permit).await?;
+        valid.start(&router, &metered.trail, &key, affinity, permit).await?;
     let mut response = if streams {
         let first =
             timeout(FIRST_TOKEN_PATIENCE, deltas.next()).await.ok().flatten().transpose()?;

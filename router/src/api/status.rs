@@ -11,7 +11,7 @@ use baton_service::METRICS;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::{Router, cluster::RemoteWorker, error::ApiError, latency::Latency};
+use crate::{Router, cluster::RemoteWorker, error::ApiError};
 
 pub type Shared = State<Arc<Router>>;
 
@@ -58,11 +58,12 @@ pub async fn workers(State(router): Shared) -> Json<Value> {
     Json(json!({"workers": workers.iter().map(|worker| worker_json(worker)).collect::<Value>()}))
 }
 
-/// A worker that is down is shown as it last was.
+/// A worker that is down is shown as it last was, but with no work.
 pub fn worker_json(worker: &RemoteWorker) -> Value {
     let health = worker.health();
     let status = health.status.as_deref();
-    let pages = status.and_then(|status| status.pages).unwrap_or_default();
+    let working = status.filter(|_| health.state.answers());
+    let pages = working.and_then(|status| status.pages).unwrap_or_default();
     json!({
         "id": worker.id(),
         "role": worker.role.name(),
@@ -74,7 +75,7 @@ pub fn worker_json(worker: &RemoteWorker) -> Value {
         "device": status.map(|status| &status.device),
         "kernels": status.map(|status| &status.kernels),
         "transport": status.map(|status| &status.transport),
-        "jobs": status.map_or(0, |status| status.jobs),
+        "jobs": working.map_or(0, |status| status.jobs),
         "pages": {
             "total": pages.total,
             "free": pages.free,
@@ -111,35 +112,8 @@ fn gauge(name: &str, workers: &[Arc<RemoteWorker>], holds: fn(&RemoteWorker) -> 
     heading + &String::from_iter(workers.iter().map(series))
 }
 
-/// What the status page and `baton status` show.
-pub async fn overview(State(router): Shared) -> Json<Value> {
-    let workers = router.cluster.workers();
-    let describe = async |worker: &Arc<RemoteWorker>| {
-        let ((), text) = tokio::join!(worker.refresh(), worker.metrics());
-        let text = text.unwrap_or_default();
-        let sum = |name: &str, label: &str| super::exposition::sum(&text, name, label);
-        let mut shown = worker_json(worker);
-        let rooms = ["sent", "verified", "repaired", "aborted"]
-            .map(|outcome| (outcome, sum("baton_rooms_total", &format!("outcome=\"{outcome}\""))));
-        shown["rooms"] = Value::from_iter(rooms);
-        shown["transfer_bytes"] = sum("baton_transfer_bytes_total", "").into();
-        shown["cache_damage"] = sum("baton_cache_damage_total", "").into();
-        shown
-    };
-    let shown = join_all(workers.iter().map(describe)).await;
-    let own = router.metrics.render();
-    let totals =
-        ["prompt_tokens", "cached_prompt_tokens", "generated_tokens", "failovers", "markup_leaks"];
-    Json(json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "model": router.model.name,
-        "trouble": router.cluster.trouble(),
-        "replies": Arc::strong_count(&router.permits) - 1,
-        "totals": Value::from_iter(totals.map(|name| (name, super::exposition::sum(&own, &format!("baton_{name}_total"), "")))),
-        "workers": shown,
-        "first_token": router.latencies.points(Latency::FirstToken),
-        "token_gap": router.latencies.points(Latency::TokenGap),
-    }))
+pub async fn version() -> Json<Value> {
+    Json(json!({"version": env!("CARGO_PKG_VERSION")}))
 }
 
 pub async fn server_info(State(router): Shared) -> Json<Value> {

@@ -40,8 +40,9 @@ impl ThinkingFields {
         let thinks = thinks.unwrap_or(settings.thinking == Switch::On);
         let budget = first_given(body, &BUDGETS).map(budget).transpose()?.flatten();
         let thinks = thinks && budget != Some(0);
+        let effort = asked.flatten().unwrap_or(settings.reasoning_effort);
         Ok(Thinking {
-            effort: thinks.then(|| asked.flatten().unwrap_or(settings.reasoning_effort)),
+            effort: thinks.then(|| effort.max(settings.min_reasoning_effort.unwrap_or(effort))),
             is_effort_chosen: asked.flatten().is_some() || router.model.is_effort_chosen,
             budget,
         })

@@ -168,6 +168,20 @@ impl Cluster {
         trouble
     }
 
+    /// What is amiss with the workers, although others may serve.
+    pub fn shortfalls(&self) -> Vec<String> {
+        let has_none = |role| {
+            self.of(role).next().is_some()
+                && self.of(role).all(|own| !own.health().takes_requests())
+        };
+        let roles = [Role::Prefill, Role::Decode].into_iter().filter(|&role| has_none(role));
+        let is_unfit =
+            |health: Health| health.state == WorkerState::Down || health.problem().is_some();
+        let workers = self.workers();
+        let unfit = workers.iter().filter(|own| is_unfit(own.health())).map(|own| own.describe());
+        roles.map(|role| format!("no {} worker is ready", role.name())).chain(unfit).collect()
+    }
+
     pub async fn healthy(&self) {
         let _ = self.worker_set().probed.subscribe().wait_for(|()| self.trouble().is_none()).await;
     }

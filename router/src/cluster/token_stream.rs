@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use baton_proto::{
-    Dispute, Finish, GenerateReply, GenerateRequest, Sampling, WorkerStatus,
+    Claim, Dispute, Finish, GenerateReply, GenerateRequest, Sampling, WorkerStatus,
     decode_client::DecodeClient, describe,
 };
 use baton_records::{Capture, CheckKind, Drawn, Interjection, Order};
@@ -26,6 +26,7 @@ pub struct Job {
     pub session: Option<u64>,
     /// The ids of workers to keep off, if any other of their role is ready.
     pub avoid: Vec<String>,
+    pub claim: Option<Claim>,
 }
 
 pub struct TokenStream {
@@ -62,6 +63,7 @@ impl Job {
             prefill_workers,
             grammar: rules.grammar(course.is_grammar_loosened),
             cache_salt: self.cache_salt.clone(),
+            claim: self.claim.clone(),
         }
     }
 }
@@ -95,6 +97,10 @@ impl TokenStream {
     /// The worker that has the reply now.
     pub fn worker(&self) -> Arc<WorkerStatus> {
         self.attempt.decode.status.clone()
+    }
+
+    pub fn has_room_failed(&self) -> bool {
+        self.course.legs.iter().any(|leg| leg.local_reason.as_deref() == Some("room_failed"))
     }
 
     /// For when the reply has ended, in whatever way.

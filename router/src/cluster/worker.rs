@@ -281,7 +281,7 @@ impl RemoteWorker {
         if has_new_problem || before.state == WorkerState::Ready && now.state == WorkerState::Down {
             tracing::warn!("{}", self.describe());
         } else if before.state_name() != now.state_name() && before.state != WorkerState::Starting {
-            tracing::info!("{}", self.describe());
+            tracing::info!(target: baton_service::EVENT, "{}", self.describe());
         }
     }
 

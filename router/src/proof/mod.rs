@@ -11,8 +11,9 @@ mod recorder;
 mod spot_check;
 mod summary;
 mod trail;
+mod usage;
 
 pub use recorder::Recorder;
 pub use spot_check::SpotChecks;
 pub use summary::EndedChoice;
-pub use trail::Trail;
+pub use trail::{Trail, WeakTrail};

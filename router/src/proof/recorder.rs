@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
+    },
     time::{Duration, Instant},
 };
 
@@ -15,7 +18,7 @@ use super::{
     spot_check::Picker,
     summary::Ended,
 };
-use crate::{cluster::Course, error::StartError};
+use crate::{activity::Activity, cluster::Course, error::StartError};
 
 /// What may wait for the disk. Lines have their own allowance, so that captures are lost first.
 const LINE_BYTES: usize = 64 << 20;
@@ -32,6 +35,7 @@ pub struct Recorder {
     lines: Allowance,
     tokens: Allowance,
     keeps_captures: bool,
+    activity: Arc<Activity>,
 }
 
 enum Entry {
@@ -73,7 +77,11 @@ impl Recorder {
         let thread = std::thread::Builder::new().name("recorder".into());
         thread.spawn(move || writer.run(&queue)).map_err(baton_service::ServiceError::from)?;
         let [lines, tokens] = [LINE_BYTES, TOKEN_BYTES].map(Allowance::of);
-        Ok(Self { entries, lines, tokens, keeps_captures })
+        Ok(Self { entries, lines, tokens, keeps_captures, activity: Activity::begin().into() })
+    }
+
+    pub fn activity(&self) -> &Activity {
+        &self.activity
     }
 
     pub fn keeps_captures(&self) -> bool {
@@ -94,6 +102,9 @@ impl Recorder {
     /// Counts it too.
     pub fn record_check(&self, check: CheckRecord) {
         count(&check);
+        if check.outcome == CheckOutcome::Mismatch {
+            self.activity.note_mismatch();
+        }
         self.send(Entry::Check(check), CHECK_BYTES, None);
     }
 

@@ -108,6 +108,7 @@ async fn check(cluster: &Cluster, Due { request_id, course, _grant }: Due) {
         cache_salt,
         kind: Some(Kind::Sampling(Sampling { seed, ..rules.sampling.clone() })),
         background: true,
+        claim: None,
     };
     let is_impartial = |other: &WorkerStatus| {
         authors.iter().all(|own| own.id != other.id && own.fingerprint == other.fingerprint)

@@ -35,8 +35,15 @@ impl Ended {
         self.choices.iter().map(|choice| choice.course.held_bytes()).sum()
     }
 
+    /// The finish reason of a reply that has none of its own.
+    pub fn unfinished(&self) -> &'static str {
+        let has_failed = self.record.error.as_ref().is_some_and(|error| error.code != CANCELLED);
+        if has_failed { "error" } else { CANCELLED }
+    }
+
     /// Also gives the course of each of the line's choices.
     pub fn summarise(self) -> (RequestRecord, Vec<Course>) {
+        let unfinished = self.unfinished();
         let Self { mut record, mut choices } = self;
         choices.sort_by_key(|choice| choice.index);
         record.choices = choices.iter().map(EndedChoice::summary).collect();
@@ -53,7 +60,7 @@ impl Ended {
         ];
         record.looks_wrong = marks.iter().filter(|own| own.1).map(|own| own.0.into()).collect();
         record.finish_reason = match all.first() {
-            _ if record.error.is_some() => "error".into(),
+            _ if record.error.is_some() => unfinished.into(),
             Some(first) if all.iter().all(|choice| choice.finish_reason != CANCELLED) => {
                 first.finish_reason.clone()
             }

@@ -47,6 +47,10 @@ pub struct ProcessSettings {
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text)]
     pub log_format: LogFormat,
 
+    /// Where spans go, by OTLP: over gRPC, or over HTTP if the URL has a path or port 4318
+    #[arg(long, value_name = "URL", value_parser = crate::spans::parse_endpoint)]
+    pub otlp_endpoint: Option<url::Url>,
+
     /// Lets a test pause the worker through named pipes under STATE_DIR/failpoints
     #[arg(long, hide = true, action = ArgAction::Set, default_value_t = false)]
     pub failpoints: bool,

@@ -13,6 +13,10 @@ pub struct RouterSettings {
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
 
+    /// Further names that requests may give the model. `*` in one stands for any text
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    pub model_aliases: Vec<String>,
+
     /// Whether a model that can think does so when a request does not say
     #[arg(long, value_enum, default_value_t = Switch::On)]
     pub thinking: Switch,
@@ -20,6 +24,10 @@ pub struct RouterSettings {
     /// How hard it thinks when a request does not say
     #[arg(long, value_enum, value_name = "EFFORT", default_value_t = Effort::High)]
     pub reasoning_effort: Effort,
+
+    /// The least effort of a request that thinks, whatever it asks for
+    #[arg(long, value_enum, value_name = "EFFORT")]
+    pub min_reasoning_effort: Option<Effort>,
 
     /// The revision of DeepSeek-V4's prompt format [default: as the checkpoint says, or original]
     #[arg(long, value_enum, value_name = "REVISION")]
@@ -32,4 +40,8 @@ pub struct RouterSettings {
     /// How the router chooses among workers
     #[arg(long, value_enum, value_name = "POLICY", default_value_t = Placement::CacheAware)]
     pub placement: Placement,
+
+    /// Makes the router check its settings and its model's files, and then exit
+    #[arg(long, hide = true, action = clap::ArgAction::Set, default_value_t = false)]
+    pub only_check: bool,
 }

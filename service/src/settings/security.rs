@@ -7,14 +7,19 @@ use clap::{ArgAction, Args, builder::NonEmptyStringValueParser};
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Security")]
 pub struct SecuritySettings {
-    /// The key that clients must send. It is needed beyond loopback
+    /// A key that clients must send; the flag may be repeated. This or --keys is needed beyond
+    /// loopback
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    pub api_key: Option<String>,
+    pub api_key: Vec<String>,
+
+    /// A TOML file of named keys, with their weights, priorities and limits. SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    pub keys: Option<PathBuf>,
 
     /// The key for routes that change the cluster [default: --api-key on loopback, and else they
     /// are refused]
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    pub admin_key: Option<String>,
+    pub admin_key: Vec<String>,
 
     /// The secret between the router and the workers. Workers need it beyond loopback
     #[arg(long, value_name = "TOKEN", value_parser = NonEmptyStringValueParser::new())]
@@ -49,4 +54,11 @@ pub struct SecuritySettings {
     #[arg(default_value_t = false, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     pub no_auth: bool,
+}
+
+impl SecuritySettings {
+    /// The setting that guards the router's port, and whether it or `--keys` is set.
+    pub fn api_guard(&self) -> (&'static str, bool) {
+        ("api-key", !self.api_key.is_empty() || self.keys.is_some())
+    }
 }

@@ -20,6 +20,11 @@ fn succeeds(command: &mut Command) -> String {
     text[0].clone()
 }
 
+/// All the settings that an agent is given.
+fn connect(agent: &str, server: &Client) -> String {
+    succeeds(program("baton").args(["connect", agent, "--api-key=sesame", "--url", &server.url]))
+}
+
 #[test]
 #[ignore = "needs the clients that `make test-clients` installs"]
 fn the_sdks_run_a_tool_loop_on_all_three_apis() {
@@ -48,17 +53,7 @@ fn opencode_runs_the_call_and_finishes() {
     for name in ["node_modules", "package.json", "package-lock.json"] {
         std::os::unix::fs::symlink(installed.join(name), config.join(name)).unwrap();
     }
-    let model =
-        json!({"tool_call": true, "reasoning": true, "limit": {"context": 65536, "output": 8192}});
-    let options = json!({"baseURL": format!("{}/v1", cluster.url), "apiKey": "none"});
-    let settings = json!({
-        "autoupdate": false,
-        "share": "disabled",
-        "enabled_providers": ["baton"],
-        "model": "baton/tiny",
-        "provider": {"baton": {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"tiny": model}}},
-    });
-    fs::write(config.join("opencode.json"), settings.to_string()).unwrap();
+    fs::write(config.join("opencode.json"), connect("opencode", &cluster)).unwrap();
 
     let mut opencode = Command::new("timeout");
     opencode
@@ -75,7 +70,8 @@ fn opencode_runs_the_call_and_finishes() {
     ];
     opencode
         .envs(switches.map(|name| (format!("OPENCODE_{name}"), "1")))
-        .env("npm_config_offline", "true");
+        .env("npm_config_offline", "true")
+        .env("OPENCODE_CONFIG_CONTENT", r#"{"enabled_providers": ["baton"], "share": "disabled"}"#);
     let output = succeeds(&mut opencode);
     let parts: Vec<Value> =
         output.lines().map(|line| line.parse::<Value>().unwrap()["part"].take()).collect();
@@ -134,22 +130,23 @@ fn check_has_seen(server: &Scripted, wanted: &[&str]) {
 #[ignore = "needs the clients that `make test-clients` installs"]
 fn codex_waits_out_a_queue_runs_its_calls_and_goes_on_after_an_image() {
     const IDLE_SECONDS: u64 = 7;
-    let server = Scripted::start(&fixture(AGENT), "--served-model-name tiny");
+    let server = Scripted::start(&fixture(AGENT), "--api-key sesame");
     let home = tempfile::tempdir().unwrap();
-    let config = format!(
-        "model = 'tiny'\nmodel_provider = 'baton'\ncheck_for_update_on_startup = false\n\
-         [analytics]\nenabled = false\n\
-         [model_providers.baton]\nname = 'Baton'\nbase_url = '{}/v1'\nwire_api = 'responses'\n\
-         stream_idle_timeout_ms = {IDLE_SECONDS}000\nstream_max_retries = 0\n",
-        server.url
-    );
     fs::create_dir(home.path().join(".codex")).unwrap();
-    fs::write(home.path().join(".codex/config.toml"), config).unwrap();
+    fs::write(home.path().join(".codex/config.toml"), connect("codex", &server)).unwrap();
     let codex = |arguments: &[&str]| {
         let mut command = agent("@openai/codex/bin/codex.js", home.path());
         command
             .args(["exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"])
             .args(arguments);
+        // These only make it less patient and less talkative.
+        for setting in [
+            "analytics.enabled=false",
+            &format!("model_providers.baton.stream_idle_timeout_ms={IDLE_SECONDS}000"),
+            "model_providers.baton.stream_max_retries=0",
+        ] {
+            command.args(["--config", setting]);
+        }
         command
     };
 
@@ -166,13 +163,15 @@ fn codex_waits_out_a_queue_runs_its_calls_and_goes_on_after_an_image() {
 #[test]
 #[ignore = "needs the clients that `make test-clients` installs"]
 fn claude_code_runs_its_calls_and_goes_on_after_an_image() {
-    let server = Scripted::start(&fixture(AGENT), "--served-model-name tiny");
+    let server = Scripted::start(&fixture(AGENT), "--api-key sesame");
+    let exports = connect("claude-code", &server);
+    let shell =
+        succeeds(Command::new("sh").env_clear().args(["-c", &(exports + "/usr/bin/env -u PWD")]));
     let home = tempfile::tempdir().unwrap();
     let claude = |arguments: &[&str]| {
         let mut command = agent("@anthropic-ai/claude-code-linux-x64/claude", home.path());
-        command.args(["--model=tiny", "--allowedTools=Bash(ls),Read", "--print"]).args(arguments);
-        command.env("ANTHROPIC_BASE_URL", &server.url).env("ANTHROPIC_API_KEY", "none");
-        command.env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
+        command.args(["--allowedTools=Bash(ls),Read", "--print"]).args(arguments);
+        command.envs(shell.lines().filter_map(|line| line.split_once('=')));
         command
     };
     let picture = home.path().join("project/dot.png");

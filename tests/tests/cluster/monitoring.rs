@@ -10,10 +10,6 @@ use std::{
 use baton_tests::*;
 use serde_json::{Value, json};
 
-fn busy_cluster() -> Cluster {
-    Cluster::up(&fixture(AGENT), "--host-cache-mb 8 --disk-cache-mb 8")
-}
-
 /// The model's call for this cue lacks its opening tag, so the parser has to recover it.
 fn chat(cluster: &Cluster) {
     let scenarios: Value =
@@ -34,9 +30,12 @@ fn chat(cluster: &Cluster) {
 #[test]
 #[ignore = "needs Prometheus: run it with `make test-monitoring`"]
 fn every_query_of_the_dashboard_has_data_in_a_real_prometheus() {
-    let cluster = busy_cluster();
+    let flags = "--host-cache-mb 8 --disk-cache-mb 8 --api-key sesame";
+    let mut cluster = Cluster::up(&fixture(AGENT), flags);
+    cluster.client.key = Some("sesame".into());
     let folder = tempfile::tempdir().unwrap();
     let config = include_str!("../../../deploy/monitoring/prometheus.yml").replace("15s", "200ms");
+    let config = config + "    authorization: {credentials: sesame}\n";
     fs::write(
         folder.path().join("prometheus.yml"),
         config.replace("127.0.0.1:30001", &cluster.url["http://".len()..]),
@@ -96,23 +95,32 @@ fn every_query_of_the_dashboard_has_data_in_a_real_prometheus() {
 
 #[test]
 #[ignore = "needs Chromium: run it with `make test-monitoring`"]
-fn a_browser_shows_the_workers_and_the_plots() {
-    let cluster = busy_cluster();
-    let profile = tempfile::tempdir().unwrap();
+fn a_browser_shows_the_workers_the_plots_and_why_the_cluster_is_degraded() {
+    let cluster = Cluster::up(&fixture(AGENT), "--max-running 1 --max-queued 0");
     chat(&cluster);
+    let page = browse(&cluster.url);
+    let parts = [r#"<td class="ready">"#, "</path>", r#"<strong class="serving">"#];
+    assert_eq!(parts.map(|part| page.matches(part).count()), [2, 4, 1], "{page}");
+
+    let _running = EndlessReply::start(&cluster, &prompt(0, 9));
+    assert_eq!(cluster.try_post("/v1/completions", &json!({"prompt": "a"})).0, 429);
+    let page = browse(&cluster.url);
+    for part in [
+        "<title>Baton: degraded",
+        "<li>requests refused in the last minute: 1",
+        "<td>requests are refused: ",
+    ] {
+        assert!(page.contains(part), "{page}");
+    }
+}
+
+fn browse(url: &str) -> String {
+    let profile = tempfile::tempdir().unwrap();
     let mut command = Command::new("chromium");
     command.args("--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --enable-logging=stderr --dump-dom".split(' '));
     command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-    let shown = command
-        .arg(format!("--user-data-dir={}", profile.path().display()))
-        .arg(&cluster.url)
-        .output()
-        .unwrap();
-    let page = String::from_utf8_lossy(&shown.stdout);
-    assert_eq!(
-        [r#"<td class="ready">"#, "</polyline>"].map(|part| page.matches(part).count()),
-        [2, 4],
-        "{shown:?}"
-    );
+    command.arg(format!("--user-data-dir={}", profile.path().display()));
+    let shown = command.arg(url).output().unwrap();
     assert!(!String::from_utf8_lossy(&shown.stderr).contains("CONSOLE"), "{shown:?}");
+    String::from_utf8_lossy(&shown.stdout).into()
 }

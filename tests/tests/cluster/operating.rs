@@ -175,6 +175,8 @@ fn the_doctor_says_what_is_wrong_and_how_to_mend_it() {
         ("--tp 3", ("A", ""), "model"),
         ("--cache-tokens 9000000000 --decode 64", ("A", ""), "memory"),
         ("--tls-cert /no/such.pem", ("A", ""), "config"),
+        ("--chat-template /dev/null", ("A", ""), "router"),
+        ("--keys /dev/null", ("A", ""), "router"),
         ("--state-dir /dev/null/state", ("A", ""), "state"),
         ("--device cuda", ("CUDA_VISIBLE_DEVICES", ""), "driver"),
         ("", ("UCX_TLS", "carrier_pigeon"), "ucx"),
@@ -195,9 +197,11 @@ fn the_docs_list_every_setting_metric_and_alert_and_the_examples_are_valid() {
     let folder = tempfile::tempdir().unwrap();
     let read = |path: &str| fs::read_to_string(format!("{ROOT}/{path}")).unwrap();
     assert!(program("baton").arg("manuals").arg(folder.path()).status().unwrap().success());
-    for (table, page) in
-        [("settings.md", "docs/configuration.md"), ("metrics.md", "docs/operations.md")]
-    {
+    for (table, page) in [
+        ("settings.md", "docs/configuration.md"),
+        ("metrics.md", "docs/operations.md"),
+        ("foreign.md", "docs/moving-over.md"),
+    ] {
         let table = fs::read_to_string(folder.path().join(table)).unwrap();
         assert!(
             read(page).contains(&format!("--- |\n{table}\n")),

@@ -86,9 +86,12 @@ impl Prefill {
     fn open_room(&self, wire: Wire, control: ControlStream, open: Open) {
         self.node.process.spawn(async move {
             let Node { intake, local, .. } = &*wire.prefill.node;
-            let Open { request_id, tokens, cache_salt, skipped_pages, page_checksums, .. } = open;
+            let Open {
+                request_id, claim, tokens, cache_salt, skipped_pages, page_checksums, ..
+            } = open;
             let chunks = intake.prefill(
                 &request_id,
+                baton_worker::wire::claim(claim),
                 tokens,
                 &cache_salt,
                 skipped_pages as usize,

@@ -1,6 +1,7 @@
 //! The scheduler on a virtual clock, with a model that answers 1 unless told otherwise.
 
 mod admission;
+mod fairness;
 mod ranks;
 mod rooms;
 mod scoring;
@@ -14,7 +15,7 @@ use baton_prefix::Key;
 
 use super::*;
 use crate::{
-    Extent, Generation, Options, Quarantined, Sampling, Target, Token,
+    Claim, Extent, Generation, Options, Quarantined, Sampling, Target, Token,
     cache::{AllocationRequest, Purpose},
     executor::{StepOutput, StepPlan},
 };
@@ -92,7 +93,8 @@ impl Rig {
         let remote = Some(RemotePrefill::new(&peers, String::new()));
         let tokens = generation.prompt;
         let need = need(&tokens[..tokens.len() - 1], Purpose::Compute);
-        self.arrive(Request::new(name, tokens, need, goal, remote, READER_SPACE, self.now))
+        let request = Request::new(name, tokens, need, goal, remote, READER_SPACE, self.now);
+        self.arrive(request.claimed(generation.claim))
     }
 
     fn arrive(&mut self, request: Request) -> RequestId {
@@ -151,7 +153,7 @@ impl Rig {
         }
         let drafted =
             (0..block_rows).map(|_| Drafted { token: (self.drafts)(), confidence: 1.0 }).collect();
-        self.now += (self.step_time)(rows);
+        self.now += (self.step_time)(plan.batch.tokens());
         let token = |row: BatchRow<'_>| match plan.batch.part {
             ModelPart::Main => (self.answers)(row.position),
             _ => (self.drafts)(),
@@ -229,6 +231,7 @@ impl Rig {
 
 fn generation(prompt: Vec<u32>, max_tokens: usize) -> Generation {
     Generation {
+        claim: Claim::default(),
         prompt,
         generated: Vec::new(),
         cache_salt: String::new(),

@@ -9,8 +9,14 @@ impl Rig {
         let need =
             AllocationRequest { is_background, ..need(&tokens[..first - 1], Purpose::Compute) };
         let kind = ScoreKind::Prompt { top: 0 };
-        let (scorer, fed) =
-            Scorer::new(Scoring { tokens, first, cache_salt: String::new(), kind, is_background });
+        let (scorer, fed) = Scorer::new(Scoring {
+            claim: Claim::default(),
+            tokens,
+            first,
+            cache_salt: String::new(),
+            kind,
+            is_background,
+        });
         let goal = Goal::Scores(scorer.into());
         self.arrive(Request::new("", fed, need, goal, None, READER_SPACE, self.now))
     }
