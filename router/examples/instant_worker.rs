@@ -23,7 +23,7 @@ fn main() -> ExitCode {
 }
 
 fn serve(settings: Sourced) -> Result<(), Box<dyn Error>> {
-    let listener = baton_service::listen(&settings, DECODE_PORT, ("cluster-token", &None))?;
+    let listener = baton_service::listen(&settings, DECODE_PORT, ("cluster-token", false))?;
     let worker = Instant(WorkerStatus {
         id: "instant".into(),
         role: Role::Decode.into(),

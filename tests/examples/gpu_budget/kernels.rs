@@ -77,7 +77,9 @@ pub fn product_blocks() -> Counts {
     ];
     let mut blocks = Vec::new();
     for flags in layouts {
-        let report = bench(flags, &[("EMULATED_EXECUTION", "none")]);
+        // Without a ledger, the graphs would lose the events that the report needs.
+        let ledger = Ledger::default();
+        let report = bench(flags, &[ledger.variable(), ("EMULATED_EXECUTION", "none")]);
         let steps =
             ["decode", "prefill"].into_iter().flat_map(|kind| report[kind].as_array().unwrap());
         for own in steps.flat_map(|step| step["kernels"].as_array().unwrap()) {
