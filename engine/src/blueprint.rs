@@ -11,6 +11,7 @@ use crate::{
     dummy::Dummy,
     loader::{Loader, Source},
     models::{Architecture, Model, ModelBackend},
+    quantization::Quantization,
     rank::Rank,
     target::Holding,
 };
@@ -43,7 +44,14 @@ impl Blueprint {
         trunk.check_layout(&options)?;
         let source = match options.dummy_weights {
             true => Source::Dummy(Dummy::read(folder, &config)?),
-            false => Source::Checkpoint(Checkpoint::open(folder)?),
+            false => {
+                let checkpoint = Checkpoint::open(folder)?;
+                // A checkpoint that has been widened to floats may still have its old config.
+                if checkpoint.is_quantised() {
+                    Quantization::read(folder, &config)?;
+                }
+                Source::Checkpoint(checkpoint)
+            }
         };
         let own_drafter = trunk.family.drafter().filter(|(_, tensor)| source.has(tensor));
         let drafters =
@@ -142,7 +150,11 @@ impl Blueprint {
         let with_state = self.speculation().filter(|_| self.options.drafter() != Drafter::None);
         let drafter = with_state.map(|kind| ("speculate", kind.name().into()));
         let dummy = self.options.dummy_weights.then(|| ("load-format", "dummy".into()));
-        let fields = fields.into_iter().chain(drafter).chain(dummy);
+        let fields = fields
+            .into_iter()
+            .chain(drafter)
+            .chain(dummy)
+            .chain(self.architecture.family.correction());
         Fingerprint(fields.map(|(field, value)| (field.into(), value)).collect())
     }
 }

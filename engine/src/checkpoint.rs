@@ -127,6 +127,11 @@ impl Checkpoint {
         Ok(Tensor { name, shard: &self.shards[*shard], info })
     }
 
+    pub fn is_quantised(&self) -> bool {
+        let plain = [Dtype::F32, Dtype::F16, Dtype::BF16, Dtype::I64];
+        self.tensors.values().any(|(_, info)| !plain.contains(&info.dtype))
+    }
+
     pub fn tensor_count(&self) -> usize {
         self.tensors.len()
     }

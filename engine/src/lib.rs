@@ -25,6 +25,7 @@ mod models;
 mod options;
 mod places;
 mod provision;
+mod quantization;
 mod rank;
 mod rehearsal;
 mod request;

@@ -9,12 +9,9 @@ use crate::{
     LoadError,
     checkpoint::{Checkpoint, Tensor},
     dummy::Dummy,
+    quantization::{FP8_BLOCK, MXFP4_BLOCK, NVFP4_BLOCK},
     rank::Rank,
 };
-
-pub const FP8_BLOCK: [usize; 2] = [128, 128];
-pub const MXFP4_BLOCK: [usize; 2] = [1, 32];
-pub const NVFP4_BLOCK: [usize; 2] = [1, 16];
 
 /// Where weights come from.
 pub enum Source {
@@ -106,7 +103,8 @@ impl<'a, A: Allocator> Loader<'a, A> {
             Source::Checkpoint(checkpoint) => checkpoint,
             Source::Dummy(dummy) => return self.random(name, &dummy.matrix(name, shape), pack),
         };
-        let codes = checkpoint.tensor(&format!("{name}.weight"))?;
+        let packed = checkpoint.tensor(&format!("{name}.weight_packed"));
+        let codes = packed.or_else(|_| checkpoint.tensor(&format!("{name}.weight")))?;
         let Some((encoding, suffix, block)) = quantization(checkpoint, name, &codes) else {
             return self.floats(codes, &shape, pack);
         };
@@ -118,9 +116,10 @@ impl<'a, A: Allocator> Loader<'a, A> {
         let scales = checkpoint.tensor(&format!("{name}.{suffix}"))?;
         let scales =
             self.take(scales, &[rows.div_ceil(block[0]), columns.div_ceil(block[1])], encoding)?;
+        let widened = (scales.dtype() == Dtype::BF16).then(|| widened(scales.bytes()));
         let scales = Scales {
             encoding: scale_encoding(encoding, &scales)?,
-            bytes: scales.bytes(),
+            bytes: widened.as_deref().unwrap_or(scales.bytes()),
             block_rows: block[0],
             block_columns: block[1],
             overall: if encoding == Encoding::NvFp4 {
@@ -149,12 +148,17 @@ impl<'a, A: Allocator> Loader<'a, A> {
         shape: &[usize],
         shard: Range<usize>,
     ) -> Result<A::Vector, LoadError> {
-        self.values(name, shape, shard, false)
+        self.values(name, shape, shard, None)
     }
 
-    /// Loads `<name>.weight` as the weight of a norm.
-    pub fn norm_weight(&mut self, name: &str, width: usize) -> Result<A::Vector, LoadError> {
-        self.values(&format!("{name}.weight"), &[width], 0..width, true)
+    /// Loads `<name>.weight` as the weight of a norm, times `gain`.
+    pub fn norm_weight(
+        &mut self,
+        name: &str,
+        width: usize,
+        gain: f32,
+    ) -> Result<A::Vector, LoadError> {
+        self.values(&format!("{name}.weight"), &[width], 0..width, Some(gain))
     }
 
     /// Loads hash routing's table of each token id's experts, which must all be below `limit`.
@@ -221,8 +225,9 @@ impl<'a, A: Allocator> Loader<'a, A> {
         name: &str,
         shape: &[usize],
         shard: Range<usize>,
-        is_norm_weight: bool,
+        norm_gain: Option<f32>,
     ) -> Result<A::Vector, LoadError> {
+        let (is_norm_weight, gain) = (norm_gain.is_some(), norm_gain.unwrap_or(1.0));
         let is_read = self.progress.is_some();
         // Random norm weights lie around one, as trained ones do.
         let is_centred = is_norm_weight && matches!(self.source, Source::Dummy(_));
@@ -230,19 +235,25 @@ impl<'a, A: Allocator> Loader<'a, A> {
             let stored = |at| weights.value(at / weights.inputs(), at % weights.inputs());
             let value = |at| match (is_read, is_centred) {
                 (false, _) => 0.0,
-                (true, false) => stored(at),
-                (true, true) => 1.0 + stored(at),
+                (true, false) => gain * stored(at),
+                (true, true) => gain * (1.0 + stored(at)),
             };
             device.vector(&Vec::from_iter(shard.map(value)))
         })
     }
 
+    /// ModelOpt stores it, and compressed-tensors its inverse.
     fn overall_scale(&mut self, checkpoint: &'a Checkpoint, name: &str) -> Result<f32, LoadError> {
-        let tensor = checkpoint.tensor(&format!("{name}.weight_scale_2"))?;
+        let is_inverse = self.source.has(&format!("{name}.weight_packed"));
+        let suffix = if is_inverse { "weight_global_scale" } else { "weight_scale_2" };
+        let tensor = checkpoint.tensor(&format!("{name}.{suffix}"))?;
         let shape = vec![1; tensor.dimensions().min(1)];
         let tensor = self.take(tensor, &shape, Encoding::NvFp4)?;
         match (tensor.dtype(), self.progress.is_some()) {
-            (Dtype::F32, true) => Ok(f32::from_le_bytes(tensor.bytes().as_chunks().0[0])),
+            (Dtype::F32, true) => {
+                let stored = f32::from_le_bytes(tensor.bytes().as_chunks().0[0]);
+                Ok(if is_inverse { stored.recip() } else { stored })
+            }
             (Dtype::F32, false) => Ok(1.0),
             (other, _) => Err(tensor.bad(format!("is {other}, where F32 is needed"))),
         }
@@ -305,6 +316,11 @@ impl<'a, A: Allocator> Loader<'a, A> {
     }
 }
 
+/// BF16 values as the bytes of F32 ones.
+fn widened(bytes: &[u8]) -> Vec<u8> {
+    bytes.as_chunks().0.iter().flat_map(|&[low, high]| [0, 0, low, high]).collect()
+}
+
 /// Flattens a shape to `[rows, columns]`, of which the last dimension is the columns.
 fn as_matrix(shape: &[usize]) -> [usize; 2] {
     let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
@@ -331,7 +347,7 @@ fn quantization(
 
 fn scale_encoding(codes: Encoding, scales: &Tensor<'_>) -> Result<ScaleEncoding, LoadError> {
     match (codes, scales.dtype()) {
-        (Encoding::Fp8, Dtype::F32) => Ok(ScaleEncoding::F32),
+        (Encoding::Fp8, Dtype::F32 | Dtype::BF16) => Ok(ScaleEncoding::F32),
         (Encoding::Fp8 | Encoding::MxFp4, Dtype::F8_E8M0) => Ok(ScaleEncoding::E8M0),
         (Encoding::NvFp4, Dtype::F8_E4M3) => Ok(ScaleEncoding::E4M3),
         (_, other) => Err(scales.bad(format!("is {other}, which cannot scale {codes} weights"))),

@@ -43,7 +43,7 @@ struct ListTokens {
   }
 };
 
-enum Scoring : u32 { SIGMOID, SQRT_SOFTPLUS };
+enum Scoring : u32 { SIGMOID, SQRT_SOFTPLUS, SOFTMAX };
 
 // Takes the token's row of `table` (hash routing), or else the top-k by score plus `bias`.
 // Shared memory has a sort key for each expert, each group and each choice.
@@ -62,13 +62,29 @@ struct Route {
   u32 is_normalised;
   float factor;
 
+  // The work of one warp, so that its sum is the same in a block of any size.
+  DEVICE void softmax(float* scores) const {
+    float top = scores[0];
+    for (u32 at = lane(); at < experts; at += 32) top = fmaxf(top, scores[at]);
+    top = over_lanes(top, Max{});
+    float sum = 0.0F;
+    for (u32 at = lane(); at < experts; at += 32) sum += scores[at] = expf(scores[at] - top);
+    sum = over_lanes(sum, Sum{});
+    for (u32 at = lane(); at < experts; at += 32) scores[at] /= sum;
+  }
+
   // Gives how many logits are NaN.
   DEVICE u32 score(float* scores) const {
+    if (scoring == SOFTMAX) {
+      if (warp() == 0) softmax(scores);
+      __syncthreads();
+    }
     u32 nans = 0;
     EACH_ITEM(expert, experts) {
       const float logit = scores[expert];
-      scores[expert] =
-          scoring == SIGMOID ? sigmoid(logit) : sqrtf(logit > 20.0F ? logit : log1pf(expf(logit)));
+      if (scoring == SIGMOID) scores[expert] = sigmoid(logit);
+      if (scoring == SQRT_SOFTPLUS)
+        scores[expert] = sqrtf(logit > 20.0F ? logit : log1pf(expf(logit)));
       nans += is_nan(logit);
     }
     return over_block(nans, Sum{});

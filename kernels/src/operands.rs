@@ -118,6 +118,7 @@ pub struct SlotInputs<'a, A: Allocator> {
 pub enum Scoring {
     Sigmoid,
     SqrtSoftplus,
+    Softmax,
 }
 
 /// How a token's experts are chosen and weighed.

@@ -45,6 +45,9 @@ pub const TINY_V4: &str = "dsv4-tiny-bf16";
 pub const DSPARK: &str = "dsv4-tiny-dspark";
 pub const TINY_MODELS: [&str; 5] =
     [TINY_V4, "dsv4-tiny-native", "dsv4-tiny-nvfp4", "glm5-tiny-bf16", "glm52-tiny-bf16"];
+/// These have the formats and the layers of further releases. Most tests leave them out, for time.
+pub const MORE_MODELS: [&str; 4] =
+    ["qwen3-tiny", "qwen3-moe-tiny", "glm5-tiny-nvfp4", "glm5-tiny-ct"];
 /// No test measures time. This only keeps one that has failed from hanging.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 

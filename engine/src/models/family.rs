@@ -35,6 +35,11 @@ pub trait Family: Load<Cpu> + Load<Cuda> + Send + Sync + 'static {
         None
     }
 
+    /// A further field of the fingerprint, if this model's bits are not those of the first release.
+    fn correction(&self) -> Option<(&'static str, String)> {
+        None
+    }
+
     /// Whether the model can be split over this many tensor-parallel ranks.
     fn can_split(&self, ranks: usize) -> bool;
 

@@ -15,6 +15,7 @@ mod layers;
 mod llama;
 mod outline;
 mod pass;
+mod qwen3;
 mod registry;
 #[cfg(test)]
 mod tests;

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Family, deepseek_v4, glm, llama};
+use super::{Family, deepseek_v4, glm, llama, qwen3};
 use crate::{LoadError, checkpoint::JsonFile, drafter::Drafter};
 
 type Parse = fn(&JsonFile, Drafter) -> Result<Box<dyn Family>, LoadError>;
@@ -12,6 +12,8 @@ const FAMILIES: &[(&str, Parse)] = &[
     ("glm_moe_dsa", parse_as::<glm::Config>),
     ("llama", parse_as::<llama::Config>),
     ("mistral", parse_as::<llama::Config>),
+    ("qwen3", parse_as::<qwen3::Config>),
+    ("qwen3_moe", parse_as::<qwen3::Config>),
 ];
 
 fn parse_as<F: Family>(file: &JsonFile, drafter: Drafter) -> Result<Box<dyn Family>, LoadError> {

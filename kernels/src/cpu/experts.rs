@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{
     Cpu, Rows, TopkIndices,
-    math::{index_of, keep_highest, sigmoid, sort_key},
+    math::{exp, index_of, keep_highest, sigmoid, sort_key},
     matmul::{Product, interleave, multiply},
     matrix::Matrix,
     pointwise,
@@ -26,7 +26,7 @@ pub fn route(cpu: &mut Cpu, logits: &mut Rows, routing: &Routing<Cpu>, out: &mut
     let id_of = |row: usize| if gathered.is_empty() { rows[row].token } else { gathered[row] };
     let lists = DisjointSlice::new(out.lists(tokens));
     cpu.threads.for_rows(logits.resize(tokens), experts, |token, scores, scratch| {
-        scores.iter_mut().for_each(|score| *score = routing.scoring.of(*score));
+        routing.scoring.apply(scores);
         // SAFETY: each token's list is written by the one task that has its row.
         let list = unsafe { lists.claim(token * (count + 1)..(token + 1) * (count + 1)) };
         let chosen = match &routing.choice {
@@ -75,11 +75,19 @@ fn drop_worst_groups(
 }
 
 impl Scoring {
-    fn of(self, logit: f32) -> f32 {
-        match self {
-            Self::Sigmoid => sigmoid(logit),
-            Self::SqrtSoftplus if logit > SOFTPLUS_LINEAR => logit.sqrt(),
-            Self::SqrtSoftplus => libm::log1pf(libm::expf(logit)).sqrt(),
+    fn apply(self, logits: &mut [f32]) {
+        let top = logits.iter().copied().fold(f32::MIN, f32::max);
+        for logit in logits.iter_mut() {
+            *logit = match self {
+                Self::Sigmoid => sigmoid(*logit),
+                Self::SqrtSoftplus if *logit > SOFTPLUS_LINEAR => logit.sqrt(),
+                Self::SqrtSoftplus => libm::log1pf(libm::expf(*logit)).sqrt(),
+                Self::Softmax => exp(*logit - top),
+            };
+        }
+        if self == Self::Softmax {
+            let sum: f32 = logits.iter().sum();
+            logits.iter_mut().for_each(|score| *score /= sum);
         }
     }
 }

@@ -14,7 +14,7 @@ use std::time::Instant;
 use self::{rig::Rig, rounding::Rounding};
 use crate::{
     Backend, BackendError, BlockDraftOps, CacheDtype, CompressorOps, Cpu, Cuda, Encoding,
-    HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat, Split,
+    HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat, Scoring, Split,
 };
 
 /// Errors are the largest difference, as a share of the root mean square of the CPU's results.
@@ -98,9 +98,7 @@ enum Case {
     Random(Encoding),
     Groups(Encoding, usize),
     Experts(Encoding, usize),
-    Route {
-        by_token: bool,
-    },
+    Route(Scoring),
     Pointwise(rows::Operation),
     Preceding,
     HyperConnections,
@@ -213,7 +211,7 @@ impl SelfTest {
     fn cases(&self) -> Vec<Case> {
         use attention::Form;
         let mut cases = Vec::from(rows::OPERATIONS.map(Case::Pointwise));
-        cases.extend([false, true].map(|by_token| Case::Route { by_token }));
+        cases.extend([Scoring::Sigmoid, Scoring::SqrtSoftplus, Scoring::Softmax].map(Case::Route));
         let tokens = if self.effort == Effort::Short { [1, 12, 99] } else { [1, 32, 1024] };
         for encoding in
             [Encoding::F32, Encoding::Bf16, Encoding::Fp8, Encoding::MxFp4, Encoding::NvFp4]
@@ -279,10 +277,9 @@ impl Case {
             Self::Experts(encoding, n) => {
                 (format!("multiply ({encoding}, {n} tokens, by experts)"), ROUNDED)
             }
-            Self::Route { by_token } => (
-                format!("row_passes (route by {})", if by_token { "token" } else { "score" }),
-                SUMMED,
-            ),
+            Self::Route(Scoring::Sigmoid) => ("row_passes (route by score)".into(), SUMMED),
+            Self::Route(Scoring::SqrtSoftplus) => ("row_passes (route by token)".into(), SUMMED),
+            Self::Route(Scoring::Softmax) => ("row_passes (route by softmax)".into(), SUMMED),
             Self::Pointwise(operation) => (format!("row_passes ({})", operation.name()), SUMMED),
             Self::Preceding => ("row_passes (preceding)".into(), EXACT),
             Self::HyperConnections => ("mix_streams, row_passes (streams)".into(), SUMMED),
@@ -319,7 +316,7 @@ impl Case {
             Self::Random(encoding) => products::random(rig, encoding),
             Self::Groups(encoding, tokens) => products::groups(rig, encoding, tokens),
             Self::Experts(encoding, tokens) => products::experts(rig, encoding, tokens),
-            Self::Route { by_token } => products::route(rig, by_token),
+            Self::Route(scoring) => products::route(rig, scoring),
             Self::Pointwise(operation) => rows::pointwise(rig, operation),
             Self::Preceding => rows::preceding(rig),
             Self::HyperConnections => rows::hyper_connections(rig),

@@ -177,20 +177,20 @@ pub(super) fn groups(
     )
 }
 
-pub(super) fn route<B: FullBackend>(rig: &mut Rig<'_, B>, by_token: bool) -> Outcome {
+pub(super) fn route<B: FullBackend>(rig: &mut Rig<'_, B>, scoring: Scoring) -> Outcome {
     let [tokens, experts, count] = rig.size([9, 40, 3], [1024, 256, 6]);
     rig.begin_tokens(tokens);
-    let routing = match by_token {
-        true => {
+    let routing = match scoring {
+        Scoring::SqrtSoftplus => {
             let ids =
                 Vec::from_iter((0..64 * count).map(|_| rig.random.random_range(0..experts as u32)));
             let choice = ExpertChoice::Hash(rig.table(&ids, count)?);
-            Routing { scoring: Scoring::SqrtSoftplus, choice, normalised: true, factor: 1.5 }
+            Routing { scoring, choice, normalised: true, factor: 1.5 }
         }
-        false => {
+        Scoring::Sigmoid | Scoring::Softmax => {
             let choice =
                 ExpertChoice::TopK { bias: rig.noisy_vector(experts)?, groups: 4, kept_groups: 2 };
-            Routing { scoring: Scoring::Sigmoid, choice, normalised: false, factor: 2.5 }
+            Routing { scoring, choice, normalised: false, factor: 2.5 }
         }
     };
     let mut state = (rig.noisy_rows(tokens, experts)?, rig.topk_indices(tokens, count)?);

@@ -62,7 +62,7 @@ pub async fn server_info(router: Shared) -> Json<Value> {
 
 pub async fn generate(mut request: Admitted) -> Result<Response, ApiError> {
     let (valid, streams, is_batch) = request.prepare(prepare).await?;
-    let begin = |choice| Output {
+    let begin = |choice: usize| Output {
         prompt_tokens: valid.prompts[choice / valid.choices_per_prompt].len(),
         ..Output::default()
     };

@@ -1,4 +1,4 @@
-//! What the kernels of one rank of V4-Flash load and launch, in `baton bench model`.
+//! What the kernels of one rank load and launch, in `baton bench model`.
 
 use baton_tests::*;
 use serde_json::Value;
@@ -10,14 +10,16 @@ use crate::{
 
 /// These would write tens of gigabytes, or only heat the processor.
 const NEVER_RUN: &str = "randomize ceiling_copy ceiling_mma";
+const V4: &str = "dsv4-flash";
+const QWEN: &str = "qwen3-coder-30b-fp8";
 const MULTIPROCESSORS: u64 = 188;
 const LARGE_PRODUCT_BYTES: f64 = 4e6;
 const MMA_FLOP: u64 = 2 * 16 * 8 * 16;
 
 /// Gives the report.
-fn bench(flags: &str, variables: &[(&str, &str)]) -> Value {
+fn bench(model: &str, flags: &str, variables: &[(&str, &str)]) -> Value {
     let mut bench = program("baton");
-    bench.args(["bench", "model", &shapes("dsv4-flash"), "--load-format=dummy", "--device=cuda"]);
+    bench.args(["bench", "model", &shapes(model), "--load-format=dummy", "--device=cuda"]);
     bench.args(["--one-rank", "--rounds=1", "--json"]).args(flags.split(' '));
     bench.env("LD_LIBRARY_PATH", emulator()).envs(GPU).envs(variables.iter().copied());
     let output = bench.output().unwrap();
@@ -26,17 +28,17 @@ fn bench(flags: &str, variables: &[(&str, &str)]) -> Value {
 }
 
 /// The largest step. One launch of each shape runs, and has its loads counted.
-fn counted_step(flags: &str, skipped_kernels: &str, more: &[(&str, &str)]) -> Entry {
+fn counted_step(model: &str, flags: &str, skipped_kernels: &str, more: &[(&str, &str)]) -> Entry {
     let mut ledger = Ledger::default();
     let skipped = format!("{NEVER_RUN} {skipped_kernels}");
     let own =
         [ledger.variable(), ("EMULATED_EXECUTION", "once"), ("EMULATED_BROKEN_KERNEL", &skipped)];
-    bench(flags, &[&own[..], more].concat());
+    bench(model, flags, &[&own[..], more].concat());
     ledger.news().into_iter().rev().max_by_key(|entry| entry.rows).unwrap()
 }
 
 pub fn one_stream() -> Counts {
-    let step = counted_step("--layout=tp4 --rows=1 --prefill=0", "", &[]);
+    let step = counted_step(V4, "--layout=tp4 --rows=1 --prefill=0", "", &[]);
     vec![
         ("decode.launches", some(step.launches)),
         ("decode.head_bytes_per_card", some(step.last_product_bytes)),
@@ -45,24 +47,39 @@ pub fn one_stream() -> Counts {
 
 /// The products read no cache, and at this size they would take minutes.
 pub fn cache_reads() -> Counts {
-    let step = counted_step(&format!("--layout=dp4 --rows={STREAMS} --prefill=0"), "multiply", &[]);
+    let step =
+        counted_step(V4, &format!("--layout=dp4 --rows={STREAMS} --prefill=0"), "multiply", &[]);
     vec![("decode.cache_bytes_per_card", some(step.cache_bytes))]
 }
 
 /// One block of each launch runs, so what it loads is not shared with another.
 pub fn prefill_attention() -> Counts {
-    let flags = "--layout=pp4 --rows=1 --prefill=4096";
-    let step = counted_step(flags, "multiply row_passes", &[("EMULATED_LAST_BLOCKS", "1")]);
-    let flop = some(step.attention_mmas * MMA_FLOP);
-    vec![(
-        "prefill.attention_bytes_per_kflop",
-        (1e5 * some(step.attention_bytes) / flop).ceil() / 100.0,
-    )]
+    let count = |model| {
+        let flags = "--layout=pp4 --rows=1 --prefill=4096";
+        let step =
+            counted_step(model, flags, "multiply row_passes", &[("EMULATED_LAST_BLOCKS", "1")]);
+        (1e5 * some(step.attention_bytes) / some(step.attention_mmas * MMA_FLOP)).ceil() / 100.0
+    };
+    vec![
+        ("prefill.attention_bytes_per_kflop", count(V4)),
+        ("qwen3.attention_bytes_per_kflop", count(QWEN)),
+    ]
+}
+
+pub fn other_families() -> Counts {
+    let launches = |model, layout| {
+        let flags = format!("--layout={layout} --rows=1 --prefill=0");
+        some(counted_step(model, &flags, "", &[("EMULATED_EXECUTION", "none")]).launches)
+    };
+    vec![
+        ("qwen3.launches", launches(QWEN, "tp1")),
+        ("glm.launches", launches("glm52-nvfp4", "tp8")),
+    ]
 }
 
 pub fn stream_traffic() -> Counts {
     let flags = "--layout=pp4 --rows=1 --prefill=256";
-    let step = counted_step(flags, "multiply attend score_entries pick_entries", &[]);
+    let step = counted_step(V4, flags, "multiply attend score_entries pick_entries", &[]);
     vec![(
         "prefill.stream_bytes_per_token",
         some(step.stream_bytes / step.stream_mixes / step.rows),
@@ -79,7 +96,7 @@ pub fn product_blocks() -> Counts {
     for flags in layouts {
         // Without a ledger, the graphs would lose the events that the report needs.
         let ledger = Ledger::default();
-        let report = bench(flags, &[ledger.variable(), ("EMULATED_EXECUTION", "none")]);
+        let report = bench(V4, flags, &[ledger.variable(), ("EMULATED_EXECUTION", "none")]);
         let steps =
             ["decode", "prefill"].into_iter().flat_map(|kind| report[kind].as_array().unwrap());
         for own in steps.flat_map(|step| step["kernels"].as_array().unwrap()) {

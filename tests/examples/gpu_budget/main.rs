@@ -35,6 +35,7 @@ fn main() -> ExitCode {
         kernels::prefill_attention,
         kernels::stream_traffic,
         kernels::product_blocks,
+        kernels::other_families,
         steps::eighty_streams,
         steps::speculation,
         sweep::count,

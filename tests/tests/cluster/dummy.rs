@@ -14,7 +14,7 @@ fn formats(folder: &str, flags: &str) -> Value {
 
 #[test]
 fn dummy_weights_have_the_formats_and_sizes_of_the_real_ones() {
-    for model in TINY_MODELS {
+    for model in TINY_MODELS.into_iter().chain(["qwen3-tiny", "glm5-tiny-nvfp4", "glm5-tiny-ct"]) {
         let config = Checkpoint::config_of(model);
         assert_eq!(formats(config.path(), DUMMY), formats(&fixture(model), ""), "{model}");
     }
@@ -51,12 +51,4 @@ fn dummy_weights_never_share_a_fingerprint_with_real_ones() {
     });
     assert_eq!((&real["dummy_weights"], &dummy["dummy_weights"]), (&false.into(), &true.into()));
     assert_ne!(real["workers"][0]["fingerprint"], dummy["workers"][0]["fingerprint"]);
-}
-
-#[test]
-fn a_format_that_baton_lacks_is_refused_by_its_name() {
-    let config = Checkpoint::config_of(TINY_V4)
-        .configure("quantization_config", json!({"quant_method": "awq"}));
-    let line = complaint(program("baton").args(["inspect", config.path(), "--load-format=dummy"]));
-    assert!(line.contains("awq"), "{line}");
 }

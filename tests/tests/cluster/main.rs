@@ -18,6 +18,7 @@ mod drafters;
 mod drift;
 mod dummy;
 mod failover;
+mod families;
 mod goldens;
 mod grammars;
 mod histories;

@@ -154,6 +154,12 @@ impl Family for Config {
         (num_nextn_predict_layers > 0).then_some((Speculation::Mtp, tensor))
     }
 
+    fn correction(&self) -> Option<(&'static str, String)> {
+        const RELEASED_EPS: f32 = 1e-6;
+        let eps = self.attention.norm_eps;
+        (eps != RELEASED_EPS).then(|| ("latent-norm-eps", format!("{eps:e}")))
+    }
+
     fn can_split(&self, ranks: usize) -> bool {
         self.attention.can_split(ranks)
     }
@@ -209,6 +215,8 @@ impl Keys {
             qk_nope_head_dim: self.qk_nope_head_dim,
             qk_rope_head_dim: self.qk_rope_head_dim,
             v_head_dim: self.v_head_dim,
+            // As in vLLM and SGLang. `transformers` has 1e-6 whatever the config says.
+            norm_eps: outline.rms_norm_eps,
             rope,
             indexer: Some(indexer),
         }

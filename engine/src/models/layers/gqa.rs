@@ -8,13 +8,22 @@ use std::ops::Range;
 use baton_kernels::{
     Allocator, Backend, BackendError, CacheDtype, Paged, Pairing, Rope, RowFormat, Shapes,
 };
+use serde::Deserialize;
 
 use super::{
     Sublayer,
     linear::{Linear, RowParallel, parts_buffer, project},
+    norm::RmsNorm,
     rope::{RopeConfig, RopeTable},
 };
-use crate::{LoadError, cache::PoolSpec, loader::Loader, models::Pass, rank::Rank};
+use crate::{
+    LoadError,
+    cache::PoolSpec,
+    checkpoint::JsonFile,
+    loader::Loader,
+    models::{Outline, Pass},
+    rank::Rank,
+};
 
 pub struct GqaConfig {
     pub hidden_size: usize,
@@ -23,6 +32,15 @@ pub struct GqaConfig {
     pub head_dim: usize,
     pub has_bias: bool,
     pub rope: RopeConfig,
+    pub head_norm: Option<HeadNormConfig>,
+}
+
+/// An RMSNorm of each query and each key, before RoPE.
+#[derive(Clone, Copy)]
+pub struct HeadNormConfig {
+    pub eps: f32,
+    /// A factor on both norms' weights.
+    pub gain: f32,
 }
 
 pub struct Qkv<A: Allocator> {
@@ -31,6 +49,8 @@ pub struct Qkv<A: Allocator> {
     /// `[kv_heads * head_dim, hidden_size]` each, replicated.
     k_proj: Linear<A>,
     v_proj: Linear<A>,
+    /// Of the queries and of the keys.
+    head_norms: Option<[RmsNorm<A>; 2]>,
 }
 
 pub struct Gqa<A: Allocator> {
@@ -52,10 +72,34 @@ pub struct GqaBuffers<A: Allocator> {
     /// `[tokens, kv_heads * head_dim]` each.
     key: A::Rows,
     value: A::Rows,
+    /// The queries and the keys before their norms.
+    projected: Option<[A::Rows; 2]>,
     parts: A::Rows,
 }
 
 impl GqaConfig {
+    pub fn parse(file: &JsonFile, outline: &Outline, rope: RopeConfig) -> Result<Self, LoadError> {
+        #[derive(Deserialize)]
+        struct Keys {
+            num_key_value_heads: Option<u16>,
+            head_dim: Option<u16>,
+            #[serde(default)]
+            attention_bias: bool,
+        }
+
+        let keys: Keys = file.parse()?;
+        let Outline { hidden_size, num_attention_heads: heads, .. } = *outline;
+        let kv_heads = keys.num_key_value_heads.map_or(heads, usize::from);
+        let head_dim = keys.head_dim.map_or(hidden_size / heads, usize::from);
+        file.require(
+            heads.is_multiple_of(kv_heads),
+            "num_key_value_heads must divide num_attention_heads",
+        )?;
+        file.require(head_dim > 0 && head_dim.is_multiple_of(2), "head_dim must be even")?;
+        let has_bias = keys.attention_bias;
+        Ok(Self { hidden_size, heads, kv_heads, head_dim, has_bias, rope, head_norm: None })
+    }
+
     pub fn can_split(&self, ranks: usize) -> bool {
         self.kv_heads.is_multiple_of(ranks)
     }
@@ -98,7 +142,20 @@ impl GqaConfig {
             k_proj: load("k_proj", kv_width, 0..kv_width)?,
             v_proj: load("v_proj", kv_width, 0..kv_width)?,
             q_proj: load("q_proj", q_width, q_shard)?,
+            head_norms: self.load_head_norms(loader, prefix)?,
         })
+    }
+
+    fn load_head_norms<A: Allocator>(
+        &self,
+        loader: &mut Loader<'_, A>,
+        prefix: &str,
+    ) -> Result<Option<[RmsNorm<A>; 2]>, LoadError> {
+        let Some(HeadNormConfig { eps, gain }) = self.head_norm else { return Ok(None) };
+        let mut load = |name| {
+            RmsNorm::load_scaled(loader, &format!("{prefix}.{name}"), self.head_dim, eps, gain)
+        };
+        Ok(Some([load("q_norm")?, load("k_norm")?]))
     }
 
     /// The caches are this layer's parts of the two [`pools`](Self::pools).
@@ -137,6 +194,10 @@ impl GqaConfig {
             attended: device.rounded_rows(tokens, q_width)?,
             key: device.rows(tokens, kv_width)?,
             value: device.rows(tokens, kv_width)?,
+            projected: match self.head_norm {
+                Some(_) => Some([device.rows(tokens, q_width)?, device.rows(tokens, kv_width)?]),
+                None => None,
+            },
             parts: parts_buffer(device, rank.dense, [tokens, self.hidden_size])?,
         })
     }
@@ -149,11 +210,17 @@ impl<B: Backend> Sublayer<B> for Gqa<B> {
         &self,
         pass: &mut Pass<'_, B>,
         input: &B::Rows,
-        GqaBuffers { rope, query, attended, key, value, parts }: &mut GqaBuffers<B>,
+        GqaBuffers { rope, query, attended, key, value, projected, parts }: &mut GqaBuffers<B>,
         out: &mut B::Rows,
     ) {
-        let Qkv { q_proj, k_proj, v_proj } = &self.qkv;
-        project(pass, input, [(q_proj, query), (k_proj, key), (v_proj, value)]);
+        let Qkv { q_proj, k_proj, v_proj, head_norms } = &self.qkv;
+        if let (Some([q_norm, k_norm]), Some([raw_query, raw_key])) = (head_norms, projected) {
+            project(pass, input, [(q_proj, raw_query), (k_proj, raw_key), (v_proj, value)]);
+            q_norm.forward(pass, raw_query, query);
+            k_norm.forward(pass, raw_key, key);
+        } else {
+            project(pass, input, [(q_proj, query), (k_proj, key), (v_proj, value)]);
+        }
         pass.rope(query, &rope.angles, self.rope);
         pass.rope(key, &rope.angles, self.rope);
         pass.trace("query", query);

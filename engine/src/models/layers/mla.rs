@@ -27,9 +27,6 @@ use super::{
 };
 use crate::{LoadError, Options, cache::PoolSpec, loader::Loader, models::Pass, rank::Rank};
 
-/// The norms of the two latents have this epsilon, whatever `rms_norm_eps` is.
-const NORM_EPS: f32 = 1e-6;
-
 pub struct MlaConfig {
     pub hidden_size: usize,
     pub heads: usize,
@@ -38,6 +35,8 @@ pub struct MlaConfig {
     pub qk_nope_head_dim: usize,
     pub qk_rope_head_dim: usize,
     pub v_head_dim: usize,
+    /// Of the two latents' norms.
+    pub norm_eps: f32,
     pub rope: RopeConfig,
     /// With this, attention is sparse, and the first layer must have an indexer.
     pub indexer: Option<IndexerConfig>,
@@ -155,14 +154,14 @@ impl MlaConfig {
             w_uv,
             indexer: indexer.transpose()?,
             q_a_proj: loader.high_precision(&name("q_a_proj"), [q_lora_rank, hidden_size])?,
-            q_a_norm: RmsNorm::load(loader, &name("q_a_layernorm"), q_lora_rank, NORM_EPS)?,
+            q_a_norm: RmsNorm::load(loader, &name("q_a_layernorm"), q_lora_rank, self.norm_eps)?,
             q_b_proj: loader.column_parallel(
                 &name("q_b_proj"),
                 [q_width, q_lora_rank],
                 rank.dense.of(q_width),
                 qk_head_dim,
             )?,
-            kv_a_norm: RmsNorm::load(loader, &name("kv_a_layernorm"), kv_lora_rank, NORM_EPS)?,
+            kv_a_norm: RmsNorm::load(loader, &name("kv_a_layernorm"), kv_lora_rank, self.norm_eps)?,
             o_proj: RowParallel::load(
                 loader,
                 &name("o_proj"),

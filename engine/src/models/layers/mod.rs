@@ -6,6 +6,7 @@
 pub mod decoder;
 pub mod embedding;
 pub mod gqa;
+pub mod gqa_trunk;
 pub mod hyper_connections;
 pub mod indexer;
 pub mod linear;

@@ -17,7 +17,18 @@ impl<A: Allocator> RmsNorm<A> {
         width: usize,
         eps: f32,
     ) -> Result<Self, LoadError> {
-        Ok(Self { weight: loader.norm_weight(name, width)?, eps })
+        Self::load_scaled(loader, name, width, eps, 1.0)
+    }
+
+    /// Its result is multiplied by `gain`.
+    pub fn load_scaled(
+        loader: &mut Loader<'_, A>,
+        name: &str,
+        width: usize,
+        eps: f32,
+        gain: f32,
+    ) -> Result<Self, LoadError> {
+        Ok(Self { weight: loader.norm_weight(name, width, gain)?, eps })
     }
 }
 

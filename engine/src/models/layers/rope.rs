@@ -25,6 +25,9 @@ struct Parameters {
     high_freq_factor: Option<f32>,
     beta_fast: Option<f32>,
     beta_slow: Option<f32>,
+    attention_factor: Option<f32>,
+    mscale: Option<f32>,
+    truncate: Option<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,10 +52,19 @@ pub struct RopeTable<A: Allocator> {
     pub angles: A::Rows,
 }
 
-impl RopeConfig {
-    pub fn parse(config: &JsonFile) -> Result<Self, LoadError> {
+impl Parameters {
+    /// Also gives theta, which may stand beside them.
+    fn read(config: &JsonFile) -> Result<(Self, f32), LoadError> {
         let keys: Keys = config.parse()?;
         let given = keys.rope_scaling.or(keys.rope_parameters).unwrap_or_default();
+        let theta = given.rope_theta.or(keys.rope_theta).unwrap_or(10_000.0);
+        Ok((given, theta))
+    }
+}
+
+impl RopeConfig {
+    pub fn parse(config: &JsonFile) -> Result<Self, LoadError> {
+        let (given, theta) = Parameters::read(config)?;
         let positive = |value: Option<f32>, key: &str| {
             let error = || config.invalid(format!("RoPE needs a positive {key}"));
             value.filter(|value| *value > 0.0).ok_or_else(error)
@@ -76,8 +88,7 @@ impl RopeConfig {
             },
             Some(other) => return Err(config.unsupported(format!("RoPE scaling is {other:?}"))),
         };
-        let theta = given.rope_theta.or(keys.rope_theta).or(Some(10_000.0));
-        Ok(Self { theta: positive(theta, "rope_theta")?, scaling })
+        Ok(Self { theta: positive(Some(theta), "rope_theta")?, scaling })
     }
 
     /// For families whose YaRN also scales the attention logits (`mscale`), which is not done here.
@@ -88,6 +99,17 @@ impl RopeConfig {
             }
             rope => Ok(rope),
         }
+    }
+
+    /// Also gives the factor by which YaRN wants the rotary channels of queries and keys scaled.
+    pub fn parse_with_gain(config: &JsonFile) -> Result<(Self, f32), LoadError> {
+        let rope = Self::parse(config)?;
+        let Scaling::Yarn { factor, .. } = rope.scaling else { return Ok((rope, 1.0)) };
+        let (given, _) = Parameters::read(config)?;
+        if given.mscale.is_some() || given.truncate == Some(false) {
+            return Err(config.unsupported("its YaRN has mscale, or is not truncated"));
+        }
+        Ok((rope, given.attention_factor.unwrap_or(1.0 + 0.1 * libm::logf(factor.max(1.0)))))
     }
 
     pub fn unscaled(self) -> Self {

@@ -5,7 +5,6 @@ use std::ops::Range;
 use baton_kernels::Shapes;
 use serde::Deserialize;
 
-use super::Llama;
 use crate::{
     Layout, LoadError, Options,
     cache::CacheSpec,
@@ -17,6 +16,7 @@ use crate::{
         family::{Family, TensorNames},
         layers::{
             gqa::GqaConfig,
+            gqa_trunk,
             mlp::{MlpConfig, MlpNames},
             rope::RopeConfig,
         },
@@ -24,19 +24,11 @@ use crate::{
     },
 };
 
-/// The numbers of the pools, as [`Family::cache`] lists them.
-pub const K_POOL: usize = 0;
-pub const V_POOL: usize = 1;
-
 #[derive(Deserialize)]
 struct Keys {
     #[serde(deserialize_with = "size")]
     intermediate_size: usize,
-    num_key_value_heads: Option<u16>,
-    head_dim: Option<u16>,
     sliding_window: Option<usize>,
-    #[serde(default)]
-    attention_bias: bool,
     #[serde(default)]
     mlp_bias: bool,
 }
@@ -51,27 +43,12 @@ impl Family for Config {
     fn parse(file: &JsonFile, drafter: Drafter) -> Result<Self, LoadError> {
         let outline = Outline::parse(file, drafter)?;
         let keys: Keys = file.parse()?;
-        let Outline { hidden_size, num_attention_heads: heads, .. } = outline;
-        let kv_heads = keys.num_key_value_heads.map_or(heads, usize::from);
-        let head_dim = keys.head_dim.map_or(hidden_size / heads, usize::from);
-        file.require(
-            heads.is_multiple_of(kv_heads),
-            "num_key_value_heads must divide num_attention_heads",
-        )?;
-        file.require(head_dim > 0 && head_dim.is_multiple_of(2), "head_dim must be even")?;
         if keys.sliding_window.is_some_and(|window| window < outline.max_position_embeddings) {
             return Err(file.unsupported("it has a sliding_window"));
         }
-        let attention = GqaConfig {
-            hidden_size,
-            heads,
-            kv_heads,
-            head_dim,
-            has_bias: keys.attention_bias,
-            rope: RopeConfig::parse_without_yarn(file)?,
-        };
+        let attention = GqaConfig::parse(file, &outline, RopeConfig::parse_without_yarn(file)?)?;
         let mlp = MlpConfig {
-            hidden_size,
+            hidden_size: outline.hidden_size,
             intermediate_size: keys.intermediate_size,
             names: MlpNames::TRANSFORMERS,
             has_bias: keys.mlp_bias,
@@ -97,8 +74,7 @@ impl Family for Config {
     }
 
     fn cache(&self, options: &Options, layers: Range<usize>) -> CacheSpec {
-        let pools = self.attention.pools(layers, options.cache_dtype);
-        CacheSpec { page_tokens: 16, pools: pools.into(), state: Vec::new() }
+        gqa_trunk::cache(&self.attention, options, layers)
     }
 
     fn shapes(&self, options: &Options) -> Shapes {
@@ -111,6 +87,6 @@ impl Family for Config {
         layout: &Layout,
         tokens: usize,
     ) -> Result<(), LoadError> {
-        Llama::load(self, loader, layout, tokens).map(drop)
+        super::load(self, loader, layout, tokens).map(drop)
     }
 }

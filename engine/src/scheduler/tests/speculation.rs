@@ -107,6 +107,10 @@ fn a_step_has_room_for_eighty_streams_with_five_drafts_each() {
         rig.reply(1, 9);
     }
     assert_eq!(rig.submit(), 80 * 5);
-    let shares = rig.scheduler.policy.share_tokens(&rig.scheduler.requests);
+    let shares = rig.scheduler.policy.share_tokens(
+        &rig.scheduler.requests,
+        &rig.scheduler.fairness,
+        rig.now,
+    );
     assert!(rig.scheduler.policy.draft_tokens(&shares) >= 80 * 5);
 }

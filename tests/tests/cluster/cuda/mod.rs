@@ -57,6 +57,14 @@ fn glm_stays_near_its_goldens_and_decodes_in_graphs() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn qwen3_and_glm_in_nvfp4_stay_near_their_goldens() {
+    for model in MORE_MODELS {
+        check_near_goldens(&up(model, "--cache-dtype f32 --skip-self-test true"), model);
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn two_ranks_stay_near_the_goldens_on_gpus_of_their_own() {
     for model in [TINY_V4, "glm5-tiny-bf16"] {
         let cluster = up(model, "--tp 2");

@@ -1,0 +1,191 @@
+//! What a release's config says of the formats of its matrices.
+
+use std::{collections::BTreeMap, path::Path};
+
+use baton_kernels::{Encoding, ScaleEncoding};
+use regex::Regex;
+use serde::{Deserialize, de::IgnoredAny};
+use wildmatch::WildMatch;
+
+use crate::{LoadError, checkpoint::JsonFile};
+
+pub const FP8_BLOCK: [usize; 2] = [128, 128];
+pub const MXFP4_BLOCK: [usize; 2] = [1, 32];
+pub const NVFP4_BLOCK: [usize; 2] = [1, 16];
+
+/// Where NVIDIA's ModelOpt says what it quantised, if `config.json` does not.
+const MODELOPT_FILE: &str = "hf_quant_config.json";
+const COMPRESSED_NVFP4: &str = "nvfp4-pack-quantized";
+/// The matrices that no release quantises, whatever its config says.
+const NEVER_QUANTISED: [&str; 9] = [
+    "embed",
+    "*.embed_tokens",
+    "head",
+    "lm_head",
+    "*.gate",
+    "*.compressor.*",
+    "*.weights_proj",
+    "*.eh_proj",
+    "*.markov_head.*",
+];
+
+#[derive(Deserialize)]
+struct Config {
+    expert_dtype: Option<String>,
+    quantization_config: Option<Keys>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Keys {
+    quant_method: Option<String>,
+    scale_fmt: Option<String>,
+    weight_block_size: Option<[usize; 2]>,
+    /// The whole names of the matrices that are not FP8.
+    modules_to_not_convert: Option<Vec<String>>,
+    quant_algo: Option<String>,
+    /// Patterns for the names of the matrices that are not NVFP4.
+    #[serde(alias = "exclude_modules")]
+    ignore: Option<Vec<String>>,
+    /// Under mixed precision, the prefixes of the names of the NVFP4 matrices.
+    quantized_layers: BTreeMap<String, IgnoredAny>,
+    /// These three are of compressed-tensors.
+    format: Option<String>,
+    config_groups: BTreeMap<String, Group>,
+    transform_config: Option<BTreeMap<String, IgnoredAny>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Group {
+    format: Option<String>,
+    targets: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct ModelOptFile {
+    quantization: Keys,
+}
+
+pub struct Quantization {
+    nvfp4: Selection,
+    mxfp4: Selection,
+    fp8: Selection,
+    fp8_scales: ScaleEncoding,
+}
+
+/// Some of a model's matrices, by patterns of their names.
+struct Selection {
+    included: Vec<Pattern>,
+    excluded: Vec<Pattern>,
+}
+
+enum Pattern {
+    Wildcards(WildMatch),
+    Regex(Regex),
+}
+
+impl Pattern {
+    /// In compressed-tensors, `re:` begins an expression that must match the start of a name.
+    fn new(text: &str) -> Result<Self, regex::Error> {
+        Ok(match text.strip_prefix("re:") {
+            Some(expression) => Self::Regex(Regex::new(&format!("^(?:{expression})"))?),
+            None => Self::Wildcards(WildMatch::new(if text == "Linear" { "*" } else { text })),
+        })
+    }
+
+    fn matches(&self, name: &str) -> bool {
+        match self {
+            Self::Wildcards(pattern) => pattern.matches(name),
+            Self::Regex(pattern) => pattern.is_match(name),
+        }
+    }
+}
+
+impl Selection {
+    fn new(included: &[String], excluded: &Option<Vec<String>>) -> Result<Self, regex::Error> {
+        let excluded =
+            NEVER_QUANTISED.into_iter().chain(excluded.iter().flatten().map(String::as_str));
+        Ok(Self {
+            included: included.iter().map(|own| Pattern::new(own)).collect::<Result<_, _>>()?,
+            excluded: excluded.map(Pattern::new).collect::<Result<_, _>>()?,
+        })
+    }
+
+    fn has(&self, name: &str) -> bool {
+        let matches = |pattern: &Pattern| pattern.matches(name);
+        self.included.iter().any(matches) && !self.excluded.iter().any(matches)
+    }
+}
+
+impl Keys {
+    /// The patterns of the NVFP4 matrices, or else the name of a format that Baton lacks.
+    fn nvfp4(&self) -> Result<Vec<String>, String> {
+        match (self.quant_method.as_deref(), self.quant_algo.as_deref()) {
+            (Some("fp8"), _) if self.weight_block_size != Some(FP8_BLOCK) => {
+                Err("fp8 without a scale for each 128 x 128".into())
+            }
+            (None | Some("fp8"), None) => Ok(Vec::new()),
+            (None | Some("modelopt"), Some("NVFP4")) => Ok(vec!["*".into()]),
+            (None | Some("fp8" | "modelopt"), Some("MIXED_PRECISION")) => {
+                Ok(self.quantized_layers.keys().map(|name| format!("{name}.*")).collect())
+            }
+            (Some("compressed-tensors"), _) => self.compressed_nvfp4(),
+            (method, algorithm) => Err(algorithm.or(method).unwrap_or_default().into()),
+        }
+    }
+
+    fn compressed_nvfp4(&self) -> Result<Vec<String>, String> {
+        if self.transform_config.as_ref().is_some_and(|own| !own.is_empty()) {
+            return Err("compressed-tensors with transforms".into());
+        }
+        let groups = || self.config_groups.values();
+        let mut formats = groups().map(|own| own.format.as_deref().or(self.format.as_deref()));
+        match formats.find(|&format| format != Some(COMPRESSED_NVFP4)) {
+            Some(other) => Err(format!("compressed-tensors {}", other.unwrap_or_default())),
+            None => Ok(groups().flat_map(|own| own.targets.clone()).collect()),
+        }
+    }
+}
+
+impl Quantization {
+    /// Refuses a format that Baton lacks by its name.
+    pub fn read(folder: &Path, file: &JsonFile) -> Result<Self, LoadError> {
+        let config: Config = file.parse()?;
+        let keys = match config.quantization_config {
+            Some(keys) => keys,
+            None if folder.join(MODELOPT_FILE).exists() => {
+                JsonFile::read(folder.join(MODELOPT_FILE))?.parse::<ModelOptFile>()?.quantization
+            }
+            None => Keys::default(),
+        };
+        let lacking =
+            |name| file.unsupported(format!("Baton has no weights in the format {name:?}"));
+        let nvfp4 = keys.nvfp4().map_err(lacking)?;
+        let is_fp8 = keys.quant_method.as_deref() == Some("fp8");
+        let has_fp4_experts = is_fp8 && config.expert_dtype.as_deref() == Some("fp4");
+        let select = |included: &[String], excluded| {
+            Selection::new(included, excluded).map_err(|error| file.invalid(error))
+        };
+        Ok(Self {
+            nvfp4: select(&nvfp4, &keys.ignore)?,
+            mxfp4: select(has_fp4_experts.then(|| "*.experts.*".into()).as_slice(), &None)?,
+            fp8: select(is_fp8.then(|| "*".into()).as_slice(), &keys.modules_to_not_convert)?,
+            fp8_scales: match keys.scale_fmt.as_deref() {
+                Some("ue8m0") => ScaleEncoding::E8M0,
+                _ => ScaleEncoding::F32,
+            },
+        })
+    }
+
+    /// A matrix's encoding, and that of its scales with the block that each covers.
+    pub fn of(&self, name: &str) -> Option<(Encoding, (ScaleEncoding, [usize; 2]))> {
+        if self.nvfp4.has(name) {
+            Some((Encoding::NvFp4, (ScaleEncoding::E4M3, NVFP4_BLOCK)))
+        } else if self.mxfp4.has(name) {
+            Some((Encoding::MxFp4, (ScaleEncoding::E8M0, MXFP4_BLOCK)))
+        } else {
+            self.fp8.has(name).then_some((Encoding::Fp8, (self.fp8_scales, FP8_BLOCK)))
+        }
+    }
+}
