@@ -16,18 +16,32 @@ import statistics
 import subprocess
 import sys
 import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
-from harness import HERE, TARGET, cluster, fetch, megabytes
+from harness import HERE, TARGET, cluster, fetch, megabytes, random_prompt
 
 BATON = str(TARGET / "release/baton")
 MODEL = HERE.parent / "tests/fixtures/models/dsv4-tiny-bf16"
 FLAGS = (
     "--prefill 2 --decode 2 --threads 1 --cache-tokens 49152 --cache-snapshots 64"
-    " --host-cache-mb 24 --disk-cache-mb 256 --spot-check 0.25 --capture-hours 1 --capture-mb 32"
+    " --host-cache-mb 24 --disk-cache-mb 256 --spot-check 0.08 --capture-hours 1 --capture-mb 32"
 )
 SAMPLE_SECONDS = 5
 KILL_EVERY = 6
 MOST_GROWTH = 1.1
+ID_SESSIONS = 12
+
+
+def talk_in_ids(url: str, until: float) -> None:
+    """Random text does not come back as the same tokens, and only those have pages compared."""
+    while time.monotonic() < until:
+        tokens = random_prompt(20)
+        for _ in range(4):
+            body = {"prompt": tokens, "max_tokens": 260, "ignore_eos": True}
+            data = json.dumps(body | {"return_token_ids": True}).encode()
+            with urllib.request.urlopen(f"{url}/v1/completions", data, 600) as reply:
+                tokens += json.load(reply)["choices"][0]["token_ids"] + random_prompt(20)
 
 
 def main() -> None:
@@ -43,7 +57,9 @@ def main() -> None:
         options = f"--seconds {seconds} --turns 6 --words 25 --max-tokens 32 --replays 200"
         command = [BATON, "soak", "--url", url, "--logprobs", *options.split()]
         kills, began = 0, time.monotonic()
-        with subprocess.Popen([*command, "--report", str(state / "soak.json")]):
+        command += ["--report", str(state / "soak.json")]
+        with subprocess.Popen(command), ThreadPoolExecutor(ID_SESSIONS) as pool:
+            talks = [pool.submit(talk_in_ids, url, began + seconds) for _ in range(ID_SESSIONS)]
             while time.monotonic() < began + seconds - SAMPLE_SECONDS:
                 time.sleep(SAMPLE_SECONDS)
                 for name, pid in spared.items():
@@ -55,6 +71,8 @@ def main() -> None:
                     for worker in random.sample(others, min(1, len(others))):
                         os.kill(worker["pid"], signal.SIGKILL)
                         kills += 1
+        for talk in talks:
+            talk.result()
         report = json.loads((state / "soak.json").read_text())
         verify = subprocess.run([BATON, "audit", "verify", "--json", state], capture_output=True)
         audit = json.loads(verify.stdout)

@@ -280,7 +280,7 @@ impl Drop for Block {
 #[cfg(test)]
 impl KvCache {
     pub(crate) fn tiny(pages: usize, slots: usize) -> (Self, Arc<dyn baton_kernels::CacheMemory>) {
-        let layout = Layout::tiny(pages as u8, slots as u8).unwrap();
+        let layout = Layout::tiny(pages as u16, slots as u8).unwrap();
         let memory = Arc::new(baton_kernels::HostMemory::private(layout.bytes()).unwrap());
         (Self::new(layout, Replicas::single(memory.clone()), 0, Tiers::default(), drop).0, memory)
     }

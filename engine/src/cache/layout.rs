@@ -253,7 +253,7 @@ impl fmt::Display for Layout {
 impl Layout {
     /// Four tokens to a page, with two pools and a piece of state, for tests that have no model.
     #[doc(hidden)]
-    pub fn tiny(pages: u8, slots: u8) -> Option<Self> {
+    pub fn tiny(pages: u16, slots: u8) -> Option<Self> {
         let row = RowFormat { dtype: baton_kernels::CacheDtype::F32, width: 2, bf16_tail: 0 };
         let pool = |name| PoolSpec { name, layers: 0..2, tokens_per_entry: 1, heads: 1, row };
         let state = vec![StateSpec { name: "window", bytes: 0..24 }];

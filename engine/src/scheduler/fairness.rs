@@ -26,6 +26,8 @@ pub struct Fairness {
     accounts: BTreeMap<Arc<str>, Account>,
     /// Where a new account starts.
     clock: u64,
+    /// The key that last had the worker to itself. A newcomer goes before it.
+    incumbent: Arc<str>,
     pub knee: Knee,
 }
 
@@ -41,6 +43,7 @@ pub struct Standing {
     is_background: bool,
     class: i32,
     served: u64,
+    key: Arc<str>,
     priority: i32,
     id: RequestId,
 }
@@ -72,14 +75,22 @@ pub fn holders(requests: &Requests) -> BTreeMap<&str, usize> {
 
 impl Fairness {
     pub fn served(&self, claim: &Claim) -> u64 {
-        self.accounts.get(&claim.key).map_or(self.clock, |account| account.served)
+        let new = || self.clock + u64::from(claim.key == self.incumbent);
+        self.accounts.get(&claim.key).map_or_else(new, |account| account.served)
     }
 
     /// As it would be if the key had been served `more` tokens.
     pub fn standing(&self, id: RequestId, claim: &Claim, more: usize) -> Standing {
         let served = self.served(claim).saturating_add(claim.cost(more));
         let Claim { class, priority, .. } = *claim;
-        Standing { is_background: id.is_background(), class, served, priority, id }
+        Standing {
+            is_background: id.is_background(),
+            class,
+            served,
+            key: claim.key.clone(),
+            priority,
+            id,
+        }
     }
 
     /// Puts requests without blocks in the order in which they are to get them.
@@ -102,8 +113,9 @@ impl Fairness {
 
     /// Leaves out of a step the replies that would slow another key's unfairly. The key with the
     /// fewest for its weight keeps all, the others as many for theirs, and all as many as are cheap.
+    /// Among N keys, a step is cheap if it takes at most N times as long as the smallest.
     pub fn thin(&self, replies: &mut Vec<(RequestId, usize)>, requests: &Requests) {
-        if self.accounts.is_empty() || replies.len() <= self.knee.rows() {
+        if self.accounts.is_empty() || replies.len() <= self.cheap_rows() {
             return;
         }
         replies.sort_by_key(|(id, _)| requests[id].last_step);
@@ -118,9 +130,13 @@ impl Fairness {
         let level = levels.fold(f64::INFINITY, f64::min);
         let fair = level * keys.values().map(|(_, weight)| weight).sum::<f64>();
         places.sort();
-        places.truncate(self.knee.rows().max(fair.round() as usize));
+        places.truncate(self.cheap_rows().max(fair.round() as usize));
         *replies = places.into_iter().map(|(_, Reverse(id))| (id, 1)).collect();
         replies.sort();
+    }
+
+    pub fn cheap_rows(&self) -> usize {
+        self.knee.rows(self.accounts.len().max(2))
     }
 
     /// Whether the key's prompts are to wait, if another key has replies in the step.
@@ -140,6 +156,9 @@ impl Fairness {
         if !is_contest(requests) {
             self.accounts.clear();
             self.clock = 0;
+            if let Some((_, request)) = foreground(requests).next() {
+                self.incumbent = request.claim.key.clone();
+            }
             return;
         }
         let shares = BTreeMap::from_iter(shares.iter().copied());

@@ -1,10 +1,9 @@
-//! How many rows a decode step can have before it takes twice as long as the smallest.
+//! How many rows a decode step can have before it takes some times as long as the smallest.
 
 use std::time::Duration;
 
 /// Sizes of up to 2, 4, 8 and so on rows.
 const SIZES: usize = 12;
-const SLOWDOWN: u32 = 2;
 /// A longer step counts little, since the machine may have stalled.
 const RISE: u32 = 16;
 
@@ -19,8 +18,8 @@ impl Knee {
     }
 
     /// It is the smallest size that has not been timed, if all below that are cheap.
-    pub fn rows(&self) -> usize {
-        let limit = SLOWDOWN * self.0[0].unwrap_or_default();
+    pub fn rows(&self, slowdown: usize) -> usize {
+        let limit = slowdown as u32 * self.0[0].unwrap_or_default();
         let cheap = self.0.iter().take_while(|time| time.is_some_and(|time| time <= limit)).count();
         if self.0.get(cheap) == Some(&None) { 2 << cheap } else { 1 << cheap }
     }

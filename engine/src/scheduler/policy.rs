@@ -138,7 +138,7 @@ impl Policy {
     }
 
     /// The leaders are the prompts with the first one's key and priority. They go oldest first, but
-    /// half the chunk is for the one nearest its end. The others may at most double the step.
+    /// half the chunk is for the one nearest its end. Each other key may add as much again.
     fn share_chunk(&self, prompts: &mut [Prompt]) {
         let Some(first) = prompts.first().map(|own| own.claim) else { return };
         let leads = |own: &&Prompt| {
@@ -158,7 +158,8 @@ impl Policy {
             left -= give(prompt, left);
         }
         if others.first().is_some_and(|own| !own.id.is_background()) {
-            left = left.min(self.chunk_tokens - left);
+            let keys = others.chunk_by(|a, b| a.claim.key == b.claim.key).count();
+            left = left.min(keys * (self.chunk_tokens - left));
         }
         for prompt in others {
             left -= give(prompt, left);

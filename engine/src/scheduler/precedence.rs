@@ -15,7 +15,7 @@ impl Claim {
 
 impl Scheduler {
     /// Who is to give its blocks to the queued request `id`: one that it outranks, or one of a key
-    /// that has had more tokens and would still hold more for its weight.
+    /// that has had more tokens and would still hold more for its weight. No key loses its last.
     pub(super) fn outranked_by(&self, id: RequestId) -> Option<RequestId> {
         let own = &self.requests[&id].claim;
         let holders = holders(&self.requests);
@@ -25,6 +25,7 @@ impl Scheduler {
         let yields = |other: &Claim| match own.class.cmp(&other.class) {
             Ordering::Equal if own.key != other.key => {
                 held(own, 1) < held(other, 0)
+                    && held(other, 0) > other.cost(1)
                     && self.fairness.served(own) <= self.fairness.served(other)
             }
             _ => own.outranks(other),

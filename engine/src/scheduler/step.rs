@@ -28,7 +28,8 @@ pub struct Sequence {
     scheduled: Scheduled,
     draft: Draft,
     draws: usize,
-    is_prompt: bool,
+    /// Its tokens, apart from the draft.
+    share: usize,
     /// If the step ends a prompt for a peer, where the CRCs of its last parts begin.
     freeze_checksums: Option<usize>,
 }
@@ -167,9 +168,12 @@ impl Scheduler {
                     self.speculator.cost.time_step(rows, took);
                     self.fairness.knee.time_step(rows, took);
                 }
-                let prompts = sequences.iter().filter(|sequence| sequence.is_prompt);
-                for request in prompts.filter_map(|sequence| self.requests.get(&sequence.id)) {
-                    self.fairness.rest(&request.claim, took, now);
+                let tokens: usize = sequences.iter().map(|sequence| sequence.share).sum();
+                let prompts = sequences.iter().filter(|sequence| sequence.share > 1);
+                if tokens > 2 * sequences.len() + self.fairness.cheap_rows() {
+                    for request in prompts.filter_map(|sequence| self.requests.get(&sequence.id)) {
+                        self.fairness.rest(&request.claim, took, now);
+                    }
                 }
                 let StepOutput { drawn, checksums, .. } = output;
                 let mut drawn = drawn.into_iter();
@@ -237,9 +241,8 @@ impl Request {
             }
         }
         let scheduled = table.schedule(share + draft.tokens.len(), plan);
-        let is_prompt = share > 1;
         let mut sequence =
-            Sequence { id, scheduled, draft, draws: 0, is_prompt, freeze_checksums: None };
+            Sequence { id, scheduled, draft, draws: 0, share, freeze_checksums: None };
         match &self.goal {
             Goal::Scores(scorer) => {
                 sequence.draws = scorer.rows_among(position..position + share);

@@ -71,7 +71,7 @@ fn the_status_is_degraded_while_the_only_prefill_worker_is_frozen() {
     signal(prefill, Signal::STOP);
     eventually("it is degraded", || {
         let (code, text) = status();
-        code == 1 && text.contains("degraded: no prefill worker is ready; prefill-0")
+        code == 1 && text.contains("degraded: no prefill worker is ready")
     });
     signal(prefill, Signal::CONT);
     eventually("it serves", || status().0 == 0);

@@ -54,7 +54,7 @@ pub struct Lease {
 
 impl Memory {
     pub fn new(world: &Arc<World>, pages: usize, slots: usize) -> Arc<Self> {
-        let layout = Layout::tiny(pages as u8, slots as u8).unwrap();
+        let layout = Layout::tiny(pages as u16, slots as u8).unwrap();
         let bytes = Arc::new(Bytes(vec![0; layout.bytes()].into()));
         let replicas = Replicas::single(bytes.clone());
         let (cache, ..) = KvCache::new(layout, replicas, 0xFF, Tiers::default(), drop);

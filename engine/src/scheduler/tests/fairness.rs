@@ -85,7 +85,7 @@ fn equal_keys_lose_no_row() {
     for key in ["a", "b", "c"].repeat(20) {
         rig.ask(&claim(key, 1.0), 2, 30);
     }
-    assert_eq!(rig.settle()[1..], [60; 29]);
+    assert_eq!(rig.settle(), [[120].as_slice(), &[60; 29]].concat());
 }
 
 #[test]
