@@ -37,7 +37,9 @@ def seconds(url: str, prompt_tokens: int, max_tokens: int) -> float:
 
 
 @contextlib.contextmanager
-def flooded(streams: dict[str, int], lengths: tuple[int, int]) -> Iterator[tuple[str, Counter[str]]]:
+def flooded(
+    streams: dict[str, int], lengths: tuple[int, int]
+) -> Iterator[tuple[str, Counter[str]]]:
     """A cluster on which each key keeps so many requests going, and the tokens that they get."""
     counts: Counter[str] = Counter()
 
@@ -72,4 +74,8 @@ def rows() -> Iterator[Row]:
         time.sleep(20)
         got = counts - before
     ratio = f"{got['heavy'] / got['light']:.2f} to 1"
-    yield Row("Tokens for weights 3 and 1, with 16 and 48 requests", ratio, f"{got.total() / 20:.0f}/s in all")
+    yield Row(
+        "Tokens for weights 3 and 1, with 16 and 48 requests",
+        ratio,
+        f"{got.total() / 20:.0f}/s in all",
+    )

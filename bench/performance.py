@@ -11,7 +11,9 @@ from harness import print_table
 
 import router
 
-PARTS = {part.__name__: part.rows for part in (serving, speculation, router, proof, fairness, layer)}
+PARTS = {
+    part.__name__: part.rows for part in (serving, speculation, router, proof, fairness, layer)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

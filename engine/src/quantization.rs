@@ -3,9 +3,8 @@
 use std::{collections::BTreeMap, path::Path};
 
 use baton_kernels::{Encoding, ScaleEncoding};
-use regex::Regex;
+use regex::RegexSet;
 use serde::{Deserialize, de::IgnoredAny};
-use wildmatch::WildMatch;
 
 use crate::{LoadError, checkpoint::JsonFile};
 
@@ -76,29 +75,17 @@ pub struct Quantization {
 
 /// Some of a model's matrices, by patterns of their names.
 struct Selection {
-    included: Vec<Pattern>,
-    excluded: Vec<Pattern>,
+    included: RegexSet,
+    excluded: RegexSet,
 }
 
-enum Pattern {
-    Wildcards(WildMatch),
-    Regex(Regex),
-}
-
-impl Pattern {
-    /// In compressed-tensors, `re:` begins an expression that must match the start of a name.
-    fn new(text: &str) -> Result<Self, regex::Error> {
-        Ok(match text.strip_prefix("re:") {
-            Some(expression) => Self::Regex(Regex::new(&format!("^(?:{expression})"))?),
-            None => Self::Wildcards(WildMatch::new(if text == "Linear" { "*" } else { text })),
-        })
-    }
-
-    fn matches(&self, name: &str) -> bool {
-        match self {
-            Self::Wildcards(pattern) => pattern.matches(name),
-            Self::Regex(pattern) => pattern.is_match(name),
-        }
+/// A pattern is a name with wildcards. In compressed-tensors it may be the class of all matrices,
+/// or `re:` and an expression for the start of a name.
+fn expression(pattern: &str) -> String {
+    match pattern.strip_prefix("re:") {
+        Some(start) => format!("^(?:{start})"),
+        None if pattern == "Linear" => String::new(),
+        None => format!("^{}$", regex::escape(pattern).replace(r"\*", ".*")),
     }
 }
 
@@ -107,14 +94,13 @@ impl Selection {
         let excluded =
             NEVER_QUANTISED.into_iter().chain(excluded.iter().flatten().map(String::as_str));
         Ok(Self {
-            included: included.iter().map(|own| Pattern::new(own)).collect::<Result<_, _>>()?,
-            excluded: excluded.map(Pattern::new).collect::<Result<_, _>>()?,
+            included: RegexSet::new(included.iter().map(|own| expression(own)))?,
+            excluded: RegexSet::new(excluded.map(expression))?,
         })
     }
 
     fn has(&self, name: &str) -> bool {
-        let matches = |pattern: &Pattern| pattern.matches(name);
-        self.included.iter().any(matches) && !self.excluded.iter().any(matches)
+        self.included.is_match(name) && !self.excluded.is_match(name)
     }
 }
 

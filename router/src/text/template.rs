@@ -124,6 +124,10 @@ fn environment(config: &Value) -> Result<Environment<'static>, Error> {
     jinja.set_fuel(Some(FUEL));
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_filter("tojson", to_json);
+    // As in Python, none is neither of these, and strings and mappings are both.
+    let has_items = |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok();
+    jinja.add_test("iterable", has_items);
+    jinja.add_test("sequence", has_items);
     jinja.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
     jinja.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, jiff::Timestamp::now()).map_err(invalid)

@@ -55,6 +55,14 @@ fn an_effort_reaches_the_template_only_if_it_was_chosen() {
 }
 
 #[test]
+fn values_are_iterable_and_sequences_as_in_python() {
+    let template = "{% for own in [tools, 1, 'a', {}, []] %}{{ own is iterable }}{{ own is sequence }} {% endfor %}";
+    let model = with_files(GLM, &[("chat_template.jinja", template)]);
+    let prompt = Scripted::start(model.path(), "").prompt_of(CHAT, &chat(json!({})));
+    assert_eq!(prompt, "FalseFalse FalseFalse TrueTrue TrueTrue TrueTrue ");
+}
+
+#[test]
 fn a_checkpoints_other_files_are_read_as_transformers_reads_them() {
     let template = "{{ bos_token }}{% for m in messages %}{{ m.reasoning_content }}|{% if m.content is string %}\
                     {{ m.content }}{% else %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}{% endfor %}<think>";
