@@ -40,7 +40,7 @@ gpu-budget: emulator
 
 bench-host: emulator
 	cargo build --locked --release --workspace --example host_overhead
-	LD_LIBRARY_PATH=$(EMULATOR) EMULATED_EXECUTION=none EMULATED_CARD_MB=97887 \
+	LD_LIBRARY_PATH=$(EMULATOR) EMULATED_EXECUTION=none EMULATED_CARD_MB=97887 EMULATED_SMS=188 \
 		$(TARGET)/release/examples/host_overhead --model tests/fixtures/shapes/dsv4-flash \
 		--load-format dummy --device cuda --tp 4 --skip-self-test true $(ARGS)
 
