@@ -65,7 +65,7 @@ struct Route {
   // The work of one warp, so that its sum is the same in a block of any size.
   DEVICE void softmax(float* scores) const {
     float top = scores[0];
-    for (u32 at = lane(); at < experts; at += 32) top = fmaxf(top, scores[at]);
+    for (u32 at = lane(); at < experts; at += 32) top = Max{}(top, scores[at]);
     top = over_lanes(top, Max{});
     float sum = 0.0F;
     for (u32 at = lane(); at < experts; at += 32) sum += scores[at] = expf(scores[at] - top);

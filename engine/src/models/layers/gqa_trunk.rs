@@ -17,9 +17,11 @@ use crate::{
     models::{Outline, Pass, family::Trunk},
 };
 
+type Layer<A, Mlp> = DecoderLayer<A, Gqa<A>, Mlp>;
+
 pub struct GqaTrunk<A: Allocator, Mlp, MlpBuffers> {
     /// This stage's, by their numbers.
-    layers: Vec<(usize, DecoderLayer<A, Gqa<A>, Mlp>)>,
+    layers: Vec<(usize, Layer<A, Mlp>)>,
     layer_count: usize,
     buffers: DecoderBuffers<A, GqaBuffers<A>, MlpBuffers>,
 }
