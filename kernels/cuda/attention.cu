@@ -19,7 +19,7 @@
 constexpr u32 KEY_STEPS = ceil_div(KEY_WIDTH, 16 * SHARES);
 constexpr u32 VALUE_STEPS = ceil_div(VALUE_WIDTH, 16 * SHARES);
 // So many steps of the queries stay in registers, and the others in shared memory.
-constexpr u32 HELD_STEPS = SHARES > 1 && KEY_STEPS > 7 ? 7 : KEY_STEPS;
+constexpr u32 HELD_STEPS = SHARES > 1 ? KEY_STEPS - 2 : KEY_STEPS;
 constexpr u32 PADDED = 16 * SHARES * KEY_STEPS;
 constexpr u32 PAIRS = ceil_div(VALUE_WIDTH, 2);
 // Scores are kept as powers of two.

@@ -287,8 +287,14 @@ DEVICE void finish(const Job& job, Totals& totals) {
   if (job.slices == 1 || join_slices(share, slices, totals)) write_out(share, totals);
 }
 
-// A bound of 512 threads holds the smaller blocks to 128 registers.
-KERNEL(multiply, WARPS < 8 ? 512 : 256, IN_PLACE(Jobs) jobs, u32 count) {
+// A bound of 512 threads holds the smaller blocks to 128 registers. Older GPUs would spill.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr u32 THREAD_BOUND = 256;
+#else
+constexpr u32 THREAD_BOUND = WARPS < 8 ? 512 : 256;
+#endif
+
+KERNEL(multiply, THREAD_BOUND, IN_PLACE(Jobs) jobs, u32 count) {
   while (blockIdx.x < jobs.all[count - 1].first_block) --count;
   const Job& job = jobs.all[count - 1];
   const Share share(job);

@@ -14,7 +14,8 @@
   X(Add)                                                                                          \
   X(AddVisits)                                                                                    \
   X(Angles)                                                                                       \
-  X(Centre) X(CopyHeads) X(EncodeRows) X(ListTokens) X(MeanStreams) X(Norm) X(PlanVisits) X(Pool) \
+  X(Centre)                                                                                       \
+  X(CopyHeads) X(EncodeRows) X(ListTokens) X(MeanStreams) X(Norm) X(PlanVisits) X(Pool)           \
       X(Preceding) X(ReadStreams) X(Rope) X(Round) X(Route) X(Store) X(StoreCarry) X(StoreWindow) \
           X(SumParts) X(Swiglu) X(WeighStreams) X(WriteStreams)
 
