@@ -18,8 +18,9 @@
 // A share has so many steps of 16 channels.
 constexpr u32 KEY_STEPS = ceil_div(KEY_WIDTH, 16 * SHARES);
 constexpr u32 VALUE_STEPS = ceil_div(VALUE_WIDTH, 16 * SHARES);
-// So many steps of the queries stay in registers, and the others in shared memory.
-constexpr u32 HELD_STEPS = SHARES > 1 ? KEY_STEPS - 2 : KEY_STEPS;
+// So many steps of the queries stay in registers, and the others in shared memory. Heads of
+// eight steps keep fewer, since they also rotate.
+constexpr u32 HELD_STEPS = SHARES == 1 || KEY_STEPS < 8 ? KEY_STEPS : KEY_STEPS == 8 ? 5 : 7;
 constexpr u32 PADDED = 16 * SHARES * KEY_STEPS;
 constexpr u32 PAIRS = ceil_div(VALUE_WIDTH, 2);
 // Scores are kept as powers of two.
@@ -317,12 +318,16 @@ DEVICE void merge_parts(const Lines& lines) {
   }
 }
 
+// Of this block's part of `count` rows.
+DEVICE u32 tiles_of(u32 count) {
+  return ceil_div(smaller(count - blockIdx.z * PART_ROWS, PART_ROWS), ROWS);
+}
+
 DEVICE void attend_tokens(const Step& step, const Attention& job, u32 first_row, u32 tokens) {
   const Visible last(step, job, first_row + tokens - 1);
   const u32 start = blockIdx.z * PART_ROWS;
   if (start > 0 && start >= last.count) return;
-  const u32 tiles = ceil_div(smaller(last.count - start, PART_ROWS), ROWS);
-  EACH_ITEM(at, tiles * ROWS) {
+  EACH_ITEM(at, tiles_of(last.count) * ROWS) {
     EACH_OF(pool, POOLS) {
       shared().places[pool][at] =
           last.locate(job, pool == 0 ? job.keys : job.values, job.cached_head(), start + at);
@@ -331,7 +336,7 @@ DEVICE void attend_tokens(const Step& step, const Attention& job, u32 first_row,
   if (threadIdx.x == 0) shared().tokens = {first_row, tokens, last.count, last.has_nan};
   __syncthreads();
   const auto fetch = [&](u32 tile) {
-    if (tile < tiles) fetch_tile(job, tile);
+    if (tile < tiles_of(shared().tokens.count)) fetch_tile(job, tile);
     group_copies();
   };
   for (u32 tile = 0; tile < STAGES - 1; ++tile) fetch(tile);
@@ -340,7 +345,7 @@ DEVICE void attend_tokens(const Step& step, const Attention& job, u32 first_row,
   // A warp without lines only helps to copy.
   const bool has_lines = SHARES > 1 || 16 * warp() < tokens * job.block_heads;
   Mixing mixing;
-  for (u32 tile = 0; tile < tiles; ++tile) {
+  for (u32 tile = 0; tile < tiles_of(shared().tokens.count); ++tile) {
     await_copies<STAGES - 2>();
     __syncthreads();
     fetch(tile + STAGES - 1);

@@ -155,7 +155,9 @@ impl AttentionShape {
     /// The size of `Shared` in `attention.cu`.
     pub fn shared_bytes(self) -> usize {
         let row = 2 * (self.key_width.next_multiple_of(16 * self.shares()) + 8);
-        let own = if self.shares() > 1 { 4 * self.most_warps() } else { 2 } * 512;
+        let steps = self.key_width.div_ceil(64);
+        let quads = 2 + steps.saturating_sub(if steps == 8 { 5 } else { 7 });
+        let own = if self.shares() > 1 { self.most_warps() } else { 1 } * quads * 512;
         self.pools() * (ATTENTION_STAGES * self.tile_rows() * row + 8 * PART_ROWS)
             + own
             + 8 * self.most_lines()

@@ -184,8 +184,8 @@ impl MlaConfig {
     ) -> Result<[A::Matrix; 2], LoadError> {
         let outputs = self.kv_lora_rank + self.qk_rope_head_dim;
         loader.pack_matrix(name, [outputs, self.hidden_size], |device, both: &Weights<'_>| {
-            let latent = device.matrix(&both.rows(0..self.kv_lora_rank))?;
-            let rope = device.matrix(&both.rows(self.kv_lora_rank..outputs))?;
+            let latent = device.matrix(&both.rows(0..self.kv_lora_rank).high_precision())?;
+            let rope = device.matrix(&both.rows(self.kv_lora_rank..outputs).high_precision())?;
             Ok([latent, rope])
         })
     }

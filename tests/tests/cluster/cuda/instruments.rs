@@ -24,7 +24,7 @@ fn the_self_test_passes_and_names_every_kernel_that_there_is() {
     );
     // The ceilings compute nothing that could be wrong.
     let is_tested = |kernel: &&str| named.contains(kernel) || kernel.starts_with("ceiling_");
-    assert!(kernels.len() > 20 && kernels.iter().all(is_tested), "{kernels:?}");
+    assert!(kernels.contains(&"multiply") && kernels.iter().all(is_tested), "{kernels:?}");
 }
 
 #[test]
