@@ -97,6 +97,14 @@ fn prose(status: &Value) -> String {
     let counts =
         ["answered", "refused", "failed", "limited"].map(|name| format!("{} {name}", recent(name)));
     lines.push(format!("its requests: {}", counts.join(", ")));
+    let totals = &status["totals"];
+    lines.push(format!(
+        "in all: {} of {} prompt tokens cached; {} tokens generated; {} failovers",
+        totals["cached_prompt_tokens"],
+        totals["prompt_tokens"],
+        totals["generated_tokens"],
+        totals["failovers"],
+    ));
     for (name, latest) in
         [("first token", &status["first_token"][0]), ("token gap", &status["token_gap"][0])]
     {

@@ -138,7 +138,7 @@ fn the_page_and_the_status_command_show_the_cluster_and_a_name_stays_text() {
         .into_string()
         .unwrap();
     assert!(page.contains("&lt;script&gt;m") && !page.contains("<script"), "{page}");
-    assert!(page.contains("1 verified") && page.matches("<polyline").count() == 4, "{page}");
+    assert!(page.contains("1 verified") && page.matches("<path ").count() == 4, "{page}");
 
     let ran =
         program("baton").args(["status", "--api-key=k", "--url", &cluster.url]).output().unwrap();
