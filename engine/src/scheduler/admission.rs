@@ -129,6 +129,7 @@ impl Scheduler {
                 return Err(Obstacle::Pause);
             }
             self.preempt(outranked, now);
+            self.requests.entry(outranked).and_modify(|request| request.was_paused = true);
             self.requests.entry(id).and_modify(|request| request.has_paused_others = true);
         }
     }

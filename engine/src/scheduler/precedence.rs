@@ -31,7 +31,11 @@ impl Scheduler {
             _ => own.outranks(other),
         };
         let can_pause = |request: &Request| {
-            !matches!(request.phase, Phase::Queued(_) | Phase::LoadingPrefix(_) | Phase::Ending(_))
+            !request.was_paused
+                && !matches!(
+                    request.phase,
+                    Phase::Queued(_) | Phase::LoadingPrefix(_) | Phase::Ending(_)
+                )
         };
         let others =
             self.requests.iter().filter(|(_, other)| can_pause(other) && yields(&other.claim));

@@ -41,6 +41,8 @@ pub struct Request {
     pub(super) has_run: bool,
     /// Since it last had blocks.
     pub(super) has_paused_others: bool,
+    /// Since its last step. Pausing it again before another could go round for ever.
+    pub(super) was_paused: bool,
     /// How many more results its reader is known to have space for.
     pub(super) reader_space: usize,
     pub(super) steps_in_flight: usize,
@@ -129,6 +131,7 @@ impl Request {
             origin: Some(Box::default()),
             has_run: false,
             has_paused_others: false,
+            was_paused: false,
             reader_space,
             steps_in_flight: 0,
             last_step: None,

@@ -110,6 +110,7 @@ impl Scheduler {
             sequences.extend(request.schedule(id, share, draft, &mut plan));
             request.pending_draw.take_if(|_| !self.policy.feeds_drawn_tokens);
             request.last_step = Some(now);
+            request.was_paused = false;
             request.settle(now);
         }
         self.planned_at = Some(now);
