@@ -10,15 +10,13 @@
 #include "streams.cuh"
 
 // In the order of `src/cuda/passes.rs`.
-#define EACH_KIND(X)                                                                             \
-  X(Add)                                                                                         \
-  X(AddVisits)                                                                                   \
-  X(Angles)                                                                                      \
-  X(Centre)                                                                                      \
-  X(CopyHeads)                                                                                   \
-  X(EncodeRows) X(ListTokens) X(MeanStreams) X(Norm) X(PlanVisits) X(Pool) X(Preceding)          \
-      X(ReadStreams) X(Rope) X(Round) X(Route) X(Store) X(StoreCarry) X(StoreWindow) X(SumParts) \
-          X(Swiglu) X(WeighStreams) X(WriteStreams)
+// clang-format off
+#define EACH_KIND(X)                                                                            \
+  X(Add) X(AddVisits) X(Angles) X(Centre) X(CopyHeads) X(EncodeRows) X(ListTokens)              \
+  X(MeanStreams) X(Norm) X(PlanVisits) X(Pool) X(Preceding) X(ReadStreams) X(Rope) X(Round)     \
+  X(Route) X(Store) X(StoreCarry) X(StoreWindow) X(SumParts) X(Swiglu) X(WeighStreams)          \
+  X(WriteStreams)
+// clang-format on
 
 #define NAME(Type) Type,
 enum class Kind : u16 { EACH_KIND(NAME) };

@@ -41,7 +41,8 @@ pub struct RemoteWorker {
     credentials: Credentials,
     model_digest: String,
     set: Weak<WorkerSet>,
-    connection: Mutex<Connection>,
+    /// One for replies, and one for probes, which must not wait behind a flood of tokens.
+    connections: Mutex<[Connection; 2]>,
     health: watch::Sender<Health>,
     probe_now: Notify,
     pub(super) cache_index: Mutex<CacheIndex>,
@@ -161,6 +162,10 @@ pub struct Assignment {
     load: usize,
 }
 
+fn connect(address: &str, credentials: &Credentials) -> Result<[Connection; 2], Status> {
+    Ok([baton_proto::connect(address, credentials)?, baton_proto::connect(address, credentials)?])
+}
+
 impl RemoteWorker {
     pub(super) fn new(
         role: Role,
@@ -169,8 +174,8 @@ impl RemoteWorker {
         model_digest: &str,
         set: Weak<WorkerSet>,
     ) -> Result<Self, String> {
-        let connection = baton_proto::connect(address, credentials)
-            .map_err(|error| error.message().to_owned())?;
+        let connections =
+            connect(address, credentials).map_err(|error| error.message().to_owned())?;
         let health = Health {
             state: WorkerState::Starting,
             problem: None,
@@ -187,7 +192,7 @@ impl RemoteWorker {
             credentials: credentials.clone(),
             model_digest: model_digest.into(),
             set,
-            connection: Mutex::new(connection),
+            connections: Mutex::new(connections),
             health: watch::Sender::new(health),
             probe_now: Notify::new(),
             load: AtomicUsize::new(0),
@@ -223,12 +228,16 @@ impl RemoteWorker {
         if !self.health().state.answers() {
             return None;
         }
-        let mut client = WorkerClient::new(self.connection());
+        let mut client = self.prober();
         Some(self.ask(client.get_metrics(MetricsRequest {})).await.ok()?.text)
     }
 
     pub(super) fn connection(&self) -> Connection {
-        self.connection.lock().clone()
+        self.connections.lock()[0].clone()
+    }
+
+    fn prober(&self) -> WorkerClient<Connection> {
+        WorkerClient::new(self.connections.lock()[1].clone())
     }
 
     pub(super) fn assign(self: &Arc<Self>) -> Option<Assignment> {
@@ -336,7 +345,7 @@ impl RemoteWorker {
     }
 
     async fn probe(&self, has_cache_index: bool) {
-        let mut client = WorkerClient::new(self.connection());
+        let mut client = self.prober();
         let own_load = self.load.load(Relaxed);
         let Some(set) = self.set.upgrade() else { return };
         let prefill_workers =
@@ -370,9 +379,9 @@ impl RemoteWorker {
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, String> {
         let Ok(answer) = timeout(ANSWER_TIMEOUT, call).await else {
-            // TCP may never notice that a host was cut off, so the connection is replaced.
-            if let Ok(fresh) = baton_proto::connect(&self.address, &self.credentials) {
-                *self.connection.lock() = fresh;
+            // TCP may never notice that a host was cut off, so the connections are replaced.
+            if let Ok(fresh) = connect(&self.address, &self.credentials) {
+                *self.connections.lock() = fresh;
             }
             return Err(format!("it did not answer within {} s", ANSWER_TIMEOUT.as_secs()));
         };

@@ -40,7 +40,8 @@ fn main() -> ExitCode {
         steps::speculation,
         sweep::count,
     ];
-    let counts = BTreeMap::from_iter(counters.into_iter().flat_map(|count| count()));
+    let counts = counters.into_iter().flat_map(|count| count());
+    let counts = BTreeMap::from_iter(counts.inspect(|(name, count)| eprintln!("{name}: {count}")));
     assert!(counts.keys().eq(budgets.keys()), "the budget must list exactly {:?}", counts.keys());
 
     let mut figures = Vec::new();

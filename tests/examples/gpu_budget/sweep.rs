@@ -36,9 +36,6 @@ fn sweep(model: &str, gpus: usize) -> Vec<Entry> {
     for length in lengths.take_while(|&length| length < longest) {
         let mut replies = vec![endless_reply(&cluster, &prompt(0, length as usize))];
         replies.extend(at_once(1..MOST_RUNNING, |seed| endless_reply(&cluster, &prompt(seed, 2))));
-        // A stream opens before its first token, so the long prompt may not have ended yet.
-        entries.extend(ledger.news());
-        entries.extend(ledger.until(1, |step| step.is_graph && step.rows == MOST_RUNNING as u64));
         for running in (1..=MOST_RUNNING)
             .rev()
             .filter(|&count| count < 4 || count % 8 == 0 || count < 32 && count % 4 == 0)
