@@ -140,7 +140,8 @@ struct Sources {
       const u64 number = smaller(share.tile_number(tile), ceil_div(own.outputs, 16) - 1);
       const u64 step = number * ceil_div(own.inputs, STEP_INPUTS);
       codes[tile] = own.codes + step * quads_of(CODES) * 32 + lane();
-      if (lane() / 16 == tile) scales = own.scales + step * scale_bytes_of(CODES) + lane() % 16 * 4;
+      if (tile == 0 || lane() >= 16)
+        scales = own.scales + step * scale_bytes_of(CODES) + lane() % 16 * 4;
     }
     const Operands& input = job.inputs[first.operand];
     const u32 skipped = job.first_steps ? job.first_steps[share.group] << repeats : 0;

@@ -83,6 +83,7 @@ struct Ring {
   u32 row_bytes;
 
   constexpr u8* locate(u32 slot, u32 position) const {
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the host makes no ring without tokens.
     return place.locate(slot) + u64(position % tokens) * row_bytes;
   }
 
