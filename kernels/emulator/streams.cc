@@ -1,6 +1,7 @@
 // The driver's calls for streams, events and graphs.
 #include <chrono>
 #include <memory>
+#include <thread>
 
 #include "gpu.h"
 
@@ -157,6 +158,8 @@ CUresult cuGraphUpload(CUgraphExec /*graph*/, CUstream stream) {
 }
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+  static const std::chrono::milliseconds pause(setting("EMULATED_GRAPH_MS", 0));
+  std::this_thread::sleep_for(pause);
   return on(__func__, stream, [&](Lock&) {
     current->ledger.graph_stream = stream;
     stream->push({[=](Lock&) { stream->gpu->ledger.runs_graph = true; }});

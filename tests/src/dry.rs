@@ -23,6 +23,8 @@ pub fn dry_cluster(model: &str, flags: &str) -> (Cluster, Ledger) {
         GPU[0],
         GPU[1],
         ("EMULATED_EXECUTION", "none"),
+        // About a real step's time. Faster tokens would swamp a router that is not optimised.
+        ("EMULATED_GRAPH_MS", "25"),
         ledger.variable(),
     ];
     (Cluster::up_with(&shapes(model), &flags, &variables), ledger)

@@ -29,6 +29,9 @@ fn main() -> ExitCode {
     let output = std::env::args().nth(1).expect("the first argument names the file to write");
     let budgets: BTreeMap<String, Budget> = toml::from_str(BUDGET).unwrap();
     let counters = [
+        sweep::count,
+        steps::eighty_streams,
+        steps::speculation,
         machine_code::count,
         kernels::one_stream,
         kernels::cache_reads,
@@ -36,9 +39,6 @@ fn main() -> ExitCode {
         kernels::stream_traffic,
         kernels::product_blocks,
         kernels::other_families,
-        steps::eighty_streams,
-        steps::speculation,
-        sweep::count,
     ];
     let counts = counters.into_iter().flat_map(|count| count());
     let counts = BTreeMap::from_iter(counts.inspect(|(name, count)| eprintln!("{name}: {count}")));
