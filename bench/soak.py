@@ -31,6 +31,7 @@ SAMPLE_SECONDS = 5
 KILL_EVERY = 6
 MOST_GROWTH = 1.1
 ID_SESSIONS = 12
+LEAST_MATCHES = 2000
 
 
 def talk_in_ids(url: str, until: float) -> None:
@@ -100,7 +101,7 @@ def main() -> None:
     faults += len(audit["mismatched_checks"])
     for kind in ("pages", "spot_check"):
         own = (line for line in metrics if f'kind="{kind}",outcome="match"' in line)
-        faults += sum(float(line.split()[-1]) for line in own) == 0
+        faults += sum(float(line.split()[-1]) for line in own) < LEAST_MATCHES
     hits = [line.split() for line in metrics if line.startswith("baton_cache_hit")]
     faults += sum(
         not any(f'tier="{tier}"' in name and float(count) > 0 for name, count in hits)

@@ -85,6 +85,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     let roles =
         [(Role::Prefill, settings.cluster.prefill), (Role::Decode, settings.cluster.decode)];
     let mut host_bytes = Some(0.0);
+    let mut table_bytes = 0.0;
     for (role, workers) in roles.into_iter().filter(|&(_, workers)| workers > 0) {
         let worker = format!("{} as {}", role.name(), settings.compute.layout(role));
         let checked = driver(&settings, role, ucx.as_ref()).map_err(|verdict| ("driver", verdict));
@@ -99,6 +100,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
                     "{worker}: {name} has every tensor; the KV cache holds {tokens} tokens"
                 );
                 report_check("model", Ok(Fine(finding)));
+                table_bytes = provision.host_table_bytes() as f64;
                 let each = provision.host_bytes() as f64
                     + f64::from(settings.kv_cache.host_cache_mb) * f64::from(1 << 20);
                 host_bytes = host_bytes.map(|sum| sum + f64::from(workers) * each);
@@ -112,6 +114,9 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
     }
     if let Some(bytes) = host_bytes {
         report_check("memory", Ok(memory(bytes)));
+        if table_bytes > 0.0 {
+            report_check("tables", Ok(tables(table_bytes, bytes)));
+        }
     }
     if host_bytes.is_some() {
         report_check("router", router());
@@ -262,4 +267,15 @@ fn memory(needed: f64) -> Verdict {
     let finding =
         format!("the workers need up to {:.1} GB of the host's {:.1}", needed / GB, total / GB);
     if needed <= total { Fine(finding) } else { Broken(finding, MEMORY_REMEDY) }
+}
+
+fn tables(wanted: f64, taken: f64) -> Verdict {
+    let left = (baton_engine::host_memory_bytes() as f64 - taken).max(0.0);
+    let finding = format!(
+        "the model's tables want {:.1} GB of RAM, which the workers share, and {:.1} are left",
+        wanted / GB,
+        left / GB
+    );
+    let remedy = "add RAM, or keep the checkpoint on a fast disk, from which the rest is read";
+    if wanted <= left { Fine(finding) } else { Doubtful(finding, remedy) }
 }

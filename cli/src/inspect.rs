@@ -142,12 +142,19 @@ impl Arguments {
                 grouped(model.tensors as f64)
             ),
         ];
+        let tables = model.host_table_bytes;
         let unused = (
             "not loaded".to_owned(),
-            model.total_bytes.saturating_sub(model.formats.values().sum()),
+            model.total_bytes.saturating_sub(model.formats.values().sum::<u64>() + tables),
         );
         let formats = model.formats.clone().into_iter().chain([unused]);
         lines.extend(formats.map(|(name, bytes)| detail(&name, bytes as f64)));
+        if tables > 0 {
+            lines.push(format!(
+                "host tables    {} bytes are mapped, and want as much free RAM once on each host",
+                grouped(tables as f64)
+            ));
+        }
         for (title, holdings) in
             [("per token  ", &model.per_token), ("per request", &model.per_request)]
         {

@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use crate::{Layout, LoadError, Provision, provision::Loaded};
+use crate::{Blueprint, Layout, LoadError, Provision, provision::Loaded};
 
 /// Rows beyond this many are further tokens of the same streams, as drafts would be.
 const MOST_STREAMS: usize = 80;
@@ -117,31 +117,33 @@ impl Bench {
         Ok(Measurement { shares_pages, ..self.measure(repeats, step)? })
     }
 
-    /// One prompt of `tokens`, in chunks, as a prefill worker computes it.
-    pub fn prefill(&mut self, tokens: usize) -> Result<Measurement, BenchError> {
-        let options = &self.loaded.blueprint.options;
+    /// One prompt of `tokens`, in chunks, as a prefill worker computes it. In a `full_pass` every
+    /// token goes through every layer, as for prompt logprobs.
+    pub fn prefill(&mut self, tokens: usize, full_pass: bool) -> Result<Measurement, BenchError> {
+        let Blueprint { options, layout, .. } = &self.loaded.blueprint;
         let (chunk_tokens, steps_in_flight) = (options.chunk_tokens, options.steps_in_flight());
+        let tail_tokens = layout.tail_tokens().filter(|_| !full_pass).unwrap_or(tokens);
         let prompt = |bench: &mut Self, tokens: usize| {
-            let chunks = tokens.div_ceil(chunk_tokens);
-            for nth in 0..chunks + steps_in_flight {
-                if nth >= steps_in_flight {
-                    bench.loaded.executor.wait()?;
-                }
-                if nth < chunks {
-                    let first = nth * chunk_tokens;
+            let tail_start = tokens.saturating_sub(tail_tokens);
+            let mut in_flight = 0;
+            for stretch in [0..tail_start, tail_start..tokens] {
+                for first in stretch.clone().step_by(chunk_tokens) {
+                    if in_flight == steps_in_flight {
+                        bench.loaded.executor.wait()?;
+                        in_flight -= 1;
+                    }
                     let ranks = bench.loaded.caches.len();
                     let mut batches = vec![Batch::default(); ranks];
-                    bench.push(
-                        &mut batches[0],
-                        0,
-                        first,
-                        chunk_tokens.min(tokens - first),
-                        tokens,
-                    )?;
+                    if first < tail_start {
+                        batches[0].end_tail();
+                    }
+                    let count = chunk_tokens.min(stretch.end - first);
+                    bench.push(&mut batches[0], 0, first, count, tokens)?;
                     bench.loaded.executor.start(batches, vec![Vec::new(); ranks])?;
+                    in_flight += 1;
                 }
             }
-            Ok(())
+            (0..in_flight).try_for_each(|_| Ok(bench.loaded.executor.wait().map(drop)?))
         };
         prompt(self, tokens.min(chunk_tokens))?;
         self.measure(1, |bench| prompt(bench, tokens))

@@ -1,6 +1,6 @@
 //! What can be known of a worker before any weight is read.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, sync::Arc};
 
 use baton_kernels::{Device, NUMERICS_VERSION};
 
@@ -9,6 +9,7 @@ use crate::{
     checkpoint::{Checkpoint, JsonFile},
     drafter::Drafter,
     dummy::Dummy,
+    host_tables::HostTables,
     loader::{Loader, Source},
     models::{Architecture, Model, ModelBackend},
     quantization::Quantization,
@@ -25,6 +26,7 @@ pub struct Blueprint {
     pub(crate) options: Options,
     pub(crate) architecture: Architecture,
     pub(crate) source: Source,
+    pub(crate) tables: Option<Arc<HostTables>>,
     /// One whole cache. A GPU's has one page until the GPUs have been provisioned, unless its size was given.
     pub(crate) layout: Layout,
     pub(crate) max_context: usize,
@@ -36,7 +38,7 @@ pub struct Blueprint {
 impl Blueprint {
     pub fn read(folder: &Path, options: Options) -> Result<Self, LoadError> {
         let mut options = options.for_one_cache();
-        let mut config = JsonFile::read(folder.join("config.json"))?;
+        let mut config = JsonFile::read_config(folder)?;
         if let Some(layers) = options.layers {
             config.lower("num_hidden_layers", layers);
         }
@@ -45,14 +47,17 @@ impl Blueprint {
         let source = match options.dummy_weights {
             true => Source::Dummy(Dummy::read(folder, &config)?),
             false => {
-                let checkpoint = Checkpoint::open(folder)?;
+                let mut checkpoint = Checkpoint::open(folder)?;
                 // A checkpoint that has been widened to floats may still have its old config.
                 if checkpoint.is_quantised() {
-                    Quantization::read(folder, &config)?;
+                    checkpoint.fp8_block = Quantization::read(folder, &config)?.fp8_block;
                 }
                 Source::Checkpoint(checkpoint)
             }
         };
+        let tables = trunk.family.host_tables(folder)?.map(|own| HostTables::open(own, &source));
+        let tables = tables.transpose()?.map(Arc::new);
+        options.fetches_rows = tables.is_some();
         let own_drafter = trunk.family.drafter().filter(|(_, tensor)| source.has(tensor));
         let drafters =
             Vec::from_iter(own_drafter.map(|own| own.0).into_iter().chain([Speculation::Ngram]));
@@ -68,7 +73,7 @@ impl Blueprint {
         let layout =
             Layout::new(architecture.cache(&options), 1, options.max_running, options.snapshots)?;
         let mut blueprint =
-            Self { options, architecture, source, layout, max_context, drafters, config };
+            Self { options, architecture, source, tables, layout, max_context, drafters, config };
         match (blueprint.options.cache_tokens, &blueprint.options.target) {
             (Some(tokens), _) => blueprint.size_cache(tokens)?,
             (None, Target::Cpu { ranks, .. }) => {
@@ -112,7 +117,12 @@ impl Blueprint {
     ) -> Result<Model<B>, LoadError> {
         let rank = self.rank(index);
         let mut loader = Loader::new(&self.source, backend, rank, progress.map(|own| own as _));
-        self.architecture.load(&mut loader, &self.layout_of(rank)?, self.options.capacity())
+        let layout = self.layout_of(rank)?;
+        self.architecture.load(&mut loader, &layout, self.options.capacity(), self.tables.clone())
+    }
+
+    pub(crate) fn host_table_bytes(&self) -> u64 {
+        self.tables.as_ref().map_or(0, |tables| tables.bytes())
     }
 
     pub(crate) fn layout_for(&self, tokens: usize) -> Result<Layout, LoadError> {

@@ -4,15 +4,18 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     fs::{self, File},
+    ops::Range,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::{Advice, Mmap, UncheckedAdvice};
 use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::TensorInfo};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::LoadError;
+use crate::{LoadError, quantization::FP8_BLOCK};
 
+pub const TOKENIZER: &str = "tokenizer.json";
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_SHARD: &str = "model.safetensors";
 
@@ -22,13 +25,24 @@ pub struct JsonFile {
     value: serde_json::Value,
 }
 
+pub fn read_text(path: &Path) -> Result<String, LoadError> {
+    let text = fs::read_to_string(path).map_err(LoadError::reading(path))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
 impl JsonFile {
+    /// A model that also sees has the sizes of its text model in a section, which is lifted.
+    pub fn read_config(folder: &Path) -> Result<Self, LoadError> {
+        let mut config = Self::read(folder.join("config.json"))?;
+        let text_keys = config.value["text_config"].as_object().cloned().unwrap_or_default();
+        if let Some(keys) = config.value.as_object_mut() {
+            text_keys.into_iter().for_each(|(key, value)| _ = keys.entry(key).or_insert(value));
+        }
+        Ok(config)
+    }
+
     pub fn read(path: PathBuf) -> Result<Self, LoadError> {
-        let text = match fs::read_to_string(&path) {
-            Ok(text) => text,
-            Err(source) => return Err(LoadError::Read { path, source }),
-        };
-        match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+        match serde_json::from_str(&read_text(&path)?) {
             Ok(value) => Ok(Self { path, value }),
             Err(error) => Err(LoadError::Invalid { path, reason: error.to_string() }),
         }
@@ -84,15 +98,24 @@ struct Shard {
 }
 
 pub struct Checkpoint {
-    folder: PathBuf,
-    shards: Vec<Shard>,
+    pub folder: PathBuf,
+    shards: Vec<Arc<Shard>>,
     tensors: HashMap<String, (usize, TensorInfo)>,
+    /// The rows and columns of FP8 weights that share a scale.
+    pub fp8_block: [usize; 2],
+}
+
+/// A tensor that is read where it lies, for as long as the model is served.
+pub struct MappedTensor {
+    shard: Arc<Shard>,
+    /// In its file.
+    pub place: Range<usize>,
 }
 
 /// A tensor whose bytes leave memory again when it is dropped.
 pub struct Tensor<'a> {
     name: &'a str,
-    shard: &'a Shard,
+    shard: &'a Arc<Shard>,
     info: &'a TensorInfo,
 }
 
@@ -103,7 +126,7 @@ impl Checkpoint {
         let mut tensors = HashMap::new();
         for name in shard_names(folder)? {
             let path = folder.join(name);
-            // SAFETY: a checkpoint is not rewritten while it loads, and the map goes when it has.
+            // SAFETY: a checkpoint is not rewritten while a worker has it open.
             let map = match File::open(&path).and_then(|file| unsafe { Mmap::map(&file) }) {
                 Ok(map) => map,
                 Err(source) => return Err(LoadError::Read { path, source }),
@@ -115,9 +138,9 @@ impl Checkpoint {
             for (name, info) in header.tensors() {
                 tensors.insert(name, (shards.len(), info.clone()));
             }
-            shards.push(Shard { path, map, data_start: size_of::<u64>() + header_bytes });
+            shards.push(Shard { path, map, data_start: size_of::<u64>() + header_bytes }.into());
         }
-        Ok(Self { folder: folder.into(), shards, tensors })
+        Ok(Self { folder: folder.into(), shards, tensors, fp8_block: FP8_BLOCK })
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor<'_>, LoadError> {
@@ -184,6 +207,13 @@ impl Tensor<'_> {
         &self.shard.map[self.shard.data_start..][start..end]
     }
 
+    pub fn keep_mapped(&self) -> MappedTensor {
+        let (start, len) = (self.shard.data_start + self.info.data_offsets.0, self.bytes().len());
+        // Without the advice, the kernel only reads more around each row than is needed.
+        let _ = self.shard.map.advise_range(Advice::Random, start, len);
+        MappedTensor { shard: self.shard.clone(), place: start..start + len }
+    }
+
     pub fn with_shape(self, shape: &[usize]) -> Result<Self, LoadError> {
         if self.info.shape == shape {
             return Ok(self);
@@ -193,6 +223,16 @@ impl Tensor<'_> {
 
     pub fn bad(&self, problem: String) -> LoadError {
         LoadError::BadTensor { path: self.shard.path.clone(), name: self.name.into(), problem }
+    }
+}
+
+impl MappedTensor {
+    pub fn path(&self) -> &Path {
+        &self.shard.path
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.shard.map[self.place.clone()]
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     provision::Loaded,
     scheduler::Policy,
     self_test,
-    step_loop::{BackgroundWork, Message, PrefixLoad, StepLoop},
+    step_loop::{BackgroundWork, Message, PrefixLoad, RowFetch, StepLoop},
     threads::{Pulse, StepThread, spawn, spawn_for_each},
 };
 
@@ -91,6 +91,7 @@ impl Engine {
             mut verifications,
             mut tier_loads,
             mut prefetches,
+            row_fetches,
             transfers,
         } = background;
         spawn_for_each("verify", move || verifications.blocking_recv(), PrefixLoad::run)?;
@@ -98,6 +99,15 @@ impl Engine {
         let prefetched = cache.clone();
         let prefetch = move |need| prefetched.prefetch(&need);
         spawn_for_each("prefetch", move || prefetches.blocking_recv(), prefetch)?;
+        if let Some(tables) = &blueprint.tables {
+            // One for each request that can run, so that none waits behind another's disk reads.
+            let queue = Arc::new(Mutex::new(row_fetches));
+            for _ in 0..caches.len() * options.max_running {
+                let (queue, tables) = (queue.clone(), tables.clone());
+                let fetch = move |fetch: RowFetch| fetch.run(&tables);
+                spawn_for_each("fetch", move || queue.lock().blocking_recv(), fetch)?;
+            }
+        }
 
         let pulse = Arc::new(Mutex::new(Pulse { time: Instant::now(), load: Load::default() }));
         let thread = StepThread { step_loop, caches: caches.clone(), cores, pulse: pulse.clone() }

@@ -1,4 +1,8 @@
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use baton_kernels::{BackendError, Parallelism};
 
@@ -31,6 +35,12 @@ pub enum LoadError {
     Backend(#[from] BackendError),
 }
 
+impl LoadError {
+    pub(crate) fn reading(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |source| Self::Read { path: path.into(), source }
+    }
+}
+
 /// Why one request ended without its answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RequestError {
@@ -42,6 +52,8 @@ pub enum RequestError {
     Overloaded,
     #[error("no cache pages came free within {0:?}")]
     QueueTimeout(Duration),
+    #[error("the model's tables could not be read from the disk within {0:?}")]
+    SlowTables(Duration),
     #[error("the reply went unread for {0:?}")]
     Unread(Duration),
     #[error("the model produced a NaN or an infinity at position {0}")]

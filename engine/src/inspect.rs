@@ -24,6 +24,9 @@ pub struct Inspection {
     pub total_bytes: u64,
     /// The bytes that serving loads, by format. The rest, such as drafting blocks, stay on disk.
     pub formats: BTreeMap<String, u64>,
+    /// The bytes of tables that are mapped and not loaded. They want as much free RAM, once for
+    /// each host.
+    pub host_table_bytes: u64,
     pub page_tokens: usize,
     pub per_token: Vec<Holding>,
     pub per_request: Vec<Holding>,
@@ -103,6 +106,9 @@ impl Blueprint {
                 let own = thread.join().or(Err(BackendError::RankLost))??.unwrap_or_default();
                 all.update(own.finalize().as_bytes());
             }
+            if let Some(tables) = &self.tables {
+                all.update(tables.digest(self.options.digest_cache.as_deref())?.as_bytes());
+            }
             Ok(all.finalize())
         })
     }
@@ -151,9 +157,10 @@ impl Blueprint {
             bytes: state.bytes.len() as f64,
         });
         let Survey { formats, tensors, .. } = self.survey(0)?;
+        let host_table_bytes = self.host_table_bytes();
         let (tensors, total_bytes) = match &self.source {
             Source::Checkpoint(checkpoint) => (checkpoint.tensor_count(), checkpoint.bytes()),
-            Source::Dummy(_) => (tensors, formats.values().sum()),
+            Source::Dummy(_) => (tensors, formats.values().sum::<u64>() + host_table_bytes),
         };
         Ok(Inspection {
             architecture: outline.model_type.clone(),
@@ -165,6 +172,7 @@ impl Blueprint {
             tensors,
             total_bytes,
             formats,
+            host_table_bytes,
             page_tokens: cache.page_tokens,
             per_token: per_token.collect(),
             per_request: per_request.collect(),
@@ -191,6 +199,7 @@ impl Allocator for Survey {
     type Vector = ();
     type Rows = ();
     type TopkIndices = ();
+    type HostRows = ();
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<(), BackendError> {
         // A GPU widens F16.
@@ -217,6 +226,10 @@ impl Allocator for Survey {
 
     fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<(), BackendError> {
         self.rows(capacity, width)
+    }
+
+    fn host_rows(&mut self, capacity: usize, bytes: usize) -> Result<(), BackendError> {
+        self.rows(capacity, bytes.div_ceil(4))
     }
 
     fn table(&mut self, ids: &[u32], _: usize) -> Result<(), BackendError> {

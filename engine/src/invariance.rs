@@ -139,6 +139,7 @@ impl Trial<'_> {
         let first_compared = positions.start.max(self.tokens.len() - COMPARED_TOKENS);
         let compared = positions.end.saturating_sub(first_compared);
         batch.push(&self.tokens[positions.clone()], positions.start, 0, &Vec::from_iter(0..pages));
+        batch.follow(&self.tokens[..positions.start]);
         batch.want_logits_after_last(compared);
         let draw = Draw { logprobs: Some(COMPARED_LOGPROBS), ..Draw::default() };
         self.executor.start(vec![batch], vec![vec![draw; neighbours + compared]])?;

@@ -16,6 +16,7 @@ mod engine;
 mod error;
 mod executor;
 mod fingerprint;
+mod host_tables;
 mod inspect;
 mod intake;
 mod invariance;

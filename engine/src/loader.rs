@@ -9,7 +9,7 @@ use crate::{
     LoadError,
     checkpoint::{Checkpoint, Tensor},
     dummy::Dummy,
-    quantization::{FP8_BLOCK, MXFP4_BLOCK, NVFP4_BLOCK},
+    quantization::{MXFP4_BLOCK, NVFP4_BLOCK},
     rank::Rank,
 };
 
@@ -336,8 +336,10 @@ fn quantization(
 ) -> Option<(Encoding, &'static str, [usize; 2])> {
     let has = |suffix| checkpoint.tensor(&format!("{name}.{suffix}")).is_ok();
     Some(match codes.dtype() {
-        Dtype::F8_E4M3 if has("weight_scale_inv") => (Encoding::Fp8, "weight_scale_inv", FP8_BLOCK),
-        Dtype::F8_E4M3 => (Encoding::Fp8, "scale", FP8_BLOCK),
+        Dtype::F8_E4M3 if has("weight_scale_inv") => {
+            (Encoding::Fp8, "weight_scale_inv", checkpoint.fp8_block)
+        }
+        Dtype::F8_E4M3 => (Encoding::Fp8, "scale", checkpoint.fp8_block),
         Dtype::I8 => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
         Dtype::U8 if has("scale") => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
         Dtype::U8 => (Encoding::NvFp4, "weight_scale", NVFP4_BLOCK),

@@ -1,6 +1,6 @@
 //! What a worker asks of its engine.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use baton_kernels::{BackendError, Bucket, CacheDtype, Parallelism, Split};
 
@@ -45,6 +45,10 @@ pub struct Options {
     pub self_test: bool,
     /// What a page holds before it is written. Tests use 0xFF, which is NaN in every format.
     pub blank_byte: u8,
+    /// Where the digests of host tables are remembered. Without it they are read at each start.
+    pub digest_cache: Option<PathBuf>,
+    /// Whether the model has host tables. A blueprint sets it.
+    pub fetches_rows: bool,
     /// For measurements: only so many of the model's first layers.
     pub layers: Option<usize>,
     /// For measurements: the target's one rank does the work of the first of so many.
@@ -74,6 +78,8 @@ impl Options {
             queue_timeout: Duration::MAX,
             self_test: false,
             blank_byte: 0xFF,
+            digest_cache: None,
+            fetches_rows: false,
             layers: None,
             looped_ranks: None,
         }
@@ -100,20 +106,20 @@ impl Options {
     }
 
     /// A GPU is given its next step while it runs this one, and so is each stage of a pipeline. A
-    /// draft needs the last token on the host, and a CPU has no time to spare between steps.
+    /// draft or a host table needs the last token on the host, and a CPU has no time to spare.
     pub(crate) fn steps_in_flight(&self) -> usize {
         match (self.parallelism(), &self.target) {
             _ if self.verifies_drafts() => 1,
             (Parallelism { split: Split::Pipeline, ranks }, _) => ranks + 1,
-            (_, Target::Cuda(_)) => 2,
-            (_, Target::Cpu { .. }) => 1,
+            (_, Target::Cuda(_)) if !(self.fetches_rows && self.decodes) => 2,
+            _ => 1,
         }
     }
 
     /// Whether a step may take tokens that the step before it has yet to draw. A pipeline draws
     /// them on another rank than the one that would need them.
     pub(crate) fn feeds_drawn_tokens(&self) -> bool {
-        self.parallelism().split != Split::Pipeline
+        self.parallelism().split != Split::Pipeline && !self.fetches_rows
     }
 
     pub(crate) fn drafter(&self) -> Drafter {

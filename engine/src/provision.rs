@@ -183,6 +183,11 @@ impl Provision {
         self.blueprint.options.caches() * self.blueprint.layout.tokens()
     }
 
+    /// What it maps beside [`Self::host_bytes`], and shares with the host's other workers.
+    pub fn host_table_bytes(&self) -> u64 {
+        self.blueprint.host_table_bytes()
+    }
+
     /// The most that its weights, activations and caches take of the host's memory.
     pub fn host_bytes(&self) -> usize {
         let Options { split, is_staged, .. } = self.blueprint.options;

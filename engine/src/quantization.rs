@@ -9,6 +9,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use crate::{LoadError, checkpoint::JsonFile};
 
 pub const FP8_BLOCK: [usize; 2] = [128, 128];
+const SMALL_FP8_BLOCK: [usize; 2] = [32, 32];
 pub const MXFP4_BLOCK: [usize; 2] = [1, 32];
 pub const NVFP4_BLOCK: [usize; 2] = [1, 16];
 
@@ -16,13 +17,14 @@ pub const NVFP4_BLOCK: [usize; 2] = [1, 16];
 const MODELOPT_FILE: &str = "hf_quant_config.json";
 const COMPRESSED_NVFP4: &str = "nvfp4-pack-quantized";
 /// The matrices that no release quantises, whatever its config says.
-const NEVER_QUANTISED: [&str; 9] = [
+const NEVER_QUANTISED: [&str; 10] = [
     "embed",
     "*.embed_tokens",
     "head",
     "lm_head",
     "*.gate",
     "*.compressor.*",
+    "*.attn.indexer.wk",
     "*.weights_proj",
     "*.eh_proj",
     "*.markov_head.*",
@@ -38,6 +40,7 @@ struct Config {
 #[serde(default)]
 struct Keys {
     quant_method: Option<String>,
+    expert_dtype: Option<String>,
     scale_fmt: Option<String>,
     weight_block_size: Option<[usize; 2]>,
     /// The whole names of the matrices that are not FP8.
@@ -71,6 +74,7 @@ pub struct Quantization {
     mxfp4: Selection,
     fp8: Selection,
     fp8_scales: ScaleEncoding,
+    pub fp8_block: [usize; 2],
 }
 
 /// Some of a model's matrices, by patterns of their names.
@@ -108,8 +112,10 @@ impl Keys {
     /// The patterns of the NVFP4 matrices, or else the name of a format that Baton lacks.
     fn nvfp4(&self) -> Result<Vec<String>, String> {
         match (self.quant_method.as_deref(), self.quant_algo.as_deref()) {
-            (Some("fp8"), _) if self.weight_block_size != Some(FP8_BLOCK) => {
-                Err("fp8 without a scale for each 128 x 128".into())
+            (Some("fp8"), _)
+                if !matches!(self.weight_block_size, Some(FP8_BLOCK | SMALL_FP8_BLOCK)) =>
+            {
+                Err("fp8 without a scale for each 128 x 128 or 32 x 32".into())
             }
             (None | Some("fp8"), None) => Ok(Vec::new()),
             (None | Some("modelopt"), Some("NVFP4")) => Ok(vec!["*".into()]),
@@ -149,7 +155,8 @@ impl Quantization {
             |name| file.unsupported(format!("Baton has no weights in the format {name:?}"));
         let nvfp4 = keys.nvfp4().map_err(lacking)?;
         let is_fp8 = keys.quant_method.as_deref() == Some("fp8");
-        let has_fp4_experts = is_fp8 && config.expert_dtype.as_deref() == Some("fp4");
+        let expert_dtype = config.expert_dtype.as_deref().or(keys.expert_dtype.as_deref());
+        let has_fp4_experts = is_fp8 && expert_dtype == Some("fp4");
         let select = |included: &[String], excluded| {
             Selection::new(included, excluded).map_err(|error| file.invalid(error))
         };
@@ -157,6 +164,7 @@ impl Quantization {
             nvfp4: select(&nvfp4, &keys.ignore)?,
             mxfp4: select(has_fp4_experts.then(|| "*.experts.*".into()).as_slice(), &None)?,
             fp8: select(is_fp8.then(|| "*".into()).as_slice(), &keys.modules_to_not_convert)?,
+            fp8_block: keys.weight_block_size.filter(|_| is_fp8).unwrap_or(FP8_BLOCK),
             fp8_scales: match keys.scale_fmt.as_deref() {
                 Some("ue8m0") => ScaleEncoding::E8M0,
                 _ => ScaleEncoding::F32,
@@ -171,7 +179,7 @@ impl Quantization {
         } else if self.mxfp4.has(name) {
             Some((Encoding::MxFp4, (ScaleEncoding::E8M0, MXFP4_BLOCK)))
         } else {
-            self.fp8.has(name).then_some((Encoding::Fp8, (self.fp8_scales, FP8_BLOCK)))
+            self.fp8.has(name).then_some((Encoding::Fp8, (self.fp8_scales, self.fp8_block)))
         }
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     cache::{AllocationRequest, KvCache, PrefixMatch},
     delivery::{Delivery, Post},
     executor::Executor,
+    host_tables::HostTables,
     intake::{Bounds, Intake},
     scheduler::{Action, Event, Load, Policy, Request, RequestId, SchedulerGroup, Ticket, Update},
 };
@@ -55,6 +56,7 @@ pub struct StepLoop {
     verifications: mpsc::UnboundedSender<PrefixLoad>,
     tier_loads: mpsc::UnboundedSender<PrefixLoad>,
     prefetches: mpsc::Sender<AllocationRequest>,
+    row_fetches: mpsc::Sender<RowFetch>,
     transfers: mpsc::UnboundedSender<Transfer>,
 }
 
@@ -67,6 +69,7 @@ pub struct BackgroundWork {
     pub tier_loads: mpsc::UnboundedReceiver<PrefixLoad>,
     /// Requests that have just arrived, whose pages the disk may start to read.
     pub prefetches: mpsc::Receiver<AllocationRequest>,
+    pub row_fetches: mpsc::Receiver<RowFetch>,
     pub transfers: mpsc::UnboundedReceiver<Transfer>,
 }
 
@@ -76,11 +79,18 @@ pub struct PrefixLoad {
     inbox: Inbox,
 }
 
+pub struct RowFetch {
+    id: RequestId,
+    tokens: Vec<u32>,
+    earlier: usize,
+    inbox: Inbox,
+}
+
 /// What one [`StepLoop::turn`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
     Computed,
-    /// Queued requests wait for blocks, some of which come back without a message.
+    /// Requests wait for blocks or for rows, and it must not wait only for a message.
     Blocked,
     /// Only a message, or a deadline of seconds, can give it work.
     Idle,
@@ -92,6 +102,13 @@ impl PrefixLoad {
     pub fn run(self) {
         let pages = self.prefix.load().map(Box::new);
         let _ = self.inbox.send(Message::Event(Event::PrefixLoaded(self.ticket, pages)));
+    }
+}
+
+impl RowFetch {
+    pub(crate) fn run(self, tables: &HostTables) {
+        tables.fetch(&self.tokens, self.earlier);
+        let _ = self.inbox.send(Message::Event(Event::RowsFetched(self.id)));
     }
 }
 
@@ -107,6 +124,7 @@ impl StepLoop {
         let verifications = mpsc::unbounded_channel();
         let tier_loads = mpsc::unbounded_channel();
         let prefetches = mpsc::channel(policy.capacity.slots);
+        let row_fetches = mpsc::channel(bounds.places);
         let transfers = mpsc::unbounded_channel();
         let step_loop = Self {
             executor,
@@ -122,6 +140,7 @@ impl StepLoop {
             verifications: verifications.0,
             tier_loads: tier_loads.0,
             prefetches: prefetches.0,
+            row_fetches: row_fetches.0,
             transfers: transfers.0,
         };
         let background = BackgroundWork {
@@ -129,6 +148,7 @@ impl StepLoop {
             verifications: verifications.1,
             tier_loads: tier_loads.1,
             prefetches: prefetches.1,
+            row_fetches: row_fetches.1,
             transfers: transfers.1,
         };
         (step_loop, Intake::new(bounds, inbox), background)
@@ -167,7 +187,8 @@ impl StepLoop {
             }
         }
         if self.scheduler.steps_in_flight() == 0 {
-            return Ok(if self.load().waiting > 0 { Turn::Blocked } else { Turn::Idle });
+            let is_blocked = self.load().waiting > 0 || self.scheduler.is_fetching();
+            return Ok(if is_blocked { Turn::Blocked } else { Turn::Idle });
         }
         let output = self.executor.wait()?;
         let ended = Instant::now();
@@ -229,6 +250,11 @@ impl StepLoop {
                     let to =
                         if prefix.reads_tiers() { &self.tier_loads } else { &self.verifications };
                     let _ = to.send(PrefixLoad { ticket, prefix, inbox: self.inbox.clone() });
+                }
+                // The queue fills only behind a stalled disk, and the request then meets its deadline.
+                Action::FetchRows { id, tokens, earlier } => {
+                    let inbox = self.inbox.clone();
+                    let _ = self.row_fetches.try_send(RowFetch { id, tokens, earlier, inbox });
                 }
                 Action::OpenRoom(ticket, order) => {
                     let (withdraw, withdrawal) = oneshot::channel();

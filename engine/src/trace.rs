@@ -88,8 +88,9 @@ impl Blueprint {
             }
             let mut batch = Batch::default();
             batch.push(chunk, position, 0, &pages);
+            batch.follow(&tokens[..position]);
             batch.want_logits();
-            backend.begin(&batch);
+            model.begin(&mut backend, &batch);
             let mut next = 0;
             let mut observer = |layer, operation, values: Result<Vec<f32>, _>| {
                 if next == observations.len() {

@@ -136,34 +136,83 @@ KERNEL(score_entries, 256, Step step, IN_PLACE(Indexing) job) {
                 [&](u32 row, u32 tokens) { score_tokens(step, job, row, tokens); });
 }
 
-// Tokens lie along x from `first_token`, and each has `stride` scores.
-KERNEL(pick_entries, 512, Step step, u32 first_token, u32 tokens_per_entry, const float* scores,
-       u32 stride, TopkIndices out) {
-  const u32 visible = visible_to(step.tokens[first_token + blockIdx.x], tokens_per_entry);
-  u32* list = out.of(first_token + blockIdx.x);
-  if (visible <= out.width) {
-    EACH_ITEM(entry, visible) list[1 + entry] = entry;
-    if (threadIdx.x == 0) list[0] = visible;
+// Lists the `wanted` best of `count` items in ascending order, or all if there are no more.
+template <class Score>
+DEVICE void pick(u32 count, Score score, u32 wanted, u32* list) {
+  if (count <= wanted) {
+    EACH_ITEM(item, count) list[1 + item] = item;
+    if (threadIdx.x == 0) list[0] = count;
     return;
   }
-  scores += u64(blockIdx.x) * stride;
-  const auto sort_key = [&](u32 entry) { return sort_key_of(scores[entry], entry); };
-  const u64 last = kth_sort_key(visible, sort_key, u32(out.width));
+  const auto sort_key = [&](u32 item) { return sort_key_of(score(item), item); };
+  const u64 last = kth_sort_key(count, sort_key, wanted);
 
   // Each thread takes a contiguous range, so that the indices come out in ascending order.
-  const u32 start = smaller(visible, threadIdx.x * ceil_div(visible, blockDim.x));
-  const u32 end = smaller(visible, start + ceil_div(visible, blockDim.x));
+  const u32 start = smaller(count, threadIdx.x * ceil_div(count, blockDim.x));
+  const u32 end = smaller(count, start + ceil_div(count, blockDim.x));
   u32 chosen = 0;
   u32 nans = 0;
-  for (u32 entry = start; entry < end; ++entry) {
-    chosen += sort_key(entry) >= last;
-    nans += is_nan(scores[entry]);
+  for (u32 item = start; item < end; ++item) {
+    chosen += sort_key(item) >= last;
+    nans += is_nan(score(item));
   }
   u32 total = 0;
   u32* to = list + 1 + take_places(chosen, total);
-  for (u32 entry = start; entry < end; ++entry) {
-    if (sort_key(entry) >= last) *to++ = entry;
+  for (u32 item = start; item < end; ++item) {
+    if (sort_key(item) >= last) *to++ = item;
   }
   nans = over_block(nans, Sum{});
   if (threadIdx.x == 0) list[0] = nans > 0 ? HAS_NAN : total;
+}
+
+// Candidate blocks of consecutive entries. Their lists are null if there are none.
+struct Blocks {
+  TopkIndices lists;
+  u32 entries;
+  u32 are_given;
+
+  // A block has the score of its best entry, but the newest always stays.
+  DEVICE void propose(u32 token, const float* scores, u32 visible) const {
+    const u32 count = ceil_div(visible, entries);
+    const auto score = [&](u32 block) {
+      if (block + 1 == count) return __uint_as_float(INFINITE_BITS);
+      float best = -__uint_as_float(INFINITE_BITS);
+      for (u32 at = 0; at < entries; ++at) best = larger(best, scores[block * entries + at]);
+      return best;
+    };
+    pick(count, score, u32(lists.width), lists.of(token));
+  }
+
+  // Gives the entries of all other blocks the lowest score. The newest block is always listed.
+  DEVICE void confine(u32 token, float* scores, u32 visible) const {
+    const u32* list = lists.of(token);
+    EACH_ITEM(block, (visible - 1) / entries) {
+      u32 low = 1;
+      for (u32 high = list[0]; low < high;) {
+        const u32 middle = (low + high) / 2;
+        if (list[middle] < block) {
+          low = middle + 1;
+        } else {
+          high = middle;
+        }
+      }
+      if (list[low] == block) continue;
+      for (u32 at = 0; at < entries; ++at) {
+        scores[block * entries + at] = -__uint_as_float(INFINITE_BITS);
+      }
+    }
+    __syncthreads();
+  }
+};
+
+// Tokens lie along x from `first_token`, and each has `stride` scores.
+KERNEL(pick_entries, 512, Step step, u32 first_token, u32 tokens_per_entry, float* scores,
+       u32 stride, Blocks blocks, TopkIndices out) {
+  const u32 token = first_token + blockIdx.x;
+  const u32 visible = visible_to(step.tokens[token], tokens_per_entry);
+  scores += u64(blockIdx.x) * stride;
+  if (blocks.lists.lists && blocks.are_given == 0) blocks.propose(token, scores, visible);
+  if (blocks.are_given != 0 && visible > out.width) blocks.confine(token, scores, visible);
+  pick(
+      visible, [&](u32 entry) { return scores[entry]; }, u32(out.width), out.of(token));
 }

@@ -4,6 +4,7 @@
 // form a chain, which one block runs in order. Chains lie along y.
 #include "cache.cuh"
 #include "compressor.cuh"
+#include "engram.cuh"
 #include "operands.cuh"
 #include "pointwise.cuh"
 #include "routing.cuh"
@@ -12,10 +13,10 @@
 // In the order of `src/cuda/passes.rs`.
 // clang-format off
 #define EACH_KIND(X)                                                                            \
-  X(Add) X(AddVisits) X(Angles) X(Centre) X(CopyHeads) X(EncodeRows) X(ListTokens)              \
+  X(Add) X(AddGated) X(AddVisits) X(Angles) X(Centre) X(CopyHeads) X(EncodeRows) X(ListTokens)  \
   X(MeanStreams) X(Norm) X(PlanVisits) X(Pool) X(Preceding) X(ReadStreams) X(Rope) X(Round)     \
   X(Route) X(Store) X(StoreCarry) X(StoreWindow) X(SumParts) X(Swiglu) X(WeighStreams)          \
-  X(WriteStreams)
+  X(Widen) X(WriteStreams)
 // clang-format on
 
 #define NAME(Type) Type,

@@ -88,10 +88,13 @@ struct Projection {
 struct ReadStreams {
   Streams streams;
   Projection projection;
+  // Another sublayer's weights, if they take the place of the projection.
+  const float* earlier;
   Rows to;
 
   DEVICE void run(const Step& /*step*/, u32 row) const {
-    const float* pre = projection.weights(streams, row, streams.count);
+    const float* pre = earlier ? earlier + u64(row) * streams.count * (2 + streams.count)
+                               : projection.weights(streams, row, streams.count);
     EACH_EIGHT(first, streams.width) {
       Eight sum{};
 #pragma unroll 4

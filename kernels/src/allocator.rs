@@ -19,6 +19,8 @@ pub trait Allocator: Sized + Send + 'static {
     type Rows: Send;
     /// For each token, the ascending indices of at most k cache entries or experts.
     type TopkIndices: Send;
+    /// For each token, some bytes that the host gives with each step.
+    type HostRows: Send;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Self::Matrix, BackendError>;
     /// `matrices` must not be empty.
@@ -36,6 +38,7 @@ pub trait Allocator: Sized + Send + 'static {
         capacity: usize,
         width: usize,
     ) -> Result<Self::TopkIndices, BackendError>;
+    fn host_rows(&mut self, capacity: usize, bytes: usize) -> Result<Self::HostRows, BackendError>;
     /// A constant table of indices. `ids` has its rows of `width`, one after the other.
     fn table(&mut self, ids: &[u32], width: usize) -> Result<Self::TopkIndices, BackendError>;
 }

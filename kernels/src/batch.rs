@@ -24,6 +24,8 @@ pub struct Batch {
     pub(crate) outputs: Vec<usize>,
     pub(crate) pages: Vec<u32>,
     pub(crate) draft_rows: usize,
+    /// Where the rows begin that are [only for the pages](Self::end_tail).
+    tail_end: Option<usize>,
     /// Set if other ranks run other batches in the same step.
     joint_shape: Option<Shape>,
 }
@@ -32,6 +34,8 @@ pub struct Batch {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub rows: usize,
+    /// How many of the first rows need every layer.
+    pub tail_rows: usize,
     /// The length of the longest sequence.
     pub context: usize,
     pub wants_logits: bool,
@@ -54,6 +58,8 @@ pub(crate) struct Span {
     pub slot: u32,
     pub pages: Range<usize>,
     pub draft: DraftRows,
+    /// The tokens before its first row, the latest last.
+    earlier: [u32; Batch::MOST_EARLIER_TOKENS],
 }
 
 /// The last rows of a span, whose tokens may be rejected. What they add to the sequence's state is
@@ -76,6 +82,7 @@ pub struct BatchRow<'a> {
     pub pages: &'a [u32],
     pub wants_logits: bool,
     pub is_draft: bool,
+    pub is_in_tail: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,12 +102,15 @@ impl Row {
 }
 
 impl Batch {
+    pub const MOST_EARLIER_TOKENS: usize = 7;
+
     pub fn clear(&mut self) {
         self.rows.clear();
         self.spans.clear();
         self.outputs.clear();
         self.pages.clear();
         self.draft_rows = 0;
+        self.tail_end = None;
         self.joint_shape = None;
     }
 
@@ -110,6 +120,7 @@ impl Batch {
         let part = batches.iter().find(|batch| batch.tokens() > 0).map(|batch| batch.part);
         let joint_shape = batches.iter().map(|batch| batch.shape()).reduce(|a, b| Shape {
             rows: a.rows.max(b.rows),
+            tail_rows: a.tail_rows.max(b.tail_rows),
             context: a.context.max(b.context),
             wants_logits: a.wants_logits || b.wants_logits,
             is_decode: a.is_decode && b.is_decode,
@@ -123,6 +134,7 @@ impl Batch {
     pub(crate) fn shape(&self) -> Shape {
         self.joint_shape.unwrap_or_else(|| Shape {
             rows: self.rows.len(),
+            tail_rows: self.tail_end.unwrap_or(self.rows.len()),
             context: self.rows.iter().map(|row| row.position + 1).max().unwrap_or(0),
             wants_logits: !self.outputs.is_empty(),
             is_decode: self.outputs.len() == self.rows.len(),
@@ -157,7 +169,42 @@ impl Batch {
             slot,
             pages: first_page..self.pages.len(),
             draft: DraftRows { rows: end_row..end_row, first_held: self.draft_rows, first_draw: 0 },
+            earlier: Default::default(),
         });
+    }
+
+    /// Says what comes before the tokens that were pushed last, for a model that looks at that.
+    pub fn follow(&mut self, earlier: &[u32]) {
+        if let Some(span) = self.spans.last_mut() {
+            span.earlier.iter_mut().rev().zip(earlier.iter().rev()).for_each(|(to, id)| *to = *id);
+        }
+    }
+
+    /// Says that all sequences from here on are far from where their logits or their state are
+    /// wanted, so that they need only the layers that write pages.
+    pub fn end_tail(&mut self) {
+        self.tail_end.get_or_insert(self.rows.len());
+    }
+
+    /// Whether it has rows that need every layer, or any that it is [aligned](Self::align) with has.
+    pub fn has_tail(&self) -> bool {
+        self.shape().tail_rows > 0
+    }
+
+    pub(crate) fn keep_tail(&mut self) {
+        let rows = self.tail_end.unwrap_or(self.rows.len());
+        self.rows.truncate(rows);
+        self.spans.retain(|span| span.rows.start < rows);
+    }
+
+    /// Each sequence's tokens after those that it [follows](Self::follow), and how many those are.
+    pub fn sequences(&self) -> impl Iterator<Item = (Vec<u32>, usize)> {
+        self.spans.iter().map(|span| {
+            let rows = &self.rows[span.rows.clone()];
+            let count = rows.first().map_or(0, |row| row.position).min(span.earlier.len());
+            let earlier = span.earlier[span.earlier.len() - count..].iter().copied();
+            (earlier.chain(rows.iter().map(|row| row.token)).collect(), count)
+        })
     }
 
     /// As [`push`](Self::push), for the one token that draw number `draw` of the step before
@@ -205,6 +252,7 @@ impl Batch {
             pages: self.pages(row.span),
             wants_logits: self.outputs.binary_search(&at).is_ok(),
             is_draft: self.spans[row.span].draft.rows.contains(&at),
+            is_in_tail: self.tail_end.is_none_or(|end| at < end),
         })
     }
 
@@ -236,6 +284,7 @@ impl Batch {
         self.outputs.clone_from(&other.outputs);
         self.pages.clone_from(&other.pages);
         self.draft_rows = other.draft_rows;
+        self.tail_end = other.tail_end;
         self.joint_shape = other.joint_shape;
     }
 }

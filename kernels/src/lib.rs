@@ -30,12 +30,12 @@ pub use cpu::Cpu;
 pub use cuda::{Bucket, Cuda, Footprint, Gpus, compile_products, count_gpus};
 pub use memory::{CacheMemory, Edit, HostMemory};
 pub use operands::{
-    DraftSlot, ExpertChoice, Experts, HyperConnection, MlaInputs, Pairing, Pooling, Rope, Routing,
-    Scoring, SlotInputs,
+    Candidates, DraftSlot, ExpertChoice, Experts, HyperConnection, MOST_BLOCK_ENTRIES, MlaInputs,
+    Pairing, Pooling, Rope, Routing, Scoring, SlotInputs,
 };
 pub use ops::{
-    BlockDraftOps, Collectives, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps,
-    MtpOps, Ops, WindowOps, output_share,
+    BlockDraftOps, Collectives, CompressorOps, ENGRAM_BLOCK, EngramOps, HyperConnectionOps,
+    IndexerOps, MlaOps, MoeOps, MtpOps, Ops, TailOps, WindowOps, output_share,
 };
 pub use profile::{Ceilings, Profiling, Timing, Work};
 pub use replicas::Replicas;

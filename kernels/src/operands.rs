@@ -84,6 +84,18 @@ impl<A: Allocator> MlaInputs<'_, A> {
     }
 }
 
+/// Which entries an indexer chooses among. A block has so many consecutive ones, which must divide
+/// [`MOST_BLOCK_ENTRIES`].
+pub enum Candidates<'a, A: Allocator> {
+    All,
+    /// All, and it also lists the newest block and those with the best scores, for later indexers.
+    Proposed(usize, &'a mut A::TopkIndices),
+    /// Those of the listed blocks, which must have more than it keeps.
+    Within(usize, &'a A::TopkIndices),
+}
+
+pub const MOST_BLOCK_ENTRIES: usize = 64;
+
 /// What a KV compressor pools. Each channel's weights are the softmax of `gates + bias` over a
 /// group, where `bias` has a row for each position in it.
 pub struct Pooling<'a, A: Allocator> {

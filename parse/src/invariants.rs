@@ -8,12 +8,13 @@ use serde_json::json;
 use crate::{
     CallFormat, Dsml, Glm,
     ParseEvent::{self, *},
-    Parser, ParserConfig, Signature, Stops,
+    Parser, ParserConfig, Signature, SpacedDsml, Stops,
     argument::CHECKED_BYTES,
     format::{BareJson, QwenCoder, TaggedJson},
 };
 
-pub const FORMATS: [&dyn CallFormat; 5] = [&Dsml, &Glm, &TaggedJson, &BareJson, &QwenCoder];
+pub const FORMATS: [&dyn CallFormat; 6] =
+    [&Dsml, &Glm, &TaggedJson, &BareJson, &QwenCoder, &SpacedDsml];
 
 /// Whole tags and bits of tags, from which texts are made that reach deep into the parser.
 #[rustfmt::skip]

@@ -24,7 +24,7 @@ mod stops;
 #[cfg(test)]
 mod tests;
 
-pub use format::{CallFormat, Dsml, Glm, Spelling, format_of_template, is_tool_name};
+pub use format::{CallFormat, Dsml, Glm, SpacedDsml, Spelling, format_of_template, is_tool_name};
 pub use reply::{Parser, ParserConfig};
 pub use schema::{JsonTypes, Schema, listed_values};
 pub use signature::{Signature, Signatures};

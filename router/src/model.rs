@@ -62,8 +62,10 @@ impl Model {
             Some(text) => Vocabulary::parse(text).map_err(StartError::in_file("tokenizer.json"))?,
             None => {
                 tracing::warn!("the model has no tokenizer, so only token ids are served");
-                Vocabulary::of_ids(&config["vocab_size"])
-                    .map_err(StartError::in_file("config.json"))?
+                Vocabulary::of_ids(
+                    config.get("vocab_size").unwrap_or(&config["text_config"]["vocab_size"]),
+                )
+                .map_err(StartError::in_file("config.json"))?
             }
         };
         let format = format(folder, settings, &config, &tokenizer_config)?;
@@ -138,10 +140,14 @@ fn format(
     config: &Value,
     tokenizer: &Value,
 ) -> Result<ChatFormat, StartError> {
-    if config["model_type"] == "deepseek_v4" {
-        if settings.router.chat_template.is_some() {
-            return Err(StartError::TemplateForV4);
-        }
+    let [is_v4, is_v41] = ["deepseek_v4", "deepseek_v41"].map(|name| config["model_type"] == name);
+    if (is_v4 || is_v41) && settings.router.chat_template.is_some() {
+        return Err(StartError::TemplateForV4);
+    }
+    if is_v41 {
+        return Ok(ChatFormat::V41);
+    }
+    if is_v4 {
         // The checkpoint's own encoder tells its revision. Without that, a DSpark drafter suggests
         // 0731, though one earlier release has a drafter too.
         let mut keys = config.as_object().into_iter().flat_map(|config| config.keys());

@@ -34,10 +34,11 @@ pub struct ValidRequest {
     pub stop_tokens: Vec<u32>,
     pub constraint: Option<Constraint>,
     /// `off` if the model is not to think, and `None` if the prompt is no conversation.
-    pub reasoning_effort: Option<&'static str>,
+    pub reasoning_effort: Option<String>,
     pub thinking_budget: Option<ThinkingBudget>,
     /// The tools whose calls the client wants as free text.
     pub custom_tools: HashSet<String>,
+    pub tools_in_namespaces: HashSet<String>,
     pub rules: OutputRules,
     pub skips_special_tokens: bool,
     /// The reply is a new text rather than the rest of its prompt, so a leading SentencePiece space

@@ -73,6 +73,12 @@ pub enum Effort {
     Max,
 }
 
+impl Effort {
+    pub fn name(self) -> &'static str {
+        ["low", "high", "max"][self as usize]
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Revision {
     Original,

@@ -59,6 +59,7 @@ pub const METRICS: &[(&str, &str)] = &[
     ("steps_total", "Forward passes"),
     ("stream_errors_total", "Streams that ended in an error event"),
     ("time_to_first_token_seconds", "The time from a request's placement to its first token"),
+    ("tokens_before_tail_total", "Computed tokens that needed only the layers which write pages"),
     ("transfer_bytes_total", "Bytes that crossed in rooms, by pool"),
     ("verifications_total", "Pages and replies that two workers computed, by kind (pages or spot_check) and outcome (match or mismatch)"),
     ("worker_mismatched", "1 for a worker that is not used because it differs, by address and worker_role"),

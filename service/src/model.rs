@@ -112,7 +112,7 @@ impl ModelSource<'_> {
         };
         let download = || {
             let snapshot = self.download_small_files(&repository, files)?;
-            for file in [CONFIG, WEIGHT_INDEX]
+            for file in [CONFIG, TOKENIZER, WEIGHT_INDEX]
                 .into_iter()
                 .filter(|file| snapshot.folder.join(file).exists())
             {

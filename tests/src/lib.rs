@@ -43,6 +43,7 @@ pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const AGENT: &str = "dsv4-tiny-agent";
 pub const TINY_V4: &str = "dsv4-tiny-bf16";
 pub const DSPARK: &str = "dsv4-tiny-dspark";
+pub const V41: &str = "dsv41-tiny";
 pub const TINY_MODELS: [&str; 5] =
     [TINY_V4, "dsv4-tiny-native", "dsv4-tiny-nvfp4", "glm5-tiny-bf16", "glm52-tiny-bf16"];
 /// These have the formats and the layers of further releases. Most tests leave them out, for time.

@@ -107,6 +107,8 @@ pub fn status_of(error: RequestError) -> Status {
         RequestError::Disputed { peer, page } => {
             Dispute { prefill: peer.to_string(), page: page as u64 }.into_status(message)
         }
-        RequestError::Stopped | RequestError::Purged => Status::unavailable(message),
+        RequestError::Stopped | RequestError::Purged | RequestError::SlowTables(_) => {
+            Status::unavailable(message)
+        }
     }
 }

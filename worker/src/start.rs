@@ -266,6 +266,8 @@ pub fn options(settings: &Settings, role: Role) -> Result<Options, StartError> {
         queue_timeout: Duration::from_secs(settings.scheduler.queue_seconds.into()),
         blank_byte: if settings.kv_cache.poison_pages { 0xFF } else { 0 },
         self_test: !settings.compute.skip_self_test,
+        digest_cache: Some(settings.process.state_dir().join("digests")),
+        fetches_rows: false,
         layers: None,
         looped_ranks: None,
     })

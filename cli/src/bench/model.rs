@@ -58,6 +58,9 @@ pub struct Arguments {
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     #[arg(value_parser = value_parser!(u32).range(..=MOST_TOKENS))]
     prefill: Vec<u32>,
+    /// Run every layer on every token of a prompt, as prompt logprobs do
+    #[arg(long)]
+    full_pass: bool,
     /// The most prompt tokens in one step [default: as a worker's]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65536))]
     chunk_tokens: Option<u32>,
@@ -126,7 +129,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     for (is_decode, tokens, context) in decodes.chain(prefills).filter(|case| case.1 > 0) {
         let measured = match is_decode {
             true => bench.decode(tokens, context, arguments.rounds.into())?,
-            false => bench.prefill(tokens)?,
+            false => bench.prefill(tokens, arguments.full_pass)?,
         };
         let case = Case { is_decode, tokens, context, measured };
         if !arguments.json {

@@ -26,6 +26,8 @@ pub struct BlockTable {
     state: Block,
     computed: usize,
     scheduled: usize,
+    /// The state is wrong before this position, since tokens have skipped the upper layers.
+    exact_from: usize,
     /// The pages before this one hold nothing of an earlier request.
     clean_pages: usize,
     /// Whether the state still holds an earlier request's.
@@ -70,6 +72,7 @@ impl From<Reserved> for BlockTable {
             page_ids: page_ids.collect(),
             computed: tokens,
             scheduled: tokens,
+            exact_from: 0,
             clean_pages: prefix.len(),
             has_stale_state: resumed.is_none(),
             last_sealed_key: prefix.len().checked_sub(1).map_or(need.root, |last| need.keys[last]),
@@ -144,8 +147,20 @@ impl BlockTable {
         self.cache().layout().page_tokens()
     }
 
-    /// How many tokens the next step may add: it must end where a snapshot is due.
+    /// How many of the next tokens may skip the upper layers. A snapshot is due before any logits.
+    pub fn tokens_before_tail(&self) -> usize {
+        let tail_start = || {
+            let tail = self.cache().layout().tail_tokens()?;
+            (self.pending.as_ref()?.next_snapshot()? * self.page_tokens()).checked_sub(tail)
+        };
+        tail_start().unwrap_or(0).saturating_sub(self.scheduled)
+    }
+
+    /// How many tokens the next step may add: it must end where a tail begins or a snapshot is due.
     pub fn step_limit(&self) -> usize {
+        if let tokens @ 1.. = self.tokens_before_tail() {
+            return tokens;
+        }
         if !self.cache().layout().has_state() {
             return usize::MAX;
         }
@@ -183,6 +198,10 @@ impl BlockTable {
         self.clean(more, &mut plan.before);
         let page_tokens = self.page_tokens();
         let filled = self.scheduled / page_tokens..(self.scheduled + more) / page_tokens;
+        if self.tokens_before_tail() > 0 {
+            let tail = self.cache().layout().tail_tokens().unwrap_or(0);
+            self.exact_from = self.scheduled + more + tail;
+        }
         self.scheduled += more;
         let first_checksum = plan.seal.len();
         for page in filled.clone() {
@@ -198,10 +217,11 @@ impl BlockTable {
     }
 
     /// A block for the state after `pages`, if a snapshot is due there. Only the prompt's last one
-    /// is certain; another is left out if all blocks are in use.
+    /// is certain; another is left out if all blocks are in use, or it was asked for too late.
     fn snapshot_block(&mut self, pages: usize) -> Option<Block> {
         let is_asked_for = self.pending.as_ref().is_some_and(|own| own.schedule(pages));
-        let is_due = is_asked_for || pages > self.prompt_keys.len();
+        let is_due =
+            (is_asked_for || pages > self.prompt_keys.len()) && self.scheduled >= self.exact_from;
         let is_at_page_end = self.scheduled.is_multiple_of(self.page_tokens());
         if !(is_due && is_at_page_end && self.cache().layout().has_state()) {
             return None;

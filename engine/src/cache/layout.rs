@@ -33,6 +33,9 @@ pub struct CacheSpec {
     pub page_tokens: usize,
     pub pools: Vec<PoolSpec>,
     pub state: Vec<StateSpec>,
+    /// If the upper layers write no pages: for so many tokens they must run before their state or
+    /// the logits are exact.
+    pub tail_tokens: Option<usize>,
 }
 
 impl CacheSpec {
@@ -179,6 +182,10 @@ impl Layout {
         !self.spec.state.is_empty()
     }
 
+    pub(crate) fn tail_tokens(&self) -> Option<usize> {
+        self.spec.tail_tokens
+    }
+
     pub fn pages_for(&self, tokens: usize) -> usize {
         tokens.div_ceil(self.page_tokens())
     }
@@ -257,7 +264,12 @@ impl Layout {
         let row = RowFormat { dtype: baton_kernels::CacheDtype::F32, width: 2, bf16_tail: 0 };
         let pool = |name| PoolSpec { name, layers: 0..2, tokens_per_entry: 1, heads: 1, row };
         let state = vec![StateSpec { name: "window", bytes: 0..24 }];
-        let spec = CacheSpec { page_tokens: 4, pools: vec![pool("kv"), pool("index_k")], state };
+        let spec = CacheSpec {
+            page_tokens: 4,
+            pools: vec![pool("kv"), pool("index_k")],
+            state,
+            tail_tokens: None,
+        };
         Self::place(spec, 4 * usize::from(pages), slots.into(), slots.into())
     }
 }

@@ -14,7 +14,7 @@ impl<B: Backend> RankRunner<'_, B> {
     /// Gives the device a step's edits and forward pass, and does not wait for them.
     pub fn submit(&mut self, plan: &StepPlan) -> Result<(), BackendError> {
         self.backend.edit(&plan.before)?;
-        self.backend.begin(&plan.batch);
+        self.model.begin(self.backend, &plan.batch);
         if !self.backend.has_graph() {
             self.forward(&plan.batch);
         }
@@ -34,7 +34,6 @@ impl<B: Backend> RankRunner<'_, B> {
     }
 
     fn forward(&mut self, batch: &Batch) {
-        let pass = &mut Pass::new(self.backend, batch.wants_logits(), None);
-        self.model.forward(pass, batch.part);
+        self.model.forward(&mut Pass::of(self.backend, batch), batch.part);
     }
 }

@@ -1,6 +1,6 @@
 //! What a model family must provide.
 
-use std::ops::Range;
+use std::{ops::Range, path::Path};
 
 use baton_kernels::{Backend, Cpu, Cuda, Shapes};
 
@@ -10,6 +10,7 @@ use crate::{
     cache::CacheSpec,
     checkpoint::JsonFile,
     drafter::{DraftBlock, Drafter},
+    host_tables::TablesSpec,
     inspect::Survey,
     loader::Loader,
 };
@@ -38,6 +39,11 @@ pub trait Family: Load<Cpu> + Load<Cuda> + Send + Sync + 'static {
     /// A further field of the fingerprint, if this model's bits are not those of the first release.
     fn correction(&self) -> Option<(&'static str, String)> {
         None
+    }
+
+    /// Its tables that stay on the host. `folder` is the checkpoint's.
+    fn host_tables(&self, _folder: &Path) -> Result<Option<TablesSpec>, LoadError> {
+        Ok(None)
     }
 
     /// Whether the model can be split over this many tensor-parallel ranks.
@@ -89,6 +95,9 @@ pub trait Load<B: Backend> {
 ///
 /// It owns the loop over its layers and their buffers, so layers may share anything.
 pub trait Trunk<B: Backend>: Send {
+    /// Gives the device the step's rows of each [host table](Family::host_tables) that it reads.
+    fn feed(&mut self, _backend: &mut B, _rows_of: &dyn Fn(usize) -> Vec<u8>) {}
+
     /// Turns the embeddings in `hidden` into the input of the final norm. A stage of a pipeline has
     /// only its [layers](crate::rank::Rank::layers), and receives and sends all that crosses them.
     fn forward(&mut self, pass: &mut Pass<'_, B>, hidden: &mut B::Rows);

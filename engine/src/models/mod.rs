@@ -9,6 +9,7 @@
 //! `[outputs, inputs]`. Activations have one row for each token of the step.
 
 mod deepseek_v4;
+mod deepseek_v41;
 mod family;
 mod glm;
 mod layers;
@@ -20,7 +21,9 @@ mod registry;
 #[cfg(test)]
 mod tests;
 
-use baton_kernels::{Allocator, Backend, ModelPart, Parallelism, Shapes};
+use std::sync::Arc;
+
+use baton_kernels::{Allocator, Backend, Batch, ModelPart, Parallelism, Shapes};
 pub use family::ModelBackend;
 use family::{Family, Trunk};
 use layers::embedding::{After, Embedding, LmHead};
@@ -29,7 +32,7 @@ pub use pass::Pass;
 
 use crate::{
     Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, drafter::Drafter,
-    inspect::Survey, loader::Loader, rank::Rank,
+    host_tables::HostTables, inspect::Survey, loader::Loader, rank::Rank,
 };
 
 /// The most that one step holds.
@@ -53,6 +56,7 @@ pub struct Model<A: Allocator, T = Box<dyn Trunk<A>>> {
     head: LmHead<A>,
     /// `[tokens, hidden_size]`: the embeddings, and then the trunk's output.
     hidden: A::Rows,
+    tables: Option<Arc<HostTables>>,
 }
 
 impl Architecture {
@@ -83,10 +87,12 @@ impl Architecture {
         loader: &mut Loader<'_, B>,
         layout: &Layout,
         capacity: Capacity,
+        tables: Option<Arc<HostTables>>,
     ) -> Result<Model<B>, LoadError> {
-        self.load_around(loader, capacity, |loader| {
+        let model = self.load_around(loader, capacity, |loader| {
             B::load_trunk(&*self.family, loader, layout, capacity.tokens)
-        })
+        })?;
+        Ok(Model { tables, ..model })
     }
 
     /// Checks and counts all that [`load`](Self::load) would load, with no device.
@@ -113,11 +119,19 @@ impl Architecture {
         let trunk = load_trunk(loader)?;
         let head = LmHead::load(loader, &names, &self.outline, capacity.logit_rows)?;
         let hidden = loader.device.rows(capacity.tokens, self.outline.hidden_size)?;
-        Ok(Model { rank: loader.rank, embedding, trunk, head, hidden })
+        Ok(Model { rank: loader.rank, embedding, trunk, head, hidden, tables: None })
     }
 }
 
 impl<B: Backend> Model<B> {
+    /// Begins a step on the backend, with all that it needs of the host.
+    pub fn begin(&mut self, backend: &mut B, batch: &Batch) {
+        backend.begin(batch);
+        if let Some(tables) = self.tables.as_ref().filter(|_| batch.part == ModelPart::Main) {
+            self.trunk.feed(backend, &|table| tables.rows_for(table, batch));
+        }
+    }
+
     /// Runs the batch that the backend has begun.
     pub fn forward(&mut self, pass: &mut Pass<'_, B>, part: ModelPart) {
         match part {

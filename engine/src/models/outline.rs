@@ -42,6 +42,11 @@ impl Outline {
         self.drafter == Drafter::Mtp
     }
 
+    /// Whether DSpark is run, or at least the part that writes its state.
+    pub(super) fn has_dspark(&self) -> bool {
+        matches!(self.drafter, Drafter::Dspark | Drafter::DsparkContext)
+    }
+
     /// Adds the drafter's layers, which end at `end`, to a stage that has the last layer.
     pub(super) fn with_drafter(&self, layers: Range<usize>, end: usize) -> Range<usize> {
         if layers.end == self.num_hidden_layers { layers.start..end } else { layers }

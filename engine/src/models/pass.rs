@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use baton_kernels::{Backend, BackendError};
+use baton_kernels::{Backend, BackendError, Batch, TailOps};
 
 /// Is told the layer, the name and the values of each traced result.
 pub type Observer<'a> =
@@ -12,6 +12,7 @@ pub type Observer<'a> =
 pub struct Pass<'a, B> {
     backend: &'a mut B,
     wants_logits: bool,
+    has_tail: bool,
     observer: Option<Observer<'a>>,
     layer: Option<usize>,
     in_last_layer: bool,
@@ -19,7 +20,11 @@ pub struct Pass<'a, B> {
 
 impl<'a, B: Backend> Pass<'a, B> {
     pub fn new(backend: &'a mut B, wants_logits: bool, observer: Option<Observer<'a>>) -> Self {
-        Self { backend, wants_logits, observer, layer: None, in_last_layer: false }
+        Self { backend, wants_logits, has_tail: true, observer, layer: None, in_last_layer: false }
+    }
+
+    pub fn of(backend: &'a mut B, batch: &Batch) -> Self {
+        Self { has_tail: batch.has_tail(), ..Self::new(backend, batch.wants_logits(), None) }
     }
 
     /// `layer_count` includes a drafter's layers, which need the trunk's last output.
@@ -55,6 +60,14 @@ impl<'a, B: Backend> Pass<'a, B> {
                 |lists: Vec<Vec<u32>>| lists.concat().iter().map(|&id| id as f32).collect();
             observer(self.layer, name, self.backend.read_topk_indices(topk).map(as_floats));
         }
+    }
+}
+
+impl<B: TailOps> Pass<'_, B> {
+    /// As [`TailOps::keep_tail`], and says whether any rank has rows left.
+    pub fn keep_tail(&mut self, live: &mut [&mut B::Rows]) -> bool {
+        self.backend.keep_tail(live);
+        self.has_tail
     }
 }
 

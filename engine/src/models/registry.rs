@@ -2,13 +2,14 @@
 
 use serde::Deserialize;
 
-use super::{Family, deepseek_v4, glm, llama, qwen3};
+use super::{Family, deepseek_v4, deepseek_v41, glm, llama, qwen3};
 use crate::{LoadError, checkpoint::JsonFile, drafter::Drafter};
 
 type Parse = fn(&JsonFile, Drafter) -> Result<Box<dyn Family>, LoadError>;
 
 const FAMILIES: &[(&str, Parse)] = &[
     ("deepseek_v4", parse_as::<deepseek_v4::Config>),
+    ("deepseek_v41", parse_as::<deepseek_v41::Config>),
     ("glm_moe_dsa", parse_as::<glm::Config>),
     ("llama", parse_as::<llama::Config>),
     ("mistral", parse_as::<llama::Config>),

@@ -15,6 +15,10 @@ pub enum Deadline {
     /// A prefix that has been loading for this long is given up. The lower tiers are then not used
     /// until that load has ended.
     PrefixLoad,
+    /// A step waits so long for a reply's rows of the host's tables, and then goes without it.
+    FetchGrace,
+    /// A request whose rows have not come by this fails.
+    Fetch,
     /// A prompt that the budget has no space for is computed locally after this.
     RoomBudget,
     /// The same, for a prompt that one step can compute.
@@ -46,7 +50,8 @@ impl Deadlines {
             Deadline::Overtaking => Duration::from_secs(5),
             Deadline::Promotion => Duration::from_secs(10),
             Deadline::Retry => Duration::from_millis(250),
-            Deadline::PrefixLoad => Duration::from_secs(30),
+            Deadline::PrefixLoad | Deadline::Fetch => Duration::from_secs(30),
+            Deadline::FetchGrace => Duration::from_millis(2),
             Deadline::RoomBudget => Duration::from_secs(5),
             Deadline::ShortRoomBudget => Duration::from_secs(1),
             Deadline::Drain => Duration::from_secs(2),

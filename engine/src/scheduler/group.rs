@@ -61,7 +61,7 @@ impl SchedulerGroup {
     pub fn handle(&mut self, event: Event, now: Instant) {
         let rank = match &event {
             Event::Arrived(_, request) => self.place(request),
-            Event::Cancelled(id) | Event::Read(id, _) => {
+            Event::Cancelled(id) | Event::Read(id, _) | Event::RowsFetched(id) => {
                 self.ranks.iter().position(|rank| rank.requests.contains_key(id)).unwrap_or(0)
             }
             Event::PrefixLoaded(ticket, _)
@@ -77,7 +77,7 @@ impl SchedulerGroup {
 
     /// A rank with nothing to do gets an empty plan, since its experts still serve the others.
     pub fn plan(&mut self, now: Instant) -> Option<Vec<StepPlan>> {
-        if !self.can_overlap() {
+        if !self.can_overlap() || self.fetch_rows(now) {
             return None;
         }
         self.move_a_blocked_request();
@@ -85,13 +85,26 @@ impl SchedulerGroup {
             Some(Vec::from_iter(self.ranks.iter_mut().map(|rank| plan(rank, now))))
                 .filter(|all| all.iter().any(Option::is_some))
         };
-        let plans = plan_all(Scheduler::plan_drafts).or_else(|| plan_all(Scheduler::plan))?;
+        let plans = plan_all(Scheduler::plan_drafts).or_else(|| plan_all(Scheduler::plan));
+        // For those that have just been admitted, and for the chunks after this step's.
+        self.fetch_rows(now);
+        let plans = plans?;
         self.in_flight.push_back(plans.iter().map(Option::is_some).collect());
         let plans = Vec::from_iter(plans.into_iter().map(Option::unwrap_or_default));
         if plans.iter().all(|plan| plan.batch.part == ModelPart::Main) {
             metrics::counter!("baton_steps_total").increment(1);
         }
         Some(plans)
+    }
+
+    /// Says whether any rank wants the next step to wait.
+    fn fetch_rows(&mut self, now: Instant) -> bool {
+        let ranks = self.ranks.iter_mut().filter(|rank| rank.policy.fetches_rows);
+        ranks.fold(false, |should_wait, rank| rank.fetch_rows(now) | should_wait)
+    }
+
+    pub fn is_fetching(&self) -> bool {
+        self.ranks.iter().any(Scheduler::is_fetching)
     }
 
     /// Those of the step that was planned last.

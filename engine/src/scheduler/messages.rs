@@ -38,6 +38,7 @@ pub enum Event {
     Cancelled(RequestId),
     /// Its reader has taken so many more results.
     Read(RequestId, usize),
+    RowsFetched(RequestId),
     /// Without pages if any of the prefix was damaged or had gone.
     PrefixLoaded(Ticket, Option<Box<Reserved>>),
     /// `reuse` is of the peer's own cache.
@@ -66,6 +67,13 @@ pub enum Action {
     Send(RequestId, Update),
     /// To be answered with [`Event::PrefixLoaded`].
     LoadPrefix(Ticket, Box<PrefixMatch>),
+    /// The host tables' rows of all `tokens` but the `earlier` ones. To be answered with
+    /// [`Event::RowsFetched`].
+    FetchRows {
+        id: RequestId,
+        tokens: Vec<u32>,
+        earlier: usize,
+    },
     OpenRoom(Ticket, Box<RoomOrder>),
     WithdrawRoom(Ticket),
 }

@@ -11,6 +11,7 @@ mod admission;
 mod budget;
 mod deadline;
 mod fairness;
+mod fetch;
 mod group;
 mod knee;
 mod messages;
@@ -139,6 +140,9 @@ impl Scheduler {
                     request.settle(now);
                 }
             }
+            Event::RowsFetched(id) => {
+                self.requests.entry(id).and_modify(|request| request.fetches.finish());
+            }
             Event::PrefixLoaded(ticket, pages) => {
                 self.prefix_loaded(ticket, pages.map(|pages| *pages), now);
             }
@@ -234,6 +238,9 @@ impl Scheduler {
     fn run(&mut self, id: RequestId, table: BlockTable, now: Instant) {
         let Some(request) = self.requests.get_mut(&id) else { return };
         request.has_run = true;
+        if self.policy.fetches_rows {
+            request.fetches.restart();
+        }
         request.enter(Phase::Prefill(table), now);
         request.settle(now);
         let cached = request.next_chunk(None);

@@ -24,6 +24,8 @@ pub struct Policy {
     /// Whether a step may take a token that the step before it has yet to draw. Its draws then
     /// wait for that step's output.
     pub feeds_drawn_tokens: bool,
+    /// Whether the model has host tables.
+    pub fetches_rows: bool,
     /// A prompt that lacks fewer tokens than this gets no room.
     pub local_prefill_below: usize,
     pub deadlines: Deadlines,
@@ -61,6 +63,7 @@ impl Policy {
             draft_rows: options.draft_rows(),
             steps_in_flight: options.steps_in_flight(),
             feeds_drawn_tokens: options.feeds_drawn_tokens(),
+            fetches_rows: options.fetches_rows,
             local_prefill_below: options.local_prefill_below.max(1),
             deadlines: Deadlines::new(options.queue_timeout),
             capacity,
@@ -105,11 +108,14 @@ impl Policy {
         let mut is_one_queued = false;
         for (&id, request) in requests {
             is_one_queued |= !id.is_background() && request.is_ready_for_blocks();
+            let fetched = request.fetches.ready.unwrap_or(usize::MAX);
             match (&request.phase, request.feedable()) {
                 (_, 0) => {}
+                _ if fetched == 0 => {}
                 _ if id.is_background() && is_one_queued => {}
                 (Phase::Prefill(table), unscheduled) => {
-                    let mut wanted = unscheduled.min(table.step_limit()).min(self.chunk_tokens);
+                    let mut wanted =
+                        unscheduled.min(table.step_limit()).min(self.chunk_tokens).min(fetched);
                     if let Goal::Scores(scorer) = &request.goal {
                         let rows = scorer.rows_among(table.scheduled()..table.scheduled() + wanted);
                         let granted = rows.min(1 + spare_rows);

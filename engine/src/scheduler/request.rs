@@ -11,7 +11,7 @@ use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
 use tracing::Span;
 
-use super::{Ticket, admission::Blocked, reply::Reply, scorer::Scorer};
+use super::{Ticket, admission::Blocked, fetch::Fetches, reply::Reply, scorer::Scorer};
 use crate::{
     Claim, Origin,
     cache::{AllocationRequest, BlockTable},
@@ -50,6 +50,7 @@ pub struct Request {
     pub(super) last_step: Option<Instant>,
     /// Which draw of the step in flight gives its next token.
     pub(super) pending_draw: Option<usize>,
+    pub(super) fetches: Fetches,
 }
 
 pub enum Goal {
@@ -136,6 +137,7 @@ impl Request {
             steps_in_flight: 0,
             last_step: None,
             pending_draw: None,
+            fetches: Fetches::default(),
         }
     }
 

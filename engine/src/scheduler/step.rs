@@ -47,8 +47,14 @@ enum Growth {
 impl Scheduler {
     /// The next step of the trunk, if anything can run.
     pub fn plan(&mut self, now: Instant) -> Option<StepPlan> {
+        let (mut shares, spare_rows) = self.share_step(now)?;
         self.speculator.steps += 1;
-        let (shares, spare_rows) = self.share_step(now)?;
+        if self.cache.layout().tail_tokens().is_some() {
+            let table = |id| self.requests[id].phase.table();
+            let is_before_tail = |id| table(id).is_some_and(|own| own.tokens_before_tail() > 0);
+            let (last, first): (Vec<_>, _) = shares.iter().partition(|(id, _)| is_before_tail(id));
+            shares = [first, last].concat();
+        }
         Some(self.plan_main(&shares, spare_rows, now))
     }
 
@@ -234,11 +240,16 @@ impl Request {
         let is_last = share == self.feedable();
         let table = self.phase.table_mut()?;
         let position = table.scheduled();
+        if table.tokens_before_tail() > 0 {
+            plan.batch.end_tail();
+            metrics::counter!("baton_tokens_before_tail_total").increment(share as u64);
+        }
         match self.pending_draw.take() {
             Some(draw) => plan.batch.push_sampled(draw, position, table.slot(), table.page_ids()),
             None => {
                 let tokens = self.tokens[position..][..share].iter().chain(&draft.tokens);
                 plan.batch.push(tokens, position, table.slot(), table.page_ids());
+                plan.batch.follow(&self.tokens[..position]);
             }
         }
         let scheduled = table.schedule(share + draft.tokens.len(), plan);

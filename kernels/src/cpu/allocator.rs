@@ -10,6 +10,7 @@ impl Allocator for Cpu {
     type Vector = Vector;
     type Rows = Rows;
     type TopkIndices = TopkIndices;
+    type HostRows = Vec<u8>;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
         Matrix::pack(weights, &mut self.weights, &mut self.threads)
@@ -33,6 +34,10 @@ impl Allocator for Cpu {
 
     fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<TopkIndices, BackendError> {
         TopkIndices::new(capacity, width)
+    }
+
+    fn host_rows(&mut self, _: usize, _: usize) -> Result<Vec<u8>, BackendError> {
+        Ok(Vec::new())
     }
 
     fn table(&mut self, ids: &[u32], width: usize) -> Result<TopkIndices, BackendError> {

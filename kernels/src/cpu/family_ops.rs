@@ -5,8 +5,8 @@ use super::{
     ops::each_row, pointwise, simd::vectorize,
 };
 use crate::{
-    CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, MlaInputs, MlaOps,
-    MoeOps, MtpOps, Ops, Paged, Pooling, Rope, Routing, Window, WindowOps, Work,
+    Candidates, CompressorOps, Experts, HyperConnection, HyperConnectionOps, IndexerOps, MlaInputs,
+    MlaOps, MoeOps, MtpOps, Ops, Paged, Pooling, Rope, Routing, TailOps, Window, WindowOps, Work,
 };
 
 impl MoeOps for Cpu {
@@ -75,13 +75,14 @@ impl IndexerOps for Cpu {
         (angles, rope): (&Rows, Rope),
         weights: &Rows,
         keys: Paged,
+        candidates: Candidates<'_, Self>,
         out: &mut TopkIndices,
     ) {
         self.rope(queries, angles, rope);
         self.stopwatch.start_work("select", || {
             Work::cache(&self.batch, keys, usize::MAX, 2 * queries.width())
         });
-        indexer::index_topk(self, queries, weights, keys, out);
+        indexer::index_topk(self, queries, weights, keys, candidates, out);
     }
 }
 
@@ -123,6 +124,7 @@ impl HyperConnectionOps for Cpu {
         &mut self,
         from: &Rows,
         connection: &HyperConnection<Self>,
+        earlier: Option<&Rows>,
         weights: &mut Rows,
         out: &mut Rows,
     ) {
@@ -135,6 +137,10 @@ impl HyperConnectionOps for Cpu {
             connection,
             row
         ));
+        self.hc_mix(from, earlier.unwrap_or(weights), out);
+    }
+
+    fn hc_mix(&mut self, from: &Rows, weights: &Rows, out: &mut Rows) {
         each_row!(self, out, from.len(), |at, row| hyper_connections::mix_input(
             from.row(at),
             weights.row(at),
@@ -154,6 +160,16 @@ impl HyperConnectionOps for Cpu {
                 scratch
             ));
         });
+    }
+}
+
+impl TailOps for Cpu {
+    fn keep_tail(&mut self, live: &mut [&mut Rows]) {
+        self.batch.keep_tail();
+        self.exchange.gathered_tokens.clear();
+        for rows in live {
+            rows.resize(self.batch.rows.len());
+        }
     }
 }
 

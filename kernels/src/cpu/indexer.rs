@@ -8,16 +8,17 @@ use std::ops::Range;
 use super::{
     Cpu, Rows, TopkIndices,
     block::{Attention, BLOCK, Line},
-    math::{index_of, keep_highest, sort_key},
+    math::{index_of, keep_highest, larger, sort_key},
     scratch::Scratch,
     simd::{Simd, vectorize},
     threads::DisjointSlice,
     topk,
 };
-use crate::{Batch, HostMemory, Paged};
+use crate::{Batch, Candidates, HostMemory, MOST_BLOCK_ENTRIES, Paged};
 
 /// Queries that share one decoding of a block of keys.
 const QUERIES_PER_TASK: usize = 192;
+const _: () = assert!(BLOCK.is_multiple_of(MOST_BLOCK_ENTRIES));
 
 struct Selection<'a> {
     batch: &'a Batch,
@@ -26,10 +27,14 @@ struct Selection<'a> {
     weights: &'a Rows,
     keys: Paged,
     count: usize,
+    /// The entries of a candidate block, and how many blocks are to be proposed or which are given.
+    block_entries: usize,
+    proposed: usize,
+    given: Option<&'a TopkIndices>,
 }
 
 /// A superset of the top-k so far, which is pruned whenever it grows to twice k.
-struct Candidates {
+struct Shortlist {
     count: usize,
     sort_keys: Vec<u64>,
     /// At least `count` sort keys are this high, so no lower one can be in the top-k.
@@ -42,18 +47,30 @@ pub fn index_topk(
     queries: &Rows,
     weights: &Rows,
     keys: Paged,
+    candidates: Candidates<'_, Cpu>,
     out: &mut TopkIndices,
 ) {
     let Cpu { isa, threads, batch, memory, runs, .. } = cpu;
     assert_eq!(queries.width(), weights.width() * keys.row.width);
     batch.runs(QUERIES_PER_TASK.div_ceil(weights.width()), runs);
-    let selection = Selection { batch, memory, queries, weights, keys, count: out.width() };
-    let stride = out.width() + 1;
-    let lists = DisjointSlice::new(out.lists(queries.len()));
+    let (block_entries, proposals, given) = match candidates {
+        Candidates::All => (1, None, None),
+        Candidates::Proposed(entries, blocks) => (entries, Some(blocks), None),
+        Candidates::Within(entries, blocks) => (entries, None, Some(blocks)),
+    };
+    let (count, proposed) = (out.width(), proposals.as_ref().map_or(0, |own| own.width()));
+    let selection =
+        Selection { batch, memory, queries, weights, keys, count, block_entries, proposed, given };
+    let lists = [Some(out), proposals].map(|own| {
+        let stride = own.as_ref().map_or(0, |own| own.width() + 1);
+        (DisjointSlice::new(own.map_or(&mut [][..], |own| own.lists(queries.len()))), stride)
+    });
     threads.run(runs.len(), |run, scratch| {
         let rows = runs[run].clone();
-        // SAFETY: runs do not overlap, and each is one task's.
-        let lists = unsafe { lists.claim(rows.start * stride..rows.end * stride) };
+        let lists = lists.each_ref().map(|(lists, stride)| {
+            // SAFETY: runs do not overlap, and each is one task's.
+            unsafe { lists.claim(rows.start * stride..rows.end * stride) }
+        });
         vectorize!(*isa, |simd| selection.select(simd, rows, scratch, lists));
     });
 }
@@ -69,17 +86,47 @@ impl Selection<'_> {
         simd: S,
         mut rows: Range<usize>,
         scratch: &mut Scratch,
-        lists: &mut [u32],
+        [entries, blocks]: [&mut [u32]; 2],
     ) {
-        let mut lists = lists.chunks_mut(self.count + 1);
+        let mut entries = entries.chunks_mut(self.count + 1);
+        let mut blocks = blocks.chunks_mut(self.proposed + 1);
         while !rows.is_empty() && self.visible(rows.start) <= self.count {
-            lists.next().map(|list| topk::fill(list, 0..self.visible(rows.start) as u32));
+            let visible = self.visible(rows.start);
+            entries.next().map(|list| topk::fill(list, 0..visible as u32));
+            let all = visible.div_ceil(self.block_entries);
+            blocks.next().map(|list| topk::fill(list, 0..all as u32));
             rows.start += 1;
         }
         if !rows.is_empty() {
-            let candidates = self.score(simd, rows, scratch);
-            candidates.into_iter().zip(lists).for_each(|(candidates, list)| candidates.store(list));
+            for [mut of_entries, mut of_blocks] in self.score(simd, rows, scratch) {
+                entries.next().into_iter().for_each(|list| of_entries.store(list));
+                blocks.next().into_iter().for_each(|list| of_blocks.store(list));
+            }
         }
+    }
+
+    /// Offers the scores of a row's entries from `start` on, and those of their blocks.
+    #[inline(always)]
+    fn offer(
+        &self,
+        row: usize,
+        start: usize,
+        scores: &mut [f32],
+        [of_entries, of_blocks]: &mut [Shortlist; 2],
+    ) {
+        let blocks = (start / self.block_entries..).zip(scores.chunks_mut(self.block_entries));
+        if let Some(given) = self.given {
+            let given = given.list(row).unwrap_or_default();
+            let others = blocks.filter(|&(block, _)| given.binary_search(&(block as u32)).is_err());
+            others.for_each(|(_, scores)| scores.fill(f32::NEG_INFINITY));
+        } else if self.proposed > 0 {
+            let newest = (self.visible(row) - 1) / self.block_entries;
+            for (block, scores) in blocks {
+                let least = if block == newest { f32::INFINITY } else { f32::NEG_INFINITY };
+                of_blocks.offer(block, &[scores.iter().copied().fold(least, larger)]);
+            }
+        }
+        of_entries.offer(start, scores);
     }
 
     #[inline(always)]
@@ -88,7 +135,7 @@ impl Selection<'_> {
         simd: S,
         rows: Range<usize>,
         scratch: &mut Scratch,
-    ) -> Vec<Candidates> {
+    ) -> Vec<[Shortlist; 2]> {
         let heads = self.weights.width();
         let format = self.keys.row;
         let mut scorer = Attention::new(scratch, rows.len() * heads, format.width, 0);
@@ -96,7 +143,8 @@ impl Selection<'_> {
         for (query, channels) in queries.enumerate() {
             scorer.set_query(query, channels, 1.0);
         }
-        let mut candidates: Vec<_> = rows.clone().map(|_| Candidates::new(self.count)).collect();
+        let new = |_| [self.count, self.proposed].map(Shortlist::new);
+        let mut shortlists = Vec::from_iter(rows.clone().map(new));
         let pages = self.batch.pages(self.batch.rows[rows.start].span);
         let end = self.visible(rows.end - 1);
         for start in (0..end).step_by(BLOCK) {
@@ -108,14 +156,14 @@ impl Selection<'_> {
                 }
             }
             scorer.score(simd, slots);
-            for ((row, dots), candidates) in
-                rows.clone().zip(scorer.scores().chunks(heads)).zip(&mut candidates)
+            for ((row, dots), own) in
+                rows.clone().zip(scorer.scores().chunks(heads)).zip(&mut shortlists)
             {
                 let seen = self.visible(row).saturating_sub(start).min(BLOCK);
-                candidates.offer(start, &sum_of_heads(dots, self.weights.row(row))[..seen]);
+                self.offer(row, start, &mut sum_of_heads(dots, self.weights.row(row))[..seen], own);
             }
         }
-        candidates
+        shortlists
     }
 }
 
@@ -131,7 +179,7 @@ fn sum_of_heads(dots: &[Line], weights: &[f32]) -> Line {
     scores
 }
 
-impl Candidates {
+impl Shortlist {
     fn new(count: usize) -> Self {
         Self { count, sort_keys: Vec::with_capacity(2 * count + BLOCK), floor: 0, has_nan: false }
     }
@@ -151,13 +199,11 @@ impl Candidates {
         }
     }
 
-    fn store(mut self, list: &mut [u32]) {
+    fn store(&mut self, list: &mut [u32]) {
         if self.has_nan {
             return topk::mark_nan(list);
         }
-        topk::fill(
-            list,
-            keep_highest(&mut self.sort_keys, self.count).iter().copied().map(index_of),
-        );
+        let count = self.count.min(self.sort_keys.len());
+        topk::fill(list, keep_highest(&mut self.sort_keys, count).iter().copied().map(index_of));
     }
 }

@@ -7,6 +7,7 @@ mod block;
 mod block_draft;
 mod codec;
 mod compress;
+mod engram;
 mod exchange;
 mod experts;
 mod family_ops;

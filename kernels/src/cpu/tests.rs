@@ -185,6 +185,7 @@ fn the_indexer_picks_the_best_entries_and_of_equals_the_earliest() {
                 ),
                 &part(&weights, heads),
                 paged,
+                crate::Candidates::All,
                 &mut topk,
             );
             cpu.read_topk_indices(&topk).unwrap()

@@ -3,6 +3,7 @@
 use super::{
     Cuda,
     bucket::padded_rows,
+    engram::HostRows,
     gpu::Result,
     matrix::{Matrix, Stack},
     rows::{Rows, TopkIndices, View},
@@ -26,6 +27,7 @@ impl Allocator for Cuda {
     type Vector = Buffer;
     type Rows = Rows;
     type TopkIndices = TopkIndices;
+    type HostRows = HostRows;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix> {
         Matrix::new(weights, &mut self.queue, self.packing_threads)
@@ -61,6 +63,10 @@ impl Allocator for Cuda {
             memory: self.queue.stream.allocate(4 * padded_rows(capacity) * (width + 1))?,
             width,
         })
+    }
+
+    fn host_rows(&mut self, capacity: usize, bytes: usize) -> Result<HostRows> {
+        HostRows::new(&self.queue.stream, capacity * bytes)
     }
 
     fn table(&mut self, ids: &[u32], width: usize) -> Result<TopkIndices> {

@@ -115,6 +115,7 @@ structs! {
     Projection { sums: Address, base: Address, scale: Address, slices: u32, mixes: u32, norm_eps: f32, eps: f32 }
     Compressor { values: Address, gates: Address, bias: Address, carry: Ring, group: u32, overlaps: u32, width: u32, unused: u32 }
     TopkIndices { lists: Address, width: u64 }
+    Blocks { lists: TopkIndices, entries: u32, are_given: u32 }
     Noise { seed: u32, keep: u32, base: u32, scales: u32, first_row: u32, first_column: u32, transposed: u32, bits: u32 }
     Run { expert: u32, first_visit: u32, visits: u32 }
     Job {

@@ -166,13 +166,14 @@ impl Cuda {
     }
 
     /// A step is padded to a bucket if every row wants logits, as when a graph is captured, or if
-    /// some row does and the bucket has a graph.
+    /// some row does, all need every layer and the bucket has a graph.
     fn bucket_of(&self, batch: &Batch) -> Option<Bucket> {
         let shape = batch.shape();
         // A block draft reads no page, so its work is the same at any context.
         let context = if batch.part == ModelPart::BlockDraft { 0 } else { shape.context };
         Bucket::of(shape.rows, context).filter(|&bucket| {
-            shape.is_decode || shape.wants_logits && self.queue.has_graph((bucket, batch.part))
+            let is_whole = shape.wants_logits && shape.tail_rows == shape.rows;
+            shape.is_decode || is_whole && self.queue.has_graph((bucket, batch.part))
         })
     }
 }

@@ -7,7 +7,7 @@ use super::{
     pending::Access,
     rows::Rows,
 };
-use crate::{CompressorOps, MtpOps, Pooling, Window, WindowOps};
+use crate::{CompressorOps, MtpOps, Pooling, TailOps, Window, WindowOps};
 
 impl Cuda {
     fn compressor(&mut self, pooling: &Pooling<'_, Self>) -> (Compressor, [Access; 3]) {
@@ -57,6 +57,16 @@ impl WindowOps for Cuda {
             StoreWindow { from: rows.place(), to: self.ring(to.ring()), format: to.row.into() };
         let accesses = [rows.read(), Access::to_cache(store.to.place.start).written()];
         self.queue.pass(Pass::new(store, [rows.len, 32], &accesses));
+    }
+}
+
+impl TailOps for Cuda {
+    fn keep_tail(&mut self, live: &mut [&mut Rows]) {
+        self.step.keep_tail();
+        self.profiled_batch.keep_tail();
+        for rows in live {
+            rows.resize(self.step.rows);
+        }
     }
 }
 

@@ -47,6 +47,7 @@ impl HyperConnectionOps for Cuda {
         &mut self,
         from: &Rows,
         connection: &HyperConnection<Self>,
+        earlier: Option<&Rows>,
         weights: &mut Rows,
         out: &mut Rows,
     ) {
@@ -81,8 +82,23 @@ impl HyperConnectionOps for Cuda {
         let rounds = connection.sinkhorn_rounds as u32;
         let weigh = WeighStreams { streams, projection, to: weights.floats(), rounds, unused: 0 };
         self.queue.pass(Pass::new(weigh, [rows, 32], &[sums, weights.written()]));
-        let read = ReadStreams { streams, projection, to: to.place() };
+        if let Some(earlier) = earlier {
+            return self.hc_mix(from, earlier, out);
+        }
+        let read = ReadStreams { streams, projection, to: to.place(), ..Default::default() };
         self.queue.pass(Pass::new(read, [rows, to.width / 8], &[sums, from.read(), to.written()]));
+    }
+
+    fn hc_mix(&mut self, from: &Rows, weights: &Rows, out: &mut Rows) {
+        let (streams, to) = (self.streams(from, out.width), out.resize(from.len));
+        let read = ReadStreams {
+            streams,
+            earlier: weights.floats(),
+            to: to.place(),
+            ..Default::default()
+        };
+        let accesses = [weights.read(), from.read(), to.written()];
+        self.queue.pass(Pass::new(read, [to.len, to.width / 8], &accesses));
     }
 
     fn hc_post(&mut self, to: &mut Rows, weights: &Rows, update: &Rows) {

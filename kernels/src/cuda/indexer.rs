@@ -2,14 +2,14 @@
 
 use super::{
     Cuda,
-    arguments::Indexing,
+    arguments::{Blocks, Indexing},
     attention::SCRATCH_BYTES,
     kernel::Grid,
     module::{MOST_SHARED_BYTES, Module, index_shared_bytes},
     passes::{Centre, Pass},
     rows::{Rows, TopkIndices},
 };
-use crate::{IndexerOps, Paged, Rope, Work};
+use crate::{Candidates, IndexerOps, Paged, Rope, Work};
 
 /// The most blocks that a grid may have along y.
 const MAX_BLOCKS: usize = 65_535;
@@ -28,6 +28,7 @@ impl IndexerOps for Cuda {
         (angles, rope): (&Rows, Rope),
         weights: &Rows,
         keys: Paged,
+        candidates: Candidates<'_, Self>,
         out: &mut TopkIndices,
     ) {
         let (rows, heads, key_width) = (queries.len, weights.width, keys.row.width);
@@ -51,6 +52,12 @@ impl IndexerOps for Cuda {
             self.queue.describe_next(|| Work::cache(batch, keys, usize::MAX, 2 * queries.width));
         }
         let step = self.step.place;
+        let (entries_in_block, lists, are_given) = match candidates {
+            Candidates::All => (1, Default::default(), 0),
+            Candidates::Proposed(entries, blocks) => (entries, blocks.place(), 0),
+            Candidates::Within(entries, blocks) => (entries, blocks.place(), 1),
+        };
+        let blocks = Blocks { lists, entries: entries_in_block as u32, are_given };
         for first in (0..rows).step_by(at_once) {
             let count = at_once.min(rows - first);
             let job = Indexing {
@@ -75,7 +82,7 @@ impl IndexerOps for Cuda {
                 module,
                 "pick_entries",
                 Grid::large([count, 1, 1], entries / 8),
-                &[&step, &first, &keys.tokens_per_entry, &scores, &entries, &out.place()],
+                &[&step, &first, &keys.tokens_per_entry, &scores, &entries, &blocks, &out.place()],
             );
         }
     }

@@ -14,6 +14,7 @@ mod collectives;
 #[cfg(test)]
 mod compiled;
 mod compiler;
+mod engram;
 mod event;
 mod exchange;
 mod experts;

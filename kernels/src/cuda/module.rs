@@ -7,7 +7,7 @@ macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
 }
 
-pub const FILES: [(&str, &str); 26] = sources!(
+pub const FILES: [(&str, &str); 27] = sources!(
     "activations.cuh",
     "attention.cu",
     "cache.cuh",
@@ -18,6 +18,7 @@ pub const FILES: [(&str, &str); 26] = sources!(
     "common.cuh",
     "compressor.cuh",
     "embed.cu",
+    "engram.cuh",
     "fragments.cuh",
     "index.cu",
     "matmul.cu",

@@ -49,6 +49,7 @@ macro_rules! passes {
 
 passes! {
     Add { rows: Rows, other: Rows, width: u32, unused: u32 }
+    AddGated { streams: Streams, found: Rows, gains: [Address; 2], eps: f32, unused: u32 }
     AddVisits {
         results: Rows, to: Rows, topk: TopkIndices, visit_of_choice: Address, weights: Address,
         experts: u32, parts: u32, first_part: u32, own_parts: u32, width: u32, unused: u32,
@@ -70,7 +71,7 @@ passes! {
     }
     Pool { compressor: Compressor, to: Rows }
     Preceding { from: Rows, to: Rows, last: Slotted, width: u32, unused: u32 }
-    ReadStreams { streams: Streams, projection: Projection, to: Rows }
+    ReadStreams { streams: Streams, projection: Projection, earlier: Address, to: Rows }
     Rope {
         rows: Rows, rotation: Rotation,
         heads: u32, head_width: u32, is_interleaved: u32, direction: f32,
@@ -86,6 +87,7 @@ passes! {
     SumParts { parts: Parts, to: Rows }
     Swiglu { gates: Rows, ups: Rows, to: Rows, limit: f32, width: u32 }
     WeighStreams { streams: Streams, projection: Projection, to: Address, rounds: u32, unused: u32 }
+    Widen { from: Address, to: Rows, width: u32, unused: u32 }
     WriteStreams { streams: Streams, update: Parts, weights: Address }
 }
 

@@ -20,6 +20,7 @@ pub struct Step {
     /// The batch's tokens, and idle ones that fill it up to its bucket or to other ranks' batches.
     pub rows: usize,
     pub tokens: usize,
+    tail_rows: usize,
     /// No sequence is longer.
     pub context: usize,
     /// If the step is padded to a bucket.
@@ -38,12 +39,22 @@ impl Step {
             outputs: Default::default(),
             rows: 0,
             tokens: 0,
+            tail_rows: 0,
             context: 0,
             graph: None,
             drafts: Vec::new(),
             inputs: Upload::new(stream),
             gathered_tokens: None,
             words: Vec::new(),
+        }
+    }
+
+    /// A data-parallel rank keeps as many rows as the others, although it may not need them.
+    pub fn keep_tail(&mut self) {
+        if self.tail_rows < self.rows {
+            self.rows = self.tail_rows;
+            self.tokens = self.tokens.min(self.rows);
+            self.gathered_tokens = None;
         }
     }
 
@@ -54,6 +65,7 @@ impl Step {
         self.tokens = batch.rows.len();
         self.graph = bucket.map(|bucket| (bucket, batch.part));
         self.rows = bucket.map_or(shape.rows, |bucket| bucket.rows);
+        self.tail_rows = bucket.map_or(shape.tail_rows, |bucket| bucket.rows);
         self.context = bucket.map_or(shape.context, |bucket| bucket.context);
         let outputs = bucket.map_or(batch.outputs.len(), |bucket| bucket.rows);
 

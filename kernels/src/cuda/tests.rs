@@ -143,7 +143,7 @@ fn a_nan_among_the_index_keys_spoils_the_choice_rather_than_losing_it() {
         cache.fill(0..16 * 256, 0);
         cache.fill(9 * 256..9 * 256 + 2, byte);
         let rotation = (&angles, Rope::leading(128, Pairing::Interleaved));
-        cuda.index_topk(&mut queries, rotation, &weights, keys, &mut topk);
+        cuda.index_topk(&mut queries, rotation, &weights, keys, crate::Candidates::All, &mut topk);
         assert_eq!(cuda.read_topk_indices(&topk).unwrap(), [expected]);
     }
 }

@@ -3,8 +3,8 @@
 //! None is part of [`Backend`](crate::Backend): a family names those that it needs as bounds.
 
 use crate::{
-    Allocator, DraftSlot, Experts, HyperConnection, MlaInputs, Paged, Pooling, Rope, Routing,
-    SlotInputs, Window,
+    Allocator, Candidates, DraftSlot, Experts, HyperConnection, MlaInputs, Paged, Pooling, Rope,
+    Routing, SlotInputs, Window,
 };
 
 /// Mixture-of-experts (MoE) layers.
@@ -61,6 +61,7 @@ pub trait IndexerOps: Allocator {
         rotation: (&Self::Rows, Rope),
         weights: &Self::Rows,
         keys: Paged,
+        candidates: Candidates<'_, Self>,
         out: &mut Self::TopkIndices,
     );
 }
@@ -87,18 +88,52 @@ pub trait HyperConnectionOps: Allocator {
     /// Starts each residual stream as a copy of the input.
     fn hc_expand(&mut self, input: &Self::Rows, out: &mut Self::Rows);
 
-    /// Computes each token's `pre`, `post` and `comb` as `weights`, and mixes its streams by `pre`.
+    /// Computes each token's `pre`, `post` and `comb` as `weights`. It mixes the streams by that
+    /// `pre`, or else by that of the `earlier` weights.
     fn hc_pre(
         &mut self,
         streams: &Self::Rows,
         connection: &HyperConnection<Self>,
+        earlier: Option<&Self::Rows>,
         weights: &mut Self::Rows,
         out: &mut Self::Rows,
     );
 
+    /// Only mixes the streams, by the `pre` of `weights`.
+    fn hc_mix(&mut self, streams: &Self::Rows, weights: &Self::Rows, out: &mut Self::Rows);
+
     /// Mixes the streams by `comb` and adds `update` by `post`, with the weights of `hc_pre`.
     fn hc_post(&mut self, streams: &mut Self::Rows, weights: &Self::Rows, update: &Self::Rows);
 }
+
+/// A trunk whose upper layers write no pages, and so run only on the
+/// [tail](crate::Batch::end_tail) of a prompt.
+pub trait TailOps: Allocator {
+    /// Ends the step for the other rows. The `live` buffers lose them too.
+    fn keep_tail(&mut self, live: &mut [&mut Self::Rows]);
+}
+
+/// Engram, which adds what it finds in huge tables on the host to the residual streams.
+pub trait EngramOps: Allocator {
+    /// Gives each token its E4M3 codes, and then an E8M0 scale for each [`ENGRAM_BLOCK`] of them.
+    /// It must come before the step's operations, even if those are a graph.
+    fn feed(&mut self, bytes: &[u8], to: &mut Self::HostRows);
+
+    fn widen(&mut self, fed: &Self::HostRows, out: &mut Self::Rows);
+
+    /// `found` has a key for each stream, and then a value. With `t` the product of the stream, its
+    /// key (both normalised) and its slices of the two `gains`, over the root of their width, the
+    /// stream gets `sigmoid(sign(t) * sqrt(|t|))` of the value.
+    fn add_gated(
+        &mut self,
+        streams: &mut Self::Rows,
+        found: &Self::Rows,
+        gains: [&Self::Vector; 2],
+        eps: f32,
+    );
+}
+
+pub const ENGRAM_BLOCK: usize = 32;
 
 /// Multi-token prediction (MTP).
 pub trait MtpOps: WindowOps {

@@ -7,7 +7,8 @@
 mod family;
 
 pub use family::{
-    BlockDraftOps, CompressorOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, WindowOps,
+    BlockDraftOps, CompressorOps, ENGRAM_BLOCK, EngramOps, HyperConnectionOps, IndexerOps, MlaOps,
+    MoeOps, MtpOps, TailOps, WindowOps,
 };
 
 use crate::{Allocator, Paged, Rope};

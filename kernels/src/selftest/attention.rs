@@ -6,8 +6,8 @@ use rand::RngCore;
 
 use super::{FullBackend, Outcome, Shapes, rig::Rig};
 use crate::{
-    BackendError, Batch, CacheMemory, Carry, CompressorOps, MlaInputs, Paged, Pairing, Pooling,
-    Rope, RowFormat, Slotted, Window,
+    BackendError, Batch, CacheMemory, Candidates, Carry, CompressorOps, MlaInputs, Paged, Pairing,
+    Pooling, Rope, RowFormat, Slotted, Window,
 };
 
 const ENTRIES_PER_PAGE: usize = 32;
@@ -236,11 +236,36 @@ pub(super) fn index_topk(
     rig.measure(
         [held * row.bytes(), 2 * scene.seen(usize::MAX) * heads * row.width],
         &mut (queries, topk),
-        |b, (queries, topk)| b.index_topk(queries, (&angles, rope(row)), &weights, keys, topk),
+        |b, (queries, topk)| {
+            b.index_topk(queries, (&angles, rope(row)), &weights, keys, Candidates::All, topk)
+        },
         |b, (_, topk)| {
             Ok(b.read_topk_indices(topk)?.concat().into_iter().map(|id| id as f32).collect())
         },
     )
+}
+
+/// One indexer proposes blocks, and one with other queries chooses within them.
+pub(super) fn candidates(rig: &mut Rig<'_, impl FullBackend>, row: RowFormat) -> Outcome {
+    let [count, block_entries] = rig.size([12, 4], [64, 8]);
+    let scene = Form::Decode.scene(rig);
+    let ([keys], bytes) = scene.pools(1, [row]);
+    poisoned_cache(rig, bytes)?;
+    scene.prepare(rig, &[keys], None)?;
+    let mut blocks = rig.topk_indices(scene.tokens, count / 2)?;
+    let mut topk = rig.topk_indices(scene.tokens, count)?;
+    let mut lists = Vec::new();
+    for is_first in [true, false] {
+        let [mut queries, angles, weights] = scene.index_inputs(rig, 2, keys)?;
+        let candidates = match is_first {
+            true => Candidates::Proposed(block_entries, &mut blocks),
+            false => Candidates::Within(block_entries, &blocks),
+        };
+        rig.index_topk(&mut queries, (&angles, rope(row)), &weights, keys, candidates, &mut topk);
+        lists.extend(rig.read_topk_indices(&topk)?);
+    }
+    lists.extend(rig.read_topk_indices(&blocks)?);
+    Ok(lists.concat().into_iter().map(|id| id as f32).collect())
 }
 
 pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: Form) -> Outcome {
@@ -256,7 +281,8 @@ pub(super) fn mla(rig: &mut Rig<'_, impl FullBackend>, shapes: Shapes, form: For
 
     let [mut index_queries, angles, weights] = scene.index_inputs(rig, 2, keys)?;
     let mut topk = rig.topk_indices(scene.tokens, count)?;
-    rig.index_topk(&mut index_queries, (&angles, rope(keys.row)), &weights, keys, &mut topk);
+    let rotation = (&angles, rope(keys.row));
+    rig.index_topk(&mut index_queries, rotation, &weights, keys, Candidates::All, &mut topk);
     let queries = queries(rig, [scene.tokens, heads * row.width], true)?;
     let new_rows = rig.noisy_rows(scene.tokens, row.width)?;
     let sinks = rig.noisy_vector(heads)?;

@@ -14,7 +14,7 @@ use std::time::Instant;
 use self::{rig::Rig, rounding::Rounding};
 use crate::{
     Backend, BackendError, BlockDraftOps, CacheDtype, CompressorOps, Cpu, Cuda, Encoding,
-    HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat, Scoring, Split,
+    EngramOps, HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps, RowFormat, Scoring, Split,
 };
 
 /// Errors are the largest difference, as a share of the root mean square of the CPU's results.
@@ -26,7 +26,15 @@ const ROUNDED: f64 = 4e-2;
 
 /// A backend that has the operations of every family.
 trait FullBackend:
-    Backend + BlockDraftOps + CompressorOps + HyperConnectionOps + IndexerOps + MlaOps + MoeOps + MtpOps
+    Backend
+    + BlockDraftOps
+    + CompressorOps
+    + EngramOps
+    + HyperConnectionOps
+    + IndexerOps
+    + MlaOps
+    + MoeOps
+    + MtpOps
 {
     /// Has a GPU cut its work as one with so many multiprocessors would, or else as it does.
     fn pretend(&mut self, _multiprocessors: Option<usize>) {}
@@ -102,6 +110,7 @@ enum Case {
     Pointwise(rows::Operation),
     Preceding,
     HyperConnections,
+    Engram,
     Compress {
         overlaps: bool,
     },
@@ -110,6 +119,7 @@ enum Case {
     Mla(Shapes, attention::Form),
     Gqa(RowFormat, attention::Form),
     IndexTopk(RowFormat, attention::Form),
+    Candidates(RowFormat),
     Sample,
     Commit,
     BlockDraft,
@@ -231,7 +241,7 @@ impl SelfTest {
         );
         cases.extend([false, true].map(|overlaps| Case::Compress { overlaps }));
         cases.extend([Case::Preceding, Case::HyperConnections, Case::Checksum, Case::Sample]);
-        cases.extend([Case::Commit, Case::BlockDraft]);
+        cases.extend([Case::Commit, Case::BlockDraft, Case::Engram]);
         for &shapes in &self.shapes {
             cases.extend([shapes.keys].into_iter().chain(shapes.index_keys).map(Case::Store));
             for form in [Form::Prefill, Form::Decode] {
@@ -247,8 +257,8 @@ impl SelfTest {
                 }
             }
             cases.push(Case::Parts(shapes));
-            if shapes.index_keys.is_some() {
-                cases.push(Case::BlockAttention(shapes));
+            if let Some(keys) = shapes.index_keys {
+                cases.extend([Case::BlockAttention(shapes), Case::Candidates(keys)]);
             }
         }
         cases
@@ -294,6 +304,8 @@ impl Case {
             Self::IndexTopk(row, form) => {
                 (format!("score_entries, pick_entries ({}, {form:?})", of(row)), EXACT)
             }
+            Self::Candidates(row) => (format!("pick_entries ({}, in blocks)", of(row)), EXACT),
+            Self::Engram => ("row_passes (engram)".into(), SUMMED),
             Self::Sample => ("survey_logits, sample".into(), SUMMED),
             Self::Commit => ("commit".into(), SUMMED),
             Self::BlockDraft => ("embed_slot, draft_slot".into(), SUMMED),
@@ -326,6 +338,8 @@ impl Case {
             Self::Mla(shapes, form) => attention::mla(rig, shapes, form),
             Self::Gqa(row, form) => attention::gqa(rig, row, form),
             Self::IndexTopk(row, form) => attention::index_topk(rig, row, form),
+            Self::Candidates(row) => attention::candidates(rig, row),
+            Self::Engram => rows::engram(rig),
             Self::Sample => sampling::sample(rig),
             Self::Commit => drafts::commit(rig),
             Self::BlockDraft => drafts::block_draft(rig),

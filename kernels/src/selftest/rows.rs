@@ -1,8 +1,11 @@
 //! Cases for the operations that work on each token's row alone.
 
+use rand::Rng;
+
 use super::{FullBackend, Outcome, rig::Rig};
 use crate::{
-    CacheDtype, Encoding, HyperConnection, Pairing, Rope, RowFormat, Slotted, Weights, Window,
+    CacheDtype, ENGRAM_BLOCK, Encoding, HyperConnection, Pairing, Rope, RowFormat, Slotted,
+    Weights, Window,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -127,17 +130,44 @@ pub(super) fn hyper_connections(rig: &mut Rig<'_, impl FullBackend>) -> Outcome 
         rig.noisy_rows(tokens, count * width)?,
         rig.rows(tokens, mixes)?,
         rig.rows(tokens, width)?,
+        rig.rows(tokens, mixes)?,
     ];
     rig.measure(
         [8 * tokens * width * (4 * count + 2), 4 * tokens * count * width * mixes],
         &mut buffers,
-        |b, [streams, weights, read]| {
+        |b, [streams, weights, read, earlier]| {
             // The first `hc_post` is done by the projection after it, and the second by itself.
-            for _ in 0..2 {
-                b.hc_pre(streams, &connection, weights, read);
-                b.hc_post(streams, weights, read);
-            }
+            b.hc_pre(streams, &connection, None, earlier, read);
+            b.hc_post(streams, earlier, read);
+            b.hc_pre(streams, &connection, Some(earlier), weights, read);
+            b.hc_post(streams, weights, read);
         },
-        |b, [streams, weights, _]| Ok([b.read(streams)?, b.read(weights)?].concat()),
+        |b, [streams, weights, ..]| Ok([b.read(streams)?, b.read(weights)?].concat()),
+    )
+}
+
+pub(super) fn engram(rig: &mut Rig<'_, impl FullBackend>) -> Outcome {
+    let [tokens, width] = rig.size([5, 96], [1024, 5120]);
+    let count = 4;
+    let found_width = (count + 1) * width;
+    let row_bytes = found_width + found_width / ENGRAM_BLOCK;
+    rig.begin_tokens(tokens);
+    let byte = |at| match at % row_bytes < found_width {
+        true => rig.random.random::<u8>() & 0xBF,
+        false => rig.random.random_range(126..129),
+    };
+    let bytes = Vec::from_iter((0..tokens * row_bytes).map(byte));
+    let mut fed = rig.host_rows(tokens, row_bytes)?;
+    rig.feed(&bytes, &mut fed);
+    let gains = [rig.noisy_vector(count * width)?, rig.noisy_vector(count * width)?];
+    let mut buffers = [rig.noisy_rows(tokens, count * width)?, rig.rows(tokens, found_width)?];
+    rig.measure(
+        [tokens * (row_bytes + 8 * found_width + 8 * count * width), 0],
+        &mut buffers,
+        |b, [streams, found]| {
+            b.widen(&fed, found);
+            b.add_gated(streams, found, gains.each_ref(), 1e-3);
+        },
+        |b, [streams, _]| b.read(streams),
     )
 }

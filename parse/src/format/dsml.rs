@@ -1,4 +1,4 @@
-//! DeepSeek-V4's markup.
+//! DeepSeek's markup. V4.1 has a space before each tag's name, and `calls` for `tool_calls`.
 //!
 //! ```text
 //! <｜DSML｜tool_calls>
@@ -10,17 +10,15 @@
 
 use super::{CallFormat, NoTag, Spelling, Tag, after, first_of, fixed};
 
-const VALUE_CLOSE: &str = "</｜DSML｜parameter>";
 /// What may stand around `DSML`. Models double the bars, type them in ASCII and move the slash.
 const AROUND_MARK: [char; 4] = ['｜', '|', '/', ' '];
 
 pub struct Dsml;
+pub struct SpacedDsml;
 
 impl CallFormat for Dsml {
     fn tag(&self, text: &str) -> Result<(Tag, usize), NoTag> {
-        let unmarked =
-            ["</parameter>", "</invoke>", "</tool_calls>"].map(|tag| (tag, Tag::UnmarkedClose));
-        first_of([marked(text), fixed(text, &unmarked)])
+        tag(text, self.spelling().value_close, "</tool_calls>")
     }
 
     fn spelling(&self) -> Spelling {
@@ -33,7 +31,7 @@ impl CallFormat for Dsml {
             separator: "",
             blank_line: "\n",
             call_close: "</｜DSML｜invoke>\n",
-            value_close: VALUE_CLOSE,
+            value_close: "</｜DSML｜parameter>",
             after_value: "\n",
         }
     }
@@ -47,7 +45,37 @@ impl CallFormat for Dsml {
     }
 }
 
-fn marked(text: &str) -> Result<(Tag, usize), NoTag> {
+impl CallFormat for SpacedDsml {
+    fn tag(&self, text: &str) -> Result<(Tag, usize), NoTag> {
+        tag(text, self.spelling().value_close, "</calls>")
+    }
+
+    fn spelling(&self) -> Spelling {
+        Spelling {
+            block_open: " calls>\n<｜DSML｜",
+            block_close: "</｜DSML｜ calls>",
+            call_close: "</｜DSML｜ invoke>\n",
+            value_close: "</｜DSML｜ parameter>",
+            ..Dsml.spelling()
+        }
+    }
+
+    fn call_head(&self, tool: &str) -> String {
+        format!(" {}", Dsml.call_head(tool))
+    }
+
+    fn argument_head(&self, key: &str, is_string: bool) -> String {
+        format!("<｜DSML｜ parameter name=\"{key}\" string=\"{is_string}\">")
+    }
+}
+
+fn tag(text: &str, value_close: &str, unmarked_block_close: &str) -> Result<(Tag, usize), NoTag> {
+    let unmarked =
+        ["</parameter>", "</invoke>", unmarked_block_close].map(|tag| (tag, Tag::UnmarkedClose));
+    first_of([marked(text, value_close), fixed(text, &unmarked)])
+}
+
+fn marked(text: &str, value_close: &str) -> Result<(Tag, usize), NoTag> {
     let from_mark = after(text, "<")?.trim_start_matches(AROUND_MARK);
     let from_word = after(from_mark, "DSML")?.trim_start_matches(AROUND_MARK);
     let word_start = text.len() - from_word.len();
@@ -59,7 +87,7 @@ fn marked(text: &str) -> Result<(Tag, usize), NoTag> {
         return Err(NoTag::Never);
     }
     let length = word_start + end + usize::from(has_end);
-    let tag = if text.starts_with(VALUE_CLOSE) {
+    let tag = if text.starts_with(value_close) {
         Tag::ValueClose
     } else {
         classify(head, text[..word_start].contains('/'))

@@ -5,7 +5,7 @@ mod glm;
 mod json;
 mod qwen_coder;
 
-pub use dsml::Dsml;
+pub use dsml::{Dsml, SpacedDsml};
 pub use glm::Glm;
 pub use json::{BareJson, TaggedJson};
 pub use qwen_coder::QwenCoder;

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::json::first_given;
 use crate::{
-    chat::{AnswerFormat, Message, PromptEnding, Tool, ToolChoice},
+    chat::{AnswerFormat, ChatFormat, Message, NAMESPACE_END, PromptEnding, Tool, ToolChoice},
     error::ApiError,
 };
 
@@ -56,7 +56,13 @@ pub fn tool(field: &str, function: Value) -> Result<Tool, ApiError> {
         return Err(ApiError::field(field, rule));
     }
     check_size(field, &function)?;
-    Ok(Tool { name, strict: function["strict"] == true, is_custom: false, function })
+    Ok(Tool {
+        name,
+        strict: function["strict"] == true,
+        is_custom: false,
+        is_in_namespace: false,
+        function,
+    })
 }
 
 /// A tool of an API that has no `function` object. Models were trained on that object, so one is
@@ -98,12 +104,34 @@ pub fn custom_input(arguments: &str) -> String {
     parsed[CUSTOM_INPUT].as_str().unwrap_or(arguments).into()
 }
 
-/// The name that the model is given for a tool in a namespace.
-pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
-    match namespace {
-        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
-        None => name.into(),
+/// Puts a tool into a `namespace`, which is a name or an object with `name` and `description`.
+pub fn in_namespace(
+    field: &str,
+    format: &ChatFormat,
+    namespace: &Value,
+    Tool { name, mut function, is_custom, .. }: Tool,
+) -> Result<Tool, ApiError> {
+    let rule = "must have a name or an object with a `name` as its `namespace`";
+    let own = namespace_name(namespace).ok_or_else(|| ApiError::field(field, rule))?;
+    let flat = format.flat_name(Some(own), &name);
+    if format.knows_namespaces() {
+        if flat.matches(NAMESPACE_END).count() > 1 {
+            return Err(ApiError::field(
+                field,
+                "may be in only one namespace, whose name has no `::`",
+            ));
+        }
+        if let Some(shared) = namespace["description"].as_str().filter(|text| !text.is_empty()) {
+            let own = function["description"].as_str().unwrap_or_default();
+            function["description"] = format!("{shared}\n{own}").into();
+        }
     }
+    function["name"] = flat.into();
+    Ok(Tool { is_custom, is_in_namespace: true, ..tool(field, function)? })
+}
+
+pub fn namespace_name(namespace: &Value) -> Option<&str> {
+    namespace.as_str().or(namespace["name"].as_str())
 }
 
 fn check_size(field: &str, schema: &Value) -> Result<(), ApiError> {
@@ -122,10 +150,14 @@ fn check_size(field: &str, schema: &Value) -> Result<(), ApiError> {
 }
 
 /// `tool_choice` as either of OpenAI's APIs spells it.
-pub fn tool_choice(choice: &Value, tools: &[Tool]) -> Result<ToolChoice, ApiError> {
+pub fn tool_choice(
+    choice: &Value,
+    tools: &[Tool],
+    format: &ChatFormat,
+) -> Result<ToolChoice, ApiError> {
     let name_in = |entry: &Value| {
         let (_, name) = first_given(entry, &["function.name", "custom.name", "name"])?;
-        Some(flat_name(entry["namespace"].as_str(), name.as_str()?))
+        Some(format.flat_name(namespace_name(&entry["namespace"]), name.as_str()?))
     };
     match (choice.as_str(), name_in(choice)) {
         _ if choice.is_null() => Ok(ToolChoice::Auto),

@@ -24,7 +24,7 @@ const LONGEST_NAME: usize = 64;
 pub struct History<'a> {
     /// The request's field that the messages come from.
     field: &'static str,
-    format: &'a ChatFormat,
+    pub format: &'a ChatFormat,
     messages: Vec<Message>,
     results_in_a_row: usize,
     values_left: usize,
@@ -153,6 +153,11 @@ impl<'a> History<'a> {
             Value::String(text) if text.is_empty() => Map::new(),
             other => {
                 let text = other.as_str().unwrap_or_default();
+                // V4.1's encoder also takes arguments that were encoded twice.
+                let inner = matches!(self.format, ChatFormat::V41)
+                    .then(|| serde_json::from_str::<String>(text).ok());
+                let inner = inner.flatten();
+                let text = inner.as_deref().unwrap_or(text);
                 let left = self.values_left.checked_sub(ValueCount::of(text.as_bytes()).all);
                 self.values_left = left.ok_or_else(|| too_many_values(self.field))?;
                 serde_json::from_str(text)

@@ -179,6 +179,7 @@ impl RequestOptions {
             prompts,
             choices_per_prompt,
             custom_tools: Default::default(),
+            tools_in_namespaces: Default::default(),
             reasoning_effort: None,
             thinking_budget: None,
             max_tokens: self.max_tokens.unwrap_or(default_max_tokens),

@@ -10,7 +10,7 @@ use super::{
     options::{ApiInputs, RequestOptions},
 };
 use crate::{
-    chat::{Conversation, ToolChoice},
+    chat::{Conversation, Thinking, Tool, ToolChoice},
     error::ApiError,
     reply::{ThinkingBudget, ValidRequest},
     text::EncodeError,
@@ -86,8 +86,9 @@ impl Preparation<'_> {
             .tools
             .iter()
             .map(|tool| (tool.name.clone(), Arc::new(Signature::of(tool.parameters()))));
-        let custom_tools =
-            chat.tools.iter().filter(|tool| tool.is_custom).map(|tool| tool.name.clone());
+        let names = |which: fn(&&Tool) -> bool| {
+            chat.tools.iter().filter(which).map(|tool| tool.name.clone()).collect()
+        };
         let inputs = ApiInputs {
             prompts: vec![prompt],
             prompt_field: chat.messages_field,
@@ -108,12 +109,11 @@ impl Preparation<'_> {
             starts_text: true,
         };
         Ok(ValidRequest {
-            custom_tools: custom_tools.collect(),
-            reasoning_effort: Some(match chat.thinking.effort {
-                Some(Effort::Low) => "low",
-                Some(Effort::High) => "high",
-                Some(Effort::Max) => "max",
-                None => "off",
+            custom_tools: names(|tool| tool.is_custom),
+            tools_in_namespaces: names(|tool| tool.is_in_namespace),
+            reasoning_effort: Some(match chat.thinking {
+                Thinking { numeric_effort: Some(number), .. } => number.to_string(),
+                Thinking { effort, .. } => effort.map_or("off", Effort::name).into(),
             }),
             thinking_budget: chat
                 .thinking

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::json::first_given;
 use crate::{
     Router,
-    chat::Thinking,
+    chat::{ChatFormat, Thinking},
     error::{ApiError, clipped},
 };
 
@@ -29,20 +29,37 @@ pub struct ThinkingFields {
     pub efforts: &'static [&'static str],
 }
 
+/// An effort as most models take it, and as V4.1 does.
+#[derive(Clone, Copy)]
+struct Level {
+    named: Effort,
+    number: u8,
+}
+
+impl From<Effort> for Level {
+    fn from(named: Effort) -> Self {
+        Self { named, number: [50, 75, 100][named as usize] }
+    }
+}
+
 impl ThinkingFields {
     /// A switch comes before an effort, and both before the settings.
     pub fn read(&self, router: &Router, body: &Value) -> Result<Thinking, ApiError> {
         let settings = &router.settings.router;
-        let asked = first_given(body, self.efforts).map(effort).transpose()?;
+        let takes_numbers = matches!(router.model.format, ChatFormat::V41);
+        let asked =
+            first_given(body, self.efforts).map(|own| level(own, takes_numbers)).transpose()?;
         let given = first_given(body, &TEMPLATE_SWITCHES).or(first_given(body, self.switches));
         let switched = given.map(switch).transpose()?;
         let thinks = switched.or(asked.map(|effort| effort.is_some()));
         let thinks = thinks.unwrap_or(settings.thinking == Switch::On);
         let budget = first_given(body, &BUDGETS).map(budget).transpose()?.flatten();
         let thinks = thinks && budget != Some(0);
-        let effort = asked.flatten().unwrap_or(settings.reasoning_effort);
+        let level = asked.flatten().unwrap_or(settings.reasoning_effort.into());
+        let least = settings.min_reasoning_effort.map_or(level, Level::from);
         Ok(Thinking {
-            effort: thinks.then(|| effort.max(settings.min_reasoning_effort.unwrap_or(effort))),
+            effort: thinks.then(|| level.named.max(least.named)),
+            numeric_effort: (thinks && takes_numbers).then(|| level.number.max(least.number)),
             is_effort_chosen: asked.flatten().is_some() || router.model.is_effort_chosen,
             budget,
         })
@@ -57,15 +74,21 @@ fn budget((field, tokens): (&str, &Value)) -> Result<Option<usize>, ApiError> {
     Ok(tokens.try_into().ok())
 }
 
-fn effort((field, name): (&str, &Value)) -> Result<Option<Effort>, ApiError> {
-    match name.as_str() {
-        Some("none") => Ok(None),
-        Some("minimal" | "low") => Ok(Some(Effort::Low)),
-        Some("medium" | "high") => Ok(Some(Effort::High)),
-        Some("xhigh" | "max") => Ok(Some(Effort::Max)),
+fn level((field, value): (&str, &Value), takes_numbers: bool) -> Result<Option<Level>, ApiError> {
+    let high = Level::from(Effort::High);
+    match (value.as_str(), value.as_u64()) {
+        (Some("none"), _) => Ok(None),
+        (Some("minimal" | "low"), _) => Ok(Some(Effort::Low.into())),
+        (Some("medium" | "high"), _) => Ok(Some(high)),
+        (Some("xhigh"), _) => Ok(Some(Level { named: Effort::Max, ..high })),
+        (Some("max"), _) => Ok(Some(Effort::Max.into())),
+        (_, Some(number @ 1..=100)) if takes_numbers => {
+            Ok(Some(Level { number: number as u8, ..high }))
+        }
         _ => {
-            let rule = "must be none, minimal, low, medium, high, xhigh or max";
-            Err(ApiError::field(field, format!("{rule}, and is {}", clipped(name))))
+            let numbers = if takes_numbers { "1 to 100, " } else { "" };
+            let rule = format!("must be {numbers}none, minimal, low, medium, high, xhigh or max");
+            Err(ApiError::field(field, format!("{rule}, and is {}", clipped(value))))
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The prompt of a model that has a chat template.
 
-use baton_service::Effort;
 use serde_json::{Map, Value, json};
 
 use super::{Conversation, Message, PromptEnding, Thinking, ToolCall, ToolChoice};
@@ -75,9 +74,7 @@ fn set_thinking(variables: &mut Map<String, Value>, thinking: Thinking, template
     variables.extend(THINKING_SWITCHES.map(|name| (name.into(), thinking.effort.is_some().into())));
     let level = match thinking.effort {
         Some(_) if !thinking.is_effort_chosen => return,
-        Some(Effort::Low) => "low",
-        Some(Effort::High) => "high",
-        Some(Effort::Max) => "max",
+        Some(effort) => effort.name(),
         None if THINKING_SWITCHES.iter().any(|name| template.reads(name)) => return,
         // A model that cannot stop thinking comes nearest to it at its lowest effort.
         None => return drop(variables.insert(EFFORT.into(), "low".into())),

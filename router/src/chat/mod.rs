@@ -3,10 +3,11 @@
 mod grammar;
 mod jinja;
 mod v4;
+mod v41;
 
 use std::collections::HashSet;
 
-use baton_parse::{CallFormat, Dsml, format_of_template};
+use baton_parse::{CallFormat, Dsml, SpacedDsml, format_of_template};
 use baton_service::{Effort, Revision};
 pub use grammar::{Constraint, note_loosened};
 use serde_json::{Map, Value};
@@ -18,6 +19,7 @@ use crate::{
 };
 
 pub const GLM_TEMPLATE: &str = include_str!("glm.jinja");
+pub const NAMESPACE_END: &str = "::";
 
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -37,6 +39,8 @@ pub struct Conversation {
 pub struct Thinking {
     /// `None` turns thinking off.
     pub effort: Option<Effort>,
+    /// The same from 1 to 100, for a model that takes a number.
+    pub numeric_effort: Option<u8>,
     /// Whether the request or the operator chose the effort. Otherwise a template keeps its own.
     pub is_effort_chosen: bool,
     /// The reasoning is ended after so many tokens.
@@ -62,6 +66,8 @@ pub struct Tool {
     pub strict: bool,
     /// To its client, the tool takes one free text rather than JSON arguments.
     pub is_custom: bool,
+    /// Its client knows it by the two parts of its name.
+    pub is_in_namespace: bool,
     /// The `function` object as the client sent it.
     pub function: Value,
 }
@@ -100,6 +106,7 @@ pub enum PromptEnding {
 
 pub enum ChatFormat {
     V4(Revision),
+    V41,
     Jinja {
         template: Box<Template>,
         calls: Option<&'static dyn CallFormat>,
@@ -125,20 +132,40 @@ impl ChatFormat {
     pub fn calls(&self) -> Option<&'static dyn CallFormat> {
         match self {
             Self::V4(_) => Some(&Dsml),
+            Self::V41 => Some(&SpacedDsml),
             Self::Jinja { calls, .. } => *calls,
             Self::None => None,
         }
     }
 
     pub fn thinks(&self) -> bool {
-        matches!(self, Self::V4(_) | Self::Jinja { thinks: true, .. })
+        matches!(self, Self::V4(_) | Self::V41 | Self::Jinja { thinks: true, .. })
+    }
+
+    /// Whether the model has been taught tools that are grouped in namespaces.
+    pub fn knows_namespaces(&self) -> bool {
+        matches!(self, Self::V41)
+    }
+
+    /// The name that the model is given for a tool in a namespace.
+    pub fn flat_name(&self, namespace: Option<&str>, name: &str) -> String {
+        match namespace {
+            None => name.into(),
+            Some(own) if !self.knows_namespaces() => {
+                format!("{}__{name}", own.trim_end_matches('_'))
+            }
+            Some(own) => {
+                let prefix = format!("{own}{NAMESPACE_END}");
+                format!("{prefix}{}", name.strip_prefix(&prefix).unwrap_or(name))
+            }
+        }
     }
 
     /// What goes between the text parts of one message.
     pub fn part_separator(&self) -> &str {
         match self {
             Self::Jinja { part_separator, .. } => part_separator,
-            Self::V4(_) | Self::None => "\n\n",
+            Self::V4(_) | Self::V41 | Self::None => "\n\n",
         }
     }
 
@@ -151,6 +178,7 @@ impl ChatFormat {
     ) -> Result<String, ApiError> {
         match self {
             Self::V4(revision) => Ok(v4::prompt(chat, *revision, vocabulary)),
+            Self::V41 => v41::prompt(chat, vocabulary),
             Self::Jinja { template, .. } => jinja::prompt(chat, template, vocabulary, deadline),
             Self::None => Err(ApiError::field(
                 chat.messages_field,

@@ -134,7 +134,7 @@ impl Trail {
         record.prepared_ms = Some(self.0.milliseconds());
         record.seed = Some(valid.sampling.seed);
         record.sampling = Some(SamplingRecord::new(&valid.sampling, valid.max_tokens, has_grammar));
-        record.reasoning_effort = valid.reasoning_effort.map(String::from);
+        record.reasoning_effort = valid.reasoning_effort.clone();
         record.prompt_tokens = valid.prompt_tokens();
     }
 

@@ -11,6 +11,7 @@ use crate::{
 /// These would write tens of gigabytes, or only heat the processor.
 const NEVER_RUN: &str = "randomize ceiling_copy ceiling_mma";
 const V4: &str = "dsv4-flash";
+const V41_FLASH: &str = "dsv41-flash";
 const QWEN: &str = "qwen3-coder-30b-fp8";
 const MULTIPROCESSORS: u64 = 188;
 const LARGE_PRODUCT_BYTES: f64 = 4e6;
@@ -73,8 +74,21 @@ pub fn other_families() -> Counts {
     };
     vec![
         ("qwen3.launches", launches(QWEN, "tp1")),
+        ("v41.launches", launches(V41_FLASH, "tp4")),
         ("glm.launches", launches("glm52-nvfp4", "tp8")),
     ]
+}
+
+/// Of the FLOP of all products, attention and indexers.
+pub fn tail() -> Counts {
+    let flop = |more| {
+        let ledger = Ledger::default();
+        let flags = format!("--layout=tp4 --rows=0 --prefill=32768{more}");
+        let report = bench(V41_FLASH, &flags, &[ledger.variable(), ("EMULATED_EXECUTION", "none")]);
+        let kernels = report["prefill"][0]["kernels"].as_array().unwrap().iter();
+        some(kernels.map(|own| own["flop"].as_f64().unwrap() as u64).sum())
+    };
+    vec![("v41.prefill_share_of_full_pass", (1e3 * flop("") / flop(" --full-pass")).ceil() / 1e3)]
 }
 
 pub fn stream_traffic() -> Counts {

@@ -39,6 +39,7 @@ fn main() -> ExitCode {
         kernels::stream_traffic,
         kernels::product_blocks,
         kernels::other_families,
+        kernels::tail,
     ];
     let counts = counters.into_iter().flat_map(|count| count());
     let counts = BTreeMap::from_iter(counts.inspect(|(name, count)| eprintln!("{name}: {count}")));

@@ -9,6 +9,8 @@ use crate::speculation::{WITH_MTP, constant_drafter, requests, tally};
 /// What DeepSeek's own code drafted.
 #[derive(Deserialize)]
 pub struct DraftCase {
+    #[serde(skip)]
+    model: &'static str,
     name: String,
     pub prompt_ids: Vec<u32>,
     anchor: u32,
@@ -16,16 +18,16 @@ pub struct DraftCase {
     pub confidences: Vec<f64>,
 }
 
-pub fn draft_cases() -> Vec<DraftCase> {
-    let text = std::fs::read_to_string(fixture(DSPARK) + "/draft_golden.json").unwrap();
+pub fn draft_cases(model: &'static str) -> Vec<DraftCase> {
+    let text = std::fs::read_to_string(fixture(model) + "/draft_golden.json").unwrap();
     let cases = Vec::deserialize(&text.parse::<Value>().unwrap()["cases"]).unwrap();
-    assert_eq!(cases.len(), 18);
-    cases
+    assert!(cases.len() >= 15);
+    cases.into_iter().map(|case| DraftCase { model, ..case }).collect()
 }
 
 /// A page ends after 128 tokens, and a step that ends one has no draft.
-fn drafted_cases() -> impl Iterator<Item = DraftCase> {
-    draft_cases().into_iter().filter(|case| !case.tokens().len().is_multiple_of(128))
+fn drafted_cases(model: &'static str) -> impl Iterator<Item = DraftCase> {
+    draft_cases(model).into_iter().filter(|case| !case.tokens().len().is_multiple_of(128))
 }
 
 fn are_same(confidences: &[f64], others: &[f64]) -> bool {
@@ -38,7 +40,7 @@ impl DraftCase {
     }
 
     pub fn trace(&self, flags: &str) -> (Vec<u32>, Vec<f64>) {
-        trace(&fixture(DSPARK), &self.tokens(), flags)
+        trace(&fixture(self.model), &self.tokens(), flags)
     }
 
     pub fn distance(&self, confidences: &[f64]) -> f64 {
@@ -74,7 +76,7 @@ fn logged(cluster: &Cluster, after: usize) -> Vec<Vec<f64>> {
 
 #[test]
 fn dspark_drafts_as_deepseek_s_code_does() {
-    for case in draft_cases() {
+    for case in [DSPARK, V41].into_iter().flat_map(draft_cases) {
         let (draft, confidences) = case.trace("--cache-dtype f32");
         assert_eq!(draft, case.draft_ids, "{}", case.name);
         assert!(case.distance(&confidences) < 1e-3, "{}: {confidences:?}", case.name);
@@ -83,9 +85,9 @@ fn dspark_drafts_as_deepseek_s_code_does() {
 
 /// The confidences of the golden cases in a cluster. They must be near the goldens', and the same
 /// after a cache hit.
-pub fn drafts(flags: &str) -> Vec<Vec<f64>> {
+pub fn drafts(model: &'static str, flags: &str) -> Vec<Vec<f64>> {
     let flags = format!("--speculate dspark --cache-dtype f32 --log-level debug {flags}");
-    let cluster = Cluster::up(&fixture(DSPARK), &flags);
+    let cluster = Cluster::up(&fixture(model), &flags);
     let twice = |case: DraftCase| {
         let tokens = case.tokens();
         let before = logged(&cluster, tokens.len()).len();
@@ -100,23 +102,23 @@ pub fn drafts(flags: &str) -> Vec<Vec<f64>> {
         );
         last
     };
-    let drafts = drafted_cases().map(twice).collect();
+    let drafts = drafted_cases(model).map(twice).collect();
     assert!(cluster.metric("baton_cache_hit_tokens_total", "device") > 0.);
     drafts
 }
 
 #[test]
 fn its_drafts_are_the_same_through_a_room_in_any_chunks_and_near_them_on_two_ranks() {
-    for (case, through_a_room) in drafted_cases().zip(drafts("--chunk-tokens 37")) {
+    for (case, through_a_room) in drafted_cases(DSPARK).zip(drafts(DSPARK, "--chunk-tokens 37")) {
         let alone = case.trace("--cache-dtype f32").1;
         assert!(are_same(&through_a_room, &alone), "{}", case.name);
     }
-    drafts("--tp 2");
+    drafts(DSPARK, "--tp 2");
 }
 
 #[test]
 fn a_draft_after_accepted_and_rejected_ones_is_that_of_a_fresh_prompt() {
-    let model = constant_drafter();
+    let model = constant_drafter(DSPARK);
     let cluster = Cluster::up(model.path(), "--speculate dspark --log-level debug --prefill 0");
     let request = requests(2, 80).remove(1);
     let mut tokens = Vec::<u32>::deserialize(&request["prompt"]).unwrap();

@@ -33,7 +33,7 @@ fn smollm2_gives_the_golden_prompts_tokens_and_text() {
 
 #[test]
 fn with_f32_caches_each_tiny_model_gives_its_golden_tokens_and_logprobs() {
-    for model in TINY_MODELS.into_iter().chain(MORE_MODELS) {
+    for model in TINY_MODELS.into_iter().chain(MORE_MODELS).chain([V41]) {
         let cluster = Cluster::up(&fixture(model), "--cache-dtype f32");
         let cases = golden_cases(model);
         let differences = at_once(&cases, |case| {
@@ -53,7 +53,7 @@ fn with_f32_caches_each_tiny_model_gives_its_golden_tokens_and_logprobs() {
 
 #[test]
 fn with_bf16_caches_each_tiny_model_stays_near_its_goldens() {
-    for model in TINY_MODELS.into_iter().chain(MORE_MODELS) {
+    for model in TINY_MODELS.into_iter().chain(MORE_MODELS).chain([V41]) {
         check_near_goldens(&Cluster::up(&fixture(model), ""), model);
     }
 }

@@ -69,14 +69,14 @@ fn drafts_are_accepted_on_every_layout() {
     let flags = |layouts: &str| layouts.replacen(' ', " --decode-layout ", 1);
     for layouts in ["pp2 dp2", "dp2 pp3"].map(flags) {
         let flags = format!("--prefill-layout {layouts}");
-        speculation::check_dspark(&flags, 5, 40);
+        speculation::check_dspark(DSPARK, &flags, 5, 40);
         speculation::check("glm5-tiny-bf16", &flags, 5, 40);
     }
 }
 
 #[test]
 fn dspark_drafts_as_the_reference_does_when_its_taps_cross_stages() {
-    crate::drafters::drafts("--prefill-layout pp4 --decode-layout dp2");
+    crate::drafters::drafts(DSPARK, "--prefill-layout pp4 --decode-layout dp2");
 }
 
 #[test]

@@ -46,3 +46,4 @@ mod streams;
 mod templates;
 mod tls;
 mod traces;
+mod v41;

@@ -9,7 +9,7 @@ fn text(client: &Client, tokens: &Value) -> String {
     client.post("/detokenize", &json!({"tokens": tokens}))["prompt"].as_str().unwrap().into()
 }
 
-fn prompt_of(client: &Client, request: &Value) -> String {
+pub fn prompt_of(client: &Client, request: &Value) -> String {
     text(client, &client.post("/tokenize", request)["tokens"])
 }
 
@@ -89,6 +89,7 @@ fn markers_in_any_text_of_a_client_stay_text() {
     for (model, marker) in [
         (AGENT, "<｜User｜>"),
         (AGENT, "｜DSML｜"),
+        (V41, "<｜System｜>"),
         ("glm5-tiny-bf16", "<|user|>"),
         ("glm5-tiny-bf16", "</arg_value>"),
     ] {

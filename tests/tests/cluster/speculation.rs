@@ -34,15 +34,19 @@ pub fn tally(cluster: &Cluster) -> [f64; 2] {
 }
 
 /// Its DSpark always drafts token 30, so a request's bias chooses the share that is right.
-pub fn constant_drafter() -> Checkpoint {
+pub fn constant_drafter(model: &str) -> Checkpoint {
     let one = half_of(1.0);
-    Checkpoint::copy_of(DSPARK)
-        .edit("mtp.2.markov_head.markov_w1.weight", |_, bytes| bytes.as_chunks_mut().0.fill(one))
-        .edit("mtp.2.markov_head.markov_w2.weight", |_, bytes| {
-            let rank = bytes.len() / 2 / 384;
+    let (names, vocabulary) =
+        if model == V41 { (["embed", "head"], 416) } else { (["markov_w1", "markov_w2"], 384) };
+    let [table, projection] = names.map(|name| format!("mtp.2.markov_head.{name}.weight"));
+    Checkpoint::copy_of(model).edit(&table, |_, bytes| bytes.as_chunks_mut().0.fill(one)).edit(
+        &projection,
+        |_, bytes| {
+            let rank = bytes.len() / 2 / vocabulary;
             bytes.fill(0);
             bytes.as_chunks_mut().0[30 * rank..][..rank].fill(one);
-        })
+        },
+    )
 }
 
 /// The bytes of a bf16.
@@ -50,7 +54,7 @@ fn half_of(value: f32) -> [u8; 2] {
     ((value.to_bits() >> 16) as u16).to_le_bytes()
 }
 
-fn compare(model: &str, flags: &str, ways: &[&str], requests: &[Value]) {
+pub fn compare(model: &str, flags: &str, ways: &[&str], requests: &[Value]) {
     let run = |way: &str| {
         let cluster = Cluster::up(model, &format!("--speculate {way} {flags}"));
         let outputs = at_once(requests, |request| two_turns(&cluster, request));
@@ -70,8 +74,8 @@ pub fn check(model: &str, flags: &str, count: usize, tokens: usize) {
     compare(&fixture(model), flags, &["ngram", "mtp"], &requests(count, tokens));
 }
 
-pub fn check_dspark(flags: &str, count: usize, tokens: usize) {
-    compare(constant_drafter().path(), flags, &["dspark"], &requests(count, tokens));
+pub fn check_dspark(model: &str, flags: &str, count: usize, tokens: usize) {
+    compare(constant_drafter(model).path(), flags, &["dspark"], &requests(count, tokens));
 }
 
 #[test]
@@ -81,7 +85,7 @@ fn each_family_gives_the_same_bits() {
     for model in &WITH_MTP {
         check(model, "", 8, 300);
     }
-    check_dspark("", 8, 300);
+    check_dspark(DSPARK, "", 8, 300);
 }
 
 #[test]
@@ -90,7 +94,7 @@ fn so_it_does_on_two_ranks_with_few_pages_snapshots_and_places() {
     for model in &[TINY_V4, "glm5-tiny-bf16"] {
         check(model, flags, 8, 300);
     }
-    check_dspark(flags, 8, 160);
+    check_dspark(DSPARK, flags, 8, 160);
 }
 
 #[test]
@@ -111,7 +115,7 @@ fn so_it_does_under_a_grammar() {
 
 #[test]
 fn so_it_does_where_a_stop_string_ends_within_a_draft() {
-    let model = constant_drafter();
+    let model = constant_drafter(DSPARK);
     let mut requests = requests(4, 100);
     let cluster = Cluster::up(model.path(), "--speculate off");
     let text =

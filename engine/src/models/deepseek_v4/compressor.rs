@@ -77,7 +77,7 @@ impl<A: Allocator> Compressor<A> {
             norm: RmsNorm::load(loader, &name("norm"), entry_width, rms_norm_eps)?,
             carry: Carry { place: state, group_tokens: ratio, overlaps: input_width > entry_width },
             cache,
-            rope: config.rope(entry_width),
+            rope: config.attention.rope(entry_width),
         })
     }
 }

@@ -1,180 +1,23 @@
-//! DSpark: a few layers that guess a block of tokens in one pass.
-//!
-//! ```text
-//! trunk's tapped layers -> main_proj -> main_norm -> wkv of each block -> its window of context rows
-//!                                                                             | attended to by
-//! [anchor, noise, ...] -> embedding -> blocks -> hc_head -> norm -> LM head -> Markov head -> draft
-//! ```
-//!
-//! The context rows are the drafter's only state. They depend on the trunk alone, so they are
-//! written in the trunk's steps, and a pass of the blocks writes nothing.
+//! The blocks of V4's [DSpark](crate::models::layers::dspark).
 
-use baton_kernels::{Allocator, Bucket, HyperConnection, Rope, Window};
-use serde::Deserialize;
+use baton_kernels::{Allocator, HyperConnection};
 
 use super::{Buffers, Config, Layer, V4Ops};
 use crate::{
     Layout, LoadError,
-    checkpoint::JsonFile,
-    drafter::{DraftBlock, LONGEST_DRAFT},
     loader::Loader,
     models::{
-        Outline, Pass,
-        layers::{markov::MarkovHead, norm::RmsNorm},
-        outline::size,
+        Pass,
+        layers::dspark::{DraftHead, DsparkConfig},
     },
 };
 
-#[derive(Deserialize)]
-pub struct DsparkConfig {
-    #[serde(deserialize_with = "size")]
-    dspark_block_size: usize,
-    dspark_noise_token_id: u32,
-    dspark_target_layer_ids: Vec<usize>,
-    #[serde(deserialize_with = "size")]
-    dspark_markov_rank: usize,
-}
+const MARKOV_NAMES: [&str; 2] = ["markov_head.markov_w1", "markov_head.markov_w2"];
 
-/// Collects the input of the context rows, on each stage from the first tapped layer's on.
-pub struct Taps<A: Allocator> {
-    layers: Vec<usize>,
-    streams: usize,
-    /// Whether an earlier stage has taken some.
-    pub are_received: bool,
-    /// `[tokens, tapped layers * hidden_size]`: the mean of the streams after each.
-    pub means: A::Rows,
-}
-
-/// Writes the context rows. All of it is replicated.
-pub struct Context<A: Allocator> {
-    /// `[hidden_size, tapped layers * hidden_size]`.
-    main_proj: A::Matrix,
-    main_norm: RmsNorm<A>,
-    blocks: Vec<BlockContext<A>>,
-    rope: Rope,
-    /// `[tokens, hidden_size]`.
-    projected: A::Rows,
-    /// `[tokens, head_dim]` each.
-    raw_kv: A::Rows,
-    kv: A::Rows,
-}
-
-struct BlockContext<A: Allocator> {
-    wkv: A::Matrix,
-    kv_norm: RmsNorm<A>,
-    window: Window,
-}
-
-/// Drafts from the context rows.
 pub struct Dspark<A: Allocator> {
     blocks: Vec<Layer<A>>,
     hc_head: HyperConnection<A>,
-    norm: RmsNorm<A>,
-    /// `[rows, hidden_size]`: the norm's input.
-    output: A::Rows,
-    /// On the rank that has the logits.
-    head: Option<MarkovHead<A>>,
-}
-
-impl DsparkConfig {
-    pub fn parse(file: &JsonFile, outline: &Outline) -> Result<Self, LoadError> {
-        let mut config: Self = file.parse()?;
-        let taps = &mut config.dspark_target_layer_ids;
-        taps.sort_unstable();
-        file.require(
-            taps.last().is_some_and(|&last| last < outline.num_hidden_layers)
-                && taps.is_sorted_by(|a, b| a < b),
-            "dspark_target_layer_ids must be different layers of the model",
-        )?;
-        file.require(
-            config.dspark_block_size <= LONGEST_DRAFT,
-            &format!("dspark_block_size must be at most {LONGEST_DRAFT}"),
-        )?;
-        file.require(
-            (config.dspark_noise_token_id as usize) < outline.vocab_size,
-            "dspark_noise_token_id must be below vocab_size",
-        )?;
-        Ok(config)
-    }
-
-    pub fn block(&self) -> DraftBlock {
-        DraftBlock { tokens: self.dspark_block_size, noise_token: self.dspark_noise_token_id }
-    }
-}
-
-impl<A: Allocator> Taps<A> {
-    /// `None` if the rank's layers all come before the tapped ones.
-    pub fn new(
-        config: &Config,
-        dspark: &DsparkConfig,
-        loader: &mut Loader<'_, A>,
-        tokens: usize,
-    ) -> Result<Option<Self>, LoadError> {
-        let layers = dspark.dspark_target_layer_ids.clone();
-        let own = loader.rank.layers();
-        if own.end <= layers[0] {
-            return Ok(None);
-        }
-        Ok(Some(Self {
-            streams: config.hc.streams(),
-            are_received: layers[0] < own.start,
-            means: loader.device.rows(tokens, layers.len() * config.outline.hidden_size)?,
-            layers,
-        }))
-    }
-}
-
-impl<B: V4Ops> Taps<B> {
-    /// Is given the streams after each layer of the trunk.
-    pub fn take(&mut self, pass: &mut Pass<'_, B>, layer: usize, streams: &B::Rows) {
-        if let Ok(nth) = self.layers.binary_search(&layer) {
-            pass.mean_streams(streams, self.streams, nth, &mut self.means);
-        }
-    }
-}
-
-impl<A: Allocator> Context<A> {
-    pub fn load(
-        config: &Config,
-        dspark: &DsparkConfig,
-        loader: &mut Loader<'_, A>,
-        layout: &Layout,
-        tokens: usize,
-    ) -> Result<Self, LoadError> {
-        let Outline { hidden_size, rms_norm_eps: eps, .. } = config.outline;
-        let head_dim = config.keys.head_dim;
-        let taps_width = dspark.dspark_target_layer_ids.len() * hidden_size;
-        let block = |layer| {
-            let name = |tensor| format!("{}.attn.{tensor}", config.prefix(layer));
-            Ok(BlockContext {
-                wkv: loader.matrix(&name("wkv"), [head_dim, hidden_size])?,
-                kv_norm: RmsNorm::load(loader, &name("kv_norm"), head_dim, eps)?,
-                window: config.window(layout, layer),
-            })
-        };
-        Ok(Self {
-            blocks: config.drafter_layers().map(block).collect::<Result<_, LoadError>>()?,
-            main_proj: loader.matrix("mtp.0.main_proj", [hidden_size, taps_width])?,
-            main_norm: RmsNorm::load(loader, "mtp.0.main_norm", hidden_size, eps)?,
-            rope: config.rope(head_dim),
-            projected: loader.device.rows(tokens, hidden_size)?,
-            raw_kv: loader.device.rows(tokens, head_dim)?,
-            kv: loader.device.rows(tokens, head_dim)?,
-        })
-    }
-}
-
-impl<B: V4Ops> Context<B> {
-    pub fn store(&mut self, pass: &mut Pass<'_, B>, taps: &Taps<B>, b: &mut Buffers<B>) {
-        pass.matmul(&taps.means, &mut [(&self.main_proj, &mut self.projected)]);
-        self.main_norm.forward(pass, &self.projected, &mut b.normed);
-        for BlockContext { wkv, kv_norm, window } in &self.blocks {
-            pass.matmul(&b.normed, &mut [(wkv, &mut self.raw_kv)]);
-            kv_norm.forward(pass, &self.raw_kv, &mut self.kv);
-            pass.rope(&mut self.kv, b.attention.window_angles(), self.rope);
-            pass.store_window(&self.kv, *window);
-        }
-    }
+    pub head: DraftHead<A>,
 }
 
 impl<A: Allocator> Dspark<A> {
@@ -184,22 +27,13 @@ impl<A: Allocator> Dspark<A> {
         loader: &mut Loader<'_, A>,
         layout: &Layout,
     ) -> Result<Self, LoadError> {
-        let outline @ Outline { hidden_size, rms_norm_eps, .. } = &config.outline;
-        let DsparkConfig { dspark_markov_rank: rank, dspark_block_size: tokens, .. } = *dspark;
-        let last = config.prefix(config.drafter_layers().end - 1);
-        let blocks =
-            config.drafter_layers().map(|layer| Layer::load(config, loader, layout, layer));
-        let blocks = blocks.collect::<Result<_, _>>()?;
-        let head = loader
-            .rank
-            .computes_logits
-            .then(|| MarkovHead::load(outline, loader, &last, rank, tokens));
+        let layers = config.attention.drafter_layers();
+        let last = config.attention.prefix(layers.end - 1);
+        let block = |layer| Layer::load(config, loader, layout, layer);
         Ok(Self {
-            blocks,
-            head: head.transpose()?,
+            blocks: layers.map(block).collect::<Result<_, _>>()?,
             hc_head: config.hc.load_head(loader, &format!("{last}.hc_head"))?,
-            norm: RmsNorm::load(loader, &format!("{last}.norm"), *hidden_size, *rms_norm_eps)?,
-            output: loader.device.rows(Bucket::MOST_ROWS, *hidden_size)?,
+            head: DraftHead::load(&config.attention, dspark, loader, MARKOV_NAMES)?,
         })
     }
 }
@@ -212,13 +46,7 @@ impl<B: V4Ops> Dspark<B> {
         for block in &self.blocks {
             block.forward(pass, b, hidden);
         }
-        b.residual.collapse(pass, &self.hc_head, &mut self.output);
-        self.norm.forward(pass, &self.output, hidden);
-    }
-
-    pub fn choose(&mut self, pass: &mut Pass<'_, B>, logits: &B::Rows) {
-        if let Some(head) = &mut self.head {
-            head.choose(pass, &self.output, logits);
-        }
+        b.residual.collapse(pass, &self.hc_head, &mut self.head.output);
+        self.head.normalise(pass, hidden);
     }
 }

@@ -2,14 +2,18 @@
 //!
 //! Its keys (index-K) come from a compressor of its own. All its weights are replicated.
 
-use baton_kernels::{Allocator, BackendError, Carry};
+use baton_kernels::{Allocator, BackendError, Candidates, Carry};
 
 use super::{
     V4Ops,
     compressor::{Compressor, CompressorBuffers},
-    config::{CARRY_STATE, CSA, Config, INDEX_POOL, Keys},
+    config::{CARRY_STATE, CSA, Config, INDEX_POOL},
 };
-use crate::{Layout, LoadError, loader::Loader, models::Pass};
+use crate::{
+    Layout, LoadError,
+    loader::Loader,
+    models::{Pass, layers::window_attention::Sizes},
+};
 
 pub struct Indexer<A: Allocator> {
     compressor: Compressor<A>,
@@ -30,7 +34,7 @@ pub struct IndexerBuffers<A: Allocator> {
 }
 
 impl<A: Allocator> IndexerBuffers<A> {
-    pub fn new(keys: &Keys, device: &mut A, tokens: usize) -> Result<Self, BackendError> {
+    pub fn new(keys: &Sizes, device: &mut A, tokens: usize) -> Result<Self, BackendError> {
         Ok(Self {
             compressor: CompressorBuffers::new(device, tokens, CSA, keys.index_head_dim)?,
             queries: device.rows(tokens, keys.index_n_heads * keys.index_head_dim)?,
@@ -47,8 +51,9 @@ impl<A: Allocator> Indexer<A> {
         layout: &Layout,
         layer: usize,
     ) -> Result<Self, LoadError> {
-        let Keys { head_dim, q_lora_rank, index_n_heads, index_head_dim, .. } = config.keys;
-        let prefix = format!("{}.attn.indexer", config.prefix(layer));
+        let Sizes { head_dim, q_lora_rank, index_n_heads, index_head_dim, .. } =
+            config.attention.sizes;
+        let prefix = format!("{}.attn.indexer", config.attention.prefix(layer));
         let cache = layout.paged(INDEX_POOL, config.count_below(layer, CSA));
         let state =
             layout.slotted(CARRY_STATE, config.carry_below(layer) + Carry::bytes(head_dim, true));
@@ -95,7 +100,7 @@ impl<B: V4Ops> Indexer<B> {
     ) {
         let Compressor { rope, cache, .. } = self.compressor;
         pass.matmul(q_lora, &mut [(&self.wq_b, queries)]);
-        pass.index_topk(queries, (angles, rope), head_weights, cache, topk);
+        pass.index_topk(queries, (angles, rope), head_weights, cache, Candidates::All, topk);
         pass.trace_topk_indices("index choice", topk);
     }
 }

@@ -13,7 +13,7 @@ use baton_kernels::{
     HyperConnectionOps, IndexerOps, MlaOps, MoeOps, MtpOps,
 };
 pub use config::Config;
-use dspark::{Context, Dspark, Taps};
+use dspark::Dspark;
 use mtp::Mtp;
 
 use super::{
@@ -21,6 +21,7 @@ use super::{
     family::{Load, Trunk},
     layers::{
         Sublayer,
+        dspark::{Context, Taps},
         hyper_connections::HcResidual,
         moe::{Moe, MoeBuffers},
         norm::RmsNorm,
@@ -86,9 +87,9 @@ impl<A: Allocator> Layer<A> {
         layer: usize,
     ) -> Result<Self, LoadError> {
         let Outline { vocab_size, hidden_size, rms_norm_eps: eps, .. } = config.outline;
-        let name = |part| format!("{}.{part}", config.prefix(layer));
+        let name = |part| format!("{}.{part}", config.attention.prefix(layer));
         let experts = config.moe.n_routed_experts;
-        let choice = if layer < config.keys.num_hash_layers.min(config.outline.num_hidden_layers) {
+        let choice = if layer < config.num_hash_layers.min(config.outline.num_hidden_layers) {
             let shape = [vocab_size, config.moe.num_experts_per_tok];
             ExpertChoice::Hash(loader.expert_table(&name("ffn.gate.tid2eid"), shape, experts)?)
         } else {
@@ -122,11 +123,14 @@ impl<A: Allocator> DeepseekV4<A> {
         let mtp = (config.outline.has_mtp() && rank.is_last_stage())
             .then(|| Mtp::load(config, loader, layout, tokens));
         let mtp = mtp.transpose()?;
-        let taps = config.dspark.as_ref().map(|own| Taps::new(config, own, loader, tokens));
+        let taps = config.dspark.as_ref().map(|own| {
+            Taps::new(own, loader, config.hc.streams(), [tokens, config.outline.hidden_size])
+        });
         let taps = taps.transpose()?.flatten();
         let dspark = config.dspark.as_ref().filter(|_| rank.is_last_stage());
-        let context =
-            dspark.map(|own| Context::load(config, own, loader, layout, tokens)).transpose()?;
+        let context = dspark
+            .map(|own| Context::load(&config.attention, own, loader, layout, tokens))
+            .transpose()?;
         let dspark = dspark.filter(|_| config.outline.drafter == Drafter::Dspark);
         let dspark = dspark
             .map(|own| loader.outside_digest(|loader| Dspark::load(config, own, loader, layout)));
@@ -138,7 +142,7 @@ impl<A: Allocator> DeepseekV4<A> {
             attention: AttentionBuffers::new(config, loader.device, loader.rank, tokens)?,
             moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
         };
-        let layer_count = config.drafter_layers().end;
+        let layer_count = config.attention.drafter_layers().end;
         Ok(Self { rank, layers, layer_count, hc_head, mtp, taps, context, dspark, buffers })
     }
 }
@@ -176,7 +180,7 @@ impl<B: V4Ops> Trunk<B> for DeepseekV4<B> {
         if let Some(taps) = &self.taps {
             pass.send(&taps.means);
             if let Some(context) = &mut self.context {
-                context.store(pass, taps, b);
+                context.store(pass, taps, b.attention.window_angles(), &mut b.normed);
             }
         }
         if self.rank.is_last_stage() {
@@ -199,7 +203,7 @@ impl<B: V4Ops> Trunk<B> for DeepseekV4<B> {
 
     fn choose_block(&mut self, pass: &mut Pass<'_, B>, logits: &B::Rows) {
         if let Some(dspark) = &mut self.dspark {
-            dspark.choose(pass, logits);
+            dspark.head.choose(pass, logits);
         }
     }
 }

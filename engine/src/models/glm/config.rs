@@ -181,7 +181,7 @@ impl Family for Config {
         let indexed = indexed_below(layers.start)..indexed_below(layers.end);
         let pools = self.attention.pools(layers, indexed, options);
         let state = outline.has_mtp().then(|| mtp::state(outline.hidden_size, is_last));
-        CacheSpec { page_tokens: 64, pools, state: Vec::from_iter(state) }
+        CacheSpec { page_tokens: 64, pools, state: Vec::from_iter(state), tail_tokens: None }
     }
 
     fn shapes(&self, options: &Options) -> Shapes {

@@ -28,7 +28,7 @@ pub struct GqaTrunk<A: Allocator, Mlp, MlpBuffers> {
 
 pub fn cache(attention: &GqaConfig, options: &Options, layers: Range<usize>) -> CacheSpec {
     let pools = attention.pools(layers, options.cache_dtype);
-    CacheSpec { page_tokens: 16, pools: pools.into(), state: Vec::new() }
+    CacheSpec { page_tokens: 16, pools: pools.into(), state: Vec::new(), tail_tokens: None }
 }
 
 impl<A: Allocator, Mlp, MlpBuffers> GqaTrunk<A, Mlp, MlpBuffers> {

@@ -55,7 +55,7 @@ impl HcConfig {
     }
 
     /// How many values `pre`, `post` and `comb` have together.
-    fn sublayer_weights(&self) -> usize {
+    pub fn sublayer_weights(&self) -> usize {
         self.streams() * (2 + self.streams())
     }
 
@@ -116,7 +116,7 @@ impl<B: Backend + HyperConnectionOps> HcResidual<B> {
 
     /// Mixes the streams into a sublayer's input, and keeps the weights for [`post`](Self::post).
     pub fn pre(&mut self, pass: &mut Pass<'_, B>, hc: &HyperConnection<B>, out: &mut B::Rows) {
-        pass.hc_pre(&self.streams, hc, &mut self.weights, out);
+        pass.hc_pre(&self.streams, hc, None, &mut self.weights, out);
     }
 
     /// Adds the sublayer's output to the streams.
@@ -127,7 +127,7 @@ impl<B: Backend + HyperConnectionOps> HcResidual<B> {
     /// Mixes the streams into the LM head's input, if any logits are wanted.
     pub fn collapse(&mut self, pass: &mut Pass<'_, B>, hc: &HyperConnection<B>, out: &mut B::Rows) {
         if pass.wants_logits() {
-            pass.hc_pre(&self.streams, hc, &mut self.head_weights, out);
+            pass.hc_pre(&self.streams, hc, None, &mut self.head_weights, out);
         }
     }
 }

@@ -4,7 +4,8 @@
 //! and high-precision, so that every rank makes the same choice and rounding seldom flips it.
 
 use baton_kernels::{
-    Allocator, Backend, BackendError, CacheDtype, IndexerOps, Paged, Pairing, Rope, RowFormat,
+    Allocator, Backend, BackendError, CacheDtype, Candidates, IndexerOps, Paged, Pairing, Rope,
+    RowFormat,
 };
 
 use super::norm::RmsNorm;
@@ -124,7 +125,14 @@ impl<B: Backend + IndexerOps> Indexer<B> {
         IndexerBuffers { queries, head_weights, topk, .. }: &mut IndexerBuffers<B>,
     ) {
         pass.matmul(q_lora, &mut [(&self.wq_b, queries)]);
-        pass.index_topk(queries, (angles, self.rope), head_weights, self.k_cache, topk);
+        pass.index_topk(
+            queries,
+            (angles, self.rope),
+            head_weights,
+            self.k_cache,
+            Candidates::All,
+            topk,
+        );
         pass.trace_topk_indices("index choice", topk);
     }
 }

@@ -26,6 +26,7 @@ impl<A: Allocator> MarkovHead<A> {
         outline: &Outline,
         loader: &mut Loader<'_, A>,
         prefix: &str,
+        [w1, w2]: [&str; 2],
         rank: usize,
         block_tokens: usize,
     ) -> Result<Self, LoadError> {
@@ -33,8 +34,8 @@ impl<A: Allocator> MarkovHead<A> {
         let sequences = Bucket::MOST_ROWS / block_tokens;
         let name = |tensor| format!("{prefix}.{tensor}");
         Ok(Self {
-            w1: loader.matrix(&name("markov_head.markov_w1"), [vocab_size, rank])?,
-            w2: loader.matrix(&name("markov_head.markov_w2"), [vocab_size, rank])?,
+            w1: loader.matrix(&name(w1), [vocab_size, rank])?,
+            w2: loader.matrix(&name(w2), [vocab_size, rank])?,
             confidence: loader
                 .vector(&name("confidence_head.proj.weight"), &[1, hidden_size + rank])?,
             embedding: loader.device.rows(sequences, rank)?,

@@ -18,6 +18,7 @@ pub struct MlpNames {
 
 impl MlpNames {
     pub const TRANSFORMERS: Self = Self { gate: "gate_proj", up: "up_proj", down: "down_proj" };
+    pub const NUMBERED: Self = Self { gate: "w1", up: "w3", down: "w2" };
 }
 
 #[derive(Clone, Copy)]

@@ -4,6 +4,7 @@
 //! activations, which all the model's layers of that kind share.
 
 pub mod decoder;
+pub mod dspark;
 pub mod embedding;
 pub mod gqa;
 pub mod gqa_trunk;
@@ -17,6 +18,7 @@ pub mod moe;
 pub mod mtp;
 pub mod norm;
 pub mod rope;
+pub mod window_attention;
 
 use baton_kernels::Backend;
 

@@ -181,6 +181,11 @@ impl Scheduler {
 }
 
 impl Request {
+    /// The most that the next step could take as its draft.
+    pub(super) fn best_guess(&mut self) -> Vec<u32> {
+        self.guesses().iter().flat_map(|own| &own.best().tokens).map(|own| own.token).collect()
+    }
+
     /// Its guesses for the next step, if that could feed a draft.
     fn guesses(&mut self) -> Option<&mut Guesses> {
         let credit = self.credit();

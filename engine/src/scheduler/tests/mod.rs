@@ -2,6 +2,7 @@
 
 mod admission;
 mod fairness;
+mod fetches;
 mod ranks;
 mod rooms;
 mod scoring;
@@ -34,6 +35,8 @@ struct Rig {
     results: BTreeMap<RequestId, Vec<Update>>,
     stalled_readers: BTreeSet<RequestId>,
     open_rooms: BTreeMap<RequestId, (Ticket, RoomOrder)>,
+    /// The fetches that have not been answered.
+    fetches: Vec<(RequestId, Vec<u32>)>,
     /// The model's token after each position.
     answers: Box<dyn Fn(usize) -> u32>,
     /// Stands for the model's drafter.
@@ -64,6 +67,7 @@ impl Rig {
             results: BTreeMap::new(),
             stalled_readers: BTreeSet::new(),
             open_rooms: BTreeMap::new(),
+            fetches: Vec::new(),
             answers: Box::new(|_| 1),
             drafts: Box::new(|| 1),
             step_time: |_| Duration::ZERO,
@@ -126,6 +130,7 @@ impl Rig {
                 Action::OpenRoom(ticket, order) => {
                     self.open_rooms.insert(ticket.request, (ticket, *order));
                 }
+                Action::FetchRows { id, tokens, .. } => self.fetches.push((id, tokens)),
                 Action::WithdrawRoom(_) => {}
             }
         }

@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
-use crate::api::{
-    choices::{ChoiceOutput, ChoicesEncoder, Dialect, ToolCallDelta},
-    envelope::{ChoiceBody, Logprobs, Message},
-    json::raw_list,
-    respond::logprob,
+use crate::{
+    api::{
+        choices::{ChoiceOutput, ChoicesEncoder, Dialect, ToolCallDelta},
+        envelope::{ChoiceBody, Logprobs, Message},
+        json::raw_list,
+        respond::logprob,
+    },
+    chat::NAMESPACE_END,
 };
 
 pub const DIALECT: Dialect = Dialect {
@@ -26,22 +29,30 @@ fn body<'a>(encoder: &ChoicesEncoder, output: &'a ChoiceOutput) -> ChoiceBody<'a
         role: output.is_first.then_some("assistant"),
         content: (!is_silent).then_some(text),
         reasoning_content: reasoning,
-        tool_calls: calls.iter().map(|part| call(part, streams)).collect(),
+        tool_calls: calls.iter().map(|part| call(part, encoder)).collect(),
     };
     if streams { ChoiceBody::Delta(message) } else { ChoiceBody::Message(message) }
 }
 
 fn call(
     ToolCallDelta { index, opening, arguments, is_custom }: &ToolCallDelta,
-    streams: bool,
+    encoder: &ChoicesEncoder,
 ) -> Value {
     let (kind, field) = if *is_custom { ("custom", "input") } else { ("function", "arguments") };
     let mut call = match opening {
-        Some((id, name)) => json!({"id": id, "type": kind, kind: {"name": name}}),
+        Some((id, name)) => {
+            let parts = name.split_once(NAMESPACE_END);
+            match parts.filter(|_| encoder.valid.tools_in_namespaces.contains(name)) {
+                Some((namespace, name)) => {
+                    json!({"id": id, "type": kind, "namespace": namespace, kind: {"name": name}})
+                }
+                None => json!({"id": id, "type": kind, kind: {"name": name}}),
+            }
+        }
         None => json!({}),
     };
     call[kind][field] = arguments.as_str().into();
-    if streams {
+    if encoder.options.stream {
         call["index"] = json!(index);
     }
     call

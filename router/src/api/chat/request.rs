@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 use crate::{
     api::{
         body::Preparation,
-        conversation::{self, CUSTOM_INPUT, MOST_TOOLS},
+        conversation::{self, CUSTOM_INPUT, MOST_TOOLS, namespace_name},
         history::{History, MOST_MESSAGES, is_reasoning, reasoning_text},
-        json::fields,
+        json::{fields, first_given},
         options::{MOST_LOGPROBS, at_most, within},
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
-    chat::{Conversation, Message, PromptEnding, Tool},
+    chat::{ChatFormat, Conversation, Message, PromptEnding, Tool},
     error::ApiError,
 };
 
@@ -90,7 +90,9 @@ pub fn conversation(preparation: &Preparation) -> Result<Conversation, ApiError>
         history.push(message)?;
     }
     let messages = history.finish()?;
-    let tools = request.tools.into_iter().flatten().enumerate().map(tool);
+    let format = &preparation.router.model.format;
+    let tools = request.tools.into_iter().flatten().enumerate();
+    let tools = tools.map(|(at, entry)| tool(&format!("tools[{at}]"), entry, format));
     let tools = tools.collect::<Result<Vec<_>, _>>()?;
 
     let ending = if request.continue_final_message == Some(true) {
@@ -101,7 +103,7 @@ pub fn conversation(preparation: &Preparation) -> Result<Conversation, ApiError>
         PromptEnding::NewTurn
     };
     Ok(Conversation {
-        tool_choice: conversation::tool_choice(&body["tool_choice"], &tools)?,
+        tool_choice: conversation::tool_choice(&body["tool_choice"], &tools, format)?,
         one_call: request.parallel_tool_calls == Some(false),
         answer: conversation::response_format(body)?,
         variables: conversation::template_variables(body)?,
@@ -166,6 +168,8 @@ impl ChatMessage {
                         )
                     };
                     let Function { name, arguments } = function.or(custom).ok_or_else(missing)?;
+                    let namespace = namespace_of(&entry["tool_calls"][at], history.format);
+                    let name = history.format.flat_name(namespace.and_then(namespace_name), &name);
                     calls.push(history.call(id.as_deref(), name, arguments)?);
                 }
                 Message::Assistant {
@@ -178,16 +182,26 @@ impl ChatMessage {
     }
 }
 
-fn tool((position, mut entry): (usize, Value)) -> Result<Tool, ApiError> {
-    let field = format!("tools[{position}]");
+/// That of a tool or a call. In this API it is DeepSeek's own field.
+fn namespace_of<'a>(entry: &'a Value, format: &ChatFormat) -> Option<&'a Value> {
+    let given = first_given(entry, &["namespace", "function.namespace"]);
+    given.map(|(_, namespace)| namespace).filter(|_| format.knows_namespaces())
+}
+
+fn tool(field: &str, mut entry: Value, format: &ChatFormat) -> Result<Tool, ApiError> {
     if entry["type"] == "custom" {
         // Some clients spell it as in the responses API, without the inner object.
         let definition = entry.get("custom").unwrap_or(&entry);
-        return conversation::custom_tool(&field, &definition["name"], definition);
+        return conversation::custom_tool(field, &definition["name"], definition);
     }
     let is_function = entry["type"] == "function" || entry["type"].is_null();
     if !is_function || !entry["function"].is_object() {
         return Err(ApiError::field(field, "must have type \"function\" and a `function`"));
     }
-    conversation::tool(&field, entry["function"].take())
+    let Some(namespace) = namespace_of(&entry, format).cloned() else {
+        return conversation::tool(field, entry["function"].take());
+    };
+    entry["function"].as_object_mut().map(|function| function.shift_remove("namespace"));
+    let tool = conversation::tool(field, entry["function"].take())?;
+    conversation::in_namespace(field, format, &namespace, tool)
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{
         body::Preparation,
-        conversation::{self, CUSTOM_INPUT, flat_name},
+        conversation::{self, CUSTOM_INPUT},
         history::{History, note, reasoning_text},
         json::{fields, first_given},
         options::{MOST_LOGPROBS, is_set, within},
@@ -38,7 +38,7 @@ struct Transcript<'a> {
     history: History<'a>,
     /// The assistant's message that further items may still add to.
     open: Option<AssistantItems>,
-    tools: Tools,
+    tools: Tools<'a>,
 }
 
 #[derive(Default)]
@@ -56,15 +56,16 @@ pub fn conversation(preparation: &Preparation) -> Result<(Conversation, ToolOrig
     }
     let request: Request = fields(body)?;
     let history = History::new(preparation, MESSAGES);
-    let mut transcript = Transcript { history, open: None, tools: Tools::default() };
+    let chat_format = &preparation.router.model.format;
+    let mut transcript = Transcript { history, open: None, tools: Tools::new(chat_format) };
     transcript.tools.add(&body["tools"], "tools")?;
     transcript.read(request.instructions, &body[MESSAGES])?;
 
-    let Tools { offered, origins } = transcript.tools;
+    let Tools { offered, origins, .. } = transcript.tools;
     let format = &body["text"]["format"];
     let chat = Conversation {
         messages: transcript.history.finish()?,
-        tool_choice: conversation::tool_choice(&body["tool_choice"], &offered)?,
+        tool_choice: conversation::tool_choice(&body["tool_choice"], &offered, chat_format)?,
         one_call: request.parallel_tool_calls == Some(false),
         answer: conversation::answer_format("text.format", format, format)?,
         variables: conversation::template_variables(body)?,
@@ -164,7 +165,7 @@ impl Transcript<'_> {
     fn add_call(&mut self, kind: &str, item: &Value, field: &str) -> Result<(), ApiError> {
         let name = match self.history.text(&item["name"], &format!("{field}.name"))? {
             name if name.is_empty() => kind.trim_end_matches("_call").into(),
-            name => flat_name(item["namespace"].as_str(), &name),
+            name => self.tools.format.flat_name(item["namespace"].as_str(), &name),
         };
         let arguments = match first_given(item, &["arguments", "action", "operation"]) {
             _ if kind == "custom_tool_call" => json!({CUSTOM_INPUT: item["input"]}),

@@ -6,10 +6,10 @@ use serde_json::Value;
 
 use crate::{
     api::{
-        conversation::{MOST_TOOLS, custom_tool, flat_name, flat_tool},
+        conversation::{MOST_TOOLS, custom_tool, flat_tool, in_namespace},
         options::at_most,
     },
-    chat::Tool,
+    chat::{ChatFormat, Tool},
     error::ApiError,
 };
 
@@ -34,13 +34,17 @@ pub enum ToolKind {
 pub type ToolOrigins = HashMap<String, ToolOrigin>;
 
 /// The tools of a request, from its `tools` and from the input items that bring more.
-#[derive(Default)]
-pub struct Tools {
+pub struct Tools<'a> {
+    pub format: &'a ChatFormat,
     pub offered: Vec<Tool>,
     pub origins: ToolOrigins,
 }
 
-impl Tools {
+impl<'a> Tools<'a> {
+    pub fn new(format: &'a ChatFormat) -> Self {
+        Self { format, offered: Vec::new(), origins: ToolOrigins::new() }
+    }
+
     /// Tools that OpenAI would host, such as web search, are left out, and so is a second tool of
     /// one name.
     pub fn add(&mut self, entries: &Value, field: &str) -> Result<(), ApiError> {
@@ -54,7 +58,7 @@ impl Tools {
             for (inner, definition) in nested.iter().enumerate() {
                 self.add_one(
                     definition,
-                    entry["name"].as_str(),
+                    Some(entry).filter(|own| own["name"].is_string()),
                     &format!("{field}.tools[{inner}]"),
                 )?;
             }
@@ -65,7 +69,7 @@ impl Tools {
     fn add_one(
         &mut self,
         definition: &Value,
-        namespace: Option<&str>,
+        namespace: Option<&Value>,
         field: &str,
     ) -> Result<(), ApiError> {
         let own_name = definition["name"].as_str().unwrap_or_default();
@@ -77,11 +81,14 @@ impl Tools {
             }
             _ => return Ok(()),
         };
-        let flat = flat_name(namespace, name).into();
-        let tool = match kind {
-            ToolKind::Custom => custom_tool(field, &flat, definition)?,
-            _ => flat_tool(field, &flat, &definition["parameters"], definition)?,
+        let mut tool = match kind {
+            ToolKind::Custom => custom_tool(field, &name.into(), definition)?,
+            _ => flat_tool(field, &name.into(), &definition["parameters"], definition)?,
         };
+        if let Some(namespace) = namespace {
+            tool = in_namespace(field, self.format, namespace, tool)?;
+        }
+        let namespace = namespace.and_then(|own| own["name"].as_str());
         if !self.origins.contains_key(&tool.name) {
             let origin =
                 ToolOrigin { name: name.into(), namespace: namespace.map(String::from), kind };

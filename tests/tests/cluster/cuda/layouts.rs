@@ -31,7 +31,7 @@ fn a_pipeline_into_data_parallel_ranks_stays_near_the_goldens() {
 fn drafts_change_no_bit_on_either() {
     for layout in ["dp2", "pp2"] {
         let flags = format!("{CUDA} --prefill 0 --decode-layout {layout} --skip-self-test true");
-        crate::speculation::check_dspark(&flags, 2, 12);
+        crate::speculation::check_dspark(DSPARK, &flags, 2, 12);
     }
 }
 

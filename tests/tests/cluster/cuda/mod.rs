@@ -5,6 +5,7 @@ mod instruments;
 mod layouts;
 mod memory;
 mod overlap;
+mod v41;
 
 use baton_tests::*;
 use serde_json::Value;
@@ -112,14 +113,14 @@ fn pages_written_straight_to_a_gpu_give_the_bits_of_staged_ones() {
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn speculation_changes_no_bit() {
     crate::speculation::check(TINY_V4, CUDA, 2, 30);
-    crate::speculation::check_dspark(&format!("{CUDA} --tp 2 --prefill 0"), 2, 30);
+    crate::speculation::check_dspark(DSPARK, &format!("{CUDA} --tp 2 --prefill 0"), 2, 30);
 }
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn dspark_stays_near_its_golden_drafts() {
     let cases =
-        crate::drafters::draft_cases().into_iter().filter(|case| case.prompt_ids.len() < 130);
+        crate::drafters::draft_cases(DSPARK).into_iter().filter(|case| case.prompt_ids.len() < 130);
     let near = at_once(cases.step_by(2), |case| {
         let (draft, confidences) = case.trace("--device cuda");
         draft == case.draft_ids && case.distance(&confidences) < 0.15
