@@ -10,7 +10,7 @@ define FROM_CONDA_FORGE
 	micromamba create --quiet --yes --prefix $@ --channel conda-forge $(1) || { rm -rf $@; exit 1; }
 endef
 
-.PHONY: run build test test-clients test-namespaces test-rdma sim fuzz lint bench bench-limits bench-transfer bench-context bench-caching
+.PHONY: run build test test-clients test-namespaces test-rdma sim fuzz lint bench bench-limits bench-transfer bench-context bench-caching bench-agents
 
 # Settings go in ARGS, as in: make run ARGS='--port 8000'
 run: build
@@ -100,6 +100,9 @@ bench-transfer: build
 bench-caching: build
 	python3 bench/caching.py
 	cargo test --locked --release -p baton-router -- --ignored --nocapture time_to_place
+
+bench-agents:
+	cargo test --locked --release -p baton-engine -- --ignored --nocapture eighty_agents
 
 bench-context: build
 	python3 bench/context.py

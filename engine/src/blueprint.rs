@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, sync::Arc};
 
-use baton_kernels::{Device, NUMERICS_VERSION};
+use baton_kernels::{CacheDtype, Device, NUMERICS_VERSION};
 
 use crate::{
     Fingerprint, Layout, LoadError, Options, Speculation, Target,
@@ -115,6 +115,9 @@ impl Blueprint {
         index: usize,
         progress: Option<&mut dyn FnMut(u64)>,
     ) -> Result<Model<B>, LoadError> {
+        if self.options.cache_dtype == CacheDtype::F32 {
+            backend.be_precise();
+        }
         let rank = self.rank(index);
         let mut loader = Loader::new(&self.source, backend, rank, progress.map(|own| own as _));
         let layout = self.layout_of(rank)?;

@@ -2,11 +2,13 @@
 //!
 //! A busy worker holds a shared lock on its role's file, so one that dies is at once not busy.
 
-use std::{fs::File, io, path::Path};
+use std::{fs::File, io, path::Path, time::Duration};
 
 pub struct Cores {
     own: File,
     others: File,
+    /// How long replies pause for each prompt that waits, while the cores are wanted.
+    pub gap_per_prompt: Duration,
 }
 
 impl Cores {
@@ -14,7 +16,7 @@ impl Cores {
         let open =
             |role| File::options().create(true).append(true).read(true).open(folder.join(role));
         std::fs::create_dir_all(folder)?;
-        Ok(Self { own: open(own)?, others: open(others)? })
+        Ok(Self { own: open(own)?, others: open(others)?, gap_per_prompt: Duration::ZERO })
     }
 
     /// It is called for each step, so a lock that a look by the others kept out is soon taken.

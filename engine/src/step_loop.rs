@@ -90,7 +90,7 @@ pub struct RowFetch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
     Computed,
-    /// Requests wait for blocks or for rows, and it must not wait only for a message.
+    /// Requests wait for something that may come without a message.
     Blocked,
     /// Only a message, or a deadline of seconds, can give it work.
     Idle,
@@ -158,6 +158,10 @@ impl StepLoop {
         self.scheduler.load()
     }
 
+    pub(crate) fn set_gap_per_prompt(&mut self, gap: Duration) {
+        self.scheduler.set_gap_per_prompt(gap);
+    }
+
     /// Takes in the messages, submits the next step if there is one, and waits for the oldest
     /// unless another may be submitted first. `before_step` is called if one is submitted.
     pub fn turn(&mut self, before_step: impl FnOnce(Load)) -> Result<Turn, BackendError> {
@@ -187,7 +191,7 @@ impl StepLoop {
             }
         }
         if self.scheduler.steps_in_flight() == 0 {
-            let is_blocked = self.load().waiting > 0 || self.scheduler.is_fetching();
+            let is_blocked = self.load().waiting > 0 || self.scheduler.is_holding_back();
             return Ok(if is_blocked { Turn::Blocked } else { Turn::Idle });
         }
         let output = self.executor.wait()?;

@@ -76,6 +76,9 @@ impl StepThread {
             running.set(load.running as f64);
         };
         loop {
+            if let Some(cores) = cores.as_ref().filter(|own| !own.gap_per_prompt.is_zero()) {
+                step_loop.set_gap_per_prompt(cores.gap_per_prompt * cores.are_wanted().into());
+            }
             let before_step = |load| {
                 report(load);
                 set_busy(true);

@@ -55,6 +55,9 @@ pub trait Backend: Ops + Collectives {
 
     fn device(&self) -> Device;
 
+    /// Has the model that is loaded next round as little as the device can, whatever that costs.
+    fn be_precise(&mut self) {}
+
     /// Makes the cache, and returns a handle to it that other threads may use.
     ///
     /// # Safety

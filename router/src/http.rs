@@ -47,6 +47,8 @@ pub struct InUse;
 struct Connections {
     open: VecDeque<(Connection, JoinHandle<Option<()>>)>,
     most: usize,
+    /// The length at which those that have ended are next dropped. Until then each keeps its task.
+    sweep_at: usize,
 }
 
 impl Connections {
@@ -55,6 +57,7 @@ impl Connections {
         let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
             open: VecDeque::new(),
+            sweep_at: 0,
             most: (descriptors / 4 * 3).min(MOST_CONNECTIONS as u64) as usize,
         }
     }
@@ -62,10 +65,14 @@ impl Connections {
     /// At the limit, closes the oldest connections that wait for their clients. Otherwise those
     /// that send nothing could keep everyone else out.
     fn make_space(&mut self) {
-        if self.open.len() < self.most {
+        let is_full = self.open.len() >= self.most;
+        if is_full || self.open.len() >= self.sweep_at {
+            self.open.retain(|(_, task)| !task.is_finished());
+            self.sweep_at = 2 * self.open.len();
+        }
+        if !is_full {
             return;
         }
-        self.open.retain(|(_, task)| !task.is_finished());
         // Closing a few at once keeps this search rare.
         let mut excess = (self.open.len() + 1 + self.most / 16).saturating_sub(self.most);
         self.open.retain(|(connection, task)| {

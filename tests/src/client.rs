@@ -99,6 +99,19 @@ impl Client {
         (Output::default().with(&reply), cached as usize)
     }
 
+    /// The `top` logprobs at each token of `reply`, from one pass over it and its prompt.
+    pub fn score_reply(&self, prompt: &[u32], reply: &[u32], top: usize) -> Vec<Vec<(u32, f64)>> {
+        let mut request = Output::request(&[prompt, reply].concat(), 0, None);
+        request["echo"] = true.into();
+        request["logprobs"] = top.into();
+        let mut echoed = self.post("/v1/completions", &request);
+        echoed["choices"][0]["logprobs"]["top_logprobs"]
+            .as_array_mut()
+            .unwrap()
+            .drain(..prompt.len());
+        Output::default().with(&echoed).logprobs
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.send("/health", None).status() == 200
     }

@@ -31,7 +31,9 @@ pub fn golden_cases(model: &str) -> Vec<Case> {
 
 /// Rounding flips some top-k choices, so this follows the golden tokens and bounds the median.
 pub fn check_near_goldens(client: &Client, model: &str) {
-    let mut steps = at_once(golden_cases(model), |case| case.follow(client)).concat();
+    // A reply of V4.1 strays so often that following it would compute most tokens many times.
+    let measure = if model == V41 { Case::force } else { Case::follow };
+    let mut steps = at_once(golden_cases(model), |case| measure(&case, client)).concat();
     steps.sort_by(|a, b| a.0.total_cmp(&b.0));
     let median = steps[steps.len() / 2].0;
     let same = steps.iter().filter(|step| step.1).count();
@@ -41,7 +43,25 @@ pub fn check_near_goldens(client: &Client, model: &str) {
     assert!(median <= most && same * 10 >= steps.len() * least_tenths, "{model}: {median}, {same}");
 }
 
+impl Step {
+    fn distance(&self, top: &[(u32, f64)]) -> f64 {
+        let found = |id| top.iter().find(|(token, _)| token == id).map(|top| top.1);
+        let pairs = self.top_ids.iter().zip(&self.top_logprobs);
+        let moved =
+            pairs.map(|(id, wanted)| found(id).map_or(f64::MAX, |own| (own - wanted).abs()));
+        moved.fold(0., f64::max)
+    }
+}
+
 impl Case {
+    /// As [`Self::follow`], in one teacher-forced pass.
+    fn force(&self, client: &Client) -> Vec<(f64, bool)> {
+        let tops = client.score_reply(&self.prompt_ids, &self.output_ids, 20);
+        let best = |top: &[(u32, f64)]| top.iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0;
+        let steps = self.steps.iter().zip(tops);
+        steps.map(|(step, top)| (step.distance(&top), best(&top) == step.top_ids[0])).collect()
+    }
+
     /// How far each step's logprobs move when it follows the golden tokens, and whether it chooses
     /// the same token. A reply is used up to the first step that does not.
     fn follow(&self, client: &Client) -> Vec<(f64, bool)> {
@@ -55,11 +75,7 @@ impl Case {
             for ((step, top), &token) in
                 self.steps[at..].iter().zip(&output.logprobs).zip(&output.tokens)
             {
-                let found = |id| top.iter().find(|(token, _)| token == id).map(|top| top.1);
-                let pairs = step.top_ids.iter().zip(&step.top_logprobs);
-                let moved = pairs
-                    .map(|(id, wanted)| found(id).map_or(f64::MAX, |found| (found - wanted).abs()));
-                steps.push((moved.fold(0., f64::max), token == step.top_ids[0]));
+                steps.push((step.distance(top), token == step.top_ids[0]));
                 if token != step.top_ids[0] {
                     break;
                 }

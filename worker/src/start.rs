@@ -192,8 +192,13 @@ fn shared_cores(
     let other = if role == Role::Prefill { Role::Decode } else { Role::Prefill };
     let folder = settings.process.state_dir().join("busy");
     let shares = matches!(target, Target::Cpu { .. }) && settings.compute.threads.is_none();
-    let cores = shares.then(|| Cores::open(&folder, [role.name(), other.name()]).map(Arc::new));
-    cores.transpose().map_err(|source| StartError::Cores { folder, source })
+    if !shares {
+        return Ok(None);
+    }
+    let cores = Cores::open(&folder, [role.name(), other.name()]);
+    let mut cores = cores.map_err(|source| StartError::Cores { folder, source })?;
+    cores.gap_per_prompt = Duration::from_millis(settings.scheduler.gap_per_prompt_ms.into());
+    Ok(Some(cores.into()))
 }
 
 fn progress(id: &str) -> impl FnMut(f64) {

@@ -59,7 +59,7 @@ fn foreground(requests: &Requests) -> impl Iterator<Item = (RequestId, &Request)
     requests.iter().filter(|(id, _)| !id.is_background()).map(|(&id, request)| (id, request))
 }
 
-fn is_contest(requests: &Requests) -> bool {
+pub fn is_contest(requests: &Requests) -> bool {
     let mut keys = foreground(requests).map(|(_, request)| &request.claim.key);
     keys.next().is_some_and(|first| keys.any(|key| key != first))
 }
@@ -135,6 +135,14 @@ impl Fairness {
         replies.sort();
     }
 
+    /// In a contest, drafts may only fill a step up to the size that is cheap.
+    pub fn spare_rows(&self, shares: &[(RequestId, usize)]) -> usize {
+        if self.accounts.is_empty() {
+            return usize::MAX;
+        }
+        self.cheap_rows().saturating_sub(shares.iter().map(|&(_, share)| share).sum())
+    }
+
     pub fn cheap_rows(&self) -> usize {
         self.knee.rows(self.accounts.len().max(2))
     }
@@ -152,7 +160,11 @@ impl Fairness {
     }
 
     /// Books a step that is about to be scheduled.
-    pub fn charge(&mut self, shares: &[(RequestId, usize)], requests: &Requests) {
+    pub fn charge(
+        &mut self,
+        shares: impl Iterator<Item = (RequestId, usize)>,
+        requests: &Requests,
+    ) {
         if !is_contest(requests) {
             self.accounts.clear();
             self.clock = 0;
@@ -161,7 +173,7 @@ impl Fairness {
             }
             return;
         }
-        let shares = BTreeMap::from_iter(shares.iter().copied());
+        let shares = BTreeMap::from_iter(shares);
         let share = |id| shares.get(&id).copied().unwrap_or(0);
         let waits = |&(id, request): &(RequestId, &Request)| {
             request.is_ready_for_blocks() || request.feedable() > share(id)

@@ -2,7 +2,11 @@
 //!
 //! Each has a cache and requests of its own. Any other layout has just one.
 
-use std::{cmp::Reverse, collections::VecDeque, time::Instant};
+use std::{
+    cmp::Reverse,
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use baton_kernels::{Draw, ModelPart};
 
@@ -103,8 +107,13 @@ impl SchedulerGroup {
         ranks.fold(false, |should_wait, rank| rank.fetch_rows(now) | should_wait)
     }
 
-    pub fn is_fetching(&self) -> bool {
-        self.ranks.iter().any(Scheduler::is_fetching)
+    /// Whether time alone may give it a step soon.
+    pub fn is_holding_back(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.is_resting || rank.is_fetching())
+    }
+
+    pub fn set_gap_per_prompt(&mut self, gap: Duration) {
+        self.ranks.iter_mut().for_each(|rank| rank.gap_per_prompt = gap);
     }
 
     /// Those of the step that was planned last.

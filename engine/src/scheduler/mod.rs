@@ -27,7 +27,7 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use self::{budget::Budget, fairness::Fairness, speculation::Speculator, step::InFlight};
@@ -64,6 +64,9 @@ pub struct Scheduler {
     promoted_at: Option<Instant>,
     in_flight: VecDeque<InFlight>,
     speculator: Speculator,
+    /// What each prompt in a room adds to the least time between steps, while a peer wants the cores.
+    gap_per_prompt: Duration,
+    is_resting: bool,
     /// When the last step was planned.
     planned_at: Option<Instant>,
     actions: VecDeque<Action>,
@@ -102,6 +105,8 @@ impl Scheduler {
             promoted_at: None,
             in_flight: VecDeque::new(),
             speculator: Speculator::default(),
+            gap_per_prompt: Duration::ZERO,
+            is_resting: false,
             planned_at: None,
             actions: VecDeque::new(),
             updates: Vec::new(),

@@ -143,8 +143,8 @@ impl Policy {
         Shares { tokens: shares, spare_rows }
     }
 
-    /// The leaders are the prompts with the first one's key and priority. They go oldest first, but
-    /// half the chunk is for the one nearest its end. Each other key may add as much again.
+    /// The leaders are the prompts with the first one's key and priority. Half the chunk goes to
+    /// those with the least left, and half to the oldest. Each other key may add as much again.
     fn share_chunk(&self, prompts: &mut [Prompt]) {
         let Some(first) = prompts.first().map(|own| own.claim) else { return };
         let leads = |own: &&Prompt| {
@@ -157,9 +157,11 @@ impl Policy {
             prompt.share += more;
             more
         };
-        let shortest = leaders.iter_mut().min_by_key(|prompt| prompt.unscheduled);
-        let mut left =
-            self.chunk_tokens - shortest.map_or(0, |own| give(own, self.chunk_tokens / 2));
+        let mut nearest = Vec::from_iter(leaders.iter_mut());
+        nearest.sort_by_key(|prompt| prompt.unscheduled);
+        let half = self.chunk_tokens / 2;
+        let given = nearest.into_iter().fold(0, |given, prompt| given + give(prompt, half - given));
+        let mut left = self.chunk_tokens - given;
         for prompt in leaders {
             left -= give(prompt, left);
         }

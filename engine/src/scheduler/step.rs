@@ -1,10 +1,12 @@
 //! Plans each step, and takes in its output.
 
-use std::{collections::btree_map::Entry, mem, ops::Range, time::Instant};
+use std::{collections::btree_map::Entry, iter::repeat, mem, ops::Range, time::Instant};
 
 use baton_kernels::{Draw, NotFinite, Sampled};
 
-use super::{Goal, Phase, Request, RequestId, Scheduler, Update, policy, reply::Draft};
+use super::{
+    Goal, Phase, Request, RequestId, Scheduler, Update, fairness::is_contest, policy, reply::Draft,
+};
 use crate::{
     Chunk, RequestError, Scores, Token,
     cache::Scheduled,
@@ -77,8 +79,22 @@ impl Scheduler {
             let table = self.requests.get_mut(id).and_then(|request| request.phase.table_mut());
             table.is_some_and(|table| table.grow(*share))
         });
-        let spare_rows = self.policy.draft_tokens(&shares);
-        (!shares.tokens.is_empty()).then_some((shares.tokens, spare_rows))
+        self.is_resting = self.should_rest(&shares.tokens, now);
+        let spare_rows =
+            self.policy.draft_tokens(&shares).min(self.fairness.spare_rows(&shares.tokens));
+        (!shares.tokens.is_empty() && !self.is_resting).then_some((shares.tokens, spare_rows))
+    }
+
+    /// Whether replies leave their cores to the prompts that wait for a peer. The fewer steps are
+    /// larger, and so read the weights less often. No key's prompts slow another's replies so.
+    fn should_rest(&self, shares: &[(RequestId, usize)], now: Instant) -> bool {
+        if self.gap_per_prompt.is_zero() || shares.is_empty() || is_contest(&self.requests) {
+            return false;
+        }
+        let is_in_room = |own: &&Request| matches!(own.phase, Phase::AwaitingTransfer(_));
+        let gap = self.gap_per_prompt * self.requests.values().filter(is_in_room).count() as u32;
+        shares.iter().all(|&(_, share)| share == 1)
+            && self.planned_at.is_some_and(|last| now < last + gap)
     }
 
     fn grow_replies(&mut self, now: Instant) -> Growth {
@@ -104,8 +120,11 @@ impl Scheduler {
     }
 
     fn plan_main(&mut self, shares: &[(RequestId, usize)], spare: usize, now: Instant) -> StepPlan {
-        self.fairness.charge(shares, &self.requests);
-        let mut drafts = self.choose_drafts(shares, spare).into_iter();
+        let drafts = self.choose_drafts(shares, spare);
+        let drafted = drafts.iter().map(|own| own.tokens.len()).chain(repeat(0));
+        let rows = shares.iter().zip(drafted).map(|(&(id, share), more)| (id, share + more));
+        self.fairness.charge(rows, &self.requests);
+        let mut drafts = drafts.into_iter();
         let mut plan = StepPlan::default();
         let tables = shares.iter().filter_map(|(id, _)| self.requests.get(id)?.phase.table());
         plan.batch.reserve(shares.len(), tables.map(|table| table.page_ids().len()).sum());

@@ -55,7 +55,12 @@ impl Allocator for Cuda {
 
     /// An exchange in two shots cuts them into equal shares, which may reach past the last row.
     fn rounded_rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
-        self.new_rows(View::new(padded_rows(capacity) + self.queue.exchange.ranks(), width, true))
+        let rows = padded_rows(capacity) + self.queue.exchange.ranks();
+        self.new_rows(View::new(rows, width, !self.queue.is_precise))
+    }
+
+    fn attention_rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
+        self.new_rows(View::new(padded_rows(capacity), width, true))
     }
 
     fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<TopkIndices> {

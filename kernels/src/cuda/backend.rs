@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// It is raised whenever a kernel's bits change.
-const ORDER_OF_SUMS: u32 = 3;
+const ORDER_OF_SUMS: u32 = 4;
 
 impl Backend for Cuda {
     const IS_ASYNCHRONOUS: bool = true;
@@ -31,6 +31,10 @@ impl Backend for Cuda {
             arithmetic: format!("cuda {target} sums-{ORDER_OF_SUMS}"),
             kernels: format!("{target} on {}", gpu.name),
         }
+    }
+
+    fn be_precise(&mut self) {
+        self.queue.is_precise = !self.queue.block_scaled;
     }
 
     #[allow(unsafe_code)]

@@ -1,6 +1,6 @@
 //! Sums in fixed parts, and all else that passes between ranks.
 //!
-//! The parts of a sum are bf16. They are added in order, and the result is rounded. So it has the
+//! The parts of a sum are rounded rows. They are added in order, and the result is rounded. So it has the
 //! same bits on one GPU as when the parts or the results cross between several.
 
 use super::{
@@ -41,7 +41,6 @@ impl Cuda {
     /// Gives where the rows from all ranks arrive. Each sends `rows` to each: the same ones, or else
     /// its next ones in turn.
     fn exchange(&mut self, from: View, rows: usize, scatters: bool) -> View {
-        assert!(from.is_rounded);
         let all = View { len: self.queue.exchange.ranks() * rows, ..from };
         let [to] = self.queue.scratch_in(Scratch::Inbox, [all.bytes()]);
         let (from, bytes) = (from.start, rows * from.pitch());

@@ -101,7 +101,7 @@ impl MoeOps for Cuda {
         let tile = if has_f32 { tile.min(Tile::Medium) } else { tile };
         let max_runs = most.min(local + most / tile.tokens());
         let is_paired = gate.matrices.iter().zip(&up.matrices).all(|(a, b)| a.kind == b.kind);
-        let shapes = [(inner, true), (width, false), (inner, false), (inner, false)];
+        let shapes = [(inner, input.is_rounded), (width, false), (inner, false), (inner, false)];
         let [activated, results, gates, ups] =
             shapes.map(|(width, is_rounded)| View::new(most, width, is_rounded));
         let unpaired_bytes = if is_paired { 0 } else { gates.bytes() };

@@ -35,7 +35,7 @@ impl Matrix {
     pub(super) fn new(weights: &Weights<'_>, queue: &mut Queue, threads: usize) -> Result<Self> {
         let format = Format::of(weights, queue.block_scaled);
         let operand = match format {
-            _ if weights.is_high_precision => Operand::Twofold,
+            _ if weights.is_high_precision || queue.is_precise => Operand::Twofold,
             Format::Fp8 | Format::MxFp8 | Format::MxFp4 if queue.block_scaled => Operand::Scaled,
             _ => Operand::Plain,
         };

@@ -67,6 +67,8 @@ pub struct Queue {
     /// The self-test pretends other numbers, to reach every shape of grid.
     pub multiprocessors: usize,
     pub block_scaled: bool,
+    /// Whether every product also takes what rounding its inputs has left over.
+    pub is_precise: bool,
     pub most_streams: usize,
     pub pending: Pending,
     /// The step of the passes.
@@ -96,6 +98,7 @@ impl Queue {
             counters: stream.upload(&[0u32; COUNTERS])?,
             multiprocessors: gpu.multiprocessors,
             block_scaled,
+            is_precise: false,
             most_streams: USUAL_HC_MULT,
             pending: Pending::default(),
             step: Step::default(),

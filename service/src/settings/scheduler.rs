@@ -33,6 +33,11 @@ pub struct SchedulerSettings {
     #[arg(long, value_name = "TOKENS", default_value_t = 8)]
     pub local_prefill_below: usize,
 
+    /// While prefill shares decode's cores, replies get a token at most once in this time for each
+    /// prompt that waits. It trades their speed for throughput, and 0 turns that off
+    #[arg(long, value_name = "MS", default_value_t = 10, value_parser = value_parser!(u16).range(..=100))]
+    pub gap_per_prompt_ms: u16,
+
     /// The drafter for speculative decoding, which changes no token. `auto` takes the best that
     /// the checkpoint has [default: ngram on a CPU, off on a GPU]
     #[arg(long, value_name = "DRAFTER")]

@@ -40,10 +40,13 @@ impl Rig {
 #[test]
 fn a_short_request_passes_another_keys_flood() {
     const CHUNK: usize = 256;
-    for (slots, prompt_tokens) in [(4, 2), (4, 2000), (64, 2), (64, 400)] {
+    for (slots, prompt_tokens, draft_rows) in
+        [(4, 2, 0), (4, 2000, 0), (64, 2, 0), (64, 400, 0), (64, 2, 400)]
+    {
         let mut rig = Rig::timed(slots, CHUNK);
         let light = claim("light", 1.0);
         let alone = rig.time_of(&light, 20, 16);
+        rig.scheduler.policy.draft_rows = draft_rows;
         for _ in 0..80 {
             rig.ask(&claim("flood", 1.0), prompt_tokens, LONG);
         }

@@ -1,6 +1,7 @@
 //! The scheduler on a virtual clock, with a model that answers 1 unless told otherwise.
 
 mod admission;
+mod agents;
 mod fairness;
 mod fetches;
 mod ranks;

@@ -121,3 +121,23 @@ fn the_oldest_reply_does_not_yield_to_a_younger_request_s_room() {
     assert!(rig.is_answered(old));
     assert_eq!(computed, 8 + 31, "the old reply computed something twice");
 }
+
+#[test]
+fn replies_rest_for_each_prompt_of_their_own_key_that_waits_for_the_same_cores() {
+    let mut rig = Rig::new(100, 8);
+    rig.scheduler.gap_per_prompt = Duration::from_millis(10);
+    rig.reply(2, 50);
+    assert_eq!([rig.step(), rig.step()], [2, 1]);
+    for _ in 0..3 {
+        rig.reply_through(&["peer"], 9, 1);
+    }
+    let after = |rig: &mut Rig, ms| {
+        rig.now += Duration::from_millis(ms);
+        rig.step()
+    };
+    assert_eq!([0, 29, 1, 0].map(|ms| after(&mut rig, ms)), [0, 0, 1, 0]);
+
+    let claim = Claim { key: "other".into(), ..Claim::default() };
+    rig.generate("", Generation { claim, ..rig.fresh(2, 50) }, &[]);
+    assert_eq!([0, 0].map(|ms| after(&mut rig, ms)), [3, 2]);
+}

@@ -59,8 +59,7 @@ fn glm_stays_near_its_goldens_and_decodes_in_graphs() {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn qwen3_and_glm_in_nvfp4_stay_near_their_goldens() {
-    // `glm5-tiny-ct` misses the bound by one step; docs/models.md has its figures.
-    for model in ["qwen3-tiny", "qwen3-moe-tiny", "glm5-tiny-nvfp4"] {
+    for model in MORE_MODELS {
         check_near_goldens(&up(model, "--cache-dtype f32 --skip-self-test true"), model);
     }
 }
@@ -134,11 +133,7 @@ fn a_forced_pass_has_the_bits_of_the_decode_steps() {
     let cluster = up(TINY_V4, "--tp 2 --spot-check 1");
     let tokens = prompt(0, 5);
     let reply = cluster.complete(&Output::request(&tokens, 6, Some(1)));
-    let mut request = Output::request(&[&tokens[..], &reply.tokens].concat(), 0, None);
-    request["echo"] = true.into();
-    let mut echoed = cluster.post("/v1/completions", &request);
-    echoed["choices"][0]["logprobs"]["top_logprobs"].as_array_mut().unwrap().drain(..tokens.len());
-    assert_eq!(Output::default().with(&echoed).logprobs, reply.logprobs);
+    assert_eq!(cluster.score_reply(&tokens, &reply.tokens, 5), reply.logprobs);
     let labels = "kind=\"spot_check\",outcome=\"match\"";
     eventually("both matched", || cluster.metric("baton_verifications_total", labels) == 2.);
 }

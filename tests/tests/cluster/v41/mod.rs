@@ -17,11 +17,7 @@ fn the_tail_gives_the_bits_of_the_full_pass_wherever_a_cache_hit_ends() {
     let reply = cluster.complete(&Output::request(&tokens, 4, Some(1)));
     assert_eq!(cluster.metric(SKIPPED, ""), 896. - 636.);
 
-    let mut request = Output::request(&[&tokens[..], &reply.tokens].concat(), 0, None);
-    request["echo"] = true.into();
-    let mut echoed = cluster.post("/v1/completions", &request);
-    echoed["choices"][0]["logprobs"]["top_logprobs"].as_array_mut().unwrap().drain(..tokens.len());
-    assert_eq!(Output::default().with(&echoed).logprobs, reply.logprobs);
+    assert_eq!(cluster.score_reply(&tokens, &reply.tokens, 5), reply.logprobs);
     assert_eq!(cluster.metric(SKIPPED, ""), 896. - 636.);
 
     // The first of these forks takes a snapshot on its way, and the second resumes from that.
