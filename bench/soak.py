@@ -47,10 +47,10 @@ def talk_in_ids(url: str, until: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=int, default=20)
-    parser.add_argument("--sessions", type=int, default=80)
-    # Eighty sessions keep requests queued, and workers then get to few checks.
-    parser.add_argument("--spot-check", type=float, default=0.02)
+    parser.add_argument("--minutes", type=int, default=12)
+    # More sessions keep requests queued on two cores, and workers then get to few checks.
+    parser.add_argument("--sessions", type=int, default=16)
+    parser.add_argument("--spot-check", type=float, default=0.3)
     asked = parser.parse_args()
     seconds = 60 * asked.minutes
 

@@ -62,6 +62,11 @@ impl Connections {
         }
     }
 
+    fn add(&mut self, connection: Connection, task: JoinHandle<Option<()>>) {
+        self.make_space();
+        self.open.push_back((connection, task));
+    }
+
     /// At the limit, closes the oldest connections that wait for their clients. Otherwise those
     /// that send nothing could keep everyone else out.
     fn make_space(&mut self) {
@@ -140,8 +145,7 @@ pub async fn serve(
                     let socket = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()?.ok()?;
                     watcher.watch(http.serve_connection(TokioIo::new(socket), service)).await.ok()
                 });
-                open.make_space();
-                open.open.push_back((connection, task));
+                open.add(connection, task);
                 // A connection that was closed has its descriptor until its task has run.
                 tokio::task::yield_now().await;
             }
@@ -158,5 +162,21 @@ pub async fn serve(
     }
     if timeout(drain_time, connections.shutdown()).await.is_err() {
         tracing::warn!("the router is stopping with replies unfinished");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn connections_that_have_ended_are_not_kept() {
+        let mut connections = Connections::new();
+        for _ in 0..100 {
+            let mut task = tokio::spawn(async { None });
+            (&mut task).await.unwrap();
+            connections.add(Arc::new(InUse), task);
+        }
+        assert_eq!(connections.open.len(), 1);
     }
 }

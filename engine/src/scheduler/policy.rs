@@ -1,7 +1,7 @@
 //! Who gets what: the limits of rooms and of one request, a step's token budget, and the victim of
 //! a preemption. Among equals, requests rank by arrival, which is the order of their ids.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{cmp::Reverse, collections::BTreeMap, time::Instant};
 
 use baton_kernels::Bucket;
 
@@ -45,6 +45,7 @@ pub(super) struct Shares {
 struct Prompt<'a> {
     id: RequestId,
     claim: &'a Claim,
+    scheduled: usize,
     unscheduled: usize,
     wanted: usize,
     share: usize,
@@ -125,6 +126,7 @@ impl Policy {
                     prompts.push(Prompt {
                         id,
                         claim: &request.claim,
+                        scheduled: table.scheduled(),
                         unscheduled,
                         wanted,
                         share: 0,
@@ -158,7 +160,8 @@ impl Policy {
             more
         };
         let mut nearest = Vec::from_iter(leaders.iter_mut());
-        nearest.sort_by_key(|prompt| prompt.unscheduled);
+        // Among prompts with about as much left, the longest pins the most pages while it waits.
+        nearest.sort_by_key(|prompt| (prompt.unscheduled.ilog(4), Reverse(prompt.scheduled)));
         let half = self.chunk_tokens / 2;
         let given = nearest.into_iter().fold(0, |given, prompt| given + give(prompt, half - given));
         let mut left = self.chunk_tokens - given;

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{
     codec::{decode, decode_bf16},
-    math::{self, PARTIALS, exp, larger},
+    math::{self, PARTIALS, exp},
     scratch::Scratch,
     simd::{Simd, prefetch, tiles, with_tile_rows},
 };
@@ -143,21 +143,26 @@ impl<'a> Attention<'a> {
         for (query, (scores, totals)) in self.scores.iter_mut().zip(&mut *self.totals).enumerate() {
             scores[visible(query).min(BLOCK)..].fill(f32::NEG_INFINITY);
             let before = totals[PARTIALS];
-            let max = larger(totals[PARTIALS], math::max(scores));
-            if max > before {
-                let rescale = exp(before - max);
-                totals[PARTIALS] = max;
+            // After the first blocks a new maximum is rare, and asking is cheaper than finding it.
+            if scores.iter().fold(false, |is_beaten, &score| is_beaten | (score > before)) {
+                totals[PARTIALS] = math::max(scores);
+                let rescale = exp(before - totals[PARTIALS]);
                 totals[..PARTIALS].iter_mut().for_each(|total| *total *= rescale);
                 for line in self.mixed[query..].iter_mut().step_by(count) {
                     line.iter_mut().for_each(|value| *value *= rescale);
                 }
             }
-            for score in &mut *scores {
-                *score = exp(*score - max);
+        }
+        for (scores, totals) in self.scores.iter_mut().zip(&mut *self.totals) {
+            let max = totals[PARTIALS];
+            let mut sums: [f32; PARTIALS] = std::array::from_fn(|lane| totals[lane]);
+            for weights in scores.as_chunks_mut::<PARTIALS>().0 {
+                for lane in 0..PARTIALS {
+                    weights[lane] = exp(weights[lane] - max);
+                    sums[lane] += weights[lane];
+                }
             }
-            for weights in scores.as_chunks::<PARTIALS>().0 {
-                totals.iter_mut().zip(weights).for_each(|(total, weight)| *total += weight);
-            }
+            totals[..PARTIALS].copy_from_slice(&sums);
         }
     }
 

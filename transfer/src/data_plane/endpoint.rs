@@ -1,7 +1,14 @@
 //! A sender's connection through one RMA target, with the operations that it has under way.
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, collections::VecDeque, ffi::c_void, ptr::null_mut, rc::Rc, sync::Arc};
+use std::{
+    cell::Cell,
+    collections::VecDeque,
+    ffi::c_void,
+    ptr::{NonNull, null_mut},
+    rc::Rc,
+    sync::Arc,
+};
 
 use baton_ucx_sys::*;
 use prost::Message;
@@ -9,6 +16,7 @@ use prost::Message;
 use super::{
     DataPlaneError, Mapping,
     context::{check, printed},
+    stream,
     thread::Reply,
     worker::{FRAME, Worker},
 };
@@ -24,6 +32,8 @@ pub struct Endpoint<'a> {
     /// `None` once it is closing.
     handle: Option<Handle>,
     key: Handle,
+    /// The peer's memory, if UCX has mapped it here. UCX's own puts would be plain copies to it.
+    mapped: Option<NonNull<u8>>,
     /// The first failure. UCX's handler writes it, so it must not move.
     status: Rc<Cell<Status>>,
     /// Retired from the front only, so that a flush answers for everything before it.
@@ -71,8 +81,15 @@ impl<'a> Endpoint<'a> {
                 key = null_mut();
             }
         }
-        let operations = VecDeque::new();
-        Ok(Self { worker, source, rma_target, handle: Some(handle), key, status, operations })
+        // A UCX that knows GPUs may map one's memory, which the processor cannot write.
+        let mapped = (!key.is_null() && !source.context.knows_cuda_memory()).then(|| {
+            let mut start = null_mut();
+            // SAFETY: the key is live, and the pointer outlives the call.
+            let status = unsafe { (api.ucp_rkey_ptr)(key, rma_target.memory_start, &mut start) };
+            NonNull::new(start.cast()).filter(|_| status == UCS_OK)
+        });
+        let (handle, mapped, operations) = (Some(handle), mapped.flatten(), VecDeque::new());
+        Ok(Self { worker, source, rma_target, handle, key, mapped, status, operations })
     }
 
     /// Leaves at once if the endpoint has failed, which the next flush reports.
@@ -85,10 +102,16 @@ impl<'a> Endpoint<'a> {
             {
                 return self.close(None);
             }
+            let start = self.source.start().as_ptr().wrapping_add(from.start);
+            if let Some(mapped) = self.mapped {
+                // SAFETY: both ranges lie in their mappings, which `hold` and the key keep.
+                unsafe { stream::copy(start, mapped.as_ptr().add(to as usize), from.len()) };
+                continue;
+            }
             // SAFETY: both ranges lie in their mappings, and `hold` keeps the source until the
             // request is retired.
             let request = unsafe {
-                let start = self.source.start().as_ptr().add(from.start).cast();
+                let start = start.cast();
                 let to = self.rma_target.memory_start + to;
                 let parameters = Default::default();
                 (self.worker.api.ucp_put_nbx)(handle, start, from.len(), to, self.key, &parameters)

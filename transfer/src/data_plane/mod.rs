@@ -8,6 +8,7 @@ mod endpoint;
 mod environment;
 mod receive;
 mod send;
+mod stream;
 mod thread;
 mod worker;
 

@@ -44,6 +44,7 @@ functions! {
     fn ucp_mem_unmap(Handle, Handle) -> Status;
     fn ucp_rkey_pack(Handle, Handle, *mut *mut c_void, *mut usize) -> Status;
     fn ucp_rkey_buffer_release(*mut c_void);
+    fn ucp_rkey_ptr(Handle, u64, *mut *mut c_void) -> Status;
     fn ucp_rkey_destroy(Handle);
 
     fn ucp_worker_create(Handle, *const ucp_worker_params_t, *mut Handle) -> Status;
