@@ -11,6 +11,7 @@ use crate::cache::{AllocationRequest, Blocks, Lookup, Purpose, Wait};
 
 /// A request whose prefix has failed to load this often computes all of it.
 const MOST_FAILED_LOADS: u32 = 3;
+const OVER_BUDGET: &str = "over_budget";
 
 /// Where a request's prompt is to be computed.
 enum Place {
@@ -184,6 +185,7 @@ impl Scheduler {
             Place::Here(Some(reason)) => {
                 metrics::counter!("baton_local_prefills_total", "reason" => reason).increment(1);
                 request.remote = None;
+                request.has_overflowed = reason == OVER_BUDGET;
                 request.note(|origin| origin.local_reason = Some(reason));
                 request.log_start(false);
             }
@@ -243,10 +245,10 @@ impl Scheduler {
             match budget.judge(&peer, blocks, policy, now) {
                 Verdict::Fits => return Some(Place::Room { peer, need, blocks }),
                 Verdict::Shunned => remote.give_up_peer(),
-                Verdict::TooLarge => return Some(Place::Here(Some("over_budget"))),
+                Verdict::TooLarge => return Some(Place::Here(Some(OVER_BUDGET))),
                 // Other keys have all the rooms, and one step here is sooner than their end.
                 Verdict::Later if is_crowded_out && missing <= policy.chunk_tokens => {
-                    return Some(Place::Here(Some("over_budget")));
+                    return Some(Place::Here(Some(OVER_BUDGET)));
                 }
                 Verdict::Later => {
                     let deadline = match missing <= policy.chunk_tokens {
@@ -255,7 +257,7 @@ impl Scheduler {
                     };
                     let since = *remote.refused_since.get_or_insert(now);
                     let is_late = policy.deadlines.has_passed(deadline, since, now);
-                    return is_late.then_some(Place::Here(Some("over_budget")));
+                    return is_late.then_some(Place::Here(Some(OVER_BUDGET)));
                 }
             }
         }

@@ -11,6 +11,9 @@ use super::{
 };
 use crate::{Claim, KvCache, Options, Speculation, cache::Blocks, drafter::DraftBlock};
 
+/// A prompt that overflows from prefill holds up replies, so its steps are this much smaller.
+const OVERFLOW_DIVISOR: usize = 4;
+
 #[derive(Clone, Debug)]
 pub struct Policy {
     /// The most prompt tokens in one step.
@@ -140,14 +143,16 @@ impl Policy {
             |claim: &Claim| shares.iter().any(|(id, _)| requests[id].claim.key != claim.key);
         prompts.retain(|own| !(fairness.rests(own.claim, now) && holds_up(own.claim)));
         prompts.sort_by_cached_key(|own| fairness.standing(own.id, own.claim, 0));
-        self.share_chunk(&mut prompts);
+        let has_overflow = prompts.iter().any(|own| requests[&own.id].has_overflowed);
+        let divisor = if has_overflow { OVERFLOW_DIVISOR } else { 1 };
+        Self::share_chunk(self.chunk_tokens.div_ceil(divisor), &mut prompts);
         shares.extend(prompts.iter().filter(|own| own.share > 0).map(|own| (own.id, own.share)));
         Shares { tokens: shares, spare_rows }
     }
 
     /// The leaders are the prompts with the first one's key and priority. Half the chunk goes to
     /// those with the least left, and half to the oldest. Each other key may add as much again.
-    fn share_chunk(&self, prompts: &mut [Prompt]) {
+    fn share_chunk(chunk: usize, prompts: &mut [Prompt]) {
         let Some(first) = prompts.first().map(|own| own.claim) else { return };
         let leads = |own: &&Prompt| {
             !own.id.is_background()
@@ -162,15 +167,15 @@ impl Policy {
         let mut nearest = Vec::from_iter(leaders.iter_mut());
         // Among prompts with about as much left, the longest pins the most pages while it waits.
         nearest.sort_by_key(|prompt| (prompt.unscheduled.ilog(4), Reverse(prompt.scheduled)));
-        let half = self.chunk_tokens / 2;
+        let half = chunk / 2;
         let given = nearest.into_iter().fold(0, |given, prompt| given + give(prompt, half - given));
-        let mut left = self.chunk_tokens - given;
+        let mut left = chunk - given;
         for prompt in leaders {
             left -= give(prompt, left);
         }
         if others.first().is_some_and(|own| !own.id.is_background()) {
             let keys = others.chunk_by(|a, b| a.claim.key == b.claim.key).count();
-            left = left.min(keys * (self.chunk_tokens - left));
+            left = left.min(keys * (chunk - left));
         }
         for prompt in others {
             left -= give(prompt, left);

@@ -39,6 +39,8 @@ pub struct Request {
     /// Of its first allocation, until a reply's first token takes it.
     pub(super) origin: Option<Box<Origin>>,
     pub(super) has_run: bool,
+    /// Whether its prompt is computed here only because its peers have too many.
+    pub(super) has_overflowed: bool,
     /// Since it last had blocks.
     pub(super) has_paused_others: bool,
     /// Since its last step. Pausing it again before another could go round for ever.
@@ -131,6 +133,7 @@ impl Request {
             failed_loads: 0,
             origin: Some(Box::default()),
             has_run: false,
+            has_overflowed: false,
             has_paused_others: false,
             was_paused: false,
             reader_space,

@@ -55,7 +55,7 @@ fn a_prompt_waits_for_the_budget_only_so_long() {
         assert_eq!(rig.step(), 0);
         assert!(rig.open_rooms.keys().eq([&first]));
         rig.outwait(deadline);
-        rig.settle();
+        assert!(rig.settle().iter().all(|&rows| rows <= chunk_tokens / 4));
         assert!(rig.is_answered(second));
     }
 }

@@ -28,13 +28,14 @@ fn a_short_prompt_passes_a_long_one_which_keeps_half_of_each_chunk() {
 
 #[test]
 fn of_prompts_with_about_as_much_left_the_one_with_most_cached_passes() {
-    let mut rig = Rig::new(200, 20);
+    let mut rig = Rig::new(200, 8);
     rig.reply_to(vec![0; 41], 1);
     rig.settle();
     rig.reply(200, 1);
-    let [fresh, later] = [rig.reply(8, 1), rig.reply_to(vec![0; 50], 1)];
-    rig.step();
-    assert_eq!([fresh, later].map(|reply| rig.tokens(reply).len()), [0, 1]);
+    let [fresh, later] = [rig.reply(8, 1), rig.reply_to(vec![0; 52], 1)];
+    while rig.tokens(later).is_empty() {
+        assert!(rig.step() > 0 && rig.tokens(fresh).is_empty());
+    }
 }
 
 #[test]
