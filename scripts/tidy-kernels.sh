@@ -7,6 +7,7 @@ cd "$(dirname "$0")/../kernels/cuda"
 xargs -P2 -L1 bash -c \
   'clang-tidy-14 --quiet "$0" -- -xc++ -std=c++20 -Wall -Wextra -include ../emulator/device.h "$@"' <<'UNITS'
 attention.cu -DKEY_WIDTH=576U -DVALUE_WIDTH=512U -DCACHE_DTYPE=2U -DPOOLS=1U -DSHARES=4U -DROWS=16U -DSTAGES=3U -DPART_ROWS=1024U -DMOST_WARPS=16U -DSHARED_BYTES=97552U
+attention_f32.cu -DKEY_WIDTH=576U -DVALUE_WIDTH=512U
 ceilings.cu
 checksum.cu
 commit.cu

@@ -151,14 +151,10 @@ impl Options {
 }
 
 impl Target {
-    /// Each chunk reads every expert, so a GPU wants one as large as its memory allows. On a CPU
-    /// a large one would only hold up the replies that ride along.
+    /// Each chunk reads every expert, so a GPU wants a large one, though a larger still holds up
+    /// short prompts in a pipeline. On a CPU it would only hold up the replies that ride along.
     pub fn default_chunk_tokens(&self) -> Result<usize, BackendError> {
         let Self::Cuda(gpus) = self else { return Ok(256) };
-        Ok(match gpus.total_bytes()? >> 30 {
-            ..12 => 512,
-            12..36 => 2048,
-            _ => 4096,
-        })
+        Ok(if gpus.total_bytes()? < 12 << 30 { 512 } else { 2048 })
     }
 }

@@ -156,14 +156,14 @@ struct Parts {
   u32 count;
   u32 width;
 
-  // A sum of several terms is rounded, as it is when it crosses between GPUs.
+  // A sum of several rounded terms is rounded, as it is when it crosses between GPUs.
   DEVICE Eight sum(u32 row, u32 first) const {
     Eight total{};
     for (u32 rank = 0; rank < ranks; ++rank) {
       const Span own(rows, u64(rank) * rows_per_rank + row);
       for (u32 part = 0; part < count; ++part) total.add(own.from(part * width).load(first, width));
     }
-    if (ranks * count > 1) {
+    if (ranks * count > 1 && rows.is_rounded != 0) {
       EACH_OF(at, 8) total[at] = rounded(total[at]);
     }
     return total;

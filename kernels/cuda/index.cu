@@ -104,6 +104,23 @@ struct Keys {
   }
 };
 
+// For f32 keys, which rounds nothing.
+DEVICE float score_in_f32(const Indexing& job, u32 row, const u8* key) {
+  const Span channels(reinterpret_cast<const float*>(key));
+  float sum = 0.0F;
+  for (u32 head = 0; head < job.heads; ++head) {
+    const Span query = Span(job.queries, row).from(head * KEY_WIDTH);
+    float dot = 0.0F;
+    for (u32 channel = 0; channel < KEY_WIDTH; channel += 2) {
+      const Pair own = job.rotation.turn(query.pair<KEY_WIDTH>(channel), row, channel);
+      const Pair other = channels.pair<KEY_WIDTH>(channel);
+      dot = fmaf(own.low, other.low, fmaf(own.high, other.high, dot));
+    }
+    sum = fmaf(job.weights[u64(row) * job.heads + head], larger(dot, 0.0F), sum);
+  }
+  return sum;
+}
+
 // The tokens are of one sequence. A token may get scores beyond those that it sees.
 DEVICE void score_tokens(const Step& step, const Indexing& job, u32 first_row, u32 tokens) {
   const Token last = step.tokens[first_row + tokens - 1];
@@ -112,6 +129,15 @@ DEVICE void score_tokens(const Step& step, const Indexing& job, u32 first_row, u
   if (visible <= job.wanted || start >= visible) return;
   const u32 end = smaller(visible, start + job.entries);
   const u32* pages = step.pages + last.first_page;
+  if constexpr (CACHE_DTYPE == CACHE_F32) {
+    EACH_ITEM(item, tokens * (end - start)) {
+      const u32 row = first_row + item % tokens;
+      const u32 entry = start + item / tokens;
+      job.scores[u64(row - job.first_row) * job.stride + entry] =
+          score_in_f32(job, row, job.keys.locate(pages, 0, entry));
+    }
+    return;
+  }
   Keys next(job.keys, pages, start + 16 * warp(), end);
   stage_queries(job, first_row, tokens);
   __syncthreads();

@@ -29,16 +29,8 @@ pub trait Allocator: Sized + Send + 'static {
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, BackendError>;
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError>;
     /// Rows that a GPU keeps as bf16, unless it is [precise](crate::Backend::be_precise). They suit
-    /// what only products and other ranks take, since those round it anyway.
+    /// what only products, attention and other ranks take, since those round it anyway.
     fn rounded_rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, BackendError> {
-        self.rows(capacity, width)
-    }
-    /// Rows for attention, which a GPU always keeps as bf16.
-    fn attention_rows(
-        &mut self,
-        capacity: usize,
-        width: usize,
-    ) -> Result<Self::Rows, BackendError> {
         self.rows(capacity, width)
     }
     fn topk_indices(

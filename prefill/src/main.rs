@@ -1,6 +1,11 @@
 //! Computes prompts, and writes their pages into the KV caches of the decode workers that ask.
 
-use std::{pin::Pin, process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    process::ExitCode,
+    sync::Arc,
+    time::Duration,
+};
 
 use baton_engine::{Chunk, Fingerprint, Miss, RequestError};
 use baton_proto::{
@@ -14,7 +19,7 @@ use baton_transfer::{
 };
 use baton_worker::{Worker, sealed_chunk_of, status_of, wire};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{sync::mpsc, task::spawn_blocking, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Status, Streaming, service::Routes};
 
@@ -145,15 +150,24 @@ fn sealed_chunks(
     chunks: impl Stream<Item = Result<Chunk, RequestError>> + Unpin,
 ) -> impl Stream<Item = Result<SealedChunk, String>> {
     stream::unfold(chunks, async |mut chunks| {
-        let chunk = loop {
-            match (timeout(STALL_CHECK, chunks.next()).await, worker.fault()) {
-                (Ok(chunk), _) => {
-                    break chunk?.map(sealed_chunk_of).map_err(|error| error.to_string());
+        let chunk = {
+            let mut next = pin!(async { Some(export(chunks.next().await?).await) });
+            loop {
+                match (timeout(STALL_CHECK, &mut next).await, worker.fault()) {
+                    (Ok(chunk), _) => break chunk?,
+                    (Err(_), Some(fault)) => break Err(fault),
+                    (Err(_), None) => {}
                 }
-                (Err(_), Some(fault)) => break Err(fault),
-                (Err(_), None) => {}
             }
         };
         Some((chunk, chunks))
     })
+}
+
+/// On another thread, so that the room's heartbeats go on while a busy GPU gives up the pages.
+async fn export(chunk: Result<Chunk, RequestError>) -> Result<SealedChunk, String> {
+    let chunk = chunk.map_err(|error| error.to_string())?;
+    let span = tracing::Span::current();
+    let exported = spawn_blocking(move || span.in_scope(|| sealed_chunk_of(chunk)));
+    exported.await.map_err(|error| error.to_string())
 }

@@ -1,7 +1,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Client, Output, V41, at_once, fixture};
+use crate::{Client, Cluster, Output, V41, at_once, fixture};
 
 /// What `transformers` computed in f32 for one prompt.
 #[derive(Deserialize)]
@@ -27,6 +27,17 @@ pub fn golden_cases(model: &str) -> Vec<Case> {
     let cases = Vec::deserialize(&serde_json::from_str::<Value>(&text).unwrap()["cases"]).unwrap();
     assert!(cases.len() >= 8);
     cases
+}
+
+/// For a cluster with f32 caches. Each prompt of over one token must cross in a room.
+pub fn check_goldens(cluster: &Cluster, model: &str) {
+    let cases = golden_cases(model);
+    let differences = at_once(&cases, |case| {
+        case.check(&cluster.complete(&Output::request(&case.prompt_ids, case.steps.len(), None)))
+    });
+    println!("{model}: largest difference {:e}", differences.into_iter().fold(0., f64::max));
+    let rooms = cases.iter().filter(|case| case.prompt_ids.len() > 1).count();
+    assert_eq!(cluster.audit()["matched"], rooms);
 }
 
 /// Rounding flips some top-k choices, so this follows the golden tokens and bounds the median.

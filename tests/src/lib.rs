@@ -31,7 +31,7 @@ pub use dry::{GPU, dry_cluster, emulator, endless_reply};
 pub use endless::EndlessReply;
 pub use failpoint::{FAILPOINTS, Failpoint};
 pub use fleet::Fleet;
-pub use golden::{Case, check_near_goldens, golden_cases};
+pub use golden::{Case, check_goldens, check_near_goldens, golden_cases};
 pub use ledger::{Entry, Ledger, late_setup};
 pub use records::{json_lines, request_line};
 pub use scripted::{Line, Scripted};

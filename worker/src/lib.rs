@@ -74,14 +74,15 @@ impl Worker {
     }
 }
 
+/// It may wait long for a GPU or a disk.
 pub fn sealed_chunk_of(Chunk { sealed, reuse, dispute, .. }: Chunk) -> SealedChunk {
     let disputed_page = dispute.as_ref().map(|dispute| dispute.page as u32);
     if let Some(dispute) = dispute {
         tracing::error!(page = dispute.page, "decode has a page with another CRC");
-        incoming::blocking(|| dispute.forget());
+        dispute.forget();
     }
     let note = RoomNote { reuse: Some(wire::reuse(reuse)), disputed_page }.encode_to_vec();
-    incoming::blocking(|| Sealed::export(&sealed));
+    Sealed::export(&sealed);
     let start = sealed.first().map_or(0, Sealed::data_plane_start);
     let parts = sealed.iter().flat_map(Sealed::parts);
     let parts = parts.map(|(extent, checksum)| (part_of(extent, start), checksum)).collect();

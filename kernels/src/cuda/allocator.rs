@@ -59,10 +59,6 @@ impl Allocator for Cuda {
         self.new_rows(View::new(rows, width, !self.queue.is_precise))
     }
 
-    fn attention_rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
-        self.new_rows(View::new(padded_rows(capacity), width, true))
-    }
-
     fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<TopkIndices> {
         Ok(TopkIndices {
             memory: self.queue.stream.allocate(4 * padded_rows(capacity) * (width + 1))?,

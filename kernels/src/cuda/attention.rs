@@ -11,7 +11,9 @@ use super::{
     queue::COUNTERS,
     rows::{Rows, TopkIndices},
 };
-use crate::{BackendError, Batch, MlaInputs, MlaOps, Paged, Pairing, Rope, RowFormat, Work};
+use crate::{
+    BackendError, Batch, CacheDtype, MlaInputs, MlaOps, Paged, Pairing, Rope, RowFormat, Work,
+};
 
 /// The most scratch memory for attention's parts, or for the indexer's scores.
 pub(super) const SCRATCH_BYTES: usize = 128 << 20;
@@ -107,7 +109,8 @@ impl Cuda {
             dtype: row.dtype,
             has_values: job.values.row.width > 0,
         };
-        let parts = max_visible.div_ceil(PART_ROWS).max(1);
+        let is_f32 = row.dtype == CacheDtype::F32;
+        let parts = if is_f32 { 1 } else { max_visible.div_ceil(PART_ROWS).max(1) };
         // A graph's rows are mostly of different sequences, which a block would take in turn.
         let shares_rows = job.window_tokens == 0
             && job.topk.width == 0
@@ -143,12 +146,18 @@ impl Cuda {
             self.queue.pass(Pass::new(encode, [rows, 32], &[new_rows.read(), encoded]));
         }
 
-        assert!(out.is_rounded && queries.is_rounded != shape.has_values);
         job.queries = queries.place();
         job.out = out.resize(rows).place();
         job.arrivals = self.queue.counters(if parts > 1 { at_once * head_blocks } else { 0 });
         [job.block_tokens, job.block_heads] = [block_tokens as u32, block_heads as u32];
         self.queue.describe_next(|| work(&self.profiled_batch));
+        if is_f32 {
+            let module =
+                Module::AttentionF32 { key_width: row.width, value_width: shape.value_width };
+            let grid = Grid::new([rows, heads, 1], 32);
+            return self.queue.launch(module, "attend", grid, &[&self.step.place, &job]);
+        }
+        assert!(out.is_rounded && queries.is_rounded != shape.has_values);
         for first in (0..rows).step_by(at_once.max(1)) {
             let count = at_once.min(rows - first);
             [job.first_row, job.end_row] = [first as u32, (first + count) as u32];

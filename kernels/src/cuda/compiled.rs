@@ -15,6 +15,8 @@ fn modules() -> Vec<(Module, Vec<&'static str>, usize)> {
     let most_streams = USUAL_HC_MULT;
     all.push((MixStreams { most_streams }, vec![], 4 * HC_TOKENS * most_streams * HC_SLICE));
     all.push((RowPasses { most_streams }, vec![], 8 * (256 + 8 + 8)));
+    all.push((Module::AttentionF32 { key_width: 576, value_width: 512 }, vec![], 0));
+    all.push((Module::Index { key_width: 128, dtype: CacheDtype::F32 }, vec![], 0));
     all.push((Sample, vec![], 4 * LOGIT_CHUNK));
     all.extend([F32, Bf16, Fp8, MxFp8, MxFp4, NvFp4].map(|own| (Module::Embed(own), vec![], 0)));
     for dtype in [CacheDtype::Bf16, CacheDtype::Fp8] {

@@ -7,9 +7,10 @@ macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
 }
 
-pub const FILES: [(&str, &str); 27] = sources!(
+pub const FILES: [(&str, &str); 28] = sources!(
     "activations.cuh",
     "attention.cu",
+    "attention_f32.cu",
     "cache.cuh",
     "cached_rows.cuh",
     "ceilings.cu",
@@ -58,6 +59,7 @@ const ATTENTION_STAGES: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Module {
     Attention(AttentionShape),
+    AttentionF32 { key_width: usize, value_width: usize },
     Ceilings,
     Checksum,
     Commit,
@@ -170,6 +172,7 @@ impl Module {
     pub fn file(self) -> &'static str {
         match self {
             Self::Attention(_) => "attention.cu",
+            Self::AttentionF32 { .. } => "attention_f32.cu",
             Self::Ceilings => "ceilings.cu",
             Self::Checksum => "checksum.cu",
             Self::Commit => "commit.cu",
@@ -197,6 +200,9 @@ impl Module {
                 ("MOST_WARPS", shape.most_warps()),
                 ("SHARED_BYTES", shape.shared_bytes()),
             ],
+            Self::AttentionF32 { key_width, value_width } => {
+                &[("KEY_WIDTH", key_width), ("VALUE_WIDTH", value_width)]
+            }
             Self::Embed(format) => &[("ENCODING", format as usize)],
             Self::Index { key_width, dtype } => {
                 &[("KEY_WIDTH", key_width), ("CACHE_DTYPE", dtype as usize)]

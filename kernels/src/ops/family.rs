@@ -36,7 +36,7 @@ pub trait MoeOps: Allocator {
 /// Multi-head latent attention (MLA).
 pub trait MlaOps: Allocator {
     /// `out` is `[tokens, heads * value width]`. It uses `queries` up. Both must be
-    /// [attention's](Allocator::attention_rows).
+    /// [rounded](Allocator::rounded_rows).
     fn attend_mla(
         &mut self,
         queries: &mut Self::Rows,

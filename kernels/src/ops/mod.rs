@@ -61,7 +61,7 @@ pub trait Ops: Allocator {
     fn store(&mut self, rows: &Self::Rows, to: Paged);
 
     /// Causal grouped-query attention (GQA) over each sequence's whole KV cache. Only `out` is
-    /// [attention's](Allocator::attention_rows).
+    /// [rounded](Allocator::rounded_rows).
     fn attend_gqa(
         &mut self,
         queries: &Self::Rows,

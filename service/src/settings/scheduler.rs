@@ -7,8 +7,8 @@ use crate::choices::Speculate;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "A worker's scheduler")]
 pub struct SchedulerSettings {
-    /// The most prompt tokens in one step [default: 256 on a CPU; on a GPU, 4096 from 36 GiB, 2048
-    /// from 12, and else 512]
+    /// The most prompt tokens in one step [default: 256 on a CPU; on a GPU, 2048 from 12 GiB, and
+    /// else 512]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65536))]
     pub chunk_tokens: Option<u32>,
 

@@ -56,7 +56,7 @@ pub fn cache_reads() -> Counts {
 /// One block of each launch runs, so what it loads is not shared with another.
 pub fn prefill_attention() -> Counts {
     let count = |model| {
-        let flags = "--layout=pp4 --rows=1 --prefill=4096";
+        let flags = "--layout=pp4 --rows=1 --prefill=4096 --chunk-tokens=4096";
         let step =
             counted_step(model, flags, "multiply row_passes", &[("EMULATED_LAST_BLOCKS", "1")]);
         (1e5 * some(step.attention_bytes) / some(step.attention_mmas * MMA_FLOP)).ceil() / 100.0
@@ -104,7 +104,7 @@ pub fn product_blocks() -> Counts {
     let layouts = [
         "--layout=tp4 --rows=1,8,32 --prefill=0",
         "--layout=dp4 --rows=32,80,320 --prefill=0",
-        "--layout=pp4 --rows=1 --prefill=512,4096",
+        "--layout=pp4 --rows=1 --prefill=512,2048",
     ];
     let mut blocks = Vec::new();
     for flags in layouts {

@@ -34,20 +34,7 @@ fn smollm2_gives_the_golden_prompts_tokens_and_text() {
 #[test]
 fn with_f32_caches_each_tiny_model_gives_its_golden_tokens_and_logprobs() {
     for model in TINY_MODELS.into_iter().chain(MORE_MODELS).chain([V41]) {
-        let cluster = Cluster::up(&fixture(model), "--cache-dtype f32");
-        let cases = golden_cases(model);
-        let differences = at_once(&cases, |case| {
-            case.check(&cluster.complete(&Output::request(
-                &case.prompt_ids,
-                case.steps.len(),
-                None,
-            )))
-        });
-        println!("{model}: largest difference {:e}", differences.into_iter().fold(0., f64::max));
-        assert_eq!(
-            cluster.audit()["matched"],
-            cases.iter().filter(|c| c.prompt_ids.len() > 1).count()
-        );
+        check_goldens(&Cluster::up(&fixture(model), "--cache-dtype f32"), model);
     }
 }
 

@@ -191,7 +191,7 @@ impl GqaConfig {
         Ok(GqaBuffers {
             rope: self.rope.table(device, tokens, self.head_dim)?,
             query: device.rows(tokens, q_width)?,
-            attended: device.attention_rows(tokens, q_width)?,
+            attended: device.rounded_rows(tokens, q_width)?,
             key: device.rows(tokens, kv_width)?,
             value: device.rows(tokens, kv_width)?,
             projected: match self.head_norm {

@@ -219,7 +219,7 @@ impl MlaConfig {
     ) -> Result<MlaBuffers<A>, BackendError> {
         let Self { kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, .. } = *self;
         let heads = self.heads / rank.dense.ranks;
-        let mut rounded = |width| device.attention_rows(tokens, heads * width);
+        let mut rounded = |width| device.rounded_rows(tokens, heads * width);
         let [q_nope, latent_heads] = [rounded(qk_nope_head_dim)?, rounded(kv_lora_rank)?];
         let [absorbed_q, values] =
             [rounded(kv_lora_rank + qk_rope_head_dim)?, rounded(self.v_head_dim)?];

@@ -258,8 +258,8 @@ impl WindowAttentionConfig {
         Ok(WindowAttentionBuffers {
             raw_q_lora: device.rows(tokens, q_lora_rank)?,
             q_lora: device.rows(tokens, q_lora_rank)?,
-            queries: device.attention_rows(tokens, q_width)?,
-            attended: device.attention_rows(tokens, q_width)?,
+            queries: device.rounded_rows(tokens, q_width)?,
+            attended: device.rounded_rows(tokens, q_width)?,
             raw_kv: device.rows(tokens, head_dim)?,
             kv: device.rows(tokens, head_dim)?,
             parts: parts_buffer(device, rank.dense, [tokens, self.outline.hidden_size])?,

@@ -31,8 +31,7 @@ fn the_chunk_follows_the_device_unless_it_is_set() {
     for (flags, gpu_mb, tokens) in [
         ("--device cpu", "1024", "256"),
         ("--device cuda", "8192", "512"),
-        ("--device cuda", "24564", "2048"),
-        ("--device cuda", "97887", "4096"),
+        ("--device cuda", "97887", "2048"),
         ("--device cuda --chunk-tokens 100", "97887", "100"),
     ] {
         let flags = format!("{flags} --prefill 0 --cache-tokens 8192 --skip-self-test=true");

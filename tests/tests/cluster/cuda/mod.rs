@@ -58,9 +58,9 @@ fn glm_stays_near_its_goldens_and_decodes_in_graphs() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn qwen3_and_glm_in_nvfp4_stay_near_their_goldens() {
+fn with_f32_caches_qwen3_and_glm_in_nvfp4_give_their_goldens() {
     for model in MORE_MODELS {
-        check_near_goldens(&up(model, "--cache-dtype f32 --skip-self-test true"), model);
+        check_goldens(&up(model, "--cache-dtype f32 --skip-self-test true"), model);
     }
 }
 

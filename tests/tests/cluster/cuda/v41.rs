@@ -7,8 +7,8 @@ use crate::layouts::Traffic;
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
-fn it_stays_near_its_goldens() {
-    check_near_goldens(&up(V41, "--cache-dtype f32 --prefill 0 --skip-self-test true"), V41);
+fn with_f32_caches_it_gives_its_goldens() {
+    check_goldens(&up(V41, "--cache-dtype f32 --skip-self-test true"), V41);
 }
 
 /// A narrow window makes the tail 36 tokens long. Each step then mixes tails with other rows.
