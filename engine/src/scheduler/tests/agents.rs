@@ -122,7 +122,7 @@ struct Agent {
 
 enum Due {
     Turn(usize),
-    Room(Ticket, RoomOrder),
+    Room(Ticket, Box<RoomOrder>),
 }
 
 struct Cluster {
@@ -132,7 +132,7 @@ struct Cluster {
     agents: Vec<Agent>,
     /// The agent of each request, by its id.
     askers: Vec<usize>,
-    rooms: BTreeMap<RequestId, (Ticket, RoomOrder)>,
+    rooms: BTreeMap<RequestId, (Ticket, Box<RoomOrder>)>,
     due: Vec<(Instant, Due)>,
     first_tokens: Vec<Duration>,
     gaps: Vec<Duration>,
@@ -208,7 +208,7 @@ impl Cluster {
                 let goal = Goal::Pages { sent: 0, peer_checksums: Vec::new() };
                 let request = request(order.tokens.clone(), order.tokens.len(), goal, now);
                 self.prefill.group.handle(Event::Arrived(ticket.request, request), now);
-                self.rooms.insert(ticket.request, (ticket, *order));
+                self.rooms.insert(ticket.request, (ticket, order));
             }
             Some(_) => panic!("a room was withdrawn"),
         }
@@ -220,7 +220,7 @@ impl Cluster {
             for (_, due) in Vec::from_iter(self.due.extract_if(.., |(at, _)| *at <= self.now)) {
                 match due {
                     Due::Turn(number) => self.ask(number),
-                    Due::Room(ticket, order) => self.fill(ticket, order),
+                    Due::Room(ticket, order) => self.fill(ticket, *order),
                 }
             }
             self.prefill.turn(self.now);
