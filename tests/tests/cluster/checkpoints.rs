@@ -181,7 +181,7 @@ fn a_damaged_checkpoint_is_refused_by_the_name_of_its_file_or_tensor() {
         (copy().edit(SCALE, rename), [SCALE, "has no tensor"]),
         (copy().edit(SINK, |header, _| header[SINK]["shape"] = json!([2, 4])), [SINK, "[2, 4]"]),
         (copy().edit(SINK, |header, _| header[SINK]["dtype"] = "I32".into()), [SINK, "I32"]),
-        (copy().configure("model_type", "deepseek_v41".into()), ["config.json", "deepseek_v41"]),
+        (copy().configure("model_type", "deepseek_v3".into()), ["config.json", "deepseek_v3"]),
         (copy().configure("index_topk", 0.into()), ["config.json", "index_topk"]),
         (
             copy().configure("compress_ratios", json!([0, 2, 1, 1, 1])),
