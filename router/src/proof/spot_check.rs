@@ -14,7 +14,8 @@ use tonic::Code;
 use super::allowance::{Allowance, Grant};
 use crate::cluster::{Cluster, Course};
 
-const MOST_WAITING: usize = 4096;
+/// Under a load that leaves no time for checks, a longer queue would only hold stale ones.
+const MOST_WAITING: usize = 256;
 const WAITING_BYTES: usize = 128 << 20;
 const AT_ONCE: usize = 4;
 /// Replies that look wrong are checked before their turn, by up to this many checks.
