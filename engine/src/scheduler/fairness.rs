@@ -135,14 +135,6 @@ impl Fairness {
         replies.sort();
     }
 
-    /// In a contest, drafts may only fill a step up to the size that is cheap.
-    pub fn spare_rows(&self, shares: &[(RequestId, usize)]) -> usize {
-        if self.accounts.is_empty() {
-            return usize::MAX;
-        }
-        self.cheap_rows().saturating_sub(shares.iter().map(|&(_, share)| share).sum())
-    }
-
     pub fn cheap_rows(&self) -> usize {
         self.knee.rows(self.accounts.len().max(2))
     }

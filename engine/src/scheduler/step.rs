@@ -1,6 +1,12 @@
 //! Plans each step, and takes in its output.
 
-use std::{collections::btree_map::Entry, iter::repeat, mem, ops::Range, time::Instant};
+use std::{
+    collections::btree_map::Entry,
+    iter::repeat,
+    mem,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use baton_kernels::{Draw, NotFinite, Sampled};
 
@@ -79,22 +85,30 @@ impl Scheduler {
             let table = self.requests.get_mut(id).and_then(|request| request.phase.table_mut());
             table.is_some_and(|table| table.grow(*share))
         });
-        self.is_resting = self.should_rest(&shares.tokens, now);
-        let spare_rows =
-            self.policy.draft_tokens(&shares).min(self.fairness.spare_rows(&shares.tokens));
+        let gap = self.gap_for_prompts();
+        self.is_resting = self.should_rest(&shares.tokens, gap, now);
+        let mut spare_rows = self.policy.draft_tokens(&shares);
+        // While others want the time, drafts may only fill a step up to the size that is cheap.
+        if !gap.is_zero() || is_contest(&self.requests) {
+            let rows = shares.tokens.iter().map(|&(_, share)| share).sum();
+            spare_rows = spare_rows.min(self.fairness.cheap_rows().saturating_sub(rows));
+        }
         (!shares.tokens.is_empty() && !self.is_resting).then_some((shares.tokens, spare_rows))
     }
 
     /// Whether replies leave their cores to the prompts that wait for a peer. The fewer steps are
     /// larger, and so read the weights less often. No key's prompts slow another's replies so.
-    fn should_rest(&self, shares: &[(RequestId, usize)], now: Instant) -> bool {
-        if self.gap_per_prompt.is_zero() || shares.is_empty() || is_contest(&self.requests) {
-            return false;
-        }
-        let is_in_room = |own: &&Request| matches!(own.phase, Phase::AwaitingTransfer(_));
-        let gap = self.gap_per_prompt * self.requests.values().filter(is_in_room).count() as u32;
-        shares.iter().all(|&(_, share)| share == 1)
+    fn should_rest(&self, shares: &[(RequestId, usize)], gap: Duration, now: Instant) -> bool {
+        !gap.is_zero()
             && self.planned_at.is_some_and(|last| now < last + gap)
+            && !shares.is_empty()
+            && shares.iter().all(|&(_, share)| share == 1)
+            && !is_contest(&self.requests)
+    }
+
+    fn gap_for_prompts(&self) -> Duration {
+        let is_in_room = |own: &&Request| matches!(own.phase, Phase::AwaitingTransfer(_));
+        self.gap_per_prompt * self.requests.values().filter(is_in_room).count() as u32
     }
 
     fn grow_replies(&mut self, now: Instant) -> Growth {
