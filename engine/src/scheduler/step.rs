@@ -107,6 +107,9 @@ impl Scheduler {
     }
 
     fn gap_for_prompts(&self) -> Duration {
+        if self.gap_per_prompt.is_zero() {
+            return Duration::ZERO;
+        }
         let is_in_room = |own: &&Request| matches!(own.phase, Phase::AwaitingTransfer(_));
         self.gap_per_prompt * self.requests.values().filter(is_in_room).count() as u32
     }
