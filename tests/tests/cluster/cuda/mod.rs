@@ -58,6 +58,15 @@ fn glm_stays_near_its_goldens_and_decodes_in_graphs() {
 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
+fn qwen3_and_glm_in_nvfp4_stay_near_their_goldens() {
+    // Rounding flips one choice too many in `glm5-tiny-ct`, as docs/models.md says.
+    for model in ["qwen3-tiny", "qwen3-moe-tiny", "glm5-tiny-nvfp4"] {
+        check_near_goldens(&up(model, "--skip-self-test true"), model);
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn with_f32_caches_qwen3_and_glm_in_nvfp4_give_their_goldens() {
     for model in MORE_MODELS {
         check_goldens(&up(model, "--cache-dtype f32 --skip-self-test true"), model);
