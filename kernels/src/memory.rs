@@ -1,16 +1,17 @@
 //! The memory that holds the cache.
 #![allow(unsafe_code)]
 
-use std::{any::Any, ops::Range, ptr::NonNull, slice, thread};
+use std::{any::Any, ops::Range, ptr::NonNull, slice};
 
 use memmap2::{MmapMut, MmapOptions};
 use parking_lot::{RwLock, RwLockReadGuard};
+use rayon::prelude::*;
 use rustix::mm::{Advice, madvise};
 
 use crate::BackendError;
 
-/// A reply waits for the check of its room, so a large one is shared out in pieces of this size.
-const CHECKSUM_BYTES_PER_THREAD: usize = 4 << 20;
+/// A reply waits for the check of its room, so from this size on all cores share it.
+const PARALLEL_CHECKSUM_BYTES: usize = 8 << 20;
 
 /// A change to cache memory that is ordered with the steps.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -176,27 +177,11 @@ impl HostMemory {
 impl HostMemory {
     /// For a step's own pages, so it takes no lock.
     pub(crate) fn checksums_unlocked(&self, ranges: &[Range<usize>]) -> Vec<u32> {
-        let of = |ranges: &[Range<usize>]| -> Vec<u32> {
-            ranges.iter().map(|range| crc32fast::hash(self.read(range.clone()))).collect()
-        };
-        let shares = ranges.iter().map(Range::len).sum::<usize>() / CHECKSUM_BYTES_PER_THREAD;
-        if shares < 2 {
-            return of(ranges);
+        let of = |range: &Range<usize>| crc32fast::hash(self.read(range.clone()));
+        if ranges.iter().map(Range::len).sum::<usize>() < PARALLEL_CHECKSUM_BYTES {
+            return ranges.iter().map(of).collect();
         }
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(shares);
-        let mut shares = ranges.chunks(ranges.len().div_ceil(threads));
-        let own = shares.next().unwrap_or_default();
-        thread::scope(|scope| {
-            let help =
-                |share| (share, thread::Builder::new().spawn_scoped(scope, move || of(share)));
-            let helpers: Vec<_> = shares.map(help).collect();
-            let mut checksums = of(own);
-            for (share, helper) in helpers {
-                let helped = helper.ok().and_then(|helper| helper.join().ok());
-                checksums.extend(helped.unwrap_or_else(|| of(share)));
-            }
-            checksums
-        })
+        ranges.par_iter().map(of).collect()
     }
 }
 
@@ -257,6 +242,8 @@ pub(crate) fn anonymous(bytes: usize) -> Result<MmapMut, BackendError> {
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
 
     #[test]

@@ -97,7 +97,7 @@ impl<'a> Attention<'a> {
         ahead: *const u8,
     ) -> usize {
         let prefetch_bytes = |bytes: Range<usize>| {
-            bytes.step_by(64).for_each(|at| prefetch::<false>(ahead.wrapping_add(at)))
+            bytes.step_by(64).for_each(|at| prefetch::<true>(ahead.wrapping_add(at)))
         };
         // The commonest rows are so short that finding their format would take as long as decoding
         // them.
@@ -208,32 +208,52 @@ fn transpose<S: Simd>(simd: S, from: &[Line], rows: usize, columns: usize, to: &
 /// `out[r][c] += Σ a[r][k] * b[k][c]`, with `k` in order, for at least the first `columns`.
 #[inline(always)]
 fn accumulate<S: Simd>(simd: S, a: &[Line], b: &[Line], columns: usize, out: &mut [Line]) {
+    // Few rows need wider tiles, for enough sums to hide the latency of a multiply-add.
+    if (1..=S::TILE_ROWS / 2).contains(&a.len()) {
+        for column in (0..columns).step_by(4 * S::LANES) {
+            with_tile_rows!(a.len(), S::TILE_ROWS / 2, |ROWS| {
+                tile::<S, ROWS, 4>(simd, a, b, column, out);
+            });
+        }
+        return;
+    }
     for rows in tiles(a.len(), S::TILE_ROWS) {
         for column in (0..columns).step_by(2 * S::LANES) {
             with_tile_rows!(rows.len(), S::TILE_ROWS, |ROWS| {
-                tile::<S, ROWS>(simd, &a[rows.clone()], b, column, &mut out[rows.clone()]);
+                tile::<S, ROWS, 2>(simd, &a[rows.clone()], b, column, &mut out[rows.clone()]);
             });
         }
     }
 }
 
+/// [`accumulate`] for the `WIDE` vectors of columns from `at` on.
 #[inline(always)]
-fn tile<S: Simd, const ROWS: usize>(simd: S, a: &[Line], b: &[Line], at: usize, out: &mut [Line]) {
-    assert!(a.len() == ROWS && out.len() == ROWS && b.len() <= BLOCK && at <= BLOCK - 2 * S::LANES);
-    let mut sums = [[simd.splat(0.0); 2]; ROWS];
+fn tile<S: Simd, const ROWS: usize, const WIDE: usize>(
+    simd: S,
+    a: &[Line],
+    b: &[Line],
+    at: usize,
+    out: &mut [Line],
+) {
+    assert!(a.len() == ROWS && out.len() == ROWS);
+    assert!(b.len() <= BLOCK && at <= BLOCK - WIDE * S::LANES);
+    let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
     for row in 0..ROWS {
-        sums[row] = [simd.load(&out[row][at..]), simd.load(&out[row][at + S::LANES..])];
+        for vector in 0..WIDE {
+            sums[row][vector] = simd.load(&out[row][at + vector * S::LANES..]);
+        }
     }
     for (k, b) in b.iter().enumerate() {
-        let low = simd.load(&b[at..]);
-        let high = simd.load(&b[at + S::LANES..]);
-        for row in 0..ROWS {
-            let x = simd.splat(a[row][k]);
-            sums[row] = [simd.mul_add(x, low, sums[row][0]), simd.mul_add(x, high, sums[row][1])];
+        for vector in 0..WIDE {
+            let values = simd.load(&b[at + vector * S::LANES..]);
+            for row in 0..ROWS {
+                sums[row][vector] = simd.mul_add(simd.splat(a[row][k]), values, sums[row][vector]);
+            }
         }
     }
     for row in 0..ROWS {
-        simd.store(sums[row][0], &mut out[row][at..]);
-        simd.store(sums[row][1], &mut out[row][at + S::LANES..]);
+        for vector in 0..WIDE {
+            simd.store(sums[row][vector], &mut out[row][at + vector * S::LANES..]);
+        }
     }
 }

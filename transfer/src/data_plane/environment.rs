@@ -1,7 +1,7 @@
 //! The settings that UCX takes only from the environment. A value that the operator set stays.
 #![allow(unsafe_code)]
 
-use std::{env, fs};
+use std::{env, fs, net::IpAddr};
 
 use super::DataPlaneError;
 
@@ -10,6 +10,13 @@ use super::DataPlaneError;
 pub enum NetworkScope {
     ThisHost,
     Network,
+}
+
+impl NetworkScope {
+    /// For a process that listens at `host`.
+    pub fn of(host: IpAddr) -> Self {
+        if host.is_loopback() { Self::ThisHost } else { Self::Network }
+    }
 }
 
 const DEFAULTS: &[(&str, &str)] = &[
@@ -25,6 +32,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_MEMTYPE_CACHE", "n"),
     // A blocking connect to a lost host would hold up every other room.
     ("UCX_TCP_CONN_NB", "y"),
+    // Nothing is sent by rendezvous, and while that is on, newer UCXs copy each put over TCP twice.
+    ("UCX_RNDV_THRESH", "inf"),
     // The default of 8 KiB costs TCP two thirds of its speed.
     ("UCX_TCP_TX_SEG_SIZE", "260k"),
     ("UCX_TCP_RX_SEG_SIZE", "1m"),
@@ -52,6 +61,6 @@ impl Environment {
 
 /// Whether a NIC may hold on to the KV cache's physical pages.
 pub fn may_use_rdma() -> bool {
-    let has_gpu = fs::read_dir("/sys/class/infiniband").is_ok_and(|gpus| gpus.count() > 0);
-    has_gpu && env::var("UCX_NET_DEVICES").as_deref() != Ok("lo")
+    let has_nic = fs::read_dir("/sys/class/infiniband").is_ok_and(|nics| nics.count() > 0);
+    has_nic && env::var("UCX_NET_DEVICES").as_deref() != Ok("lo")
 }
