@@ -41,7 +41,8 @@ struct alignas(16) Tokens {
   u32 has_nan;
 };
 
-// It also has what is seldom read, since the widest heads leave no register to spare.
+// A block's shared memory. Seldom-read values are here too, since the widest heads leave no
+// register to spare.
 struct Shared {
   // Eight channels of padding avoid bank conflicts.
   u16 tiles[STAGES][POOLS][ROWS][PADDED + 8];
@@ -318,7 +319,7 @@ DEVICE void merge_parts(const Lines& lines) {
   }
 }
 
-// Of this block's part of `count` rows.
+// How many tiles this block's part has, if the token sees `count` rows.
 DEVICE u32 tiles_of(u32 count) {
   return ceil_div(smaller(count - blockIdx.z * PART_ROWS, PART_ROWS), ROWS);
 }

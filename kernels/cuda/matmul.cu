@@ -23,7 +23,7 @@ constexpr u32 SUMS = 2 * COLUMNS * 4;
 
 // One matrix, a block-diagonal one, or a layer's experts.
 struct Job {
-  // With `ups`, the result is SwiGLU of the two products, which have one encoding.
+  // If gated, the result is SwiGLU of the two products, which have one encoding.
   Matrix matrix;
   Matrix up;
   // If not null, these stand in for the two above: one for each group, or for each expert.

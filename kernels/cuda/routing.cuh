@@ -48,7 +48,7 @@ enum Scoring : u32 { SIGMOID, SQRT_SOFTPLUS, SOFTMAX };
 // Takes the token's row of `table` (hash routing), or else the top-k by score plus `bias`.
 // Shared memory has a sort key for each expert, each group and each choice.
 struct Route {
-  // Those of gathered rows, or null for the step's own.
+  // The token ids of gathered rows, or null for the step's own.
   const u32* ids;
   // The logits, which become the weights.
   float* all_scores;

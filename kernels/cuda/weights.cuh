@@ -31,10 +31,10 @@ struct Packed {
   static constexpr float SHORTFALL = CODES == MXFP4 ? 0x1p32F : CODES == NVFP4 ? 0x1p8F : 1.0F;
 
   Quad quads[QUADS];
-  // Those of its two outputs. For NVFP4 the lane's own two come first.
+  // The scales of the lane's two outputs. For NVFP4 the lane's own two come first.
   u32 scales[2] = {};
 
-  // Both are those of one step of one tile.
+  // `codes` and `step_scales` point at one step of one tile.
   DEVICE Packed(const Quad* codes, const void* step_scales, u32 own_lane) {
     EACH_OF(quad, QUADS) quads[quad] = codes[32 * quad + own_lane];
     const u32* words = static_cast<const u32*>(step_scales);

@@ -82,7 +82,6 @@ pub struct BatchRow<'a> {
     pub pages: &'a [u32],
     pub wants_logits: bool,
     pub is_draft: bool,
-    pub is_in_tail: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -235,7 +234,7 @@ impl Batch {
         }
     }
 
-    /// Whether it does, or any that it is [aligned](Self::align) with.
+    /// Whether this batch, or any that it is [aligned](Self::align) with, wants logits.
     pub fn wants_logits(&self) -> bool {
         self.joint_shape.map_or(!self.outputs.is_empty(), |shape| shape.wants_logits)
     }
@@ -252,7 +251,6 @@ impl Batch {
             pages: self.pages(row.span),
             wants_logits: self.outputs.binary_search(&at).is_ok(),
             is_draft: self.spans[row.span].draft.rows.contains(&at),
-            is_in_tail: self.tail_end.is_none_or(|end| at < end),
         })
     }
 

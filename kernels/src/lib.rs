@@ -37,10 +37,10 @@ pub use ops::{
     BlockDraftOps, Collectives, CompressorOps, ENGRAM_BLOCK, EngramOps, HyperConnectionOps,
     IndexerOps, MlaOps, MoeOps, MtpOps, Ops, TailOps, WindowOps, output_share,
 };
-pub use profile::{Ceilings, Profiling, Timing, Work};
+pub use profile::{Ceilings, Peak, Profiling, Timing, Work};
 pub use replicas::Replicas;
 pub use sampling::{Adjustment, Drafted, Draw, Filter, NotFinite, Sampled};
-pub use selftest::{Effort, Finding, Peak, SelfTest, Shapes};
+pub use selftest::{Effort, Finding, SelfTest, Shapes};
 pub use shard::{Shard, Stripe};
 pub use split::{Parallelism, Split};
 pub use weights::{Encoding, ScaleEncoding, Scales, Weights};

@@ -68,7 +68,7 @@ pub struct MlaInputs<'a, A: Allocator> {
 }
 
 impl<A: Allocator> MlaInputs<'_, A> {
-    /// It has yet to be given something to attend to.
+    /// Attention with no window and no entries. The caller must set at least one.
     pub fn plain(heads: usize, scale: f32) -> Self {
         Self {
             heads,
@@ -90,7 +90,7 @@ pub enum Candidates<'a, A: Allocator> {
     All,
     /// All, and it also lists the newest block and those with the best scores, for later indexers.
     Proposed(usize, &'a mut A::TopkIndices),
-    /// Those of the listed blocks, which must have more than it keeps.
+    /// Only the listed blocks' entries, of which there must be more than k.
     Within(usize, &'a A::TopkIndices),
 }
 

@@ -139,6 +139,14 @@ impl Work {
     }
 }
 
+/// What a GPU can do at best.
+#[derive(Clone, Copy, Debug)]
+pub struct Peak {
+    pub bytes_per_second: f64,
+    /// Of bf16 MMAs on the tensor cores.
+    pub flop_per_second: f64,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,7 +2,7 @@
 
 use super::{
     Cuda,
-    bucket::padded_rows,
+    bucket::Bucket,
     engram::HostRows,
     gpu::Result,
     matrix::{Matrix, Stack},
@@ -50,18 +50,18 @@ impl Allocator for Cuda {
     }
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
-        self.new_rows(View::new(padded_rows(capacity), width, false))
+        self.new_rows(View::new(Bucket::rows_for(capacity), width, false))
     }
 
     /// An exchange in two shots cuts them into equal shares, which may reach past the last row.
     fn rounded_rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
-        let rows = padded_rows(capacity) + self.queue.exchange.ranks();
+        let rows = Bucket::rows_for(capacity) + self.queue.exchange.ranks();
         self.new_rows(View::new(rows, width, !self.queue.is_precise))
     }
 
     fn topk_indices(&mut self, capacity: usize, width: usize) -> Result<TopkIndices> {
         Ok(TopkIndices {
-            memory: self.queue.stream.allocate(4 * padded_rows(capacity) * (width + 1))?,
+            memory: self.queue.stream.allocate(4 * Bucket::rows_for(capacity) * (width + 1))?,
             width,
         })
     }

@@ -39,7 +39,7 @@ pub enum Operand {
 }
 
 impl Operand {
-    /// Those of 64 inputs.
+    /// The bytes that one token's 64 inputs take in this form.
     pub fn step_bytes(self) -> usize {
         [128, 256, 80][self as usize]
     }
@@ -54,18 +54,6 @@ impl Argument for usize {
     fn write(&self, to: &mut dyn FnMut(&[u8])) {
         assert!(u32::try_from(*self).is_ok());
         to(&(*self as u32).to_ne_bytes());
-    }
-}
-
-impl Argument for bool {
-    fn write(&self, to: &mut dyn FnMut(&[u8])) {
-        usize::from(*self).write(to);
-    }
-}
-
-impl Argument for f32 {
-    fn write(&self, to: &mut dyn FnMut(&[u8])) {
-        to(&self.to_ne_bytes());
     }
 }
 

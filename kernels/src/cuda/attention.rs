@@ -65,7 +65,7 @@ impl Cuda {
     /// For a kernel that holds two neighbouring channels in each register.
     pub(super) fn fused_rotation(&mut self, angles: &Rows, rope: Rope) -> Rotation {
         if rope.pairing != Pairing::Interleaved || !rope.first_channel.is_multiple_of(2) {
-            let refusal = "the CUDA kernels need heads of an even number of channels";
+            let refusal = "the CUDA kernels need interleaved RoPE that begins at an even channel";
             self.queue.note::<()>(Err(BackendError::Cuda(refusal.into())));
         }
         rotation(angles, rope)

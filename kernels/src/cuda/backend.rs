@@ -18,6 +18,12 @@ use crate::{
 /// It is raised whenever a kernel's bits change.
 const ORDER_OF_SUMS: u32 = 4;
 
+impl Cuda {
+    fn cache(&self) -> Result<&GpuMemory> {
+        self.cache.as_deref().ok_or_else(|| BackendError::Cuda("there is no KV cache yet".into()))
+    }
+}
+
 impl Backend for Cuda {
     const IS_ASYNCHRONOUS: bool = true;
 
@@ -43,8 +49,8 @@ impl Backend for Cuda {
     }
 
     fn edit(&mut self, edits: &[Edit]) -> Result<()> {
-        let Some(cache) = &self.cache else { return Ok(()) };
-        let started = edits.iter().try_for_each(|edit| cache.start_edit(edit, &self.queue.stream));
+        let start = |edit| self.cache()?.start_edit(edit, &self.queue.stream);
+        let started = edits.iter().try_for_each(start);
         self.queue.exchange.share(started)
     }
 
@@ -106,14 +112,13 @@ impl Backend for Cuda {
     }
 
     fn checksums(&mut self, ranges: &[Range<usize>]) -> Result<Vec<u32>> {
-        let found = self.cache.as_ref().map_or(Ok(Vec::new()), |cache| cache.seal(ranges));
+        let found = self.cache().and_then(|cache| cache.seal(ranges));
         self.queue.exchange.share(found)
     }
 
     fn weight_checksums(&mut self) -> Result<Vec<u32>> {
-        let no_cache = || BackendError::Cuda("weights are checked on the cache's stream".into());
         let addresses = Vec::from_iter(self.queue.stream.weights().into_iter().flat_map(stretches));
-        self.cache.as_ref().ok_or_else(no_cache)?.checksums_at(&addresses)
+        self.cache()?.checksums_at(&addresses)
     }
 
     fn write(&mut self, values: &[f32], rows: &mut Rows) -> Result<()> {

@@ -17,19 +17,24 @@ impl Bucket {
     /// A larger step is long enough to hide its launches, and runs without a graph.
     pub const MOST_ROWS: usize = 512;
 
-    /// The most rows that a step of `tokens` has, with its idle ones.
+    /// The most rows that a step of `tokens` has, with its idle ones: 1, 2, 4, multiples of 4 up to
+    /// 32, and then four sizes to each doubling.
     pub fn rows_for(tokens: usize) -> usize {
-        padded_rows(tokens)
+        match tokens {
+            ..=8 => tokens.next_power_of_two(),
+            9..=Self::MOST_ROWS => tokens.next_multiple_of((tokens.next_power_of_two() / 8).max(4)),
+            _ => tokens,
+        }
     }
 
     pub(super) fn of(rows: usize, longest: usize) -> Option<Self> {
         let context = contexts().find(|&context| context >= longest)?;
-        (rows <= Self::MOST_ROWS).then(|| Self { rows: padded_rows(rows), context })
+        (rows <= Self::MOST_ROWS).then(|| Self { rows: Self::rows_for(rows), context })
     }
 
     /// All that a step of at most so many rows and so long a context can fall into.
     pub fn up_to(most_rows: usize, longest: usize) -> Vec<Self> {
-        let mut rows = Vec::from_iter((1..=most_rows.min(Self::MOST_ROWS)).map(padded_rows));
+        let mut rows = Vec::from_iter((1..=most_rows.min(Self::MOST_ROWS)).map(Self::rows_for));
         rows.dedup();
         let contexts =
             contexts().take_while(|&c| c == LEAST_CONTEXT || c / CONTEXT_FACTOR < longest);
@@ -39,15 +44,6 @@ impl Bucket {
 
 fn contexts() -> impl Iterator<Item = usize> {
     successors(Some(LEAST_CONTEXT), |context| context.checked_mul(CONTEXT_FACTOR))
-}
-
-/// 1, 2, 4, multiples of 4 up to 32, and then four sizes to each doubling.
-pub(super) fn padded_rows(rows: usize) -> usize {
-    match rows {
-        ..=8 => rows.next_power_of_two(),
-        9..=Bucket::MOST_ROWS => rows.next_multiple_of((rows.next_power_of_two() / 8).max(4)),
-        _ => rows,
-    }
 }
 
 #[cfg(test)]
@@ -63,6 +59,6 @@ mod tests {
             assert_eq!(reached, Bucket::up_to(most_rows, longest).into_iter().collect());
         }
         assert_eq!(Bucket::up_to(128, 1 << 20).len(), 108);
-        assert_eq!([65, 80, 81, 320].map(padded_rows), [80, 80, 96, 320]);
+        assert_eq!([65, 80, 81, 320].map(Bucket::rows_for), [80, 80, 96, 320]);
     }
 }

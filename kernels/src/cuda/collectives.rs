@@ -1,7 +1,7 @@
 //! Sums in fixed parts, and all else that passes between ranks.
 //!
-//! The parts of a sum are rounded rows. They are added in order, and the result is rounded. So it has the
-//! same bits on one GPU as when the parts or the results cross between several.
+//! The parts of a sum are added in order. Unless the backend is precise, they and the result are
+//! rounded to bf16. So a sum has the same bits on one GPU as on several.
 
 use super::{
     Cuda,
@@ -83,7 +83,7 @@ impl Collectives for Cuda {
             return self.add_up(all, ranks, out);
         }
         // Each rank adds up its share of the rows. The last share may end in rows that mean nothing.
-        let sums = View::new(parts.len.div_ceil(ranks), out.width, true);
+        let sums = View::new(parts.len.div_ceil(ranks), out.width, parts.is_rounded);
         let sums = sums.at(self.queue.scratch([sums.bytes()])[0]);
         let theirs = self.exchange(**parts, sums.len, true);
         self.add_up(theirs, ranks, sums);

@@ -9,7 +9,7 @@ use crate::BackendError;
 pub struct Gpus {
     /// One for each rank, as the driver numbers them.
     pub ordinals: Vec<u16>,
-    /// Whether activations are rounded to FP8 or FP4, for sm_120's block-scaled MMA.
+    /// Whether activations are rounded to FP8, for sm_120's block-scaled MMA.
     pub block_scaled: bool,
     /// Where compiled kernels are kept.
     pub kernel_cache: PathBuf,

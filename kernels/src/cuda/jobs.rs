@@ -15,12 +15,12 @@ const MOST_SLICES: usize = 8;
 const LEAST_SLICE_STEPS: usize = 4;
 
 pub struct Product {
-    /// Without its place among the blocks.
+    /// The kernel's job, less the fields that `launch_products` fills in.
     pub job: Job,
     pub tile: Tile,
     /// Of its matrices, the format that takes the most shared memory.
     pub format: Format,
-    /// Those of its longest sum.
+    /// How many steps of 64 inputs its longest sum has.
     pub steps: usize,
     pub outputs: usize,
     pub groups: usize,

@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::HashMap,
     ffi::{CString, c_void},
     ptr::null_mut,
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use cudarc::driver::{result, sys};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{
@@ -19,8 +20,11 @@ use super::{
 };
 use crate::BackendError;
 
-/// Shared memory beyond this must be asked for.
-const DEFAULT_SHARED_BYTES: usize = 48 << 10;
+/// Modules are never unloaded, so each GPU loads one once, however many backends come and go.
+static MODULES: LazyLock<Mutex<HashMap<(i32, Module), Loaded>>> = LazyLock::new(Mutex::default);
+
+#[derive(Clone, Copy)]
+struct Loaded(sys::CUmodule);
 
 /// How many blocks and threads a launch has.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,17 +41,16 @@ pub struct Kernel {
     pub argument_bytes: Vec<usize>,
 }
 
-/// The modules of one GPU, which stay loaded for good.
+/// The kernels that one queue has used.
 pub struct Kernels {
     gpu: Arc<Gpu>,
     compiler: Arc<Compiler>,
-    modules: HashMap<Module, sys::CUmodule>,
-    /// Each with the most dynamic shared memory that it may be launched with.
+    /// Each with the most dynamic shared memory that it has been asked for.
     kernels: HashMap<(Module, &'static str), (Arc<Kernel>, usize)>,
 }
 
 // SAFETY: the driver lets any thread use a module or a function.
-unsafe impl Send for Kernels {}
+unsafe impl Send for Loaded {}
 // SAFETY: as above.
 unsafe impl Send for Kernel {}
 // SAFETY: as above.
@@ -72,7 +75,7 @@ impl Grid {
 
 impl Kernels {
     pub fn new(gpu: Arc<Gpu>, compiler: Arc<Compiler>) -> Self {
-        Self { gpu, compiler, modules: HashMap::new(), kernels: HashMap::new() }
+        Self { gpu, compiler, kernels: HashMap::new() }
     }
 
     /// The kernel, ready to be launched with `shared_bytes` of dynamic shared memory.
@@ -87,22 +90,24 @@ impl Kernels {
             Some((kernel, _)) => kernel.clone(),
             None => Arc::new(self.load(module, name)?),
         };
-        if shared_bytes > DEFAULT_SHARED_BYTES {
+        if shared_bytes > 0 {
             self.gpu.bind().and_then(|()| kernel.allow_shared_bytes(shared_bytes))?;
         }
-        self.kernels
-            .insert((module, name), (kernel.clone(), shared_bytes.max(DEFAULT_SHARED_BYTES)));
+        self.kernels.insert((module, name), (kernel.clone(), shared_bytes));
         Ok(kernel)
     }
 
-    fn load(&mut self, module: Module, name: &'static str) -> Result<Kernel> {
+    fn load(&self, module: Module, name: &'static str) -> Result<Kernel> {
         self.gpu.bind()?;
-        let loaded = match self.modules.entry(module) {
-            Entry::Occupied(loaded) => *loaded.get(),
-            Entry::Vacant(place) => {
+        let key = (self.gpu.ordinal, module);
+        let known = MODULES.lock().get(&key).copied();
+        let Loaded(loaded) = match known {
+            Some(loaded) => loaded,
+            None => {
                 let cubin = self.compiler.cubin(module)?;
                 // SAFETY: this is a whole cubin, fresh from the compiler or checked by its hash.
-                *place.insert(unsafe { result::module::load_data(cubin.as_ptr().cast()) }?)
+                let loaded = unsafe { result::module::load_data(cubin.as_ptr().cast()) }?;
+                *MODULES.lock().entry(key).or_insert(Loaded(loaded))
             }
         };
         // SAFETY: the module is never unloaded.
@@ -129,9 +134,14 @@ impl Kernel {
                 self.name
             )));
         }
+        // Other queues launch the same function, so its limit must never fall.
+        static LIMITS: LazyLock<Mutex<HashMap<usize, usize>>> = LazyLock::new(Mutex::default);
+        let mut limits = LIMITS.lock();
+        let most = limits.entry(self.function.addr()).or_default();
+        *most = bytes.max(*most);
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function is live.
-        Ok(unsafe { result::function::set_function_attribute(self.function, limit, bytes as i32) }?)
+        Ok(unsafe { result::function::set_function_attribute(self.function, limit, *most as i32) }?)
     }
 
     /// Each argument begins at a word of its own.

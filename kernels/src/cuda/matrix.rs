@@ -25,7 +25,7 @@ pub struct Stack {
     /// As groups, each one's slice of a row of inputs, and on the GPU its first step of operands.
     pub(super) inputs: Vec<Range<usize>>,
     pub(super) first_steps: Buffer,
-    /// Those of the matrices, with the widest format first.
+    /// The matrices' distinct formats and operands, the widest format first.
     pub(super) kinds: Vec<(Format, Operand)>,
     pub(super) matrices: Vec<Matrix>,
 }

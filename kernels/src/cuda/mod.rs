@@ -192,6 +192,10 @@ impl Cuda {
         self.queue.exchange.split
     }
 
+    pub(crate) fn is_precise(&self) -> bool {
+        self.queue.is_precise
+    }
+
     pub(crate) fn is_block_scaled(&self) -> bool {
         self.queue.block_scaled
     }

@@ -121,7 +121,7 @@ impl Tile {
     }
 }
 
-/// It leaves room for the kernel's own variables.
+/// A product's most dynamic shared memory, which leaves some for its static variables.
 const PRODUCT_SHARED_BYTES: usize = MOST_SHARED_BYTES - 16;
 
 impl AttentionShape {

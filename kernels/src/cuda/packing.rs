@@ -59,7 +59,7 @@ impl Format {
     }
 }
 
-/// That of FP4 weights. It is NaN if a block's scale is beyond what the kernels can widen, 2^33.
+/// The multiplier of a whole FP4 matrix. It is NaN if a block's scale is beyond what the kernels can widen, 2^33.
 pub fn overall_scale(weights: &Weights<'_>) -> f32 {
     let fits = |[code]: [u8; 1]| code <= 127 + 33;
     let is_beyond =

@@ -148,7 +148,7 @@ impl Queue {
         }
     }
 
-    /// It is only worked out if kernels are being timed.
+    /// A launch's [`Work`], which is only computed while kernels are timed.
     pub fn work(&self, work: impl FnOnce() -> Work) -> Work {
         if self.timer.profiling == Profiling::Kernels { work() } else { Work::default() }
     }

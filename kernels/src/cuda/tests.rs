@@ -53,6 +53,11 @@ fn block_scaled_products_agree_with_a_cpu_that_rounds_the_same_way() {
 #[ignore = "needs a CUDA driver: run it with `make test-cuda`"]
 fn three_ranks_add_their_parts_in_order() {
     check(Vec::new(), ranks(3, false));
+
+    let mut precise = ranks(3, false);
+    precise.iter_mut().for_each(Backend::be_precise);
+    let report = |_, found: crate::Finding| assert!(found.passed(), "{found:?}");
+    SelfTest::of_exchange().on_gpus(&mut precise, &report).unwrap();
 }
 
 #[test]

@@ -2,19 +2,25 @@
 
 use half::bf16;
 
-use super::{EXACT, Effort, Finding, error_between, rig::Rig};
+use super::{
+    Effort, Finding,
+    error::{EXACT, error_between},
+    rig::Rig,
+};
 use crate::{
     Allocator, Backend, BackendError, Collectives, Cuda, Encoding, Ops, Split, Weights,
     output_share,
 };
 
 pub const KERNELS: &str = "exchange";
+pub const SHARE_KERNELS: &str = "exchange, join_shares";
 const WIDTH: usize = 300;
 /// Each rank has this many parts of a sum.
 const PARTS: usize = 2;
 
 pub(super) fn check(cuda: &mut Cuda, rank: usize, ranks: usize) -> Result<Finding, BackendError> {
     let split = cuda.layout();
+    let is_precise = cuda.is_precise();
     let mut rig = Rig::tested(cuda, Effort::Short);
     let (mut found, mut expected) = (Vec::new(), Vec::new());
     // The larger takes two shots.
@@ -31,21 +37,21 @@ pub(super) fn check(cuda: &mut Cuda, rank: usize, ranks: usize) -> Result<Findin
         match split {
             Split::Tensor => {
                 rig.sum_parts(&parts, &mut out);
-                expected.extend(sums(&terms));
+                expected.extend(sums(&terms, is_precise));
             }
             Split::Data => {
                 rig.scatter_parts(&parts, &mut out);
                 let mut all = rig.rounded_rows(rows, WIDTH)?;
                 rig.gather_rows(&out, &mut all);
                 out = all;
-                expected.extend(sums(&terms));
+                expected.extend(sums(&terms, is_precise));
             }
             Split::Pipeline => {
                 let mut taken = rig.rounded_rows_of(&terms[rank], PARTS * WIDTH)?;
                 rig.receive(&mut taken);
                 rig.send(&parts);
                 rig.sum_parts(&taken, &mut out);
-                expected.extend(sums(&terms[rank.saturating_sub(1)..][..1]));
+                expected.extend(sums(&terms[rank.saturating_sub(1)..][..1], is_precise));
             }
         }
         rig.meet()?;
@@ -79,7 +85,7 @@ pub(super) fn check_shares(
     rig.meet()?;
     let error = error_between(&rig.read(&shared)?, &rig.read(&alone)?);
     Ok(Finding {
-        name: format!("{KERNELS}, join_shares ({ranks} ranks)"),
+        name: format!("{SHARE_KERNELS} ({ranks} ranks)"),
         error,
         tolerance: EXACT,
         speed: None,
@@ -90,9 +96,10 @@ fn rounded(value: f32) -> f32 {
     bf16::from_f32(value).to_f32()
 }
 
-fn sums(ranks: &[Vec<f32>]) -> impl Iterator<Item = f32> {
-    (0..ranks[0].len() / PARTS).map(|at| {
+fn sums(ranks: &[Vec<f32>], is_precise: bool) -> impl Iterator<Item = f32> {
+    (0..ranks[0].len() / PARTS).map(move |at| {
         let first = at / WIDTH * PARTS * WIDTH + at % WIDTH;
-        rounded(ranks.iter().flat_map(|own| own[first..].iter().step_by(WIDTH).take(PARTS)).sum())
+        let sum = ranks.iter().flat_map(|own| own[first..].iter().step_by(WIDTH).take(PARTS)).sum();
+        if is_precise { sum } else { rounded(sum) }
     })
 }

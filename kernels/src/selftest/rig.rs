@@ -3,13 +3,14 @@
 use std::{
     ops::{Deref, DerefMut, Range},
     sync::Arc,
+    time::Instant,
 };
 
 use half::bf16;
 use rand::{Rng, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Effort, rounding::Rounding, seconds_of};
+use super::{Effort, rounding::Rounding};
 use crate::{Backend, BackendError, Batch, CacheMemory, Encoding, ScaleEncoding, Scales, Weights};
 
 pub struct Rig<'a, B> {
@@ -214,4 +215,16 @@ impl<B> DerefMut for Rig<'_, B> {
     fn deref_mut(&mut self) -> &mut B {
         self.device
     }
+}
+
+/// The seconds that one run of `work` takes once it is warm. Its argument is how many runs to do.
+fn seconds_of(
+    mut work: impl FnMut(usize) -> Result<(), BackendError>,
+) -> Result<f64, BackendError> {
+    let mut timed = |times| {
+        let start = Instant::now();
+        work(times).map(|()| start.elapsed().as_secs_f64() / times as f64)
+    };
+    let times = ((0.05 / timed(1)?) as usize).clamp(1, 500);
+    Ok(timed(times)?.min(timed(times)?))
 }

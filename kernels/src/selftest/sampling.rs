@@ -51,8 +51,12 @@ pub fn sample(rig: &mut Rig<'_, impl Backend>) -> Outcome {
         own.into_iter().chain(top).flat_map(entry)
     };
     let drawn = rig.sample(&logits, &draws)?;
-    let timed = |b: &mut _, (): &mut ()| drop(Backend::sample(b, &logits, &draws));
-    rig.measure([4 * rows * vocabulary, 0], &mut (), timed, |_, ()| Ok(()))?;
+    let timed = |b: &mut _, failure: &mut Option<_>| {
+        *failure = failure.take().or(Backend::sample(b, &logits, &draws).err());
+    };
+    let mut failure = None;
+    rig.measure([4 * rows * vocabulary, 0], &mut failure, timed, |_, _| Ok(()))?;
+    failure.map_or(Ok(()), Err)?;
     Ok(drawn
         .into_iter()
         .flat_map(|drawn| drawn.map_or(vec![f32::NAN], |drawn| numbers(drawn).collect()))
