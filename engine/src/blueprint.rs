@@ -14,7 +14,7 @@ use crate::{
     models::{Architecture, Model, ModelBackend},
     quantization::Quantization,
     rank::Rank,
-    target::Holding,
+    target::RankCache,
 };
 
 /// The share of the host's memory that one worker's cache may grow to by default. Several
@@ -100,10 +100,10 @@ impl Blueprint {
         self.layout.with_spec(self.architecture.cache_of(&self.options, rank))
     }
 
-    pub(crate) fn holdings(&self) -> Result<Vec<Holding>, LoadError> {
+    pub(crate) fn rank_caches(&self) -> Result<Vec<RankCache>, LoadError> {
         let holding = |index| {
             let own = self.layout_of(self.rank(index))?;
-            Ok(Holding { shard: own.shard_of(&self.layout), bytes: own.bytes() })
+            Ok(RankCache { shard: own.shard_of(&self.layout), bytes: own.bytes() })
         };
         (0..self.options.target.ranks()).map(holding).collect()
     }
@@ -155,7 +155,7 @@ impl Blueprint {
             ("cache-dtype", self.options.cache_dtype.to_string()),
             ("index-dtype", self.options.index_dtype.to_string()),
             ("page-layout", self.layout.to_string()),
-            // The parts go by the name of the layout that has one on each rank.
+            // The released name of this field is "tp", since tpN has N parts.
             ("tp", self.options.sum_parts.to_string()),
             ("device", device.arithmetic.clone()),
             ("numerics", NUMERICS_VERSION.to_string()),

@@ -19,7 +19,7 @@ impl Cores {
         Ok(Self { own: open(own)?, others: open(others)?, gap_per_prompt: Duration::ZERO })
     }
 
-    /// It is called for each step, so a lock that a look by the others kept out is soon taken.
+    /// Taking the lock fails while the other role is probing it. The next step tries again.
     pub(crate) fn set_busy(&self, is_busy: bool) {
         let _ = if is_busy { self.own.try_lock_shared().ok() } else { self.own.unlock().ok() };
     }

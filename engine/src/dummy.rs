@@ -58,6 +58,6 @@ impl Dummy {
     }
 }
 
-fn seed_of(name: &str) -> u32 {
+pub fn seed_of(name: &str) -> u32 {
     crc32fast::hash(name.as_bytes())
 }

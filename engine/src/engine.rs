@@ -159,13 +159,29 @@ impl Engine {
     /// differ or cannot be read, the step loop stops. `None` if it had stopped already.
     pub async fn check_weights(&self) -> Option<Result<(), String>> {
         let (asker, answer) = oneshot::channel();
-        self.intake.tell(Message::CheckWeights(asker));
+        self.intake.tell(Message::BetweenSteps(Box::new(|executor| {
+            let found = executor.check_weights();
+            let _ = asker.send(found.as_ref().map_err(ToString::to_string).copied());
+            found
+        })));
         answer.await.ok()
     }
 
-    /// Blocks for the self-test, and gives the first kernel that is wrong. Steps go on meanwhile.
+    /// Blocks for the self-test, and gives the first kernel that is wrong. Steps go on meanwhile,
+    /// except on several GPUs: loading a module or allocating there can deadlock with a gather.
     pub fn test_kernels(&self) -> Result<Option<String>, BackendError> {
-        self_test::beside_a_model(&self.target, self.shapes)
+        let target = self.target.clone();
+        let shapes = self.shapes;
+        let test = move || self_test::beside_a_model(&target, shapes);
+        if !matches!(&self.target, Target::Cuda(gpus) if gpus.ordinals.len() > 1) {
+            return test();
+        }
+        let (asker, answer) = oneshot::channel();
+        self.intake.tell(Message::BetweenSteps(Box::new(move |_| {
+            let _ = asker.send(test());
+            Ok(())
+        })));
+        answer.blocking_recv().unwrap_or(Err(BackendError::RankLost))
     }
 
     /// Ends every request. From its return on, none of them caches another page.

@@ -20,6 +20,7 @@ use safetensors::Dtype;
 use crate::{
     LoadError,
     checkpoint::{Checkpoint, MappedTensor, TOKENIZER},
+    dummy::seed_of,
     loader::Source,
 };
 
@@ -182,7 +183,7 @@ impl TableSpec {
 
     /// Its values are below 2.
     fn dummy(&self) -> [Part; 2] {
-        let mut random = ChaCha8Rng::seed_from_u64(crc32fast::hash(self.name.as_bytes()).into());
+        let mut random = ChaCha8Rng::seed_from_u64(seed_of(&self.name).into());
         let [codes, scales] = self.widths().map(|width| DUMMY_ROWS * width);
         [(0..codes).map(|_| random.random::<u8>() & 0xBF).collect(), vec![127; scales]]
             .map(Part::Dummy)

@@ -20,8 +20,8 @@ use crate::{
     step_loop::{Inbox, Message},
 };
 
-/// Cancelled requests free their places before the step loop has seen them. So many times the
-/// places may wait for it.
+/// A cancelled request frees its place before the step loop has taken its arrival. The inbox holds
+/// at most this many arrivals for each place.
 const UNSEEN_FACTOR: usize = 4;
 
 /// What the requests of a worker must fit.

@@ -34,6 +34,7 @@ mod sampler;
 mod scheduler;
 mod self_test;
 mod step_loop;
+mod survey;
 mod target;
 mod threads;
 mod trace;
@@ -74,8 +75,8 @@ pub use updates::Updates;
 pub mod parts {
     pub use crate::{
         cache::{
-            AllocationRequest, BlockTable, Blocks, Copier, Lookup, Name, PrefixMatch, Purpose,
-            Store, Writer,
+            AllocationRequest, BlockTable, Copier, Lookup, Name, PrefixMatch, Purpose, Store,
+            Writer,
         },
         drafter::DraftBlock,
         executor::{Executor, StepOutput, StepPlan},

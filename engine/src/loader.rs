@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use baton_kernels::{Allocator, BackendError, Encoding, ScaleEncoding, Scales, Weights};
+use baton_kernels::{Allocator, BackendError, Encoding, Scales, Weights};
 use safetensors::Dtype;
 
 use crate::{
     LoadError,
     checkpoint::{Checkpoint, Tensor},
     dummy::Dummy,
-    quantization::{MXFP4_BLOCK, NVFP4_BLOCK},
+    quantization::{scale_encoding, stored_format},
     rank::Rank,
 };
 
@@ -105,7 +105,7 @@ impl<'a, A: Allocator> Loader<'a, A> {
         };
         let packed = checkpoint.tensor(&format!("{name}.weight_packed"));
         let codes = packed.or_else(|_| checkpoint.tensor(&format!("{name}.weight")))?;
-        let Some((encoding, suffix, block)) = quantization(checkpoint, name, &codes) else {
+        let Some((encoding, suffix, block)) = stored_format(checkpoint, name, &codes) else {
             return self.floats(codes, &shape, pack);
         };
         let stored_columns = if encoding == Encoding::Fp8 { columns } else { columns / 2 };
@@ -325,33 +325,4 @@ fn widened(bytes: &[u8]) -> Vec<u8> {
 fn as_matrix(shape: &[usize]) -> [usize; 2] {
     let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
     [rows.iter().product(), columns]
-}
-
-/// A quantised tensor's encoding, the name of its scales and the block that each one covers.
-/// They follow from its type and its siblings: a release's config does not list them all.
-fn quantization(
-    checkpoint: &Checkpoint,
-    name: &str,
-    codes: &Tensor<'_>,
-) -> Option<(Encoding, &'static str, [usize; 2])> {
-    let has = |suffix| checkpoint.tensor(&format!("{name}.{suffix}")).is_ok();
-    Some(match codes.dtype() {
-        Dtype::F8_E4M3 if has("weight_scale_inv") => {
-            (Encoding::Fp8, "weight_scale_inv", checkpoint.fp8_block)
-        }
-        Dtype::F8_E4M3 => (Encoding::Fp8, "scale", checkpoint.fp8_block),
-        Dtype::I8 => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
-        Dtype::U8 if has("scale") => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
-        Dtype::U8 => (Encoding::NvFp4, "weight_scale", NVFP4_BLOCK),
-        _ => return None,
-    })
-}
-
-fn scale_encoding(codes: Encoding, scales: &Tensor<'_>) -> Result<ScaleEncoding, LoadError> {
-    match (codes, scales.dtype()) {
-        (Encoding::Fp8, Dtype::F32 | Dtype::BF16) => Ok(ScaleEncoding::F32),
-        (Encoding::Fp8 | Encoding::MxFp4, Dtype::F8_E8M0) => Ok(ScaleEncoding::E8M0),
-        (Encoding::NvFp4, Dtype::F8_E4M3) => Ok(ScaleEncoding::E4M3),
-        (_, other) => Err(scales.bad(format!("is {other}, which cannot scale {codes} weights"))),
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use baton_kernels::{BackendError, Bucket, CacheDtype, Parallelism, Split};
+use baton_kernels::{Bucket, CacheDtype, Parallelism, Split};
 
 use crate::{
     Speculation, Target,
@@ -147,14 +147,5 @@ impl Options {
     pub(crate) fn capacity(&self) -> Capacity {
         let logit_rows = self.max_running + self.draft_rows();
         Capacity { tokens: self.chunk_tokens + logit_rows, logit_rows }
-    }
-}
-
-impl Target {
-    /// Each chunk reads every expert, so a GPU wants a large one, though a larger still holds up
-    /// short prompts in a pipeline. On a CPU it would only hold up the replies that ride along.
-    pub fn default_chunk_tokens(&self) -> Result<usize, BackendError> {
-        let Self::Cuda(gpus) = self else { return Ok(256) };
-        Ok(if gpus.total_bytes()? < 12 << 30 { 512 } else { 2048 })
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     host_memory_bytes,
     models::ModelBackend,
     self_test,
-    target::{Holding, cpu_caches, cuda_caches},
+    target::{RankCache, cpu_caches, cuda_caches},
 };
 
 /// What stays free on a GPU, for the driver's own use: a share of it, up to a limit.
@@ -150,7 +150,7 @@ impl Blueprint {
     }
 
     fn check_cache(&self, spare: &[usize]) -> Result<(), LoadError> {
-        for (index, Holding { bytes, .. }) in self.holdings()?.into_iter().enumerate() {
+        for (index, RankCache { bytes, .. }) in self.rank_caches()?.into_iter().enumerate() {
             let free = spare[index] + self.least_cache_bytes(index)?;
             if bytes > free {
                 return Err(LoadError::CacheDoesNotFit { bytes, free, place: "a card" });

@@ -1,17 +1,21 @@
-//! What a release's config says of the formats of its matrices.
+//! The formats of a release's matrices, by its config and by its tensors.
 
 use std::{collections::BTreeMap, path::Path};
 
 use baton_kernels::{Encoding, ScaleEncoding};
 use regex::RegexSet;
+use safetensors::Dtype;
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{LoadError, checkpoint::JsonFile};
+use crate::{
+    LoadError,
+    checkpoint::{Checkpoint, JsonFile, Tensor},
+};
 
 pub const FP8_BLOCK: [usize; 2] = [128, 128];
 const SMALL_FP8_BLOCK: [usize; 2] = [32, 32];
-pub const MXFP4_BLOCK: [usize; 2] = [1, 32];
-pub const NVFP4_BLOCK: [usize; 2] = [1, 16];
+const MXFP4_BLOCK: [usize; 2] = [1, 32];
+const NVFP4_BLOCK: [usize; 2] = [1, 16];
 
 /// Where NVIDIA's ModelOpt says what it quantised, if `config.json` does not.
 const MODELOPT_FILE: &str = "hf_quant_config.json";
@@ -181,5 +185,34 @@ impl Quantization {
         } else {
             self.fp8.has(name).then_some((Encoding::Fp8, (self.fp8_scales, self.fp8_block)))
         }
+    }
+}
+
+/// A quantised tensor's encoding, the name of its scales and the block that each one covers.
+/// They follow from its type and its siblings: a release's config does not list them all.
+pub fn stored_format(
+    checkpoint: &Checkpoint,
+    name: &str,
+    codes: &Tensor<'_>,
+) -> Option<(Encoding, &'static str, [usize; 2])> {
+    let has = |suffix| checkpoint.tensor(&format!("{name}.{suffix}")).is_ok();
+    Some(match codes.dtype() {
+        Dtype::F8_E4M3 if has("weight_scale_inv") => {
+            (Encoding::Fp8, "weight_scale_inv", checkpoint.fp8_block)
+        }
+        Dtype::F8_E4M3 => (Encoding::Fp8, "scale", checkpoint.fp8_block),
+        Dtype::I8 => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
+        Dtype::U8 if has("scale") => (Encoding::MxFp4, "scale", MXFP4_BLOCK),
+        Dtype::U8 => (Encoding::NvFp4, "weight_scale", NVFP4_BLOCK),
+        _ => return None,
+    })
+}
+
+pub fn scale_encoding(codes: Encoding, scales: &Tensor<'_>) -> Result<ScaleEncoding, LoadError> {
+    match (codes, scales.dtype()) {
+        (Encoding::Fp8, Dtype::F32 | Dtype::BF16) => Ok(ScaleEncoding::F32),
+        (Encoding::Fp8 | Encoding::MxFp4, Dtype::F8_E8M0) => Ok(ScaleEncoding::E8M0),
+        (Encoding::NvFp4, Dtype::F8_E4M3) => Ok(ScaleEncoding::E4M3),
+        (_, other) => Err(scales.bad(format!("is {other}, which cannot scale {codes} weights"))),
     }
 }

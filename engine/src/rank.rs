@@ -54,7 +54,7 @@ impl Rank {
         self.stage.index == 0
     }
 
-    /// That one also runs the drafter.
+    /// The last stage also runs the drafter.
     pub fn is_last_stage(self) -> bool {
         self.stage.index + 1 == self.stage.ranks
     }

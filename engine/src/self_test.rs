@@ -19,7 +19,7 @@ pub fn on_ranks(gpus: &Gpus, ranks: &mut [Cuda], shapes: Shapes) -> Outcome {
     wrong.outcome(ran)
 }
 
-/// With backends of its own, one device at a time, so that a model may be running on `target`.
+/// With backends of its own, one device at a time, so that a model may be loaded on `target`.
 pub fn beside_a_model(target: &Target, shapes: Shapes) -> Outcome {
     let Target::Cuda(gpus) = target else {
         let wrong = FirstWrong::default();

@@ -2,9 +2,10 @@
 //!
 //! It starts no thread, so a simulation can run it on a virtual clock.
 
-use std::{collections::BTreeMap, ops::ControlFlow, time::Duration};
+use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc, time::Duration};
 
 use baton_kernels::BackendError;
+use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, mpsc, oneshot},
     time::{Instant, timeout},
@@ -33,10 +34,15 @@ pub enum Message {
     Event(Event),
     /// Ends every request, and is answered when none can cache another page.
     Purge(oneshot::Sender<()>),
-    /// Is answered between two steps. The loop stops if the weights have changed.
-    CheckWeights(oneshot::Sender<Result<(), String>>),
+    BetweenSteps(Chore),
     Stop,
 }
+
+/// Work that needs the devices to itself. An error stops the step loop.
+pub type Chore = Box<dyn FnOnce(&mut dyn Executor) -> Result<(), BackendError> + Send>;
+
+/// Whoever takes it first has its blocks: the loader, or a withdrawal.
+type SharedPrefix = Arc<Mutex<Option<Box<PrefixMatch>>>>;
 
 pub struct StepLoop {
     /// It comes first, so that its steps have ended before their pages are dropped.
@@ -48,11 +54,12 @@ pub struct StepLoop {
     early: Option<Message>,
     /// When the executor began on the oldest step in flight.
     busy_since: Instant,
-    weight_checks: Vec<oneshot::Sender<Result<(), String>>>,
+    chores: Vec<Chore>,
     posts: Vec<Post>,
     delivery: mpsc::UnboundedSender<Vec<Post>>,
     /// Dropping one withdraws its room.
     rooms: BTreeMap<Ticket, oneshot::Sender<()>>,
+    loads: BTreeMap<Ticket, SharedPrefix>,
     verifications: mpsc::UnboundedSender<PrefixLoad>,
     tier_loads: mpsc::UnboundedSender<PrefixLoad>,
     prefetches: mpsc::Sender<AllocationRequest>,
@@ -75,7 +82,7 @@ pub struct BackgroundWork {
 
 pub struct PrefixLoad {
     ticket: Ticket,
-    prefix: Box<PrefixMatch>,
+    prefix: SharedPrefix,
     inbox: Inbox,
 }
 
@@ -100,7 +107,8 @@ pub enum Turn {
 impl PrefixLoad {
     /// Blocks until the prefix is on the device and verified.
     pub fn run(self) {
-        let pages = self.prefix.load().map(Box::new);
+        let prefix = self.prefix.lock().take();
+        let pages = prefix.and_then(|prefix| prefix.load()).map(Box::new);
         let _ = self.inbox.send(Message::Event(Event::PrefixLoaded(self.ticket, pages)));
     }
 }
@@ -133,10 +141,11 @@ impl StepLoop {
             inbox: inbox.clone(),
             early: None,
             busy_since: Instant::now(),
-            weight_checks: Vec::new(),
+            chores: Vec::new(),
             posts: Vec::new(),
             delivery: delivery.0,
             rooms: BTreeMap::new(),
+            loads: BTreeMap::new(),
             verifications: verifications.0,
             tier_loads: tier_loads.0,
             prefetches: prefetches.0,
@@ -171,10 +180,10 @@ impl StepLoop {
                 return Ok(Turn::Stopped);
             }
         }
-        if !self.weight_checks.is_empty() && self.scheduler.steps_in_flight() == 0 {
-            self.check_weights()?;
+        if self.scheduler.steps_in_flight() == 0 {
+            self.chores.drain(..).try_for_each(|chore| chore(&mut *self.executor))?;
         }
-        let plan = self.weight_checks.is_empty().then(|| self.scheduler.plan(now)).flatten();
+        let plan = self.chores.is_empty().then(|| self.scheduler.plan(now)).flatten();
         self.dispatch();
         let draws_wait = self.scheduler.policy().feeds_drawn_tokens;
         if let Some(plan) = plan {
@@ -212,18 +221,10 @@ impl StepLoop {
         self.early.is_some()
     }
 
-    fn check_weights(&mut self) -> Result<(), BackendError> {
-        let found = self.executor.check_weights();
-        for asker in self.weight_checks.drain(..) {
-            let _ = asker.send(found.as_ref().map_err(ToString::to_string).copied());
-        }
-        found
-    }
-
     fn receive(&mut self, message: Message, now: std::time::Instant) -> ControlFlow<()> {
         match message {
             Message::Stop => return ControlFlow::Break(()),
-            Message::CheckWeights(asker) => self.weight_checks.push(asker),
+            Message::BetweenSteps(chore) => self.chores.push(chore),
             Message::Purge(done) => {
                 self.scheduler.handle(Event::Purge, now);
                 let _ = done.send(());
@@ -236,6 +237,7 @@ impl StepLoop {
             Message::Event(event) => {
                 match &event {
                     Event::Cancelled(id) => self.posts.push(Post::Unsubscribe(*id)),
+                    Event::PrefixLoaded(ticket, _) => drop(self.loads.remove(ticket)),
                     Event::RoomClosed(ticket) => drop(self.rooms.remove(ticket)),
                     _ => {}
                 }
@@ -253,7 +255,12 @@ impl StepLoop {
                 Action::LoadPrefix(ticket, prefix) => {
                     let to =
                         if prefix.reads_tiers() { &self.tier_loads } else { &self.verifications };
+                    let prefix = Arc::new(Mutex::new(Some(prefix)));
+                    self.loads.insert(ticket, prefix.clone());
                     let _ = to.send(PrefixLoad { ticket, prefix, inbox: self.inbox.clone() });
+                }
+                Action::WithdrawLoad(ticket) => {
+                    drop(self.loads.remove(&ticket).and_then(|prefix| prefix.lock().take()));
                 }
                 // The queue fills only behind a stalled disk, and the request then meets its deadline.
                 Action::FetchRows { id, tokens, earlier } => {

@@ -27,10 +27,17 @@ impl Target {
             Self::Cuda(gpus) => gpus.ordinals.len(),
         }
     }
+
+    /// Each chunk reads every expert, so a GPU wants a large one, though a larger still holds up
+    /// short prompts in a pipeline. On a CPU it would only hold up the replies that ride along.
+    pub fn default_chunk_tokens(&self) -> Result<usize, BackendError> {
+        let Self::Cuda(gpus) = self else { return Ok(256) };
+        Ok(if gpus.total_bytes()? < 12 << 30 { 512 } else { 2048 })
+    }
 }
 
 /// What each rank holds of its cache.
-pub(crate) struct Holding {
+pub(crate) struct RankCache {
     pub shard: Shard,
     pub bytes: usize,
 }
@@ -46,7 +53,7 @@ pub(crate) fn cpu_caches(
     mut data_plane: Option<HostMemory>,
 ) -> Result<Vec<Replicas>, LoadError> {
     let is_shared = data_plane.is_some() && blueprint.options.parallelism().split == Split::Tensor;
-    let cache = |(cpu, Holding { shard, bytes }): (&mut Cpu, _)| {
+    let cache = |(cpu, RankCache { shard, bytes }): (&mut Cpu, _)| {
         let memory =
             data_plane.take_if(|_| is_shared).map_or_else(|| HostMemory::private(bytes), Ok)?;
         // SAFETY: steps write only the open blocks of a block table, which no other thread is
@@ -55,7 +62,7 @@ pub(crate) fn cpu_caches(
     };
     let memories: Memories = ranks
         .iter_mut()
-        .zip(blueprint.holdings()?)
+        .zip(blueprint.rank_caches()?)
         .map(cache)
         .collect::<Result<_, BackendError>>()?;
     if is_shared && memories.len() > 1 {
@@ -73,10 +80,10 @@ pub(crate) fn cuda_caches(
     data_plane: Option<HostMemory>,
 ) -> Result<Vec<Replicas>, LoadError> {
     let cache =
-        |(cuda, Holding { shard, bytes }): (&mut Cuda, _)| Ok((shard, cuda.new_cache(bytes)?));
+        |(cuda, RankCache { shard, bytes }): (&mut Cuda, _)| Ok((shard, cuda.new_cache(bytes)?));
     let memories: Memories = ranks
         .iter_mut()
-        .zip(blueprint.holdings()?)
+        .zip(blueprint.rank_caches()?)
         .map(cache)
         .collect::<Result<_, BackendError>>()?;
     let staging = data_plane.map(Arc::new);

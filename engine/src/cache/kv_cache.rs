@@ -118,7 +118,7 @@ impl KvCache {
         let bookkeeping =
             Bookkeeping { allocators, pending: PendingPrefixes::default(), quarantined_pages: 0 }
                 .into();
-        Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             layout,
             memory,
             blank_byte,
@@ -127,7 +127,9 @@ impl KvCache {
             tiers,
             offers,
             on_damage,
-        }))
+        });
+        shared.tiers.caches.lock().push(Arc::downgrade(&shared));
+        Self(shared)
     }
 
     pub fn layout(&self) -> &Layout {

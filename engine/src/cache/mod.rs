@@ -8,7 +8,7 @@
 //!                                  └──> Quarantined
 //! ```
 //!
-//! Only a [`BlockTable`] gives a page table. Dropping any of these returns its pages, except for
+//! Only a [`BlockTable`] lets a step use pages. Dropping any of these returns its pages, except for
 //! [`Exposed`] and [`Quarantined`], which a peer may still be writing. Sealed pages and snapshots
 //! stay under their names until they are evicted, and a later [`PrefixMatch`] finds them.
 

@@ -1,5 +1,7 @@
 //! How much of a prompt came from the cache, from where, and why no more did.
 
+use super::tier::{DISK, HOST};
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reuse {
     pub device_tokens: usize,
@@ -33,8 +35,8 @@ impl Reuse {
 
     pub(super) fn add(&mut self, tier: &str, tokens: usize) {
         match tier {
-            "host" => self.host_tokens += tokens,
-            "disk" => self.disk_tokens += tokens,
+            HOST => self.host_tokens += tokens,
+            DISK => self.disk_tokens += tokens,
             _ => self.device_tokens += tokens,
         }
     }

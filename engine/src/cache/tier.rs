@@ -4,12 +4,18 @@ use std::{
     cmp::Reverse,
     collections::{BTreeSet, HashMap},
     io,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
 };
 
 use parking_lot::Mutex;
 
-use super::{Name, allocator::LruKey, directory::Directory};
+use super::{Name, allocator::LruKey, directory::Directory, kv_cache::Shared};
+
+pub(super) const HOST: &str = "host";
+pub(super) const DISK: &str = "disk";
 
 /// Keeps bytes under names. It need not keep them right, since everything read is verified.
 pub trait Store: Send + Sync {
@@ -36,12 +42,16 @@ pub struct Tiers {
     pub(super) directory: Arc<Directory>,
     /// How many allocations there have been above them. Their numbers are the clock of the LRU order.
     pub(super) allocations: AtomicU64,
+    /// The caches above them, one for each data-parallel rank.
+    pub(super) caches: Mutex<Vec<Weak<Shared>>>,
 }
 
 pub(super) struct Tier {
     pub name: &'static str,
     store: Box<dyn Store>,
     capacity: u64,
+    /// What allocations up to this number still have on its way is not kept.
+    distrusted: AtomicU64,
     index: Mutex<Index>,
     directory: Arc<Directory>,
 }
@@ -55,15 +65,20 @@ struct Index {
 
 impl Tiers {
     pub fn with_host(self, store: impl Store + 'static, bytes: u64) -> Self {
-        Self { host: Some(Tier::new("host", Box::new(store), bytes, &self.directory)), ..self }
+        Self { host: Some(Tier::new(HOST, Box::new(store), bytes, &self.directory)), ..self }
     }
 
     pub fn with_disk(self, store: impl Store + 'static, bytes: u64) -> Self {
-        Self { disk: Some(Tier::new("disk", Box::new(store), bytes, &self.directory)), ..self }
+        Self { disk: Some(Tier::new(DISK, Box::new(store), bytes, &self.directory)), ..self }
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Tier> {
         self.host.iter().chain(&self.disk)
+    }
+
+    /// No page of an allocation made so far enters any tier from now on.
+    pub(super) fn distrust_backlog(&self) {
+        self.all().for_each(|tier| tier.distrusted.store(self.allocations.load(SeqCst), SeqCst));
     }
 }
 
@@ -74,8 +89,14 @@ impl Tier {
         capacity: u64,
         directory: &Arc<Directory>,
     ) -> Self {
-        let tier =
-            Self { name, store, capacity, index: Mutex::default(), directory: directory.clone() };
+        let tier = Self {
+            name,
+            store,
+            capacity,
+            distrusted: 0.into(),
+            index: Mutex::default(),
+            directory: directory.clone(),
+        };
         for (name, bytes) in tier.store.list() {
             tier.enter(name, 0, bytes);
         }
@@ -115,7 +136,9 @@ impl Tier {
     /// Only one thread may write to a tier.
     pub fn write(&self, name: Name, allocation_number: u64, bytes: Arc<Vec<u8>>) {
         let size = bytes.len() as u64;
-        if self.touch(name, allocation_number)
+        let is_distrusted = || allocation_number <= self.distrusted.load(SeqCst);
+        if is_distrusted()
+            || self.touch(name, allocation_number)
             || size > self.capacity
             || !self.make_room(size, (allocation_number, Reverse(name.ordinal)))
         {
@@ -124,6 +147,10 @@ impl Tier {
         match self.store.write(&name, bytes) {
             Ok(()) => self.enter(name, allocation_number, size),
             Err(error) => self.count_unwritten(&error.to_string()),
+        }
+        // A slow write may have outlasted a dispute.
+        if is_distrusted() {
+            self.remove(&name);
         }
     }
 

@@ -19,7 +19,24 @@ pub(super) enum Task<T> {
     /// With the number of the allocation that used it last.
     Store(Name, u64, T),
     /// Answered when all tasks before it are done. If it `clears`, the tiers are emptied then.
-    Barrier { clears: bool, done: mpsc::Sender<()> },
+    Barrier(Barrier),
+}
+
+#[derive(Clone)]
+pub(super) struct Barrier {
+    clears: bool,
+    done: mpsc::Sender<()>,
+    deadline: Instant,
+}
+
+impl Barrier {
+    /// It is dropped if the queue stays full until its deadline, so a hung disk holds up no copy.
+    fn enqueue<T>(self, queue: &SyncSender<Task<T>>) {
+        while queue.try_send(Task::Barrier(self.clone())).is_err() && Instant::now() < self.deadline
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 /// From the device to the host.
@@ -80,11 +97,7 @@ impl KvCache {
     fn barrier(&self, clears: bool, patience: Duration) -> bool {
         let (done, passed) = mpsc::channel();
         let deadline = Instant::now() + patience;
-        while self.0.offers.try_send(Task::Barrier { clears, done: done.clone() }).is_err()
-            && Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        Barrier { clears, done, deadline }.enqueue(&self.0.offers);
         passed.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok()
     }
 }
@@ -98,11 +111,13 @@ impl Copier {
             Task::Store(name, allocation_number, sealed) => {
                 self.copy(name, allocation_number, sealed)
             }
-            Task::Barrier { clears, done } => {
-                if clears && let Some(host) = &self.tiers.host {
+            Task::Barrier(barrier) => {
+                if barrier.clears
+                    && let Some(host) = &self.tiers.host
+                {
                     host.clear();
                 }
-                let _ = self.to_disk.send(Task::Barrier { clears, done });
+                barrier.enqueue(&self.to_disk);
             }
         }
         true
@@ -141,7 +156,7 @@ impl Writer {
                     disk.write(name, allocation_number, bytes);
                 }
             }
-            Task::Barrier { clears, done } => {
+            Task::Barrier(Barrier { clears, done, .. }) => {
                 if clears && let Some(disk) = &self.tiers.disk {
                     disk.clear();
                 }
@@ -154,4 +169,17 @@ impl Writer {
 
 fn next<T>(tasks: &Receiver<T>, waits: bool) -> Option<T> {
     if waits { tasks.recv().ok() } else { tasks.try_recv().ok() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_barrier_gives_up_on_a_queue_that_stays_full() {
+        let (queue, _hung) = sync_channel::<Task<()>>(0);
+        let (done, passed) = mpsc::channel();
+        Barrier { clears: false, done, deadline: Instant::now() }.enqueue(&queue);
+        assert!(passed.recv().is_err());
+    }
 }

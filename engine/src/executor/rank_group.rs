@@ -80,7 +80,7 @@ impl<B: Backend> RankGroup<B> {
                 leader,
                 leader_outputs: VecDeque::new(),
                 followers,
-                shards: blueprint.holdings()?.into_iter().map(|own| own.shard).collect(),
+                shards: blueprint.rank_caches()?.into_iter().map(|own| own.shard).collect(),
                 in_flight: VecDeque::new(),
                 most_in_flight,
             })

@@ -21,8 +21,8 @@ pub enum Order {
     CheckWeights,
 }
 
-/// Each step is answered as soon as it is known to have finished. The last three orders are
-/// answered with an empty output.
+/// Each step is answered as soon as it is known to have finished. `Capture`, `Profile` and
+/// `CheckWeights` are answered with an empty output.
 pub struct RankWorker<B: Backend> {
     model: Model<B>,
     backend: B,
@@ -30,7 +30,7 @@ pub struct RankWorker<B: Backend> {
     /// Whether it computes the CRCs of what its steps fill, and not only a copy of those bytes.
     seals: bool,
     unfinished: VecDeque<Arc<StepPlan>>,
-    /// Those from before the last [`Order::Profile`].
+    /// The timings from before the last [`Order::Profile`].
     pub timings: Vec<Timing>,
 }
 

@@ -11,8 +11,8 @@ use crate::{
     checkpoint::JsonFile,
     drafter::{DraftBlock, Drafter},
     host_tables::TablesSpec,
-    inspect::Survey,
     loader::Loader,
+    survey::Survey,
 };
 
 /// A family's parsed config.

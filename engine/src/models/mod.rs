@@ -32,7 +32,7 @@ pub use pass::Pass;
 
 use crate::{
     Layout, LoadError, Options, cache::CacheSpec, checkpoint::JsonFile, drafter::Drafter,
-    host_tables::HostTables, inspect::Survey, loader::Loader, rank::Rank,
+    host_tables::HostTables, loader::Loader, rank::Rank, survey::Survey,
 };
 
 /// The most that one step holds.

@@ -57,7 +57,7 @@ impl Outline {
     }
 }
 
-/// Reads a size from a config: at least 1, and small enough that products of a few cannot overflow.
+/// Reads a size from a config: at least 1, and small enough that a product of two cannot overflow.
 pub(super) fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     const LARGEST: usize = 1 << 24;
     match usize::deserialize(deserializer)? {

@@ -14,7 +14,7 @@ const MOST_FAILED_LOADS: u32 = 3;
 const OVER_BUDGET: &str = "over_budget";
 
 /// Where a request's prompt is to be computed.
-enum Place {
+enum PrefillSite {
     /// With the reason, if a peer might have done it.
     Here(Option<&'static str>),
     Room {
@@ -31,7 +31,7 @@ enum Obstacle {
     Budget,
     Cache(Wait),
     /// It is taking the blocks of those that it outranks. Nobody may pass it, or they would be back.
-    Pause,
+    Preempting,
 }
 
 /// A request's last try for blocks, with how things stood then.
@@ -59,12 +59,19 @@ impl Scheduler {
             match self.admit_or_evict(id, now) {
                 Ok(()) => surplus = surplus.map(|surplus: usize| surplus - pages - 1),
                 Err(Obstacle::Budget | Obstacle::Cache(Wait::Sibling)) => {}
-                Err(Obstacle::Cache(Wait::Slot) | Obstacle::Pause) => return,
+                Err(Obstacle::Cache(Wait::Slot) | Obstacle::Preempting) => return,
                 Err(Obstacle::Cache(wait)) => {
                     surplus = surplus.or_else(|| self.surplus_beside(id, wait, now));
                 }
             }
         }
+    }
+
+    pub(super) fn queued(&self) -> impl Iterator<Item = (RequestId, &Request)> {
+        self.requests
+            .iter()
+            .filter(|(_, request)| request.is_ready_for_blocks())
+            .map(|(&id, request)| (id, request))
     }
 
     fn pages_of(&self, request: &Request) -> usize {
@@ -109,9 +116,10 @@ impl Scheduler {
     fn admit_or_evict(&mut self, id: RequestId, now: Instant) -> Result<(), Obstacle> {
         loop {
             let outcome = self.try_admit(id, now);
-            let has_paused_others = self.requests.get(&id).is_some_and(|own| own.has_paused_others);
+            let has_preempted_others =
+                self.requests.get(&id).is_some_and(|own| own.has_preempted_others);
             let refusal =
-                outcome.map_err(|by| if has_paused_others { Obstacle::Pause } else { by });
+                outcome.map_err(|by| if has_preempted_others { Obstacle::Preempting } else { by });
             let lacks_blocks =
                 matches!(outcome, Err(Obstacle::Cache(wait)) if wait != Wait::Sibling);
             if !lacks_blocks || id.is_background() || self.pages_left_beside(id, now).is_none() {
@@ -123,15 +131,15 @@ impl Scheduler {
             }
             let Some(outranked) = self.outranked_by(id) else { return refusal };
             if self.budget.expects_blocks(&self.policy, now) {
-                return Err(Obstacle::Pause);
+                return Err(Obstacle::Preempting);
             }
             if self.requests[&outranked].steps_in_flight > 0 {
-                self.pausing = Some(outranked);
-                return Err(Obstacle::Pause);
+                self.preempting = Some(outranked);
+                return Err(Obstacle::Preempting);
             }
             self.preempt(outranked, now);
-            self.requests.entry(outranked).and_modify(|request| request.was_paused = true);
-            self.requests.entry(id).and_modify(|request| request.has_paused_others = true);
+            self.requests.entry(outranked).and_modify(|request| request.was_preempted = true);
+            self.requests.entry(id).and_modify(|request| request.has_preempted_others = true);
         }
     }
 
@@ -161,8 +169,8 @@ impl Scheduler {
         let place = self.place(id, now).ok_or(Obstacle::Budget)?;
         let request = &self.requests[&id];
         let need = match &place {
-            Place::Here(_) => &request.need,
-            Place::Room { need, .. } => need,
+            PrefillSite::Here(_) => &request.need,
+            PrefillSite::Room { need, .. } => need,
         };
         // A page is kept for each that is running, so that a newcomer is not preempted at once.
         let spare_pages = self.requests.values().filter(|other| other.holds_blocks()).count();
@@ -176,13 +184,13 @@ impl Scheduler {
             metrics::histogram!("baton_queue_seconds").record(queued);
         }
         request.attempts += 1;
-        request.has_paused_others = false;
+        request.has_preempted_others = false;
         let ticket = Ticket { request: id, attempt: request.attempts, rank: self.rank };
         request.enter(Phase::LoadingPrefix(ticket), now);
         match place {
-            Place::Room { peer, blocks, .. } => self.budget.open(ticket, peer, blocks),
-            Place::Here(None) => {}
-            Place::Here(Some(reason)) => {
+            PrefillSite::Room { peer, blocks, .. } => self.budget.open(ticket, peer, blocks),
+            PrefillSite::Here(None) => {}
+            PrefillSite::Here(Some(reason)) => {
                 metrics::counter!("baton_local_prefills_total", "reason" => reason).increment(1);
                 request.remote = None;
                 request.has_overflowed = reason == OVER_BUDGET;
@@ -216,7 +224,7 @@ impl Scheduler {
     }
 
     /// `None` while the request should wait for the budget.
-    fn place(&mut self, id: RequestId, now: Instant) -> Option<Place> {
+    fn place(&mut self, id: RequestId, now: Instant) -> Option<PrefillSite> {
         let Self { requests, cache, policy, budget, .. } = self;
         let key = &requests.get(&id)?.claim.key;
         let mut in_rooms = requests
@@ -226,10 +234,10 @@ impl Scheduler {
         let is_crowded_out = in_rooms.peek().is_some() && in_rooms.all(|own| own.claim.key != *key);
         let request = requests.get_mut(&id)?;
         let history = request.history().len();
-        let Some(remote) = &mut request.remote else { return Some(Place::Here(None)) };
+        let Some(remote) = &mut request.remote else { return Some(PrefillSite::Here(None)) };
         let missing = history - cache.cached_tokens(&request.need);
         if missing < policy.local_prefill_below {
-            return Some(Place::Here(Some("short_prompt")));
+            return Some(PrefillSite::Here(Some("short_prompt")));
         }
         let need = AllocationRequest {
             tokens: history,
@@ -243,12 +251,12 @@ impl Scheduler {
         };
         while let Some(peer) = remote.peers.front().cloned() {
             match budget.judge(&peer, blocks, policy, now) {
-                Verdict::Fits => return Some(Place::Room { peer, need, blocks }),
+                Verdict::Fits => return Some(PrefillSite::Room { peer, need, blocks }),
                 Verdict::Shunned => remote.give_up_peer(),
-                Verdict::TooLarge => return Some(Place::Here(Some(OVER_BUDGET))),
+                Verdict::TooLarge => return Some(PrefillSite::Here(Some(OVER_BUDGET))),
                 // Other keys have all the rooms, and one step here is sooner than their end.
                 Verdict::Later if is_crowded_out && missing <= policy.chunk_tokens => {
-                    return Some(Place::Here(Some(OVER_BUDGET)));
+                    return Some(PrefillSite::Here(Some(OVER_BUDGET)));
                 }
                 Verdict::Later => {
                     let deadline = match missing <= policy.chunk_tokens {
@@ -257,11 +265,15 @@ impl Scheduler {
                     };
                     let since = *remote.refused_since.get_or_insert(now);
                     let is_late = policy.deadlines.has_passed(deadline, since, now);
-                    return is_late.then_some(Place::Here(Some(OVER_BUDGET)));
+                    return is_late.then_some(PrefillSite::Here(Some(OVER_BUDGET)));
                 }
             }
         }
-        Some(Place::Here(Some(if remote.has_failed { "room_failed" } else { "no_prefill_worker" })))
+        Some(PrefillSite::Here(Some(if remote.has_failed {
+            "room_failed"
+        } else {
+            "no_prefill_worker"
+        })))
     }
 }
 

@@ -14,10 +14,10 @@ pub struct Budget(BTreeMap<Ticket, Room>);
 struct Room {
     peer: Arc<str>,
     blocks: Blocks,
-    standing: Standing,
+    state: RoomState,
 }
 
-enum Standing {
+enum RoomState {
     Open,
     /// Abandoned at that time. The peer has yet to confirm that it writes no more.
     Draining(Instant),
@@ -57,7 +57,7 @@ impl Budget {
     }
 
     pub fn open(&mut self, ticket: Ticket, peer: Arc<str>, blocks: Blocks) {
-        self.0.insert(ticket, Room { peer, blocks, standing: Standing::Open });
+        self.0.insert(ticket, Room { peer, blocks, state: RoomState::Open });
     }
 
     pub fn rooms(&self) -> usize {
@@ -69,14 +69,14 @@ impl Budget {
     }
 
     pub fn abandon(&mut self, ticket: Ticket, now: Instant) {
-        if let Some(room @ Room { standing: Standing::Open, .. }) = self.0.get_mut(&ticket) {
-            room.standing = Standing::Draining(now);
+        if let Some(room @ Room { state: RoomState::Open, .. }) = self.0.get_mut(&ticket) {
+            room.state = RoomState::Draining(now);
         }
     }
 
     pub fn note_silence(&mut self, ticket: Ticket) {
         if let Some(room) = self.0.get_mut(&ticket) {
-            room.standing = Standing::Silent;
+            room.state = RoomState::Silent;
         }
     }
 
@@ -86,7 +86,7 @@ impl Budget {
 
     /// Whether an abandoned room is about to give its blocks back.
     pub fn expects_blocks(&self, policy: &Policy, now: Instant) -> bool {
-        let is_draining = |room: &&Room| matches!(room.standing, Standing::Draining(_));
+        let is_draining = |room: &&Room| matches!(room.state, RoomState::Draining(_));
         self.0.values().filter(is_draining).any(|room| !room.is_stuck(policy, now))
     }
 
@@ -98,10 +98,10 @@ impl Budget {
 
 impl Room {
     fn is_stuck(&self, policy: &Policy, now: Instant) -> bool {
-        match self.standing {
-            Standing::Open => false,
-            Standing::Draining(since) => policy.deadlines.has_passed(Deadline::Drain, since, now),
-            Standing::Silent => true,
+        match self.state {
+            RoomState::Open => false,
+            RoomState::Draining(since) => policy.deadlines.has_passed(Deadline::Drain, since, now),
+            RoomState::Silent => true,
         }
     }
 }

@@ -64,8 +64,14 @@ pub fn is_contest(requests: &Requests) -> bool {
     keys.next().is_some_and(|first| keys.any(|key| key != first))
 }
 
+/// Gives what a claim's key would hold for its weight, with so many more requests that have blocks.
+pub fn holdings(requests: &Requests) -> impl Fn(&Claim, usize) -> u64 {
+    let holders = holders(requests);
+    move |claim, more| claim.cost(holders.get(&*claim.key).copied().unwrap_or(0) + more)
+}
+
 /// How many requests of each key have blocks.
-pub fn holders(requests: &Requests) -> BTreeMap<&str, usize> {
+fn holders(requests: &Requests) -> BTreeMap<&str, usize> {
     let mut counts = BTreeMap::new();
     for (_, request) in foreground(requests).filter(|(_, request)| request.holds_blocks()) {
         *counts.entry(&*request.claim.key).or_default() += 1;

@@ -10,7 +10,7 @@ use std::{
 
 use baton_kernels::{Draw, ModelPart};
 
-use super::{Action, Event, Load, Phase, Policy, Request, RequestId, Scheduler};
+use super::{Action, Event, Load, Phase, Policy, Request, Scheduler};
 use crate::{
     KvCache,
     executor::{StepOutput, StepPlan},
@@ -179,13 +179,6 @@ impl SchedulerGroup {
 }
 
 impl Scheduler {
-    pub(super) fn queued(&self) -> impl Iterator<Item = (RequestId, &Request)> {
-        self.requests
-            .iter()
-            .filter(|(_, request)| request.is_ready_for_blocks())
-            .map(|(&id, request)| (id, request))
-    }
-
     fn has_space_for(&self, request: &Request) -> bool {
         let available = self.cache.available();
         if available.slots == 0 {

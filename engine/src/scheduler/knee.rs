@@ -17,7 +17,8 @@ impl Knee {
         *time = Some(time.map_or(took, |old| took.min(old + took.saturating_sub(old) / RISE)));
     }
 
-    /// It is the smallest size that has not been timed, if all below that are cheap.
+    /// The most rows whose step takes at most `slowdown` times the smallest's. The first size that
+    /// has not been timed counts as cheap, so that it will be.
     pub fn rows(&self, slowdown: usize) -> usize {
         let limit = slowdown as u32 * self.0[0].unwrap_or_default();
         let cheap = self.0.iter().take_while(|time| time.is_some_and(|time| time <= limit)).count();

@@ -67,6 +67,8 @@ pub enum Action {
     Send(RequestId, Update),
     /// To be answered with [`Event::PrefixLoaded`].
     LoadPrefix(Ticket, Box<PrefixMatch>),
+    /// Frees the blocks of a load from the lower tiers, unless it has begun. It is still answered.
+    WithdrawLoad(Ticket),
     /// The host tables' rows of all `tokens` but the `earlier` ones. To be answered with
     /// [`Event::RowsFetched`].
     FetchRows {

@@ -9,12 +9,14 @@
 
 mod admission;
 mod budget;
+mod commit;
 mod deadline;
 mod fairness;
 mod fetch;
 mod group;
 mod knee;
 mod messages;
+mod plan;
 mod policy;
 mod precedence;
 mod reply;
@@ -59,7 +61,7 @@ pub struct Scheduler {
     /// a queued one. The youngest is last.
     yielding: Vec<RequestId>,
     /// An outranked request that is to give up its blocks, and so must be in no further step.
-    pausing: Option<RequestId>,
+    preempting: Option<RequestId>,
     fairness: Fairness,
     promoted_at: Option<Instant>,
     in_flight: VecDeque<InFlight>,
@@ -100,7 +102,7 @@ impl Scheduler {
             budget: Budget::default(),
             tier_loads: BTreeMap::new(),
             yielding: Vec::new(),
-            pausing: None,
+            preempting: None,
             fairness: Fairness::default(),
             promoted_at: None,
             in_flight: VecDeque::new(),
@@ -288,14 +290,25 @@ impl Scheduler {
         }
     }
 
-    /// Withdraws a request's room, or gives its block table.
+    /// Loads that queue behind a hung disk would otherwise keep their blocks for good.
+    fn withdraw_load(&mut self, ticket: Ticket) {
+        self.budget.close(ticket);
+        self.actions.push_back(Action::WithdrawLoad(ticket));
+    }
+
+    /// Withdraws a request's load or room, or gives its block table.
     fn take_blocks(&mut self, id: RequestId, now: Instant) -> Option<BlockTable> {
-        let request = self.requests.get_mut(&id)?;
-        if let Phase::AwaitingTransfer(ticket) = request.phase {
-            self.budget.abandon(ticket, now);
-            self.actions.push_back(Action::WithdrawRoom(ticket));
+        match self.requests.get(&id)?.phase {
+            Phase::LoadingPrefix(ticket) if self.tier_loads.contains_key(&ticket) => {
+                self.withdraw_load(ticket);
+            }
+            Phase::AwaitingTransfer(ticket) => {
+                self.budget.abandon(ticket, now);
+                self.actions.push_back(Action::WithdrawRoom(ticket));
+            }
+            _ => {}
         }
-        let mut table = request.take_table()?;
+        let mut table = self.requests.get_mut(&id)?.take_table()?;
         table.publish_last_snapshot();
         Some(table)
     }
@@ -304,6 +317,7 @@ impl Scheduler {
         let deadlines = &self.policy.deadlines;
         let has_passed = |deadline, since| deadlines.has_passed(deadline, since, now);
         let mut failures = Vec::new();
+        let mut late_loads = Vec::new();
         self.yielding.clear();
         for (&id, request) in &mut self.requests {
             let since = request.phase_since;
@@ -331,6 +345,7 @@ impl Scheduler {
                 {
                     request.failed_loads += 1;
                     request.enter(Phase::Queued(None), now);
+                    late_loads.push(ticket);
                 }
                 Phase::Queued(_) | Phase::LoadingPrefix(_) => {
                     if has_passed(Deadline::Queue, request.queued_since) {
@@ -339,6 +354,9 @@ impl Scheduler {
                     }
                 }
             }
+        }
+        for ticket in late_loads {
+            self.withdraw_load(ticket);
         }
         for (id, error) in failures {
             self.send(id, [Update::Failed(error)], now);

@@ -7,7 +7,7 @@ use baton_kernels::Bucket;
 
 use super::{
     Deadlines, Goal, Phase, Request, RequestId,
-    fairness::{Fairness, holders},
+    fairness::{Fairness, holdings},
 };
 use crate::{Claim, KvCache, Options, Speculation, cache::Blocks, drafter::DraftBlock};
 
@@ -19,7 +19,7 @@ pub struct Policy {
     /// The most prompt tokens in one step.
     pub chunk_tokens: usize,
     pub speculation: Option<Speculation>,
-    /// Without one, the model's drafter is an MTP block.
+    /// DSpark's block. An MTP block and n-grams have none.
     pub draft_block: Option<DraftBlock>,
     /// The rows of logits that a step has beyond one for each slot.
     pub draft_rows: usize,
@@ -150,8 +150,9 @@ impl Policy {
         Shares { tokens: shares, spare_rows }
     }
 
-    /// The leaders are the prompts with the first one's key and priority. Half the chunk goes to
-    /// those with the least left, and half to the oldest. Each other key may add as much again.
+    /// The leaders are the prompts with the first one's key and priority. A quarter of the chunk goes
+    /// to the oldest, and the rest to those with the least left. Each other key may add as much
+    /// again.
     fn share_chunk(chunk: usize, prompts: &mut [Prompt]) {
         let Some(first) = prompts.first().map(|own| own.claim) else { return };
         let leads = |own: &&Prompt| {
@@ -167,8 +168,8 @@ impl Policy {
         let mut nearest = Vec::from_iter(leaders.iter_mut());
         // Among prompts with about as much left, the longest pins the most pages while it waits.
         nearest.sort_by_key(|prompt| (prompt.unscheduled.ilog(4), Reverse(prompt.scheduled)));
-        let half = chunk / 2;
-        let given = nearest.into_iter().fold(0, |given, prompt| given + give(prompt, half - given));
+        let most = chunk - chunk.div_ceil(4);
+        let given = nearest.into_iter().fold(0, |given, prompt| given + give(prompt, most - given));
         let mut left = chunk - given;
         for prompt in leaders {
             left -= give(prompt, left);
@@ -212,15 +213,14 @@ impl Policy {
 /// Who gives up its blocks when a reply needs a page and there is none: a request whose reader has
 /// stalled, or else the youngest of the worst class, of the key that holds most for its weight.
 pub fn victim(requests: &BTreeMap<RequestId, Request>) -> Option<RequestId> {
-    let holders = holders(requests);
+    let held = holdings(requests);
     let eligible = requests.iter().filter(|(_, request)| request.holds_blocks());
     let worst = eligible.max_by_key(|&(id, Request { claim, phase, .. })| {
-        let held = claim.cost(holders.get(&*claim.key).copied().unwrap_or(0));
         (
             matches!(phase, Phase::Paused(_)),
             id.is_background(),
             claim.class,
-            held,
+            held(claim, 0),
             claim.priority,
             id,
         )

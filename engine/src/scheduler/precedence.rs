@@ -3,7 +3,7 @@
 
 use std::{cmp::Ordering, time::Instant};
 
-use super::{Deadline, Phase, Request, RequestId, Scheduler, fairness::holders};
+use super::{Deadline, Phase, Request, RequestId, Scheduler, fairness::holdings};
 use crate::Claim;
 
 impl Claim {
@@ -18,10 +18,7 @@ impl Scheduler {
     /// that has had more tokens and would still hold more for its weight. No key loses its last.
     pub(super) fn outranked_by(&self, id: RequestId) -> Option<RequestId> {
         let own = &self.requests[&id].claim;
-        let holders = holders(&self.requests);
-        let held = |claim: &Claim, more: usize| {
-            claim.cost(holders.get(&*claim.key).copied().unwrap_or(0) + more)
-        };
+        let held = holdings(&self.requests);
         let yields = |other: &Claim| match own.class.cmp(&other.class) {
             Ordering::Equal if own.key != other.key => {
                 held(own, 1) < held(other, 0)
@@ -30,15 +27,15 @@ impl Scheduler {
             }
             _ => own.outranks(other),
         };
-        let can_pause = |request: &Request| {
-            !request.was_paused
+        let can_preempt = |request: &Request| {
+            !request.was_preempted
                 && !matches!(
                     request.phase,
                     Phase::Queued(_) | Phase::LoadingPrefix(_) | Phase::Ending(_)
                 )
         };
         let others =
-            self.requests.iter().filter(|(_, other)| can_pause(other) && yields(&other.claim));
+            self.requests.iter().filter(|(_, other)| can_preempt(other) && yields(&other.claim));
         // One that awaits a room would keep its blocks until the peer had let go of them.
         let worst = others.max_by_key(|&(id, Request { claim, phase, .. })| {
             (claim.class, held(claim, 0), claim.priority, phase.table().is_some(), id)

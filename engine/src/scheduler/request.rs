@@ -42,9 +42,9 @@ pub struct Request {
     /// Whether its prompt is computed here only because its peers have too many.
     pub(super) has_overflowed: bool,
     /// Since it last had blocks.
-    pub(super) has_paused_others: bool,
+    pub(super) has_preempted_others: bool,
     /// Since its last step. Pausing it again before another could go round for ever.
-    pub(super) was_paused: bool,
+    pub(super) was_preempted: bool,
     /// How many more results its reader is known to have space for.
     pub(super) reader_space: usize,
     pub(super) steps_in_flight: usize,
@@ -134,8 +134,8 @@ impl Request {
             origin: Some(Box::default()),
             has_run: false,
             has_overflowed: false,
-            has_paused_others: false,
-            was_paused: false,
+            has_preempted_others: false,
+            was_preempted: false,
             reader_space,
             steps_in_flight: 0,
             last_step: None,

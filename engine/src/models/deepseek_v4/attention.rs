@@ -84,7 +84,7 @@ impl<B: V4Ops> AttentionBuffers<B> {
         self.compressed_rope.fill_grouped(pass, HCA, &mut self.hca.group_angles);
     }
 
-    /// Those of the layers that have only their sliding window.
+    /// The RoPE angles of the layers that have only their sliding window.
     pub fn window_angles(&self) -> &B::Rows {
         &self.window_rope.angles
     }

@@ -65,7 +65,7 @@ impl<A: Allocator> Compressor<A> {
         cache: Paged,
         state: Slotted,
     ) -> Result<Self, LoadError> {
-        let Outline { hidden_size, rms_norm_eps, .. } = config.outline;
+        let Outline { hidden_size, rms_norm_eps, .. } = config.attention.outline;
         let name = |tensor| format!("{prefix}.compressor.{tensor}");
         let ratio = cache.tokens_per_entry;
         let entry_width = cache.row.width;

@@ -11,7 +11,6 @@ use crate::{
     cache::{CacheSpec, PoolSpec, StateSpec},
     checkpoint::JsonFile,
     drafter::{DraftBlock, Drafter},
-    inspect::Survey,
     loader::Loader,
     models::{
         family::{Family, TensorNames},
@@ -25,6 +24,7 @@ use crate::{
         },
         outline::Outline,
     },
+    survey::Survey,
 };
 
 /// The compression ratio of compressed sparse attention, which attends to its top-k entries.
@@ -40,7 +40,6 @@ pub const CARRY_STATE: usize = 1;
 pub const MTP_STATE: usize = 2;
 
 pub struct Config {
-    pub outline: Outline,
     pub attention: WindowAttentionConfig,
     pub hc: HcConfig,
     pub moe: MoeConfig,
@@ -74,12 +73,11 @@ impl Family for Config {
                 .has_dspark()
                 .then(|| DsparkConfig::parse(file, &outline))
                 .transpose()?,
-            outline,
         })
     }
 
     fn outline(&self) -> &Outline {
-        &self.outline
+        &self.attention.outline
     }
 
     fn tensor_names(&self) -> TensorNames {
@@ -89,7 +87,7 @@ impl Family for Config {
 
     /// A release with DSpark has no MTP block, although it still counts one.
     fn drafter(&self) -> Option<(Speculation, String)> {
-        match (self.promises_dspark, self.outline.num_nextn_predict_layers) {
+        match (self.promises_dspark, self.attention.outline.num_nextn_predict_layers) {
             (true, _) => Some((Speculation::Dspark, "mtp.0.main_norm.weight".into())),
             (false, 1..) => Some((Speculation::Mtp, "mtp.0.enorm.weight".into())),
             (false, 0) => None,
@@ -113,13 +111,13 @@ impl Family for Config {
     }
 
     fn moe_layers(&self) -> usize {
-        self.outline.num_hidden_layers
+        self.attention.outline.num_hidden_layers
     }
 
     fn cache(&self, options: &Options, layers: Range<usize>) -> CacheSpec {
-        let is_last = layers.end == self.outline.num_hidden_layers;
+        let is_last = layers.end == self.attention.outline.num_hidden_layers;
         let Range { start, end } =
-            self.outline.with_drafter(layers, self.attention.drafter_layers().end);
+            self.attention.outline.with_drafter(layers, self.attention.drafter_layers().end);
         let [kv, index_key] = self.attention.rows(options);
         let pool = |name, ratio, row| PoolSpec {
             name,
@@ -137,7 +135,9 @@ impl Family for Config {
                 bytes: self.carry_below(start)..self.carry_below(end),
             },
         ];
-        state.extend(self.outline.has_mtp().then(|| mtp::state(self.hc.residual_width(), is_last)));
+        state.extend(
+            self.attention.outline.has_mtp().then(|| mtp::state(self.hc.residual_width(), is_last)),
+        );
         CacheSpec { page_tokens: HCA, pools, state, tail_tokens: None }
     }
 

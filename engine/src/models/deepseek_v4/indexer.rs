@@ -58,7 +58,7 @@ impl<A: Allocator> Indexer<A> {
         let state =
             layout.slotted(CARRY_STATE, config.carry_below(layer) + Carry::bytes(head_dim, true));
         let wq_b_shape = [index_n_heads * index_head_dim, q_lora_rank];
-        let weights_shape = [index_n_heads, config.outline.hidden_size];
+        let weights_shape = [index_n_heads, config.attention.outline.hidden_size];
         Ok(Self {
             compressor: Compressor::load(config, loader, &prefix, cache, state)?,
             wq_b: loader.high_precision(&format!("{prefix}.wq_b"), wq_b_shape)?,

@@ -86,10 +86,12 @@ impl<A: Allocator> Layer<A> {
         layout: &Layout,
         layer: usize,
     ) -> Result<Self, LoadError> {
-        let Outline { vocab_size, hidden_size, rms_norm_eps: eps, .. } = config.outline;
+        let Outline { vocab_size, hidden_size, rms_norm_eps: eps, .. } = config.attention.outline;
         let name = |part| format!("{}.{part}", config.attention.prefix(layer));
         let experts = config.moe.n_routed_experts;
-        let choice = if layer < config.num_hash_layers.min(config.outline.num_hidden_layers) {
+        let choice = if layer
+            < config.num_hash_layers.min(config.attention.outline.num_hidden_layers)
+        {
             let shape = [vocab_size, config.moe.num_experts_per_tok];
             ExpertChoice::Hash(loader.expert_table(&name("ffn.gate.tid2eid"), shape, experts)?)
         } else {
@@ -120,25 +122,30 @@ impl<A: Allocator> DeepseekV4<A> {
             .map(|layer| Layer::load(config, loader, layout, layer))
             .collect::<Result<_, _>>()?;
         let hc_head = config.hc.load_head(loader, "hc_head")?;
-        let mtp = (config.outline.has_mtp() && rank.is_last_stage())
+        let mtp = (config.attention.outline.has_mtp() && rank.is_last_stage())
             .then(|| Mtp::load(config, loader, layout, tokens));
         let mtp = mtp.transpose()?;
         let taps = config.dspark.as_ref().map(|own| {
-            Taps::new(own, loader, config.hc.streams(), [tokens, config.outline.hidden_size])
+            Taps::new(
+                own,
+                loader,
+                config.hc.streams(),
+                [tokens, config.attention.outline.hidden_size],
+            )
         });
         let taps = taps.transpose()?.flatten();
         let dspark = config.dspark.as_ref().filter(|_| rank.is_last_stage());
         let context = dspark
             .map(|own| Context::load(&config.attention, own, loader, layout, tokens))
             .transpose()?;
-        let dspark = dspark.filter(|_| config.outline.drafter == Drafter::Dspark);
+        let dspark = dspark.filter(|_| config.attention.outline.drafter == Drafter::Dspark);
         let dspark = dspark
             .map(|own| loader.outside_digest(|loader| Dspark::load(config, own, loader, layout)));
         let dspark = dspark.transpose()?;
         let buffers = Buffers {
             residual: config.hc.residual(loader.device, tokens)?,
-            normed: loader.device.rows(tokens, config.outline.hidden_size)?,
-            moe_input: loader.device.rounded_rows(tokens, config.outline.hidden_size)?,
+            normed: loader.device.rows(tokens, config.attention.outline.hidden_size)?,
+            moe_input: loader.device.rounded_rows(tokens, config.attention.outline.hidden_size)?,
             attention: AttentionBuffers::new(config, loader.device, loader.rank, tokens)?,
             moe: config.moe.buffers(loader.device, loader.rank, tokens)?,
         };

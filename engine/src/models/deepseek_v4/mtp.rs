@@ -27,7 +27,7 @@ impl<A: Allocator> Mtp<A> {
         layout: &Layout,
         tokens: usize,
     ) -> Result<Self, LoadError> {
-        let outline = &config.outline;
+        let outline = &config.attention.outline;
         let state = layout.slotted(MTP_STATE, 0);
         let trunk_shape = [tokens, config.hc.residual_width()];
         let square = [outline.hidden_size; 2];

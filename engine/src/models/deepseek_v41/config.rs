@@ -12,7 +12,6 @@ use crate::{
     checkpoint::JsonFile,
     drafter::{DraftBlock, Drafter},
     host_tables::TablesSpec,
-    inspect::Survey,
     loader::Loader,
     models::{
         family::{Family, TensorNames},
@@ -22,6 +21,7 @@ use crate::{
         },
         outline::{Outline, size},
     },
+    survey::Survey,
 };
 
 const PAGE_TOKENS: usize = 128;

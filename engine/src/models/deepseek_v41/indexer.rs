@@ -46,7 +46,7 @@ impl<A: Allocator> IndexerBuffers<A> {
         })
     }
 
-    /// Those that cross between two stages.
+    /// The top-k lists that cross between two pipeline stages.
     pub fn lists(&mut self, needed: Inheritance) -> impl Iterator<Item = &mut A::TopkIndices> {
         let topk = needed.selection.then_some(&mut self.topk);
         topk.into_iter().chain(needed.candidates.then_some(&mut self.blocks))

@@ -34,7 +34,7 @@ pub struct Layer<A: Allocator> {
     attention_norm: RmsNorm<A>,
     source: Option<KvSource<A>>,
     indexer: Option<Indexer<A>>,
-    /// Those that it attends to, beside its window.
+    /// The compressed entries that it attends to, beside its window.
     entries: Option<Paged>,
     attention: WindowAttention<A>,
     hc_moe: HyperConnection<A>,

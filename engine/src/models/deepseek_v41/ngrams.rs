@@ -39,7 +39,7 @@ pub struct EngramConfig {
     hashes: Vec<Hash>,
 }
 
-/// That of one layer.
+/// One Engram layer's n-gram hash.
 #[derive(Clone)]
 struct Hash {
     layer: usize,
@@ -92,7 +92,7 @@ impl EngramConfig {
         Ok(Self { keys, hashes })
     }
 
-    /// Those of all of a token's rows of one table.
+    /// The channels of all of a token's rows of one table.
     pub fn channels(&self) -> usize {
         self.keys.columns() * self.keys.engram_head_dim
     }

@@ -11,7 +11,6 @@ use crate::{
     cache::CacheSpec,
     checkpoint::JsonFile,
     drafter::Drafter,
-    inspect::Survey,
     loader::Loader,
     models::{
         family::{Family, TensorNames},
@@ -25,6 +24,7 @@ use crate::{
         },
         outline::{Outline, size},
     },
+    survey::Survey,
 };
 
 /// The numbers of the pools and of the state, as [`Family::cache`] lists them.

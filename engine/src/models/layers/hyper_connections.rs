@@ -41,7 +41,7 @@ impl HcConfig {
     pub fn parse(file: &JsonFile) -> Result<Self, LoadError> {
         let config: Self = file.parse()?;
         let is_valid = config.hc_mult > 0 && config.hc_eps >= 0.0;
-        file.require(is_valid, "hc_mult and hc_eps must be positive")?;
+        file.require(is_valid, "hc_mult must be positive, and hc_eps not negative")?;
         Ok(config)
     }
 

@@ -131,7 +131,7 @@ impl WindowAttentionConfig {
         )?;
         file.require(
             (outline.num_attention_heads * sizes.head_dim).is_multiple_of(sizes.o_groups),
-            "o_groups must divide the attention heads",
+            "o_groups must divide num_attention_heads * head_dim",
         )?;
         file.require(compress_rope_theta > 1.0, "compress_rope_theta must be above 1")?;
         file.only("num_key_value_heads", 1)?;

@@ -10,7 +10,6 @@ use crate::{
     cache::CacheSpec,
     checkpoint::JsonFile,
     drafter::Drafter,
-    inspect::Survey,
     loader::Loader,
     models::{
         family::{Family, TensorNames},
@@ -22,6 +21,7 @@ use crate::{
         },
         outline::{Outline, size},
     },
+    survey::Survey,
 };
 
 #[derive(Deserialize)]

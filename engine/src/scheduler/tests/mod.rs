@@ -132,7 +132,7 @@ impl Rig {
                     self.open_rooms.insert(ticket.request, (ticket, *order));
                 }
                 Action::FetchRows { id, tokens, .. } => self.fetches.push((id, tokens)),
-                Action::WithdrawRoom(_) => {}
+                Action::WithdrawLoad(_) | Action::WithdrawRoom(_) => {}
             }
         }
         has_loaded

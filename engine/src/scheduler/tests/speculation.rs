@@ -114,3 +114,18 @@ fn a_step_has_room_for_eighty_streams_with_five_drafts_each() {
     );
     assert!(rig.scheduler.policy.draft_tokens(&shares) >= 80 * 5);
 }
+
+#[test]
+fn drafts_fill_only_a_cheap_step_while_prompts_wait_for_the_same_cores() {
+    let [alone, beside_prompts] = [0, 1].map(|gap_ms| {
+        let mut rig = rig(Speculation::Ngram, 8, 0.0);
+        rig.scheduler.gap_per_prompt = Duration::from_millis(gap_ms);
+        rig.step_time = |rows| Duration::from_millis(10 * rows as u64);
+        rig.reply_through(&["peer"], 9, 1);
+        for _ in 0..4 {
+            rig.reply_to(vec![RIGHT; 40], 200);
+        }
+        rig.settle().into_iter().skip(20).max().unwrap()
+    });
+    assert!(alone > 8 && beside_prompts <= 8, "{alone} and {beside_prompts} rows");
+}

@@ -18,12 +18,12 @@ fn a_long_prompt_goes_in_chunks_while_replies_continue() {
 }
 
 #[test]
-fn a_short_prompt_passes_a_long_one_which_keeps_half_of_each_chunk() {
-    let mut rig = Rig::new(100, 8);
-    let long = rig.reply(33, 1);
-    let short = rig.reply(8, 1);
+fn a_short_prompt_passes_a_long_one_which_keeps_a_quarter_of_each_chunk() {
+    let mut rig = Rig::new(100, 16);
+    let long = rig.reply(65, 1);
+    let short = rig.reply(13, 1);
     let steps = [(); 6].map(|()| (rig.step(), rig.tokens(long).len(), rig.tokens(short).len()));
-    assert_eq!(steps, [(8, 0, 0), (8, 0, 1), (8, 0, 1), (8, 0, 1), (8, 0, 1), (1, 1, 1)]);
+    assert_eq!(steps, [(16, 0, 0), (17, 0, 1), (16, 0, 1), (16, 0, 1), (12, 0, 1), (1, 1, 1)]);
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn of_prompts_with_about_as_much_left_the_one_with_most_cached_passes() {
     rig.reply_to(vec![0; 41], 1);
     rig.settle();
     rig.reply(200, 1);
-    let [fresh, later] = [rig.reply(8, 1), rig.reply_to(vec![0; 52], 1)];
+    let [fresh, later] = [rig.reply(12, 1), rig.reply_to(vec![0; 52], 1)];
     while rig.tokens(later).is_empty() {
         assert!(rig.step() > 0 && rig.tokens(fresh).is_empty());
     }
