@@ -33,6 +33,13 @@ impl Dispute {
 }
 
 impl WorkerStatus {
+    /// How this decode worker's trial of the prefill worker at `address` went, if it has made one.
+    pub fn link(&self, address: &str, prefill: &Self) -> Option<&Link> {
+        let is_of =
+            |link: &&Link| link.address == address && link.incarnation == prefill.incarnation;
+        self.links.iter().find(is_of)
+    }
+
     /// A short name for the fingerprint, as replies carry it.
     pub fn system_fingerprint(&self) -> String {
         let mut hasher = blake3::Hasher::new();

@@ -1,21 +1,22 @@
 //! The requests that are under way, and how those of the last minute went.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::BTreeMap,
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-use crate::proof::{Trail, WeakTrail};
-
-pub const WINDOW_SECONDS: u64 = 60;
+use crate::{
+    proof::{Trail, WeakTrail},
+    timeline::{SLOTS, Timeline},
+};
 
 #[derive(Clone, Copy)]
 pub enum Count {
     Answered,
-    /// For want of places or of workers.
+    /// Refused because the server was overloaded or had no worker.
     Refused,
     /// Refused by a limit of their own key.
     Limited,
@@ -29,9 +30,7 @@ pub enum Count {
 type Counts = [u64; Count::GeneratedTokens as usize + 1];
 
 pub struct Activity {
-    began: Instant,
-    /// For each second in which something happened, the latest first.
-    seconds: Mutex<VecDeque<(u64, Counts)>>,
+    seconds: Timeline<Counts>,
     arrivals: AtomicU64,
     requests: Mutex<BTreeMap<u64, WeakTrail>>,
     /// The requests that have been placed, and have no token yet.
@@ -58,8 +57,7 @@ impl Recent {
 impl Activity {
     pub fn begin() -> Self {
         Self {
-            began: Instant::now(),
-            seconds: Mutex::default(),
+            seconds: Timeline::new(1, Counts::default()),
             arrivals: AtomicU64::default(),
             requests: Mutex::default(),
             waiting: AtomicUsize::default(),
@@ -67,28 +65,20 @@ impl Activity {
         }
     }
 
-    /// Says whether it is the first of its kind in this second.
+    /// Says whether the count was zero in this second, so that callers can log once a second.
     pub fn add(&self, count: Count, amount: u64) -> bool {
-        let mut seconds = self.seconds.lock();
-        let now = self.began.elapsed().as_secs();
-        if seconds.front().is_none_or(|&(second, _)| second != now) {
-            seconds.push_front((now, Counts::default()));
-            seconds.truncate(WINDOW_SECONDS as usize);
-        }
-        let sum = &mut seconds[0].1[count as usize];
-        *sum += amount;
-        *sum == amount
+        self.seconds.update(|counts| {
+            counts[count as usize] += amount;
+            counts[count as usize] == amount
+        })
     }
 
     pub fn recent(&self) -> Recent {
-        let age = self.began.elapsed();
         let mut counts = Counts::default();
-        for (second, more) in self.seconds.lock().iter() {
-            if second + WINDOW_SECONDS > age.as_secs() {
-                counts.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
-            }
+        for (_, more) in self.seconds.recent() {
+            counts.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
         }
-        Recent { seconds: age.as_secs_f64().clamp(1.0, WINDOW_SECONDS as f64), counts }
+        Recent { seconds: self.seconds.age().as_secs_f64().clamp(1.0, SLOTS as f64), counts }
     }
 
     pub fn waiting(&self) -> usize {

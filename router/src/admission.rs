@@ -22,9 +22,11 @@ pub struct Admission {
 pub struct AdmissionPermit {
     _of_all: Arc<()>,
     _of_key: Arc<()>,
-    /// The choices of a request share it.
-    pub request: Arc<Option<Arc<()>>>,
+    pub request: RequestPermit,
 }
+
+/// Counts a request against its key's `max-running`, if it asks for a reply. Its choices share it.
+pub type RequestPermit = Arc<Option<Arc<()>>>;
 
 impl Admission {
     pub fn replies(&self) -> usize {
@@ -37,19 +39,18 @@ impl Admission {
 }
 
 impl Router {
-    /// `request` is what [`Key::admit`] gave, if the request counts against its key's limits.
-    pub fn admit(
-        &self,
-        key: &Key,
-        request: Arc<Option<Arc<()>>>,
-    ) -> Result<AdmissionPermit, ApiError> {
+    /// How many replies may run or wait.
+    pub fn places(&self) -> usize {
         let each = usize::from(self.settings.scheduler.max_running)
             + usize::from(self.settings.scheduler.max_queued);
-        let most = each * self.cluster.decode_workers().max(1);
+        each * self.cluster.decode_workers().max(1)
+    }
+
+    pub fn admit(&self, key: &Key, request: RequestPermit) -> Result<AdmissionPermit, ApiError> {
         let _of_all = self.admission.permits.clone();
         let _of_key = key.usage.replies.clone();
         let [all, own] = [&_of_all, &_of_key].map(|permit| Arc::strong_count(permit) - 2);
-        match most.saturating_sub(all) {
+        match self.places().saturating_sub(all) {
             0 => Err(ApiError::Overloaded("too many requests are waiting".into())),
             free if own >= HELD_PER_FREE * free && self.keys.has_several() => {
                 Err(ApiError::Overloaded("too many requests of this key are waiting".into()))

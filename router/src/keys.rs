@@ -14,7 +14,7 @@ use tokio::signal::unix::Signal;
 
 use crate::error::{ApiError, StartError};
 
-/// Workers keep the very best for a request that would starve.
+/// Workers reserve `i32::MIN` for a request that would starve.
 pub const BEST_PRIORITY: i32 = i32::MIN + 1;
 
 pub struct Keyring {
@@ -33,8 +33,8 @@ pub struct Key {
 /// What a key has under way. It outlasts a change of the file.
 #[derive(Default)]
 pub struct Usage {
-    /// Each holds a clone, so the reference counts are their numbers.
-    pub requests: Arc<()>,
+    /// Each running request or reply holds a clone, so the reference counts are their numbers.
+    requests: Arc<()>,
     pub replies: Arc<()>,
     /// The tokens that it had used beyond its rate, at some time.
     backlog: Mutex<Option<(f64, Instant)>>,

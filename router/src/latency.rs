@@ -1,15 +1,12 @@
 //! The latencies of the last few minutes, for the status page.
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::timeline::Timeline;
+
 const SLOT_SECONDS: u64 = 5;
-const SLOTS: u64 = 60;
 /// Histogram buckets: four for each doubling from 10 µs, which reaches past ten minutes.
 const BUCKETS: usize = 104;
 const LEAST_SECONDS: f64 = 1e-5;
@@ -20,10 +17,7 @@ pub enum Latency {
     TokenGap,
 }
 
-pub struct LatencyHistory {
-    began: Instant,
-    slots: Mutex<VecDeque<(u64, [[u32; BUCKETS]; 2])>>,
-}
+pub struct LatencyHistory(Timeline<[[u32; BUCKETS]; 2]>);
 
 /// The quantiles of one time slot in which there was a token.
 #[derive(Serialize)]
@@ -36,31 +30,19 @@ pub struct Point {
 
 impl Default for LatencyHistory {
     fn default() -> Self {
-        Self { began: Instant::now(), slots: Mutex::default() }
+        Self(Timeline::new(SLOT_SECONDS, [[0; BUCKETS]; 2]))
     }
 }
 
 impl LatencyHistory {
-    fn slot(&self) -> u64 {
-        self.began.elapsed().as_secs() / SLOT_SECONDS
-    }
-
     pub fn record(&self, kind: Latency, latency: Duration) {
         let bucket = (4.0 * (latency.as_secs_f64() / LEAST_SECONDS).log2()).round() as usize;
-        let mut slots = self.slots.lock();
-        let now = self.slot();
-        if slots.front().is_none_or(|slot| slot.0 != now) {
-            slots.push_front((now, [[0; BUCKETS]; 2]));
-            slots.truncate(SLOTS as usize);
-        }
-        slots[0].1[kind as usize][bucket.min(BUCKETS - 1)] += 1;
+        self.0.update(|counts| counts[kind as usize][bucket.min(BUCKETS - 1)] += 1);
     }
 
     /// A point for each slot that has samples, the latest first.
     pub fn points(&self, kind: Latency) -> Vec<Point> {
-        let slots = self.slots.lock();
-        let now = self.slot();
-        let point = |(slot, counts): &(u64, [[u32; BUCKETS]; 2])| {
+        let point = |(seconds_ago, counts): (u64, [[u32; BUCKETS]; 2])| {
             let counts = counts[kind as usize];
             let mut sum = 0;
             let through = counts.map(|count| {
@@ -72,19 +54,9 @@ impl LatencyHistory {
                     through.partition_point(|&below| f64::from(below) < share * f64::from(sum));
                 1e3 * LEAST_SECONDS * (bucket as f64 / 4.0).exp2()
             };
-            Point {
-                seconds_ago: (now - slot) * SLOT_SECONDS,
-                count: sum,
-                p50_ms: quantile(0.5),
-                p99_ms: quantile(0.99),
-            }
+            Point { seconds_ago, count: sum, p50_ms: quantile(0.5), p99_ms: quantile(0.99) }
         };
-        slots
-            .iter()
-            .filter(|slot| now - slot.0 < SLOTS)
-            .map(point)
-            .filter(|point| point.count > 0)
-            .collect()
+        self.0.recent().into_iter().map(point).filter(|point| point.count > 0).collect()
     }
 }
 

@@ -1,4 +1,5 @@
-//! The OpenAI-compatible endpoint: it turns text into tokens and back, and picks the workers.
+//! The HTTP front end, for OpenAI's, Anthropic's and SGLang's APIs. It turns text into tokens and
+//! back, and picks the workers.
 
 mod activity;
 mod admission;
@@ -16,6 +17,7 @@ mod output;
 mod proof;
 mod reply;
 mod text;
+mod timeline;
 
 use std::{io::Write, net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 

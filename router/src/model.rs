@@ -119,7 +119,8 @@ fn tokenizer_info(
     end_tokens: &[u32],
 ) -> Value {
     let named = |name: &str| Template::special_token(&config[name]);
-    let first_end = end_tokens.first().map(|&id| String::from_utf8_lossy(vocabulary.bytes(id)));
+    let first_end =
+        end_tokens.first().map(|&id| String::from_utf8_lossy(vocabulary.tokens.bytes(id)));
     let template = match format {
         ChatFormat::Jinja { template, .. } => template.sources().next(),
         _ => None,

@@ -111,7 +111,7 @@ struct Choice {
     utf8: Utf8Decoder,
     processor: OutputProcessor,
     grammar_field: &'static str,
-    /// With the tokens of reasoning that are left.
+    /// Its `tokens` count down as the model reasons.
     thinking_budget: Option<ThinkingBudget>,
     skips_special_tokens: bool,
     /// A capture has logprobs even if the client wants none.
@@ -156,6 +156,12 @@ impl ValidRequest {
         Affinity { cache_salt, session, priority }: Affinity,
         permit: AdmissionPermit,
     ) -> Result<Reply, ApiError> {
+        if self.choices() > router.places() {
+            let (most, choices) = (router.places(), self.choices());
+            let rule =
+                format!("may give at most {most} choices on this cluster, and gives {choices}");
+            return Err(ApiError::field("n", rule));
+        }
         let request = permit.request.clone();
         let more = (1..self.choices()).map(|_| router.admit(key, request.clone()));
         let permits = [Ok(permit)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?;
@@ -260,13 +266,13 @@ impl Choice {
         self.measure(token.cached_tokens);
         let vocabulary = &self.router.model.vocabulary;
         let finish = token.finish();
-        let hidden = self.skips_special_tokens && vocabulary.is_special(token.token);
+        let hidden = self.skips_special_tokens && vocabulary.tokens.is_special(token.token);
         let mut decoded = self.utf8.push(if finish == Finish::Stop || hidden {
             &[]
         } else if std::mem::take(&mut self.at_start_of_text) {
-            vocabulary.first_bytes(token.token)
+            vocabulary.tokens.first_bytes(token.token)
         } else {
-            vocabulary.bytes(token.token)
+            vocabulary.tokens.bytes(token.token)
         });
         if finish != Finish::Unspecified {
             decoded += &self.utf8.finish();

@@ -1,10 +1,10 @@
 //! Reads a run of calls, and repairs the slips that have only one reading.
 //!
 //! ```text
-//! Between ──> Named ──> InCall <──> AfterKey ──> Value ──┐
-//!    │ ^        │          │ ^───────────────────────────┘
-//!    │ └────────┼──────────┘
-//!    └──────────┴──> Json ──> Between
+//! DSML, Qwen-Coder:  Between ──> InCall <──> Value
+//! GLM:               Between ──> Named ──> InCall ──> AfterKey ──> Value ──> InCall
+//! JSON:              Between ──> (Named) ──> Json
+//! Each call ends in Between.
 //! ```
 
 mod arguments;

@@ -105,7 +105,7 @@ impl FromRequest<Arc<Router>> for Admitted {
         let mut memory = router.memory.share();
         let body = timeout(Duration::from_secs(BODY_SECONDS), read(request, &mut memory)).await;
         let body = body.or(Err(ApiError::BodyTooSlow(BODY_SECONDS)))??;
-        // Only now, or clients that send nothing could take every place.
+        // Admission follows the body, or clients that send nothing could take every place.
         let counted = trail.asks_for_reply().then(|| key.admit()).transpose()?;
         let permit = router.admit(&key, counted.into())?;
         let held = Held { memory, _connection: connection.and_then(|own| own.upgrade()) };

@@ -246,7 +246,7 @@ impl ChoicesEncoder {
     }
 
     pub fn token_bytes(&self, id: u32) -> &[u8] {
-        self.router.model.vocabulary.bytes(id)
+        self.router.model.vocabulary.tokens.bytes(id)
     }
 
     /// The tokens of an output's `logprobs`.

@@ -7,13 +7,11 @@ use serde_json::{Value, value::RawValue};
 
 use super::{
     body::{Admitted, LARGEST_BODY, Preparation},
+    checks::{at_most, check_prompt_tokens, is_set, token_ids, within},
     choices::{ChoiceOutput, ChoicesEncoder, Dialect, OutputOptions, respond},
     envelope::{ChoiceBody, Logprobs},
     json::{ValueCount, fields, raw_list},
-    options::{
-        ApiInputs, MOST_CHOICES, MOST_LOGPROBS, RequestOptions, at_most, check_prompt_tokens,
-        is_set, token_ids, within,
-    },
+    options::{ApiInputs, MOST_CHOICES, MOST_LOGPROBS, RequestOptions},
     prompt::TextKind,
     prompt_scores::PromptReport,
     tokens::spell,

@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 
 use super::{
     body::Preparation,
+    checks::at_most,
     json::{ValueCount, too_many_values},
-    options::at_most,
 };
 use crate::{
     chat::{ChatFormat, Message, ToolCall},

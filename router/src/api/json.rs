@@ -10,7 +10,7 @@ use crate::error::ApiError;
 pub const MOST_VALUES: usize = 500_000;
 /// What one value of a tree may take, with the spare capacity of its list or its object.
 pub const VALUE_BYTES: usize = 300;
-/// Of the body's own fields, and of the values in one that is not among [`LARGE_FIELDS`].
+/// The most fields in a body, and the most values in a field that is not among [`LARGE_FIELDS`].
 const MOST_SMALL_VALUES: usize = 10_000;
 /// The fields in which many values can be right.
 const LARGE_FIELDS: [&str; 13] = [

@@ -5,6 +5,7 @@ mod anthropic;
 mod blocks;
 mod body;
 mod chat;
+mod checks;
 mod choices;
 mod completions;
 mod conversation;

@@ -1,6 +1,6 @@
 //! How a request wants its reply sampled, ended and sent, and the limits on that.
 
-use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive};
+use std::collections::BTreeMap;
 
 use baton_parse::{ParserConfig, Stops};
 use baton_proto::Sampling;
@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
+    checks::{at_most, check_prompt_tokens, is_set, token_id, token_ids, within},
     choices::OutputOptions,
     json::{fields, first_given},
 };
@@ -17,8 +18,6 @@ use crate::{
 };
 
 pub const MOST_CHOICES: usize = 128;
-/// Each choice has its own copy of its prompt.
-pub const MOST_PROMPT_TOKENS: usize = 1 << 24;
 pub const MOST_LOGPROBS: i64 = 20;
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP_BYTES: usize = 1024;
@@ -260,57 +259,13 @@ fn stop_strings((field, value): (&str, &Value)) -> Result<Vec<String>, ApiError>
     strings.iter().filter(|&value| value != "").map(string).collect()
 }
 
-impl Limits {
-    pub fn check_prompt(self, field: &'static str, tokens: usize) -> Result<(), ApiError> {
-        match tokens {
-            0 => Err(ApiError::field(field, "must have at least 1 token")),
-            _ if tokens < self.context => Ok(()),
-            _ => Err(ApiError::TooLong { field, tokens, estimate: None, limit: self.context }),
-        }
+/// How many alternatives each token's logprob is to have.
+pub fn top_logprobs(body: &Value) -> Result<u32, ApiError> {
+    #[derive(Deserialize)]
+    struct Fields {
+        top_logprobs: Option<i64>,
     }
-}
 
-pub fn check_prompt_tokens(field: &str, tokens: usize) -> Result<(), ApiError> {
-    let rule = format!(
-        "is too large: the prompts of all choices may have at most {MOST_PROMPT_TOKENS} tokens"
-    );
-    if tokens <= MOST_PROMPT_TOKENS { Ok(()) } else { Err(ApiError::field(field, rule)) }
-}
-
-/// Whether a value is more than null, false, zero or empty, which clients send as defaults.
-pub fn is_set(value: &Value) -> bool {
-    !(value.is_null() || *value == false || *value == 0 || *value == "")
-        && value.as_array().is_none_or(|items| !items.is_empty())
-}
-
-pub fn within<T: PartialOrd + Display>(
-    field: &str,
-    value: T,
-    range: RangeInclusive<T>,
-) -> Result<T, ApiError> {
-    if range.contains(&value) {
-        return Ok(value);
-    }
-    let (low, high) = range.into_inner();
-    Err(ApiError::field(field, format!("must be from {low} to {high}, and is {value}")))
-}
-
-pub fn at_most(field: &str, count: usize, limit: usize) -> Result<(), ApiError> {
-    if count <= limit {
-        return Ok(());
-    }
-    Err(ApiError::field(field, format!("may have at most {limit} entries, and has {count}")))
-}
-
-pub fn token_ids(field: &str, ids: &[i64], vocabulary: u32) -> Result<Vec<u32>, ApiError> {
-    ids.iter().map(|&id| token_id(field, id, vocabulary)).collect()
-}
-
-fn token_id(field: &str, id: i64, vocabulary: u32) -> Result<u32, ApiError> {
-    u32::try_from(id).ok().filter(|&id| id < vocabulary).ok_or_else(|| {
-        let last = vocabulary.saturating_sub(1);
-        let problem =
-            format!("has token {id}, but the vocabulary has {vocabulary} ids, 0 to {last}");
-        ApiError::field(field, problem)
-    })
+    let top = fields::<Fields>(body)?.top_logprobs.unwrap_or(0);
+    Ok(within("top_logprobs", top, 0..=MOST_LOGPROBS)? as u32)
 }

@@ -1,6 +1,6 @@
 //! `GET /health_generate`: whether a token can be generated.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::{Json, extract::State};
 use baton_proto::{Claim, Sampling};
@@ -22,17 +22,23 @@ use crate::{
 const REUSED_FOR: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// When the last trial ended, and how.
+/// When it ended, and how.
+type Trial = (Instant, Result<(), ApiError>);
+
 #[derive(Default)]
-pub struct Probe(Mutex<Option<(Instant, Result<(), ApiError>)>>);
+pub struct Probe(Arc<Mutex<Option<Trial>>>);
 
 pub async fn health_generate(State(router): Shared) -> Result<Json<Value>, ApiError> {
-    let mut last = router.probe.0.lock().await;
+    let mut last = router.probe.0.clone().lock_owned().await;
     let outcome = match last.clone().filter(|(at, _)| at.elapsed() < REUSED_FOR) {
         Some((_, outcome)) => outcome,
+        // In a task of its own, so that a caller who hangs up still leaves the outcome.
         None => {
-            let outcome = generate(&router).await;
-            last.insert((Instant::now(), outcome)).1.clone()
+            let trial = tokio::spawn(async move {
+                let outcome = generate(&router).await;
+                last.insert((Instant::now(), outcome)).1.clone()
+            });
+            trial.await.unwrap_or_else(|error| Err(ApiError::Unavailable(error.to_string())))
         }
     };
     outcome.map(|()| Json(json!({"status": "ok"})))

@@ -6,13 +6,14 @@ use serde_json::{Map, Value, json, value::RawValue};
 
 use super::{
     body::Admitted,
+    checks::{is_set, within},
     choices::{LOGPROB_BYTES, TOKEN_BYTES},
     json::raw_list,
-    options::{MOST_LOGPROBS, is_set, within},
+    options::MOST_LOGPROBS,
 };
 use crate::{error::ApiError, reply::ValidRequest};
 
-/// Of one request's prompts.
+/// How many of one request's prompts are scored at a time.
 const SCORED_AT_ONCE: usize = 8;
 
 #[derive(Default)]

@@ -9,10 +9,11 @@ use serde_json::{Map, Value, json};
 
 use super::{
     body::{Admitted, Preparation},
+    checks::is_set,
     choices::{TOKEN_BYTES, last_events},
     completions::prompts,
     error_body,
-    options::{ApiInputs, RequestOptions, is_set},
+    options::{ApiInputs, RequestOptions},
     prompt::TextKind,
     respond::{ReplyEncoder, ReplyMetadata, respond, to_json},
     status::{self, Shared},

@@ -57,8 +57,12 @@ impl ThinkingFields {
         let thinks = thinks && budget != Some(0);
         let level = asked.flatten().unwrap_or(settings.reasoning_effort.into());
         let least = settings.min_reasoning_effort.map_or(level, Level::from);
+        let effort = thinks.then(|| level.named.max(least.named));
+        let variable = first_given(body, &[TEMPLATE_EFFORT]);
+        let variable = variable.and_then(|own| self::level(own, takes_numbers).ok().flatten());
         Ok(Thinking {
-            effort: thinks.then(|| level.named.max(least.named)),
+            effort,
+            is_effort_in_variables: variable.map(|own| own.named) == effort,
             numeric_effort: (thinks && takes_numbers).then(|| level.number.max(least.number)),
             is_effort_chosen: asked.flatten().is_some() || router.model.is_effort_chosen,
             budget,

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::{
     body::{Admitted, LARGEST_BODY, Preparation},
+    checks::{at_most, token_ids},
     json::{ValueCount, fields, first_given},
-    options::{at_most, token_ids},
     prompt::TextKind,
     respond::{to_json, whole},
     status::Shared,
@@ -94,7 +94,11 @@ pub fn spell(
 ) -> Result<String, ApiError> {
     let mut text = Vec::new();
     for (at, &id) in tokens.iter().enumerate() {
-        text.extend(if at == 0 { vocabulary.first_bytes(id) } else { vocabulary.bytes(id) });
+        text.extend(if at == 0 {
+            vocabulary.tokens.first_bytes(id)
+        } else {
+            vocabulary.tokens.bytes(id)
+        });
         if text.len() > most_bytes {
             return Err(ApiError::field(field, format!("may spell at most {most_bytes} bytes")));
         }
@@ -114,7 +118,8 @@ pub async fn detokenize(mut request: Admitted) -> Result<Response, ApiError> {
         at_most(FIELD, ValueCount::of(list.as_bytes()).outermost, most_tokens(request)?)?;
         let tokens: Vec<i64> = serde_json::from_str(list).map_err(|_| wrong())?;
         let vocabulary = &request.router.model.vocabulary;
-        let known = request.router.cluster.limits()?.vocabulary.max(vocabulary.size() as u32);
+        let known =
+            request.router.cluster.limits()?.vocabulary.max(vocabulary.tokens.size() as u32);
         let text = spell(vocabulary, FIELD, &token_ids(FIELD, &tokens, known)?, LARGEST_BODY)?;
         Ok(to_json(&json!({"prompt": text})))
     });

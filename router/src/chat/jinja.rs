@@ -10,6 +10,8 @@ use crate::{
 };
 
 const EFFORT: &str = "reasoning_effort";
+/// Put after a message that is to be continued, since its own text may also occur later.
+const CONTINUE_HERE: &str = "BATON_CONTINUE_HERE";
 const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
 pub fn prompt(
@@ -22,8 +24,17 @@ pub fn prompt(
     let tools =
         chat.tools.iter().map(|tool| json!({"type": "function", "function": tool.function}));
     let tools = if chat.tools.is_empty() { Value::Null } else { tools.collect() };
+    let mut messages = Vec::from_iter(chat.messages.iter().map(message));
+    let continued = messages
+        .last_mut()
+        .filter(|last| chat.ending == PromptEnding::InLastMessage && last["role"] == "assistant");
+    let is_continued = continued.is_some();
+    if let Some(Value::String(content)) = continued.map(|last| &mut last["content"]) {
+        // The space shows whether the template trims the message.
+        content.extend([CONTINUE_HERE, " "]);
+    }
     variables.extend([
-        ("messages".into(), chat.messages.iter().map(message).collect()),
+        ("messages".into(), messages.into()),
         ("tools".into(), tools),
         ("add_generation_prompt".into(), (chat.ending == PromptEnding::NewTurn).into()),
     ]);
@@ -50,14 +61,12 @@ pub fn prompt(
     })?;
 
     check_nothing_is_dropped(chat, template)?;
-    if let (PromptEnding::InLastMessage, Some(Message::Assistant { content, .. })) =
-        (chat.ending, chat.messages.last())
-    {
-        let content = vocabulary.escape(content);
-        let shown = [content.as_str(), content.trim()].into_iter();
-        let end = shown.filter_map(|shown| Some(text.rfind(shown)? + shown.len())).next();
+    if is_continued {
         let problem = "cannot be continued: the chat template changes the last message";
-        text.truncate(end.ok_or_else(|| ApiError::field(chat.messages_field, problem))?);
+        let (before, after) = text
+            .rsplit_once(CONTINUE_HERE)
+            .ok_or_else(|| ApiError::field(chat.messages_field, problem))?;
+        text.truncate(if after.starts_with(' ') { before } else { before.trim_end() }.len());
     }
     Ok(text)
 }
@@ -79,7 +88,9 @@ fn set_thinking(variables: &mut Map<String, Value>, thinking: Thinking, template
         // A model that cannot stop thinking comes nearest to it at its lowest effort.
         None => return drop(variables.insert(EFFORT.into(), "low".into())),
     };
-    variables.entry(EFFORT).or_insert(level.into());
+    if !thinking.is_effort_in_variables {
+        variables.insert(EFFORT.into(), level.into());
+    }
 }
 
 fn check_nothing_is_dropped(chat: &Conversation, template: &Template) -> Result<(), ApiError> {

@@ -43,6 +43,8 @@ pub struct Thinking {
     pub numeric_effort: Option<u8>,
     /// Whether the request or the operator chose the effort. Otherwise a template keeps its own.
     pub is_effort_chosen: bool,
+    /// Whether the client's own template variable means this effort, and so keeps its spelling.
+    pub is_effort_in_variables: bool,
     /// The reasoning is ended after so many tokens.
     pub budget: Option<usize>,
 }
@@ -68,7 +70,7 @@ pub struct Tool {
     pub is_custom: bool,
     /// Its client knows it by the two parts of its name.
     pub is_in_namespace: bool,
-    /// The `function` object as the client sent it.
+    /// The `function` object that the model is shown.
     pub function: Value,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::LazyLock};
 
-use baton_parse::{CallFormat, Dsml, Spelling};
+use baton_parse::{CallFormat, Dsml, Spelling, THINK_CLOSE, THINK_OPEN};
 use baton_service::{Effort, Revision};
 use serde::Deserialize;
 use serde_json::Value;
@@ -100,12 +100,12 @@ impl Encoder<'_> {
                 text += &escape(&user_side(turn, latest_calls));
                 if next.map_or(chat.ending == PromptEnding::NewTurn, |own| is_assistant(&own[0])) {
                     text += "<｜Assistant｜>";
-                    text += if keeps_reasoning(number) { "<think>" } else { "</think>" };
+                    text += if keeps_reasoning(number) { THINK_OPEN } else { THINK_CLOSE };
                 }
                 continue;
             };
             if keeps_reasoning(number) {
-                text += &format!("{}</think>", escape(reasoning));
+                text += &format!("{}{THINK_CLOSE}", escape(reasoning));
             }
             text += &escape(content);
             if !calls.is_empty() {

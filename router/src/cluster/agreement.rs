@@ -104,10 +104,7 @@ impl Member {
 
     /// How this decode worker's trial of `prefill` went, if it has made one.
     fn link(&self, prefill: &Member) -> Option<&Link> {
-        let is_of = |link: &&Link| {
-            link.address == prefill.address && link.incarnation == prefill.status.incarnation
-        };
-        self.status.links.iter().find(is_of)
+        self.status.link(&prefill.address, &prefill.status)
     }
 
     fn reaches(&self, prefill: &Member) -> bool {

@@ -3,6 +3,7 @@
 mod agreement;
 mod cache_index;
 mod course;
+mod health;
 mod inquiry;
 mod placement;
 mod scoring;
@@ -20,15 +21,16 @@ use std::{
 };
 
 use baton_prefix::Key;
-use baton_proto::{Link, Role, WorkerStatus};
+use baton_proto::{Role, WorkerStatus};
 use baton_service::Settings;
 pub use course::Course;
+use health::{Health, WorkerState};
 use parking_lot::Mutex;
 use placement::{Candidate, Placer};
 pub use token_stream::{Job, TokenStream};
 use tokio::time::Instant;
 pub use worker::RemoteWorker;
-use worker::{Assignment, Health, JOB_TOKENS, WorkerState};
+use worker::{Assignment, JOB_TOKENS};
 use worker_set::WorkerSet;
 
 use crate::{
@@ -36,6 +38,9 @@ use crate::{
     proof::Recorder,
 };
 
+/// So many tokens from a room load a decode worker as one that it computes. Counted in full, a
+/// prefill worker's queue would drive sessions off the decode workers that have their pages.
+const RECEIVED_PER_COMPUTED: usize = 16;
 /// How long a request waits for a decode worker to come back when none is ready.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -235,14 +240,11 @@ impl Cluster {
     /// Picks a prefill worker for the request that `decode` has, and lists the addresses for decode
     /// to try. If decode will likely compute the prompt itself, no prefill worker is charged for
     /// it.
-    fn prefill(&self, prompt: &mut Prompt, decode: &Pick) -> (Option<Assignment>, Vec<String>) {
-        let WorkerStatus { fingerprint, links, .. } = &*decode.assignment.status;
+    fn prefill(&self, prompt: &mut Prompt, decode: &mut Pick) -> (Option<Assignment>, Vec<String>) {
+        let fingerprint = &decode.assignment.status.fingerprint;
         let is_linked = |prefill: &Assignment| {
-            let is_of = |link: &Link| {
-                link.address == prefill.worker.address
-                    && link.incarnation == prefill.status.incarnation
-            };
-            !links.iter().any(|link| link.problem.is_some() && is_of(link))
+            let link = decode.assignment.status.link(&prefill.worker.address, &prefill.status);
+            link.is_none_or(|link| link.problem.is_none())
         };
         if decode.missing_tokens < self.0.local_prefill_below {
             let ready =
@@ -250,7 +252,9 @@ impl Cluster {
             return (None, ready.map(|assignment| assignment.worker.address.clone()).collect());
         }
         let pick = self.pick(Role::Prefill, prompt, Some(fingerprint), is_linked);
-        pick.map_or((None, Vec::new()), |pick| (Some(pick.assignment), pick.addresses))
+        let Some(pick) = pick else { return (None, Vec::new()) };
+        decode.assignment.set_load(JOB_TOKENS + decode.missing_tokens / RECEIVED_PER_COMPUTED);
+        (Some(pick.assignment), pick.addresses)
     }
 
     fn pick(

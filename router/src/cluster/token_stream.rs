@@ -76,8 +76,8 @@ impl Attempt {
         prompt.avoid.clone_from(&job.avoid);
         // Only a worker with the first one's fingerprint can continue a reply to the same bits.
         let fingerprint = course.authors.first().map(|first| &first.fingerprint);
-        let decode = cluster.decode(&mut prompt, fingerprint).await?;
-        let (prefill, prefill_workers) = cluster.prefill(&mut prompt, &decode);
+        let mut decode = cluster.decode(&mut prompt, fingerprint).await?;
+        let (prefill, prefill_workers) = cluster.prefill(&mut prompt, &mut decode);
         Ok(Self { decode: decode.assignment, prefill, prefill_workers, replies: None })
     }
 }

@@ -21,8 +21,8 @@ use tokio::{
 use tonic::{Response, Status, Streaming};
 
 use super::{
-    agreement::{Member, Standing},
     cache_index::CacheIndex,
+    health::{Health, WorkerState},
     worker_set::WorkerSet,
 };
 
@@ -52,108 +52,6 @@ pub struct RemoteWorker {
     foreign_load: AtomicUsize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WorkerState {
-    /// The worker has never been ready.
-    Starting,
-    Ready,
-    /// The worker is given no new request, and its replies move to others if they can.
-    Draining,
-    Down,
-}
-
-impl WorkerState {
-    fn name(self) -> &'static str {
-        ["starting", "ready", "draining", "down"][self as usize]
-    }
-
-    pub fn answers(self) -> bool {
-        matches!(self, Self::Ready | Self::Draining)
-    }
-}
-
-#[derive(Clone)]
-pub struct Health {
-    pub state: WorkerState,
-    /// Why the worker is not ready.
-    pub problem: Option<String>,
-    /// How it compares with the other workers.
-    standing: Standing,
-    /// An administrator has drained it through this router.
-    is_retired: bool,
-    /// The status that the worker gave when it was last ready.
-    pub status: Option<Arc<WorkerStatus>>,
-    /// An RPC to the worker has failed since the last probe.
-    suspect: bool,
-    /// The worker has left the set, and only replies that cannot move still use it.
-    removed: bool,
-    /// How often the worker has gone down.
-    outages: u64,
-}
-
-impl Health {
-    pub fn is_mismatched(&self) -> bool {
-        self.state == WorkerState::Ready && matches!(self.standing, Standing::Mismatched(_))
-    }
-
-    pub fn takes_requests(&self) -> bool {
-        self.state == WorkerState::Ready && !self.is_mismatched()
-    }
-
-    pub fn state_name(&self) -> &'static str {
-        if self.is_mismatched() { "mismatched" } else { self.state.name() }
-    }
-
-    pub fn problem(&self) -> Option<&str> {
-        match &self.standing {
-            Standing::Impaired(why) | Standing::Mismatched(why)
-                if self.state == WorkerState::Ready =>
-            {
-                Some(why)
-            }
-            _ => self.problem.as_deref(),
-        }
-    }
-
-    pub(super) fn set_retired(&mut self, is_retired: bool) {
-        self.is_retired = is_retired;
-    }
-
-    pub(super) fn set_standing(&mut self, standing: Standing) {
-        self.standing = standing;
-    }
-
-    pub(super) fn member(&self, address: &str) -> Option<Member> {
-        let status = self.status.clone()?;
-        Some(Member {
-            address: address.into(),
-            status,
-            answers: self.state.answers(),
-            is_retired: self.is_retired,
-        })
-    }
-
-    fn take(&mut self, answer: Result<Arc<WorkerStatus>, String>) {
-        match answer {
-            Ok(status) => {
-                self.state =
-                    if status.draining { WorkerState::Draining } else { WorkerState::Ready };
-                self.is_retired &= status.draining;
-                self.problem = None;
-                self.suspect = false;
-                self.status = Some(status);
-            }
-            Err(problem) => {
-                self.problem = Some(problem);
-                if self.state.answers() {
-                    self.state = WorkerState::Down;
-                    self.outages += 1;
-                }
-            }
-        }
-    }
-}
-
 /// A request's share of a worker's load, given back when this is dropped.
 pub struct Assignment {
     pub worker: Arc<RemoteWorker>,
@@ -176,16 +74,6 @@ impl RemoteWorker {
     ) -> Result<Self, String> {
         let connections =
             connect(address, credentials).map_err(|error| error.message().to_owned())?;
-        let health = Health {
-            state: WorkerState::Starting,
-            problem: None,
-            standing: Standing::Sound,
-            is_retired: false,
-            status: None,
-            suspect: false,
-            removed: false,
-            outages: 0,
-        };
         Ok(Self {
             role,
             address: address.into(),
@@ -193,7 +81,7 @@ impl RemoteWorker {
             model_digest: model_digest.into(),
             set,
             connections: Mutex::new(connections),
-            health: watch::Sender::new(health),
+            health: watch::Sender::default(),
             probe_now: Notify::new(),
             load: AtomicUsize::new(0),
             foreign_load: AtomicUsize::new(0),

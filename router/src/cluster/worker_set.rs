@@ -15,7 +15,7 @@ use tokio::{net::lookup_host, sync::watch, time::timeout};
 use super::{
     RemoteWorker,
     agreement::{Agreement, Member, Standing},
-    worker::Health,
+    health::Health,
 };
 
 const MOST_WORKERS: usize = 1024;

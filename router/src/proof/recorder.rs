@@ -99,7 +99,7 @@ impl Recorder {
         }
     }
 
-    /// Counts it too.
+    /// Writes a check's record, and counts it in the metrics.
     pub fn record_check(&self, check: CheckRecord) {
         count(&check);
         if check.outcome == CheckOutcome::Mismatch {

@@ -9,7 +9,7 @@ const LONGEST_PERIOD: usize = 64;
 /// Code and tables repeat too, so it must go on for this many tokens, and this many periods.
 const SHORTEST_LOOP: usize = 32;
 const FEWEST_REPEATS: usize = 3;
-/// About what a line takes in memory, and again for each of its choices.
+/// About what a line takes in memory, and again for each worker that a choice was placed on.
 const LINE_BYTES: usize = 1 << 10;
 
 #[derive(Default)]

@@ -1,11 +1,45 @@
 //! Cuts a long text where that changes none of its tokens.
 
+use tokenizers::Error;
+
 const USUAL_BYTES: usize = 32 << 10;
 /// A text with no such place for this long is cut anyway. Its tokens still spell it.
 const LONGEST_BYTES: usize = 256 << 10;
 /// A cut is tried on this many bytes at each side of it.
 const WINDOW_BYTES: usize = 256;
 const MOST_TRIES: usize = 64;
+
+#[derive(Debug)]
+pub enum EncodeError {
+    /// The caller wanted no more after so many tokens, which came of so many bytes.
+    Stopped {
+        tokens: usize,
+        bytes: usize,
+    },
+    Tokenizer(Error),
+}
+
+/// Is told the number of tokens so far before each piece of a text, and says whether to go on.
+pub type GoesOn<'a> = &'a dyn Fn(usize) -> bool;
+
+/// The tokenizer takes some 300 bytes of memory for each byte, so it gets a piece at a time.
+pub fn in_pieces(
+    text: &str,
+    goes_on: GoesOn,
+    encode: impl Fn(&str) -> Result<Vec<u32>, Error>,
+) -> Result<Vec<u32>, EncodeError> {
+    let mut ids = Vec::new();
+    let mut rest = text;
+    while !rest.is_empty() {
+        if !goes_on(ids.len()) {
+            return Err(EncodeError::Stopped { tokens: ids.len(), bytes: text.len() - rest.len() });
+        }
+        let piece;
+        (piece, rest) = first_piece(rest, |text| encode(text).ok());
+        ids.extend(encode(piece).map_err(EncodeError::Tokenizer)?);
+    }
+    Ok(ids)
+}
 
 /// The first piece of `text`, and the rest.
 pub fn first_piece(text: &str, encode: impl Fn(&str) -> Option<Vec<u32>>) -> (&str, &str) {

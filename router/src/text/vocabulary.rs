@@ -1,18 +1,19 @@
 //! The tokenizer, and the difference between a marker that a format puts into a prompt and the
 //! same characters typed by a user.
 
-use std::collections::HashMap;
-
 use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
 use tokenizers::{Error, Tokenizer};
 
-use super::{pieces::first_piece, token_cache::TokenCache};
+use super::{
+    pieces::{EncodeError, GoesOn, in_pieces},
+    token_cache::TokenCache,
+    token_texts::TokenTexts,
+};
 
 /// A Unicode noncharacter. Inside a marker it says that the marker was typed; doubled, it is
 /// itself.
 const ESCAPE: char = '\u{FDD0}';
-const SENTENCEPIECE_SPACE: char = '▁';
 
 pub struct Vocabulary {
     tokenizer: Tokenizer,
@@ -23,30 +24,9 @@ pub struct Vocabulary {
     /// For each marker, whether a text that is cut before it gives the same tokens.
     cuts: Vec<bool>,
     token_cache: TokenCache,
-    pieces: Vec<Piece>,
+    pub tokens: TokenTexts,
     /// The special tokens that the tokenizer puts before a text, and those after it.
     frame: [Vec<u32>; 2],
-    /// SentencePiece starts a text with a space that is not part of it.
-    adds_space: bool,
-}
-
-#[derive(Debug)]
-pub enum EncodeError {
-    /// The caller wanted no more after so many tokens, which came of so many bytes.
-    Stopped {
-        tokens: usize,
-        bytes: usize,
-    },
-    Tokenizer(Error),
-}
-
-/// Is told the number of tokens so far before each piece of a text, and says whether to go on.
-type GoesOn<'a> = &'a dyn Fn(usize) -> bool;
-
-#[derive(Clone, Default)]
-struct Piece {
-    bytes: Box<[u8]>,
-    special: bool,
 }
 
 impl Vocabulary {
@@ -59,19 +39,7 @@ impl Vocabulary {
         let mut added: Vec<_> = tokenizer.get_added_tokens_decoder().into_iter().collect();
         added.sort_by_key(|(id, _)| *id);
 
-        let decoder = serde_json::to_string(&tokenizer.get_decoder())?;
-        let byte_of = decoder.contains("ByteLevel").then(byte_alphabet);
-        let ordinary = tokenizer.get_vocab(false);
-        let ids = ordinary.values().chain(added.iter().map(|(id, _)| id));
-        let mut pieces = vec![Piece::default(); ids.max().map_or(0, |&id| id as usize + 1)];
-        for (text, id) in ordinary {
-            pieces[id as usize].bytes = bytes_of(&text, byte_of.as_ref()).into();
-        }
-        for (id, token) in &added {
-            let bytes = token.content.as_bytes().into();
-            pieces[*id as usize] = Piece { bytes, special: token.special };
-        }
-
+        let tokens = TokenTexts::of(&tokenizer)?;
         added.retain(|(_, token)| token.special || is_markup(&token.content));
         let marker_ids: Vec<u32> = added.iter().map(|(id, _)| *id).collect();
         let markers = AhoCorasick::builder()
@@ -84,19 +52,8 @@ impl Vocabulary {
         literal.set_encode_special_tokens(true);
 
         let frame = frame(&tokenizer);
-        let adds_space = decoder.contains("Strip") || decoder.contains("Metaspace");
         let token_cache = TokenCache::default();
-        Ok(Self {
-            tokenizer,
-            literal,
-            markers,
-            marker_ids,
-            cuts,
-            token_cache,
-            pieces,
-            frame,
-            adds_space,
-        })
+        Ok(Self { tokenizer, literal, markers, marker_ids, cuts, token_cache, tokens, frame })
     }
 
     /// For a model without a tokenizer. It reads no text, and writes each token as its id.
@@ -105,8 +62,7 @@ impl Vocabulary {
         const LARGEST: u64 = 1 << 24;
         let size = size.as_u64().filter(|&size| size <= LARGEST);
         let ids = 0..size.ok_or(format!("vocab_size must be a number up to {LARGEST}"))?;
-        let piece = |id| Piece { bytes: format!(" {id}").into_bytes().into(), special: false };
-        Ok(Self { pieces: ids.map(piece).collect(), adds_space: true, ..Self::parse(EMPTY)? })
+        Ok(Self { tokens: TokenTexts::of_ids(ids), ..Self::parse(EMPTY)? })
     }
 
     /// Every marker in `text` becomes its token.
@@ -207,44 +163,6 @@ impl Vocabulary {
     pub fn id_of(&self, text: &str) -> Option<u32> {
         self.tokenizer.token_to_id(text)
     }
-
-    /// A token's bytes. They are empty for an id that only pads the model's vocabulary.
-    pub fn bytes(&self, id: u32) -> &[u8] {
-        self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
-    }
-
-    /// The bytes of a token that starts a text.
-    pub fn first_bytes(&self, id: u32) -> &[u8] {
-        let bytes = self.bytes(id);
-        bytes.strip_prefix(b" ").filter(|_| self.adds_space).unwrap_or(bytes)
-    }
-
-    pub fn is_special(&self, id: u32) -> bool {
-        self.pieces.get(id as usize).is_some_and(|piece| piece.special)
-    }
-
-    pub fn size(&self) -> usize {
-        self.pieces.len()
-    }
-}
-
-/// The tokenizer takes some 300 bytes of memory for each byte, so it gets a piece at a time.
-fn in_pieces(
-    text: &str,
-    goes_on: GoesOn,
-    encode: impl Fn(&str) -> Result<Vec<u32>, Error>,
-) -> Result<Vec<u32>, EncodeError> {
-    let mut ids = Vec::new();
-    let mut rest = text;
-    while !rest.is_empty() {
-        if !goes_on(ids.len()) {
-            return Err(EncodeError::Stopped { tokens: ids.len(), bytes: text.len() - rest.len() });
-        }
-        let piece;
-        (piece, rest) = first_piece(rest, |text| encode(text).ok());
-        ids.extend(encode(piece).map_err(EncodeError::Tokenizer)?);
-    }
-    Ok(ids)
 }
 
 fn frame(tokenizer: &Tokenizer) -> [Vec<u32>; 2] {
@@ -280,32 +198,13 @@ fn unescape(text: &str) -> String {
     plain
 }
 
-/// Byte-level BPE writes visible bytes as themselves, and the others as U+0100 onwards.
-fn byte_alphabet() -> HashMap<char, u8> {
-    let (visible, others): (Vec<u8>, Vec<u8>) =
-        (0..=255).partition(|byte| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..));
-    visible.into_iter().map(|byte| (byte.into(), byte)).chain(('\u{100}'..).zip(others)).collect()
-}
-
-fn bytes_of(piece: &str, byte_of: Option<&HashMap<char, u8>>) -> Vec<u8> {
-    if let Some(byte_of) = byte_of {
-        let bytes = piece.chars().map(|character| byte_of.get(&character).copied());
-        return bytes.collect::<Option<_>>().unwrap_or_else(|| piece.into());
-    }
-    let digits = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-    match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
-        Some(byte) => vec![byte],
-        None => piece.replace(SENTENCEPIECE_SPACE, " ").into(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::LazyLock;
 
     use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
-    use super::*;
+    use super::{super::pieces::first_piece, *};
 
     const JSON: &str = include_str!("../../../tests/fixtures/models/dsv4-tiny-bf16/tokenizer.json");
     static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary::parse(JSON).unwrap());
@@ -345,7 +244,7 @@ mod tests {
             let ids = vocabulary.encode_prompt(&prompt, "", &|_| true).unwrap();
             let markers = ids.iter().filter(|id| vocabulary.marker_ids.contains(id));
             prop_assert_eq!(markers.count(), 2);
-            let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
+            let bytes: Vec<u8> = ids.iter().flat_map(|&id| vocabulary.tokens.bytes(id)).copied().collect();
             prop_assert_eq!(String::from_utf8(bytes).unwrap(), format!("<｜User｜>{text}<think>"));
         }
     }
@@ -362,10 +261,5 @@ mod tests {
             let stopped = vocabulary.encode_prompt(&text, "", &|tokens| tokens < 10);
             assert!(matches!(stopped, Err(EncodeError::Stopped { bytes: ..40_000, .. })));
         }
-    }
-
-    #[test]
-    fn sentencepiece_spaces_and_bytes_are_read() {
-        assert_eq!([bytes_of("▁a▁", None), bytes_of("<0xE2>", None)], [&b" a "[..], &[0xE2]]);
     }
 }

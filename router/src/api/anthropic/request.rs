@@ -6,10 +6,10 @@ use serde_json::Value;
 use crate::{
     api::{
         body::Preparation,
+        checks::at_most,
         conversation::{self, MOST_TOOLS},
         history::{History, is_reasoning, reasoning_text},
         json::{fields, first_given},
-        options::at_most,
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
     chat::{Conversation, Message, PromptEnding, Tool, ToolCall, ToolChoice},

@@ -7,9 +7,7 @@ use axum::response::Response;
 pub use request::conversation;
 
 use super::{
-    body::Admitted,
-    choices::respond,
-    options::{RequestOptions, is_set},
+    body::Admitted, checks::is_set, choices::respond, options::RequestOptions,
     prompt_scores::PromptReport,
 };
 use crate::error::ApiError;

@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 use crate::{
     api::{
         body::Preparation,
+        checks::at_most,
         conversation::{self, CUSTOM_INPUT, MOST_TOOLS, namespace_name},
         history::{History, MOST_MESSAGES, is_reasoning, reasoning_text},
         json::{fields, first_given},
-        options::{MOST_LOGPROBS, at_most, within},
+        options::top_logprobs,
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
     chat::{ChatFormat, Conversation, Message, PromptEnding, Tool},
@@ -120,11 +121,10 @@ pub fn logprobs(body: &Value) -> Result<Option<u32>, ApiError> {
     #[derive(Deserialize)]
     struct Fields {
         logprobs: Option<bool>,
-        top_logprobs: Option<i64>,
     }
 
-    let Fields { logprobs, top_logprobs } = fields(body)?;
-    let top = within("top_logprobs", top_logprobs.unwrap_or(0), 0..=MOST_LOGPROBS)? as u32;
+    let Fields { logprobs } = fields(body)?;
+    let top = top_logprobs(body)?;
     if top > 0 && logprobs != Some(true) {
         return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true"));
     }
@@ -182,7 +182,7 @@ impl ChatMessage {
     }
 }
 
-/// That of a tool or a call. In this API it is DeepSeek's own field.
+/// The namespace of a tool or a call, which is DeepSeek's addition to this API.
 fn namespace_of<'a>(entry: &'a Value, format: &ChatFormat) -> Option<&'a Value> {
     let given = first_given(entry, &["namespace", "function.namespace"]);
     given.map(|(_, namespace)| namespace).filter(|_| format.knows_namespaces())

@@ -89,7 +89,7 @@ impl ResponseEncoder {
     }
 
     fn logprobs(&self, tokens: &[GenerateReply]) -> Value {
-        let bytes = |id| self.router.model.vocabulary.bytes(id);
+        let bytes = |id| self.router.model.vocabulary.tokens.bytes(id);
         tokens
             .iter()
             .map(|token| {

@@ -10,10 +10,11 @@ use super::{
 use crate::{
     api::{
         body::Preparation,
+        checks::is_set,
         conversation::{self, CUSTOM_INPUT},
         history::{History, note, reasoning_text},
         json::{fields, first_given},
-        options::{MOST_LOGPROBS, is_set, within},
+        options::top_logprobs,
         thinking::{TEMPLATE_EFFORT, ThinkingFields},
     },
     chat::{Conversation, Message, PromptEnding, ToolCall},
@@ -79,17 +80,8 @@ pub fn conversation(preparation: &Preparation) -> Result<(Conversation, ToolOrig
 
 /// How many alternatives each token is to have, if logprobs are wanted at all.
 pub fn logprobs(body: &Value) -> Result<Option<u32>, ApiError> {
-    #[derive(Deserialize)]
-    struct Fields {
-        top_logprobs: Option<i64>,
-    }
-
-    let top = within(
-        "top_logprobs",
-        fields::<Fields>(body)?.top_logprobs.unwrap_or(0),
-        0..=MOST_LOGPROBS,
-    )?;
-    Ok((top > 0 || includes(body, "message.output_text.logprobs")).then_some(top as u32))
+    let top = top_logprobs(body)?;
+    Ok((top > 0 || includes(body, "message.output_text.logprobs")).then_some(top))
 }
 
 pub fn includes(body: &Value, extra: &str) -> bool {

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use crate::{
     api::{
+        checks::at_most,
         conversation::{MOST_TOOLS, custom_tool, flat_tool, in_namespace},
-        options::at_most,
     },
     chat::{ChatFormat, Tool},
     error::ApiError,

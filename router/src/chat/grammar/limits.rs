@@ -6,10 +6,11 @@ use serde_json::Value;
 const MOST_REFERENCES: usize = 1000;
 pub const MOST_PROPERTIES: usize = 1000;
 const LONGEST_PATTERN: usize = 1000;
-/// It compares each pair of these.
+/// llguidance compares each pair of `patternProperties`.
 const MOST_PATTERN_PROPERTIES: usize = 64;
 
-/// A pattern that is too long is left out of a schema that is not strict.
+/// Refuses a schema beyond the limits. Long patterns count only in a strict one, since others drop
+/// them.
 pub fn check(schema: &Value, is_strict: bool) -> Result<(), String> {
     let mut pending = vec![schema];
     let mut references = 0;
