@@ -14,10 +14,17 @@ pub struct Arguments {
     /// What computes
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
+    #[command(flatten)]
+    gpus: GpuArguments,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct GpuArguments {
     /// The CUDA GPUs to use, one for each rank [default: the first ones]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     cards: Vec<u16>,
-    /// Use the products that round activations to FP8 or FP4
+    /// Use the products that round activations to FP8
     #[arg(long)]
     block_scaled_mma: bool,
     /// Holds compiled CUDA kernels [default: kernels in the default state folder]
@@ -26,9 +33,15 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// As many ranks as there are GPUs named, unless `ranks` says.
     pub fn target(&self, ranks: Option<u16>) -> Result<Target, Failure> {
-        if baton_worker::usable_gpus(self.device)? == 0 {
+        self.gpus.target(self.device, ranks)
+    }
+}
+
+impl GpuArguments {
+    /// As many ranks as there are GPUs named, unless `ranks` says.
+    pub fn target(&self, device: Device, ranks: Option<u16>) -> Result<Target, Failure> {
+        if baton_worker::usable_gpus(device)? == 0 {
             if self.block_scaled_mma {
                 return Err("--block-scaled-mma needs --device cuda".into());
             }

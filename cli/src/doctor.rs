@@ -55,12 +55,7 @@ pub fn run(settings: Sourced) -> Result<(), Failed> {
         let _ = writeln!(io::stdout(), "{mark:<5}{subject:<10}{}{remedy}", printable(&finding));
     };
     // UCX must start before any thread does.
-    let scope = if settings.process.host.is_loopback() {
-        NetworkScope::ThisHost
-    } else {
-        NetworkScope::Network
-    };
-    let ucx = Ucx::start(scope);
+    let ucx = Ucx::start(NetworkScope::of(settings.process.host));
 
     report_check("config", config(&settings));
     report_check("state", Ok(state(&settings.process.state_dir())));

@@ -6,12 +6,15 @@ use std::{
 };
 
 use baton_engine::{Blueprint, CardCost, DrafterCost, Holding, Inspection, LayoutCost, Options};
-use baton_service::{Dtype, LoadFormat, ModelSource, Speculate};
-use baton_worker::{cache_dtype, speculation};
+use baton_service::Speculate;
+use baton_worker::speculation;
 use clap::value_parser;
 use serde_json::json;
 
-use crate::Failure;
+use crate::{
+    Failure,
+    checkpoint::{CacheFormats, Checkpoint},
+};
 
 /// The share of a GPU that is left for activations and the driver.
 const HEADROOM: f64 = 0.1;
@@ -21,21 +24,10 @@ const GIB: f64 = (1u64 << 30) as f64;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face id or a folder
-    model: String,
-    /// With `dummy`, the tensors follow from config.json, and those that are never loaded are left
-    /// out
-    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
-    load_format: LoadFormat,
-    /// The branch, the tag or the commit of a model on the hub [default: main]
-    #[arg(long)]
-    revision: Option<String>,
-    /// The format of cached keys and values
-    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = Dtype::Bf16)]
-    cache_dtype: Dtype,
-    /// The format of cached index keys [default: bf16, or f32 if the cache is f32]
-    #[arg(long, value_enum, value_name = "FORMAT")]
-    index_dtype: Option<Dtype>,
+    #[command(flatten)]
+    checkpoint: Checkpoint,
+    #[command(flatten)]
+    formats: CacheFormats,
     /// The drafter that is counted in the totals
     #[arg(long, value_enum, value_name = "DRAFTER", default_value_t = Speculate::Off)]
     speculate: Speculate,
@@ -55,14 +47,11 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let scratch = tempfile::tempdir()?;
-    let folder =
-        ModelSource { id_or_folder: &arguments.model, revision: arguments.revision.as_deref() }
-            .find_headers(arguments.load_format, scratch.path())?;
-    let index_dtype = arguments.index_dtype.unwrap_or(arguments.cache_dtype.of_index_keys());
+    let folder = arguments.checkpoint.find_headers(scratch.path())?;
     let options = Options {
-        dummy_weights: arguments.load_format == LoadFormat::Dummy,
-        cache_dtype: cache_dtype(arguments.cache_dtype),
-        index_dtype: cache_dtype(index_dtype),
+        dummy_weights: arguments.checkpoint.is_dummy(),
+        cache_dtype: arguments.formats.cache(),
+        index_dtype: arguments.formats.index(),
         speculation: speculation(arguments.speculate),
         ..Options::for_one_sequence(1, baton_engine::Target::Cpu { ranks: 1, threads: 1 })
     };

@@ -3,6 +3,7 @@
 mod audit;
 mod bench;
 mod chat;
+mod checkpoint;
 mod connect;
 mod devices;
 mod doctor;

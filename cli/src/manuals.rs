@@ -60,7 +60,7 @@ fn row(arg: &Arg) -> String {
     let words = if words.is_empty() || arg.is_hide_possible_values_set() {
         String::new()
     } else {
-        format!(": {}", words.join(", "))
+        format!(". One of {}", words.join(", "))
     };
     format!("| `{}` | {default} | {help}{words} |\n", arg.get_long().unwrap_or_default())
 }

@@ -19,7 +19,7 @@ pub const ARGUMENT: &str = "--try-grammar";
 /// The compiler recurses through references and their nesting. Only what it touches is resident.
 pub const STACK_BYTES: usize = 1 << 30;
 const HEAP_BYTES: u64 = 1 << 30;
-/// Of the processor's time, so that the verdict does not depend on the load.
+/// A trial's limit in processor time, so that its verdict does not depend on the load.
 const SECONDS: u64 = 5;
 const PATIENCE: Duration = Duration::from_secs(60);
 const NICENESS: i32 = 3;

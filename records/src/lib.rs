@@ -20,5 +20,5 @@ pub use order::{DRY_RUN, Drawn, Interjection, Order, Replay, ReplayEvent, Rules,
 pub use read::ReadError;
 pub use request::{CANCELLED, ChoiceRecord, Failure, Leg, RequestRecord, SamplingRecord};
 
-/// Of every kind of record here.
+/// The format version that every record of this crate carries.
 pub const VERSION: u32 = 1;

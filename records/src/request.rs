@@ -103,7 +103,7 @@ pub struct Leg {
     /// The worker that computed its prompt, or else why it did so itself.
     pub prefill: Option<String>,
     pub local_reason: Option<String>,
-    /// Of whichever computed the prompt.
+    /// The prefix cache hits of the worker that computed the prompt.
     pub cache: Option<Reuse>,
     /// The tokens whose pages decode had, so that prefill did not send them.
     pub skipped_tokens: u64,

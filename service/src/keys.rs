@@ -1,10 +1,12 @@
 //! The `--keys` file. No message about it quotes a value, since that might be a secret.
 
-use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::{collections::BTreeMap, fs::File, io::Read, ops::RangeInclusive, path::Path};
 
 use toml::{Table, Value};
 
 use crate::{SettingsError, sources::parse_toml};
+
+pub const KEY_WEIGHTS: RangeInclusive<f64> = 0.001..=1000.0;
 
 /// The name of `--api-key` in logs and metrics.
 pub const DEFAULT_KEY: &str = "default";
@@ -18,7 +20,7 @@ pub struct KeyEntry {
     pub name: String,
     pub secret: String,
     pub weight: f64,
-    /// That of its requests which name none, and the best that they have beside other keys'.
+    /// The priority of requests that name none. Against other keys, no request gets a better one.
     pub priority: i32,
     pub max_running: Option<u64>,
     pub tokens_per_minute: Option<u64>,
@@ -78,7 +80,7 @@ fn entry(table: &Table) -> Result<KeyEntry, String> {
     })?;
     let weight = field(&fields, "weight", "a number from 0.001 to 1000", |value| {
         let number = value.as_float().or(value.as_integer().map(|whole| whole as f64));
-        number.filter(|number| (0.001..=1000.0).contains(number))
+        number.filter(|number| KEY_WEIGHTS.contains(number))
     })?;
     let priority =
         field(&fields, "priority", "a whole number from -1000000 to 1000000", |value| {

@@ -22,7 +22,7 @@ pub use choices::{
 };
 pub use events::{EVENT, recent_events};
 pub use foreign::FOREIGN_FLAGS;
-pub use keys::{DEFAULT_KEY, KeyEntry, read_keys};
+pub use keys::{DEFAULT_KEY, KEY_WEIGHTS, KeyEntry, read_keys};
 pub use log::set_log_level;
 pub use model::{Files, ModelError, ModelFolder, ModelSource};
 pub use process::{

@@ -27,7 +27,7 @@ static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 /// Dropping it sends the spans that are left.
 pub struct SpanExport(SdkTracerProvider);
 
-/// It ends when it is dropped. Without `--otlp-endpoint` it is nothing.
+/// A span that ends when it is dropped. Without `--otlp-endpoint` it does nothing.
 #[derive(Default)]
 pub struct Span(Option<Context>);
 

@@ -6,7 +6,7 @@ use baton_engine::Target;
 use baton_kernels::{BackendError, Gpus, Split, count_gpus};
 use baton_service::{CardLayout, Device, Settings};
 
-use crate::StartError;
+use crate::WorkerError;
 
 /// How many CUDA GPUs `device` lets a process use. With none, it uses the CPU.
 pub fn usable_gpus(device: Device) -> Result<usize, BackendError> {
@@ -31,11 +31,11 @@ pub fn split(layout: CardLayout) -> Split {
     }
 }
 
-pub fn target(settings: &Settings, layout: CardLayout) -> Result<Target, StartError> {
+pub fn target(settings: &Settings, layout: CardLayout) -> Result<Target, WorkerError> {
     let ranks = usize::from(layout.cards());
     if usable_gpus(settings.compute.device)? == 0 {
         if settings.compute.block_scaled_mma {
-            return Err(StartError::Unsupported("--block-scaled-mma needs --device cuda"));
+            return Err(WorkerError::Unsupported("--block-scaled-mma needs --device cuda"));
         }
         return Ok(Target::Cpu { ranks, threads: settings.compute.threads() });
     }
@@ -43,7 +43,7 @@ pub fn target(settings: &Settings, layout: CardLayout) -> Result<Target, StartEr
         0 => (0..layout.cards()).collect(),
         named if named == ranks => settings.compute.cards.clone(),
         _ => {
-            return Err(StartError::Unsupported(
+            return Err(WorkerError::Unsupported(
                 "--cards must name as many cards as the layout or --tp says",
             ));
         }

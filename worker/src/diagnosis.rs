@@ -8,7 +8,7 @@ use std::{
 use baton_proto::Diagnosis;
 use tokio::sync::Mutex;
 
-use crate::{FLUSH_PATIENCE, Worker, incoming::blocking};
+use crate::{FLUSH_PATIENCE, Worker, blocking};
 
 /// A test that has passed stands for so many times its own duration. However many checks
 /// mismatch, a sound worker thus spends little of its time on being tested.

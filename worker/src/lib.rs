@@ -5,11 +5,13 @@ mod check;
 mod devices;
 mod diagnosis;
 mod drain;
+mod error;
 mod gpudirect;
-mod incoming;
 mod journal;
 mod links;
 mod mapping;
+mod options;
+mod pages;
 mod peers;
 mod rooms;
 mod serve;
@@ -19,31 +21,29 @@ mod tiers;
 pub mod wire;
 
 use std::{
-    sync::{Arc, OnceLock, Weak},
+    sync::{OnceLock, Weak},
     time::Duration,
 };
 
-use baton_engine::{Chunk, Engine, Extent, RequestError, Sealed};
-use baton_proto::{Credentials, Dispute, Message, Role, RoomNote};
+use baton_engine::Engine;
+use baton_proto::{Credentials, Role};
 use baton_service::{Metrics, ModelFolder, Sourced};
-use baton_transfer::{
-    DataPlane,
-    room::{LocalPeer, Part, SealedChunk},
-};
-pub use devices::{split, target, usable_gpus};
+use baton_transfer::{DataPlane, room::LocalPeer};
+pub use devices::{split, usable_gpus};
+pub use error::{WorkerError, status_of};
 pub use gpudirect::reason_to_stage;
-pub use incoming::Incoming;
 pub use mapping::memory_of;
+pub use options::{cache_dtype, options, speculation};
+pub use pages::{Incoming, sealed_chunk_of};
 pub use rooms::{Network, receive};
 pub use serve::run;
-pub use start::{StartError, cache_dtype, options, speculation};
-use tonic::Status;
+use tokio::runtime::{Handle, RuntimeFlavor};
 
 /// How long the cache may take to be written through, or to be emptied.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Worker {
-    pub settings: Sourced,
+    settings: Sourced,
     pub model: ModelFolder,
     pub engine: Engine,
     /// `None` in a cluster without prefill workers.
@@ -51,7 +51,7 @@ pub struct Worker {
     /// Whether pages pass through host memory on their way to and from a GPU.
     staged: bool,
     pub local: LocalPeer,
-    pub credentials: Credentials,
+    credentials: Credentials,
     pub drain: drain::Drain,
     doctor: diagnosis::Doctor,
     role: Role,
@@ -74,42 +74,10 @@ impl Worker {
     }
 }
 
-/// It may wait long for a GPU or a disk.
-pub fn sealed_chunk_of(Chunk { sealed, reuse, dispute, .. }: Chunk) -> SealedChunk {
-    let disputed_page = dispute.as_ref().map(|dispute| dispute.page as u32);
-    if let Some(dispute) = dispute {
-        tracing::error!(page = dispute.page, "decode has a page with another CRC");
-        dispute.forget();
-    }
-    let note = RoomNote { reuse: Some(wire::reuse(reuse)), disputed_page }.encode_to_vec();
-    Sealed::export(&sealed);
-    let start = sealed.first().map_or(0, Sealed::data_plane_start);
-    let parts = sealed.iter().flat_map(Sealed::parts);
-    let parts = parts.map(|(extent, checksum)| (part_of(extent, start), checksum)).collect();
-    SealedChunk { parts, hold: Arc::new(sealed), reused_tokens: reuse.tokens() as u64, note }
-}
-
-/// The extent's cache lies from `start` on in the data plane's memory.
-fn part_of(Extent { pool, page, bytes }: Extent, start: usize) -> Part {
-    Part { pool, page, bytes: start + bytes.start..start + bytes.end }
-}
-
-pub fn status_of(error: RequestError) -> Status {
-    let message = error.to_string();
-    match error {
-        RequestError::Invalid(_) => Status::invalid_argument(message),
-        RequestError::TooLong { .. } => Status::out_of_range(message),
-        RequestError::Overloaded | RequestError::QueueTimeout(_) => {
-            Status::resource_exhausted(message)
-        }
-        RequestError::NotFinite(_) => Status::data_loss(message),
-        RequestError::Constraint(_) => Status::failed_precondition(message),
-        RequestError::Unread(_) => Status::aborted(message),
-        RequestError::Disputed { peer, page } => {
-            Dispute { prefill: peer.to_string(), page: page as u64 }.into_status(message)
-        }
-        RequestError::Stopped | RequestError::Purged | RequestError::SlowTables(_) => {
-            Status::unavailable(message)
-        }
+/// Runs work that blocks without holding up the runtime's other tasks.
+fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
+        _ => work(),
     }
 }

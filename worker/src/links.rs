@@ -25,7 +25,7 @@ const MOST_PEERS: usize = 1024;
 /// `None` if the peer was silent, which says nothing of the link.
 pub type Outcome = Option<Result<(), String>>;
 
-/// By the peer's address and incarnation.
+/// The link trials of each prefill worker, by its address and incarnation.
 #[derive(Default)]
 pub struct Links(Mutex<HashMap<(String, u64), Trials>>);
 

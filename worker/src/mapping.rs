@@ -17,9 +17,9 @@ pub fn memory_of(data_plane: &DataPlane) -> HostMemory {
 }
 
 /// A GPU's own memory, which UCX must be able to reach.
-pub fn register(pool: &KvCache, ucx: Ucx) -> Result<Mapping, DataPlaneError> {
-    let start = pool.memory().device_address().ok_or(DataPlaneError::OutOfBounds)?;
+pub fn register(cache: &KvCache, ucx: Ucx) -> Result<Mapping, DataPlaneError> {
+    let start = cache.memory().device_address().ok_or(DataPlaneError::OutOfBounds)?;
     // SAFETY: the KV cache owns this much memory there. That UCX can reach it was either asked of
     // UCX, or vouched for by the operator with `--gpudirect on`.
-    unsafe { ucx.register(start, pool.layout().bytes(), Arc::new(pool.clone())) }
+    unsafe { ucx.register(start, cache.layout().bytes(), Arc::new(cache.clone())) }
 }

@@ -169,7 +169,8 @@ impl Network for Peers {
     }
 }
 
-/// That of a room with `open`, and else of a trial. The call is made when it is first listened to.
+/// The control stream of a room, or of a link trial if `open` is `None`. The call starts at the
+/// first read.
 fn control(connection: Connection, open: Option<Open>) -> ControlStream {
     let mut client = PrefillClient::new(connection).max_decoding_message_size(MESSAGE_BYTES);
     let (outgoing, frames) = mpsc::channel(ControlStream::CAPACITY);

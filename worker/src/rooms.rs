@@ -7,7 +7,7 @@ use baton_transfer::room::{
 };
 use tokio::sync::oneshot;
 
-use crate::{incoming::blocking, wire};
+use crate::{blocking, wire};
 
 /// How a decode worker reaches its peers: by gRPC and UCX, or in a simulation.
 pub trait Network: Sync {

@@ -9,7 +9,7 @@ use tonic::{
     transport::server::TcpIncoming,
 };
 
-use crate::{FLUSH_PATIENCE, Worker, check::Checks, peers::serve_rooms, start::StartError};
+use crate::{FLUSH_PATIENCE, Worker, WorkerError, check::Checks, peers::serve_rooms};
 
 /// The model has its own threads, so these only move messages and check pages.
 const SERVER_THREADS: usize = 2;
@@ -28,7 +28,7 @@ fn serve(
     settings: Sourced,
     role: Role,
     routes: fn(Arc<Worker>) -> Routes,
-) -> Result<(), StartError> {
+) -> Result<(), WorkerError> {
     let default_port = if role == Role::Prefill { PREFILL_PORT } else { DECODE_PORT };
     let secret = ("cluster-token", settings.security.cluster_token.is_some());
     let listener = baton_service::listen(&settings, default_port, secret)?;
@@ -76,13 +76,13 @@ fn serve(
     Ok(())
 }
 
-async fn death_of(worker: &Worker) -> StartError {
+async fn death_of(worker: &Worker) -> WorkerError {
     while worker.engine.silence().is_some() {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     worker.doctor.finish().await;
     tokio::time::sleep(LAST_MESSAGES).await;
-    worker.doctor.fault().map_or(StartError::EngineDied, |fault| StartError::Faulty(fault.into()))
+    worker.doctor.fault().map_or(WorkerError::EngineDied, |fault| WorkerError::Faulty(fault.into()))
 }
 
 /// Routers move a draining worker's replies to others, or let them finish if there is none.

@@ -1,73 +1,32 @@
 //! From settings to a loaded worker.
 
 use std::{
-    io,
     net::SocketAddr,
-    num::NonZeroUsize,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use baton_engine::{
-    Blueprint, Cores, Dependencies, Engine, LoadError, Options, Speculation, Target, Tasks,
-};
-use baton_kernels::{CacheDtype, Gpus, Split};
-use baton_proto::{CredentialsError, Role};
-use baton_service::{
-    Dtype, Files, GpuDirect, LoadFormat, Metrics, ModelError, ServiceError, Settings, Sourced,
-    Speculate, TlsError, systemd,
-};
+use baton_engine::{Blueprint, Cores, Dependencies, Engine, LoadError, Speculation, Target, Tasks};
+use baton_kernels::Gpus;
+use baton_proto::Role;
+use baton_service::{Files, Metrics, ServiceError, Settings, Sourced, systemd};
 use baton_transfer::{
-    DataPlane, DataPlaneError, Environment, Identity, NetworkScope, Ucx,
+    DataPlane, Environment, Identity, NetworkScope, Ucx,
     audit::{AuditLog, Side},
     room::LocalPeer,
 };
 
-use crate::{Worker, journal::BackgroundJournal, mapping, tiers};
+use crate::{Worker, WorkerError, journal::BackgroundJournal, mapping, options, tiers};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
-
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error(transparent)]
-    Service(#[from] ServiceError),
-    #[error(transparent)]
-    Model(#[from] ModelError),
-    #[error(transparent)]
-    Load(#[from] LoadError),
-    #[error(transparent)]
-    DataPlane(#[from] DataPlaneError),
-    #[error(transparent)]
-    Backend(#[from] baton_kernels::BackendError),
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-    #[error(transparent)]
-    Credentials(#[from] CredentialsError),
-    #[error("cannot keep the audit log in {folder}: {source}; choose another --state-dir")]
-    Audit { folder: PathBuf, source: io::Error },
-    #[error("cannot keep the disk cache in {folder}: {source}")]
-    DiskCache { folder: PathBuf, source: io::Error },
-    #[error("cannot share the cores through {folder}: {source}; set --threads")]
-    Cores { folder: PathBuf, source: io::Error },
-    #[error("{0}")]
-    Unsupported(&'static str),
-    #[error("the server failed: {0}")]
-    Serve(#[from] tonic::transport::Error),
-    #[error("the step loop has died")]
-    EngineDied,
-    #[error("it has left service, as {0}")]
-    Faulty(String),
-}
 
 impl Worker {
     pub(crate) fn start(
         mut settings: Sourced,
         role: Role,
         address: SocketAddr,
-    ) -> Result<(Self, Tasks), StartError> {
-        let scope =
-            if address.ip().is_loopback() { NetworkScope::ThisHost } else { NetworkScope::Network };
+    ) -> Result<(Self, Tasks), WorkerError> {
+        let scope = NetworkScope::of(address.ip());
         let has_rooms = role == Role::Prefill || settings.cluster.prefill > 0;
         // Before CUDA, which starts threads.
         let environment = has_rooms.then(|| Environment::prepare(scope)).transpose()?;
@@ -106,12 +65,11 @@ impl Worker {
             side,
             settings.process.audit_mb.get().saturating_mul(1 << 20),
         )
-        .map_err(|source| StartError::Audit { folder, source })?;
-        let audit = Arc::new(audit);
+        .map_err(|source| WorkerError::Audit { folder, source })?;
+        let journal = Arc::new(BackgroundJournal::start(audit).map_err(ServiceError::from)?);
         let identity = Identity::of_this_process(id.clone());
-        let (tiers, on_damage) =
-            (tiers::open(&settings, &id)?, tiers::reporter(audit.clone(), side, identity.clone()));
-
+        let tiers = tiers::open(&settings, &id)?;
+        let on_damage = tiers::reporter(journal.clone(), side, identity.clone());
         let cores = shared_cores(&settings, &options.target, role)?;
 
         expect_rare_events(&metrics, role);
@@ -161,7 +119,6 @@ impl Worker {
         };
 
         let pools = engine.cache().layout().names().into_iter().map(String::from).collect();
-        let journal = Arc::new(BackgroundJournal::start(audit).map_err(ServiceError::from)?);
         let local = LocalPeer { identity, pools, journal };
         let worker = Self {
             settings,
@@ -188,7 +145,7 @@ fn shared_cores(
     settings: &Settings,
     target: &Target,
     role: Role,
-) -> Result<Option<Arc<Cores>>, StartError> {
+) -> Result<Option<Arc<Cores>>, WorkerError> {
     let other = if role == Role::Prefill { Role::Decode } else { Role::Prefill };
     let folder = settings.process.state_dir().join("busy");
     let shares = matches!(target, Target::Cpu { .. }) && settings.compute.threads.is_none();
@@ -196,7 +153,7 @@ fn shared_cores(
         return Ok(None);
     }
     let cores = Cores::open(&folder, [role.name(), other.name()]);
-    let mut cores = cores.map_err(|source| StartError::Cores { folder, source })?;
+    let mut cores = cores.map_err(|source| WorkerError::Cores { folder, source })?;
     cores.gap_per_prompt = Duration::from_millis(settings.scheduler.gap_per_prompt_ms.into());
     Ok(Some(cores.into()))
 }
@@ -211,71 +168,6 @@ fn progress(id: &str) -> impl FnMut(f64) {
             last_told = Instant::now();
         }
     }
-}
-
-pub fn cache_dtype(dtype: Dtype) -> CacheDtype {
-    match dtype {
-        Dtype::F32 => CacheDtype::F32,
-        Dtype::Bf16 => CacheDtype::Bf16,
-        Dtype::Fp8 => CacheDtype::Fp8,
-    }
-}
-
-pub fn speculation(speculate: Speculate) -> Option<Speculation> {
-    match speculate {
-        Speculate::Off => None,
-        Speculate::Ngram => Some(Speculation::Ngram),
-        Speculate::Mtp => Some(Speculation::Mtp),
-        Speculate::Dspark => Some(Speculation::Dspark),
-        Speculate::Auto => Some(Speculation::Auto),
-    }
-}
-
-pub fn options(settings: &Settings, role: Role) -> Result<Options, StartError> {
-    let layout = settings.compute.layout(role);
-    let split = crate::split(layout);
-    let target = crate::target(settings, layout)?;
-    if matches!(target, Target::Cuda(_))
-        && split != Split::Tensor
-        && settings.compute.gpudirect == GpuDirect::On
-    {
-        return Err(StartError::Unsupported(
-            "--gpudirect on needs a tp layout; the others stage their rooms",
-        ));
-    }
-    let chunk_tokens = match settings.scheduler.chunk_tokens {
-        Some(given) => given as usize,
-        None => target.default_chunk_tokens()?,
-    };
-    // A model's own drafter changes the fingerprint, and any drafter costs a GPU its second step in
-    // flight.
-    let default_speculate =
-        if matches!(target, Target::Cpu { .. }) { Speculate::Ngram } else { Speculate::Off };
-    Ok(Options {
-        target,
-        split,
-        sum_parts: settings.compute.sum_parts(),
-        dummy_weights: settings.model.load_format == LoadFormat::Dummy,
-        cache_dtype: cache_dtype(settings.kv_cache.cache_dtype),
-        index_dtype: cache_dtype(settings.kv_cache.index_dtype()),
-        cache_tokens: settings.kv_cache.cache_tokens.map(NonZeroUsize::get),
-        max_context: settings.model.max_context.map(NonZeroUsize::get),
-        chunk_tokens,
-        is_staged: false,
-        decodes: role == Role::Decode,
-        max_running: settings.scheduler.max_running.into(),
-        max_queued: settings.scheduler.max_queued.into(),
-        speculation: speculation(settings.scheduler.speculate.unwrap_or(default_speculate)),
-        snapshots: settings.cache_snapshots().into(),
-        local_prefill_below: settings.scheduler.local_prefill_below,
-        queue_timeout: Duration::from_secs(settings.scheduler.queue_seconds.into()),
-        blank_byte: if settings.kv_cache.poison_pages { 0xFF } else { 0 },
-        self_test: !settings.compute.skip_self_test,
-        digest_cache: Some(settings.process.state_dir().join("digests")),
-        fetches_rows: false,
-        layers: None,
-        looped_ranks: None,
-    })
 }
 
 fn expect_rare_events(metrics: &Metrics, role: Role) {

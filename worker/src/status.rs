@@ -11,7 +11,7 @@ use baton_service::Effective;
 use futures::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Result, Status};
 
-use crate::{FLUSH_PATIENCE, Worker, incoming::blocking, tiers};
+use crate::{FLUSH_PATIENCE, Worker, blocking, tiers};
 
 #[tonic::async_trait]
 impl worker_server::Worker for Worker {

@@ -12,11 +12,11 @@ use baton_transfer::{
 use futures::{Stream, stream};
 use tokio::sync::broadcast::{Receiver, error::TryRecvError};
 
-use crate::StartError;
+use crate::{WorkerError, journal::BackgroundJournal};
 
 const MOST_CHANGES_IN_A_MESSAGE: usize = 1 << 16;
 
-pub fn open(settings: &Settings, worker: &str) -> Result<Tiers, StartError> {
+pub fn open(settings: &Settings, worker: &str) -> Result<Tiers, WorkerError> {
     let [host, disk] = [settings.kv_cache.host_cache_mb, settings.kv_cache.disk_cache_mb]
         .map(|mb| u64::from(mb) << 20);
     let tiers =
@@ -26,33 +26,34 @@ pub fn open(settings: &Settings, worker: &str) -> Result<Tiers, StartError> {
     }
     let name = worker.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
     let folder = settings.process.state_dir().join("cache").join(name);
-    let store = Disk::open(&folder).map_err(|source| StartError::DiskCache { folder, source })?;
+    let store = Disk::open(&folder).map_err(|source| WorkerError::DiskCache { folder, source })?;
     Ok(tiers.with_disk(store, disk))
 }
 
 pub fn reporter(
-    audit: Arc<AuditLog>,
+    journal: Arc<BackgroundJournal<AuditLog>>,
     side: Side,
     worker: Identity,
 ) -> Box<dyn Fn(Damage) + Send + Sync> {
     Box::new(move |Damage { tier, pool, page, reason }| {
         tracing::error!(tier, pool, page, reason, "a cached page is damaged, and is not used");
         let damage = CacheDamage { tier: tier.into(), pool: pool.map(String::from), page, reason };
-        audit.note_damage(side, &worker, damage);
+        let worker = worker.clone();
+        journal.with_log(move |audit| audit.note_damage(side, &worker, damage));
     })
 }
 
 /// All that is cached, and then the changes. A reader that falls behind is given it all again.
-pub fn changes(pool: KvCache) -> impl Stream<Item = CacheChanges> {
-    stream::unfold((pool, None), async |(pool, mut news): (_, Option<Receiver<_>>)| {
+pub fn changes(cache: KvCache) -> impl Stream<Item = CacheChanges> {
+    stream::unfold((cache, None), async |(cache, mut news): (_, Option<Receiver<_>>)| {
         if let Some(changes) = match &mut news {
             Some(news) => next_changes(news).await,
             None => None,
         } {
-            return Some((changes, (pool, news)));
+            return Some((changes, (cache, news)));
         }
-        let (added, news) = pool.follow();
-        Some((CacheChanges { replaces: true, added, removed: Vec::new() }, (pool, Some(news))))
+        let (added, news) = cache.follow();
+        Some((CacheChanges { replaces: true, added, removed: Vec::new() }, (cache, Some(news))))
     })
 }
 

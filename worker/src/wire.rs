@@ -50,7 +50,7 @@ pub fn claim(given: Option<baton_proto::Claim>) -> Claim {
     let given = given.unwrap_or_default();
     Claim {
         key: given.key.into(),
-        weight: if (0.001..=1000.0).contains(&given.weight) { given.weight } else { 1.0 },
+        weight: if baton_service::KEY_WEIGHTS.contains(&given.weight) { given.weight } else { 1.0 },
         class: given.priority_class,
         priority: given.priority,
         traceparent: given.traceparent.into(),

@@ -7,13 +7,16 @@ use std::{
 
 use baton_engine::{Blueprint, Measurement, Options, Target};
 use baton_kernels::{Ceilings, Cpu, Cuda, Split};
-use baton_service::{CardLayout, Dtype, Files, LoadFormat, ModelSource};
-use baton_worker::cache_dtype;
+use baton_service::CardLayout;
 use clap::value_parser;
 use serde_json::json;
 
 use super::table;
-use crate::{Failure, devices};
+use crate::{
+    Failure,
+    checkpoint::{CacheFormats, Checkpoint},
+    devices,
+};
 
 const DEFAULT_CONTEXT: usize = 32_768;
 const DEFAULT_PROMPTS: [usize; 2] = [8192, 32_768];
@@ -22,14 +25,8 @@ const MOST_TOKENS: i64 = 1 << 24;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Arguments {
-    /// A Hugging Face id or a folder
-    model: String,
-    /// Where the weights come from
-    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
-    load_format: LoadFormat,
-    /// The branch, the tag or the commit of a model on the hub [default: main]
-    #[arg(long)]
-    revision: Option<String>,
+    #[command(flatten)]
+    checkpoint: Checkpoint,
     /// Run only so many of the model's first layers
     #[arg(long, value_name = "N")]
     layers: Option<NonZeroUsize>,
@@ -67,12 +64,8 @@ pub struct Arguments {
     /// The decode steps whose median is given. One more goes first, to warm up
     #[arg(long, value_name = "N", default_value_t = 9, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
-    /// The format of cached keys and values
-    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = Dtype::Bf16)]
-    cache_dtype: Dtype,
-    /// The format of cached index keys [default: bf16, or f32 if the cache is f32]
-    #[arg(long, value_enum, value_name = "FORMAT")]
-    index_dtype: Option<Dtype>,
+    #[command(flatten)]
+    formats: CacheFormats,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -88,9 +81,7 @@ pub struct Case {
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let folder =
-        ModelSource { id_or_folder: &arguments.model, revision: arguments.revision.as_deref() }
-            .find(arguments.load_format.files(Files::All))?;
+    let folder = arguments.checkpoint.find()?;
     let options = arguments.options()?;
     let limit = Blueprint::read(folder.path(), options.clone())?.inspect()?.max_context;
     let context = arguments.context.map_or(DEFAULT_CONTEXT.min(limit), |given| given as usize);
@@ -108,8 +99,8 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let mut bench = blueprint.provision()?.bench()?;
     let mut report = json!({
         "version": 1,
-        "model": arguments.model,
-        "dummy_weights": arguments.load_format == LoadFormat::Dummy,
+        "model": arguments.checkpoint.model,
+        "dummy_weights": arguments.checkpoint.is_dummy(),
         "layers": layers,
         "tp": arguments.layout().cards(),
         "layout": arguments.layout().to_string(),
@@ -157,9 +148,9 @@ impl Arguments {
         let target = self.devices.target(Some(if self.one_rank { 1 } else { layout.cards() }))?;
         let default_chunk_tokens = target.default_chunk_tokens()?;
         Ok(Options {
-            dummy_weights: self.load_format == LoadFormat::Dummy,
-            cache_dtype: cache_dtype(self.cache_dtype),
-            index_dtype: cache_dtype(self.index_dtype.unwrap_or(self.cache_dtype.of_index_keys())),
+            dummy_weights: self.checkpoint.is_dummy(),
+            cache_dtype: self.formats.cache(),
+            index_dtype: self.formats.index(),
             cache_tokens: None,
             chunk_tokens: self.chunk_tokens.map_or(default_chunk_tokens, |given| given as usize),
             max_running: self.rows.iter().copied().fold(1, u16::max).into(),
@@ -182,7 +173,7 @@ impl Case {
     }
 }
 
-/// Those of the first device, measured before the model fills it.
+/// The first device's peak rates, measured before the model fills it.
 fn ceilings(target: &Target) -> Result<Ceilings, Failure> {
     Ok(match target {
         Target::Cpu { threads, .. } => Cpu::new(*threads)?.ceilings(),

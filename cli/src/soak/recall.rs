@@ -14,7 +14,8 @@ pub struct Fact {
     pub depth: f64,
 }
 
-/// By the most tokens of a row, and the index of a depth.
+/// Facts asked and recalled, by the prompt's rounded length and by the quarter of it that has the
+/// fact.
 #[derive(Default)]
 pub struct Recall(BTreeMap<(u64, usize), Cell>);
 

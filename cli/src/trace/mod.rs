@@ -7,32 +7,27 @@ use std::{
     process::ExitCode,
 };
 
-use baton_engine::{Blueprint, Observation, Options, Target, Trace};
-use baton_kernels::Gpus;
-use baton_service::{Device, Dtype, Files, LoadFormat, ModelSource, Speculate};
-use baton_worker::{cache_dtype, speculation, usable_gpus};
+use baton_engine::{Blueprint, Observation, Options, Trace};
+use baton_service::{Device, Dtype, Speculate};
+use baton_worker::{cache_dtype, speculation};
 use input::Input;
 use serde_json::{Value, json};
 
-use crate::Failure;
+use crate::{Failure, checkpoint::Checkpoint, devices::GpuArguments};
 
-/// Give --device, --cache-dtype or --index-dtype two values, as in `--cache-dtype f32,fp8`, to
-/// compare two runs.
 #[derive(clap::Args)]
+#[command(after_help = "Give --device, --cache-dtype or --index-dtype two values, as in \
+                        `--cache-dtype f32,fp8`, to compare two runs.")]
 pub struct Arguments {
-    /// A Hugging Face id or a folder
-    model: String,
-    /// Where the weights come from
-    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LoadFormat::Auto)]
-    load_format: LoadFormat,
-    /// The branch, the tag or the commit of a model on the hub [default: main]
-    #[arg(long)]
-    revision: Option<String>,
+    #[command(flatten)]
+    checkpoint: Checkpoint,
     #[command(flatten)]
     input: Input,
     /// What computes the model
     #[arg(long, value_enum, value_delimiter = ',', default_value = "auto")]
     device: Vec<Device>,
+    #[command(flatten)]
+    gpus: GpuArguments,
     /// The format of cached keys and values
     #[arg(long, value_enum, value_name = "FORMAT", value_delimiter = ',', default_value = "bf16")]
     cache_dtype: Vec<Dtype>,
@@ -56,9 +51,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     if runs > 2 {
         return Err("at most two runs can be compared".into());
     }
-    let folder =
-        ModelSource { id_or_folder: &arguments.model, revision: arguments.revision.as_deref() }
-            .find(arguments.load_format.files(Files::All))?;
+    let folder = arguments.checkpoint.find()?;
     let tokens = arguments.input.tokens(&folder)?;
     let trace = |run| -> Result<_, Failure> {
         Ok(Blueprint::read(folder.path(), arguments.options(run, tokens.len())?)?.trace(&tokens)?)
@@ -89,15 +82,10 @@ impl Arguments {
     fn options(&self, run: usize, tokens: usize) -> Result<Options, Failure> {
         let of_run = |values: &[Dtype]| values.get(run).or(values.first()).copied();
         let cache = of_run(&self.cache_dtype).unwrap_or(Dtype::Bf16);
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let device = self.device.get(run).or(self.device.first()).copied().unwrap_or(Device::Auto);
-        let kernel_cache = baton_service::default_state_dir().join("kernels");
-        let target = match usable_gpus(device)? {
-            0 => Target::Cpu { ranks: 1, threads },
-            _ => Target::Cuda(Gpus::new(vec![0], kernel_cache)),
-        };
+        let target = self.gpus.target(device, Some(1))?;
         Ok(Options {
-            dummy_weights: self.load_format == LoadFormat::Dummy,
+            dummy_weights: self.checkpoint.is_dummy(),
             cache_dtype: cache_dtype(cache),
             index_dtype: cache_dtype(of_run(&self.index_dtype).unwrap_or(cache.of_index_keys())),
             speculation: speculation(self.speculate),

@@ -23,7 +23,7 @@ pub struct ComputeSettings {
     #[arg(long, value_name = "LAYOUT")]
     pub prefill_layout: Option<CardLayout>,
 
-    /// The same for a decode worker
+    /// The same for a decode worker [default: tp with --tp ranks]
     #[arg(long, value_name = "LAYOUT")]
     pub decode_layout: Option<CardLayout>,
 
@@ -36,7 +36,7 @@ pub struct ComputeSettings {
     #[arg(long, value_name = "N,...", value_delimiter = ',', action = ArgAction::Set)]
     pub cards: Vec<u16>,
 
-    /// Round activations to FP8 or FP4, for sm_120's faster tensor core instructions
+    /// Round activations to FP8, for sm_120's faster tensor core instructions
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_value_t = false, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]

@@ -17,8 +17,8 @@ pub struct KvCacheSettings {
     #[arg(long, value_enum, value_name = "FORMAT")]
     pub index_dtype: Option<Dtype>,
 
-    /// Tokens in each worker's KV cache [default: what fits on its GPUs, or in an eighth of the
-    /// memory]
+    /// Tokens in each worker's KV cache, or in each rank's with a dp layout [default: what fits on
+    /// its GPUs, or in an eighth of the memory]
     #[arg(long, value_name = "N")]
     pub cache_tokens: Option<NonZeroUsize>,
 

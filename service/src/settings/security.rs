@@ -16,8 +16,8 @@ pub struct SecuritySettings {
     #[arg(long, value_name = "FILE")]
     pub keys: Option<PathBuf>,
 
-    /// The key for routes that change the cluster [default: --api-key on loopback, and else they
-    /// are refused]
+    /// The key for routes that change the cluster [default: --api-key on loopback; beyond it, those
+    /// routes are refused]
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub admin_key: Vec<String>,
 

@@ -74,8 +74,13 @@ impl Rooms {
             let path = if nested.is_dir() { &nested } else { path };
             let logs = if path.is_file() { Ok(vec![path.clone()]) } else { files_in(path) };
             for log in logs.map_err(unreadable(path))? {
-                rooms
-                    .read_log(&log, BufReader::new(File::open(&log).map_err(unreadable(&log))?))?;
+                match File::open(&log) {
+                    // A running worker may remove its oldest log at any time.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    file => {
+                        rooms.read_log(&log, BufReader::new(file.map_err(unreadable(&log))?))?
+                    }
+                }
             }
         }
         Ok(rooms)

@@ -56,16 +56,16 @@ struct Commands {
 }
 
 impl DataPlane {
-    pub fn start(pool: Mapping) -> Result<Self, DataPlaneError> {
-        Self::start_with(pool, || ())
+    pub fn start(mapping: Mapping) -> Result<Self, DataPlaneError> {
+        Self::start_with(mapping, || ())
     }
 
     /// `prepare` runs first on the thread that makes every call to UCX.
     pub fn start_with(
-        pool: Mapping,
+        mapping: Mapping,
         prepare: impl FnOnce() + Send + 'static,
     ) -> Result<Self, DataPlaneError> {
-        let mapping = Arc::new(pool);
+        let mapping = Arc::new(mapping);
         let failed = |error: std::io::Error| DataPlaneError::Failed {
             action: "start its thread",
             status: error.to_string(),
@@ -75,7 +75,7 @@ impl DataPlane {
         let (queue, inbox) = mpsc::channel(QUEUED_COMMANDS);
         let owned = (mapping.clone(), waker.clone());
         std::thread::Builder::new()
-            .name("link".into())
+            .name("data-plane".into())
             .spawn(move || {
                 prepare();
                 thread::run(&owned.0, inbox, &owned.1);

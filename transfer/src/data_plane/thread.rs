@@ -54,7 +54,7 @@ pub fn run(mapping: &Mapping, mut commands: mpsc::Receiver<Command>, waker: &Own
 }
 
 impl<'a> Objects<'a> {
-    /// A command for a route that has gone is dropped, which its sender reads as `Closed`.
+    /// A command for an endpoint that has gone is dropped, which its sender reads as `Closed`.
     fn obey(&mut self, command: Command) -> Option<()> {
         match command {
             Command::OpenTarget(inboxes, reply) => {

@@ -92,7 +92,8 @@ impl ControlStream {
     }
 
     async fn hear<M: prost::Message + Default>(&mut self) -> Result<M, RoomError> {
-        let frame = self.incoming.next().await.unwrap_or_else(|| Err("the line ended".into()));
+        let frame =
+            self.incoming.next().await.unwrap_or_else(|| Err("the control stream ended".into()));
         message::open(&frame.map_err(RoomError::HungUp)?)
     }
 }

@@ -287,7 +287,7 @@ pub(super) fn positions(
     let mut positions = HashMap::new();
     for (position, part) in destinations.iter().enumerate() {
         if part.offset.checked_add(part.bytes).is_none_or(|end| end > rma_target.memory_bytes) {
-            return Err(RoomError::Protocol("a destination lies outside its pool"));
+            return Err(RoomError::Protocol("a destination lies outside the KV cache"));
         }
         if positions.insert((part.pool, part.page), position).is_some() {
             return Err(RoomError::Protocol("a part has two destinations"));
@@ -322,7 +322,7 @@ mod tests {
     }
 
     #[test]
-    fn destinations_outside_the_pool_or_named_twice_are_refused() {
+    fn destinations_outside_the_cache_or_named_twice_are_refused() {
         let rma_target = RmaTarget { memory_bytes: 100, ..RmaTarget::default() };
         let part = |page, offset, bytes| Destination { pool: 0, page, offset, bytes };
         assert!(positions(&[part(0, 0, 50), part(1, 50, 50)], &rma_target).is_ok());

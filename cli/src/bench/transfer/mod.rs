@@ -1,6 +1,6 @@
 //! `baton bench transfer`: rooms between two processes, with no model behind them.
 
-mod pool;
+mod pages;
 pub mod side;
 
 use std::{

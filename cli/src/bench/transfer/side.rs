@@ -19,7 +19,7 @@ use tokio::{
     sync::{Mutex, mpsc, oneshot},
 };
 
-use super::{Load, Rates, pool::Pages};
+use super::{Load, Rates, pages::Pages};
 use crate::Failure;
 
 struct Side {
