@@ -1,8 +1,6 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VENV := $(TARGET)/venv
-# DeepSeek's published prompt vectors are not ours to ship. They are checked if they are there.
-DSV4_VECTORS ?= ../shared/fixtures/dsv4-encoding
 
 # Installs a package into the folder that is the rule's target.
 define FROM_CONDA_FORGE
@@ -21,12 +19,13 @@ build:
 	cargo build --locked --release
 
 # The cluster tests run the daemons, which `cargo test` alone does not build.
+# DeepSeek's published prompt vectors are not ours to ship, so DSV4_VECTORS must name their folder.
 test:
 	@bash scripts/setup.sh test
 	@$(MAKE) --no-print-directory $(VENV)/tests.txt
 	cargo build --locked --workspace --all-targets
 	cargo test --locked --workspace $(ARGS)
-ifneq ($(wildcard $(DSV4_VECTORS)/test_input_1.json),)
+ifdef DSV4_VECTORS
 	DSV4_VECTORS=$(abspath $(DSV4_VECTORS)) \
 		cargo test --locked --workspace --test cluster -- --ignored published_vectors
 endif

@@ -90,6 +90,25 @@ def cluster(flags: str = "") -> Iterator[tuple[str, Path]]:
             yield url, Path(state)
 
 
+@contextmanager
+def instant_router(
+    launcher: str, shared: Sequence[str] = (), flags: str = ""
+) -> Iterator[tuple[int, int]]:
+    """Runs a router under `launcher`, before a worker that answers at once. Both get the `shared`
+    flags. Gives the router's port and its process."""
+    port, worker = free_port(), free_port()
+    url, programs = f"http://127.0.0.1:{port}", TARGET / "release"
+    own = f"{flags} --port {port} --decode-workers 127.0.0.1:{worker}".split()
+    with (
+        tempfile.TemporaryDirectory() as state,
+        serving([programs / "examples/instant_worker", *shared, "--port", str(worker)]),
+        serving(
+            [*launcher.split(), programs / "baton-router", *shared, *own, "--state-dir", state], url
+        ),
+    ):
+        yield port, json.loads(fetch(f"{url}/server_info"))["router"]["pid"]
+
+
 class Streamed(NamedTuple):
     first_seconds: float
     # Tokens a second, after the first.

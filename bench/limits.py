@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from harness import HERE, TARGET, fetch, free_port, megabytes, serving
+from harness import HERE, instant_router, megabytes
 
 CAP_BYTES = 2_000_000_000
 USUAL_BYTES, LARGEST_BYTES = 400_000, 33_000_000
@@ -128,17 +128,9 @@ SHAPES = [
 @contextmanager
 def capped_router(model: str) -> Iterator[tuple[str, int]]:
     """Gives its URL and its process."""
-    port, worker = free_port(), free_port()
-    url, shared = (
-        f"http://127.0.0.1:{port}",
-        ["--model", str(HERE.parent / "tests/fixtures/models" / model)],
-    )
-    flags = [*shared, "--port", str(port), "--decode-workers", f"127.0.0.1:{worker}"]
-    with (
-        serving([TARGET / "release/examples/instant_worker", *shared, "--port", str(worker)]),
-        serving(["prlimit", f"--as={CAP_BYTES}", TARGET / "release/baton-router", *flags], url),
-    ):
-        yield url, json.loads(fetch(f"{url}/server_info"))["router"]["pid"]
+    shared = ["--model", str(HERE.parent / "tests/fixtures/models" / model)]
+    with instant_router(f"prlimit --as={CAP_BYTES}", shared) as (port, pid):
+        yield f"http://127.0.0.1:{port}", pid
 
 
 def post(url: str, body: bytes) -> tuple[int, float]:

@@ -8,13 +8,11 @@ import random
 import selectors
 import socket
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, ExitStack
 
-from harness import TARGET, Row, cpu_seconds, fetch, free_port, serving
+from harness import Row, cpu_seconds, instant_router
 from loadgen import words
 
 STREAMS, CHUNKS = 80, 10_000
@@ -22,19 +20,8 @@ TURNS, TURN_TOKENS = 80, 1_000
 END = b"\r\n0\r\n\r\n"
 
 
-@contextmanager
-def router(settings: str = "") -> Iterator[tuple[int, int]]:
-    """Gives its port and its process."""
-    port, worker, core = free_port(), free_port(), max(os.sched_getaffinity(0))
-    flags = ["--port", str(port), "--decode-workers", f"127.0.0.1:{worker}", *settings.split()]
-    pinned: list[str | Path] = ["taskset", "-c", str(core), TARGET / "release/baton-router"]
-    url = f"http://127.0.0.1:{port}"
-    with (
-        tempfile.TemporaryDirectory() as state,
-        serving([TARGET / "release/examples/instant_worker", "--port", str(worker)]),
-        serving([*pinned, "--state-dir", state, *flags], url),
-    ):
-        yield port, json.loads(fetch(f"{url}/server_info"))["router"]["pid"]
+def router(settings: str = "") -> AbstractContextManager[tuple[int, int]]:
+    return instant_router(f"taskset -c {max(os.sched_getaffinity(0))}", flags=settings)
 
 
 def chat(messages: list[dict[str, str]], max_tokens: int) -> bytes:

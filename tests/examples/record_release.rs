@@ -3,23 +3,21 @@
 use std::{error::Error, fs, path::PathBuf};
 
 use baton_tests::{
-    SMOLLM2, TINY_V4,
+    SMOLLM2, TINY_GLM, TINY_V4,
     release::{self, Recording, Setup, WORKER_CACHE},
 };
-
-const GLM: &str = "glm5-tiny-bf16";
 
 /// Each model, the length of its longer prompt, and every `--tp` that it allows up to 4.
 const MODELS: [(&str, usize, &[usize]); 6] = [
     (TINY_V4, 257, &[1, 2]),
     ("dsv4-tiny-native", 257, &[1, 2]),
     ("dsv4-tiny-nvfp4", 257, &[1, 2]),
-    (GLM, 129, &[1, 2, 4]),
+    (TINY_GLM, 129, &[1, 2, 4]),
     ("glm52-tiny-bf16", 129, &[1, 3]),
     (SMOLLM2, 17, &[1, 3]),
 ];
 
-/// Further flags that the fingerprint depends on. They are recorded for V4 and GLM, on two ranks.
+/// Further flags that the fingerprint depends on. They are recorded for V4 and TINY_GLM, on two ranks.
 const VARIANTS: [&str; 3] =
     ["--cache-dtype f32", "--cache-dtype fp8 --index-dtype fp8", "--speculate mtp"];
 
@@ -27,8 +25,8 @@ const VARIANTS: [&str; 3] =
 const DISK_CACHES: [(&str, &str, &str); 6] = [
     ("v4", TINY_V4, "--tp 1"),
     ("v4-tp2-mtp", TINY_V4, "--tp 2 --speculate mtp"),
-    ("glm", GLM, "--tp 1"),
-    ("glm-tp2-fp8", GLM, "--tp 2 --cache-dtype fp8 --index-dtype fp8"),
+    ("glm", TINY_GLM, "--tp 1"),
+    ("glm-tp2-fp8", TINY_GLM, "--tp 2 --cache-dtype fp8 --index-dtype fp8"),
     ("glm52-tp3", "glm52-tiny-bf16", "--tp 3"),
     ("llama-tp3", SMOLLM2, "--tp 3"),
 ];
@@ -37,7 +35,7 @@ fn setups() -> Vec<Setup> {
     let mut setups = Vec::new();
     for (model, prompt_tokens, ranks) in MODELS {
         let mut all_flags = Vec::from_iter(ranks.iter().map(|ranks| format!("--tp {ranks}")));
-        if [TINY_V4, GLM].contains(&model) {
+        if [TINY_V4, TINY_GLM].contains(&model) {
             all_flags.extend(VARIANTS.map(|variant| format!("--tp 2 {variant}")));
         }
         for flags in all_flags {

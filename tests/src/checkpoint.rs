@@ -11,10 +11,7 @@ pub struct Checkpoint(TempDir);
 impl Checkpoint {
     pub fn copy_of(model: &str) -> Self {
         let copy = Self(tempfile::tempdir().unwrap());
-        for file in fs::read_dir(fixture(model)).unwrap().map(Result::unwrap) {
-            fs::write(copy.0.path().join(file.file_name()), fs::read(file.path()).unwrap())
-                .unwrap();
-        }
+        crate::release::copy_files(fixture(model).as_ref(), copy.0.path());
         copy
     }
 

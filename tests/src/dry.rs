@@ -32,7 +32,7 @@ pub fn dry_cluster(model: &str, flags: &str) -> (Cluster, Ledger) {
 
 /// A reply that goes on until it is dropped. This returns once it has begun. It is read all the
 /// while, since a worker pauses a reply that nobody reads.
-pub fn endless_reply(client: &Client, prompt: &[u32]) -> Arc<()> {
+pub fn background_reply(client: &Client, prompt: &[u32]) -> Arc<()> {
     let request = json!({"prompt": prompt, "max_tokens": 100_000, "ignore_eos": true});
     let mut events = client.stream("/v1/completions", &request);
     events.next().unwrap();

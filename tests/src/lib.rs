@@ -9,14 +9,15 @@ mod cluster;
 mod dry;
 mod endless;
 mod failpoint;
+mod flash;
 mod fleet;
 mod golden;
 mod ledger;
+mod memory;
 mod records;
 pub mod release;
 mod scripted;
 mod sessions;
-mod weights;
 
 use std::{
     path::{Path, PathBuf},
@@ -27,25 +28,32 @@ use std::{
 pub use checkpoint::Checkpoint;
 pub use client::{Client, Output};
 pub use cluster::{Cluster, Process, signal};
-pub use dry::{GPU, dry_cluster, emulator, endless_reply};
+pub use dry::{GPU, background_reply, dry_cluster, emulator};
 pub use endless::EndlessReply;
 pub use failpoint::{FAILPOINTS, Failpoint};
+pub use flash::flash;
 pub use fleet::Fleet;
 pub use golden::{Case, check_goldens, check_near_goldens, golden_cases};
 pub use ledger::{Entry, Ledger, late_setup};
+pub use memory::{change_weight_in_memory, flip_in_memory, restore_weight_in_memory};
 pub use records::{json_lines, request_line};
 pub use scripted::{Line, Scripted};
 pub use sessions::Sessions;
-pub use weights::{change_weight_in_memory, restore_weight_in_memory};
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
+pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// A V4 that was trained to recite reasoning and tool calls.
 pub const AGENT: &str = "dsv4-tiny-agent";
 pub const TINY_V4: &str = "dsv4-tiny-bf16";
+pub const TINY_GLM: &str = "glm5-tiny-bf16";
 pub const DSPARK: &str = "dsv4-tiny-dspark";
 pub const V41: &str = "dsv41-tiny";
 pub const TINY_MODELS: [&str; 5] =
-    [TINY_V4, "dsv4-tiny-native", "dsv4-tiny-nvfp4", "glm5-tiny-bf16", "glm52-tiny-bf16"];
+    [TINY_V4, "dsv4-tiny-native", "dsv4-tiny-nvfp4", TINY_GLM, "glm52-tiny-bf16"];
 /// These have the formats and the layers of further releases. Most tests leave them out, for time.
 pub const MORE_MODELS: [&str; 4] =
     ["qwen3-tiny", "qwen3-moe-tiny", "glm5-tiny-nvfp4", "glm5-tiny-ct"];
@@ -75,7 +83,11 @@ pub fn program(name: &str) -> Command {
 fn program_in(folder: &Path, name: &str) -> Command {
     let path = folder.join(name);
     assert!(path.exists(), "{} is not built; run the tests with `make test`", path.display());
-    let mut command = Command::new(path);
+    isolated(Command::new(path))
+}
+
+/// For a command that is, or starts, one of Baton's programs.
+pub fn isolated(mut command: Command) -> Command {
     for (name, _) in std::env::vars_os() {
         if name.to_string_lossy().starts_with("BATON_") {
             command.env_remove(name);

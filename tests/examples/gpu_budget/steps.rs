@@ -45,7 +45,7 @@ pub fn eighty_streams() -> Counts {
     let (cluster, mut ledger) =
         dry_cluster("dsv4-flash", "--prefill-layout pp4 --decode-layout dp4 --cache-tokens 131072");
     let prompt = prompt(0, CONTEXT);
-    let mut replies = vec![endless_reply(&cluster, &prompt)];
+    let mut replies = vec![background_reply(&cluster, &prompt)];
     let first_reply = ledger.news();
     // Only the first stage knows a step's rows, and the first step of each is a whole chunk.
     let first_step = |gpu| {
@@ -56,7 +56,7 @@ pub fn eighty_streams() -> Counts {
 
     let page_calls = calls_per_page(&mut ledger);
 
-    replies.extend(at_once(1..STREAMS, |_| endless_reply(&cluster, &prompt)));
+    replies.extend(at_once(1..STREAMS, |_| background_reply(&cluster, &prompt)));
     ledger.news();
     let is_full = |step: &Entry| step.gpu >= 4 && step.rows == STREAMS / 4;
     let entries = ledger.until(4 * STEPS, is_full);
@@ -78,7 +78,7 @@ pub fn eighty_streams() -> Counts {
 pub fn speculation() -> Counts {
     let flags = "--tp 4 --prefill 0 --speculate dspark --max-context 65536";
     let (cluster, mut ledger) = dry_cluster("dsv4-flash-0731", flags);
-    let _reply = endless_reply(&cluster, &prompt(0, CONTEXT));
+    let _reply = background_reply(&cluster, &prompt(0, CONTEXT));
     let has_drafts = |step: &Entry| step.is_graph && step.rows > 8;
     let entries = ledger.until(4 * STEPS, has_drafts);
     let steps = Vec::from_iter(entries.iter().filter(|step| has_drafts(step)));

@@ -34,8 +34,9 @@ fn sweep(model: &str, gpus: usize) -> Vec<Entry> {
     let mut replayed = BTreeSet::new();
     let lengths = [1].into_iter().chain((0..).map(|power| 2048 << (2 * power)));
     for length in lengths.take_while(|&length| length < longest) {
-        let mut replies = vec![endless_reply(&cluster, &prompt(0, length as usize))];
-        replies.extend(at_once(1..MOST_RUNNING, |seed| endless_reply(&cluster, &prompt(seed, 2))));
+        let mut replies = vec![background_reply(&cluster, &prompt(0, length as usize))];
+        replies
+            .extend(at_once(1..MOST_RUNNING, |seed| background_reply(&cluster, &prompt(seed, 2))));
         for running in (1..=MOST_RUNNING)
             .rev()
             .filter(|&count| count < 4 || count % 8 == 0 || count < 32 && count % 4 == 0)

@@ -5,8 +5,6 @@ use std::{fs, io::Read};
 use baton_tests::*;
 use serde_json::{Value, json};
 
-const CHAT: &str = "/v1/chat/completions";
-
 pub fn cases() -> Vec<Value> {
     let golden: Value =
         fs::read_to_string(fixture("dsv4-tiny-agent/golden.json")).unwrap().parse().unwrap();

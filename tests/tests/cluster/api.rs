@@ -1,11 +1,9 @@
 //! What clients rely on.
 
-use std::{io::Write, net::TcpStream, process::Command};
+use std::process::Command;
 
 use baton_tests::*;
 use serde_json::{Value, json};
-
-const CHAT: &str = "/v1/chat/completions";
 
 fn asking(text: &str) -> Value {
     json!({"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 16})
@@ -91,11 +89,7 @@ fn a_client_that_hangs_up_frees_its_work() {
     assert!(computed("decode") < 100., "{}", computed("decode"));
 
     let paused = cluster.pause_after("prefill-0", CHUNK);
-    let body = Output::request(&prompt(2, 8000), 1, None).to_string();
-    let mut socket = TcpStream::connect(cluster.url.trim_start_matches("http://")).unwrap();
-    let head =
-        format!("POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
-    write!(socket, "{head}\r\n\r\n{body}").unwrap();
+    let socket = cluster.send_unread(COMPLETIONS, &Output::request(&prompt(2, 8000), 1, None));
     paused.wait_until_paused();
     let at_hang_up = computed("prefill");
     drop(socket);

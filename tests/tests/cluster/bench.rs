@@ -37,7 +37,7 @@ fn one_rank_does_the_work_of_the_first_of_its_layout() {
 
 #[test]
 fn real_weights_give_a_table_and_a_context_beyond_the_model_a_clear_line() {
-    let model = fixture("glm5-tiny-bf16");
+    let model = fixture(TINY_GLM);
     let table = baton(&format!("bench model {model} --device cpu {SIZES}"));
     for words in ["ceilings: a copy", "decode, 8 rows at 64 tokens", "prefill, 40 tokens", "GB/s"] {
         assert!(table.contains(words), "{table}");

@@ -90,23 +90,7 @@ impl Scene {
 
     /// Changes a byte of every copy of `bytes` in the worker's memory.
     fn flip(&self, bytes: &[u8]) {
-        let pid = self.cluster.pid_of("decode-0");
-        let memory =
-            fs::File::options().read(true).write(true).open(format!("/proc/{pid}/mem")).unwrap();
-        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-        let mut flipped = 0;
-        for line in maps.lines().filter(|line| line.contains(" rw-p ")) {
-            let mut ends = line.split([' ', '-']).map(|hex| u64::from_str_radix(hex, 16).unwrap());
-            let start = ends.next().unwrap();
-            let end = ends.next().unwrap();
-            let mut region = vec![0; (end - start) as usize];
-            let read = memory.read_at(&mut region, start).unwrap_or(0);
-            for at in memchr::memmem::find_iter(&region[..read], bytes) {
-                memory.write_all_at(&[bytes[5] ^ 0x10], start + at as u64 + 5).unwrap();
-                flipped += 1;
-            }
-        }
-        assert!(flipped > 0);
+        flip_in_memory(self.cluster.pid_of("decode-0"), bytes, 5, 0x10);
     }
 
     pub fn check_host_tier(&self) {
@@ -183,6 +167,25 @@ fn a_request_waits_for_late_index_keys_and_others_do_not() {
             pipe.write_all(&page[page.len() - 1500..]).unwrap();
         });
     }
+}
+
+/// The first request's read never ends, and the second's waits behind it.
+#[test]
+fn a_request_that_gives_up_behind_a_hung_disk_frees_its_pages() {
+    let scene = Scene::of(TINY_V4, "--disk-cache-mb 64 --cache-tokens 1024");
+    scene.restart();
+    let path = scene.files().remove(0);
+    fs::remove_file(&path).unwrap();
+    assert!(Command::new("mkfifo").arg(&path).status().unwrap().success());
+    let in_use = || scene.cluster.worker("decode-0")["pages"]["in_use"].as_u64().unwrap();
+    let _first = scene.cluster.send_unread(COMPLETIONS, &scene.request);
+    let _pipe = fs::File::options().write(true).open(&path).unwrap();
+    eventually("the first had its pages", || in_use() > 0);
+    let of_first = in_use();
+    let second = scene.cluster.send_unread(COMPLETIONS, &scene.request);
+    eventually("the second had its pages", || in_use() > of_first);
+    drop(second);
+    eventually("they were free again", || in_use() == of_first);
 }
 
 #[test]

@@ -3,8 +3,6 @@
 use baton_tests::*;
 use serde_json::{Value, json};
 
-use crate::checkpoints::flash;
-
 const DUMMY: &str = "--load-format dummy";
 
 fn formats(folder: &str, flags: &str) -> Value {

@@ -3,8 +3,6 @@
 use baton_tests::*;
 use rustix::process::Signal;
 
-const COMPLETIONS: &str = "/v1/completions";
-
 fn fleet_of(workers: &[&str]) -> Fleet {
     let mut fleet = Fleet::plan(&fixture(TINY_V4), workers, "--cluster-token shibboleth");
     for worker in workers {
@@ -84,7 +82,7 @@ fn workers_that_differ_refuse_to_pair_and_say_why() {
 
     for (flags, reason) in [
         ("--cluster-token other".into(), "cluster token is wrong"),
-        (format!("--model {}", fixture("glm5-tiny-bf16")), "is not the router's"),
+        (format!("--model {}", fixture(TINY_GLM)), "is not the router's"),
     ] {
         fleet.kill("decode");
         fleet.start("decode", &flags, &[]);

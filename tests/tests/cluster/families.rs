@@ -23,7 +23,7 @@ fn every_layout_batch_and_chunk_gives_the_same_bits_and_so_does_each_tier() {
 }
 
 #[test]
-fn a_qwen_reply_under_a_grammar_outlives_its_worker_and_replays() {
+fn a_qwen_reply_outlives_its_worker_and_one_under_a_grammar_replays() {
     let cluster = Cluster::up(&fixture("qwen3-moe-tiny"), "--decode 2 --capture-hours 1");
     let mut reply = EndlessReply::start(&cluster, &prompt(0, 40));
     reply.read(5);

@@ -1,7 +1,5 @@
 //! Replies that are held to a format. Random weights would never keep to one by themselves.
 
-use std::{io::Write, net::TcpStream};
-
 use baton_tests::*;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -42,7 +40,7 @@ fn check(value: &Value) {
 
 #[test]
 fn random_models_keep_to_a_schema_and_to_a_named_tool() {
-    for model in [TINY_V4, "glm5-tiny-bf16"] {
+    for model in [TINY_V4, TINY_GLM] {
         let cluster = Cluster::up(&fixture(model), "");
         at_once(0..6, |seed| {
             let mut request = json!({"messages": [{"role": "user", "content": "go"}], "seed": seed, "reasoning_effort": "none", "max_tokens": 900});
@@ -176,8 +174,8 @@ fn a_call_fits_one_branch_of_its_schema_in_any_order_and_any_format() {
         ]}},
     });
     let templates = [TAGGED_JSON, BARE_JSON, QWEN_CODER]
-        .map(|template| with_files("glm5-tiny-bf16", &[("chat_template.jinja", template)]));
-    for model in [&fixture(TINY_V4), &fixture("glm5-tiny-bf16")]
+        .map(|template| with_files(TINY_GLM, &[("chat_template.jinja", template)]));
+    for model in [&fixture(TINY_V4), &fixture(TINY_GLM)]
         .map(String::as_str)
         .into_iter()
         .chain(templates.iter().map(Checkpoint::path))
@@ -237,18 +235,7 @@ fn a_grammar_that_is_slow_to_compile_holds_up_no_other_and_ends_with_its_client(
             .flat_map(|task| std::fs::read_to_string(task.path().join("children")));
         children.map(|list| list.split_whitespace().count()).sum::<usize>()
     };
-    let send = |first| {
-        let body = slow(first).to_string();
-        let mut socket = TcpStream::connect(&cluster.url["http://".len()..]).unwrap();
-        write!(
-            socket,
-            "POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        )
-        .unwrap();
-        socket
-    };
-    let sockets = [1, 2, 3].map(send);
+    let sockets = [1, 2, 3].map(|first| cluster.send_unread(COMPLETIONS, &slow(first)));
     eventually("the trials ran", || trials() == 3);
     assert_eq!(
         cluster.post("/v1/completions", &request(json!({"const": 7})))["choices"][0]["text"],

@@ -3,9 +3,6 @@
 use baton_tests::*;
 use serde_json::{Value, json};
 
-const CHAT: &str = "/v1/chat/completions";
-const MESSAGES: &str = "/v1/messages";
-const RESPONSES: &str = "/v1/responses";
 const PICTURE: &str = "data:image/png;base64,iVBORw0KGgo";
 
 fn said(role: &str, content: impl Into<Value>) -> Value {

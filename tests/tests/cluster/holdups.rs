@@ -6,7 +6,6 @@ use baton_tests::*;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-const COMPLETIONS: &str = "/v1/completions";
 /// A request that is held up fails after this, and no test waits for the default of minutes.
 const SHORT_QUEUE: &str = "--queue-seconds 30";
 const PROMPT_TOKENS: usize = 1000;

@@ -4,7 +4,7 @@ use baton_tests::*;
 use serde_json::Value;
 
 /// Greedy and sampled requests, with prompts of these lengths.
-fn requests(lengths: impl IntoIterator<Item = usize>, tokens: usize) -> Vec<Value> {
+pub fn requests(lengths: impl IntoIterator<Item = usize>, tokens: usize) -> Vec<Value> {
     let request =
         |(at, length)| Output::request(&prompt(at, length), tokens, (at % 2 == 0).then_some(at));
     lengths.into_iter().enumerate().map(request).collect()
@@ -69,7 +69,7 @@ fn each_model_and_cache_format_gives_the_same_bits_on_each_side_of_every_boundar
 #[test]
 fn a_reply_that_is_preempted_and_computed_again_keeps_its_bits() {
     let requests = requests(100..108, 200);
-    for model in [TINY_V4, "glm5-tiny-bf16"] {
+    for model in [TINY_V4, TINY_GLM] {
         let roomy = Cluster::up(&fixture(model), "");
         let tight = Cluster::up(&fixture(model), &format!("--cache-tokens 640 {FAILPOINTS}"));
         let wanted = at_once(&requests, |request| roomy.complete(request));

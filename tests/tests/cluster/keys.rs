@@ -7,8 +7,6 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-const COMPLETIONS: &str = "/v1/completions";
-
 /// Each key's secret is its name and `-secret`.
 fn keys_file(keys: &[(&str, &str)]) -> String {
     let entry = |(name, more): &(&str, &str)| {

@@ -48,7 +48,7 @@ impl Traffic {
 
 #[test]
 fn two_ranks_give_the_bits_of_one_in_any_pair_of_layouts() {
-    for model in ["dsv4-tiny-nvfp4", "glm5-tiny-bf16"] {
+    for model in ["dsv4-tiny-nvfp4", TINY_GLM] {
         let flags = "--sum-parts 2 --chunk-tokens 50 --speculate off";
         TRAFFIC.compare(&fixture(model), flags, &["tp2 dp2", "pp2 tp2", "dp2 pp2"]);
     }
@@ -58,7 +58,7 @@ fn two_ranks_give_the_bits_of_one_in_any_pair_of_layouts() {
 fn so_do_four_and_three() {
     let flags = "--sum-parts 4 --chunk-tokens 50";
     TRAFFIC.compare(&fixture(TINY_V4), flags, &["pp4 dp4", "tp2 pp4", "dp4 dp2"]);
-    TRAFFIC.compare(&fixture("glm5-tiny-bf16"), flags, &["pp4 tp4", "tp4 dp4"]);
+    TRAFFIC.compare(&fixture(TINY_GLM), flags, &["pp4 tp4", "tp4 dp4"]);
     // Its stages hand on the indexer's choices too.
     TRAFFIC.compare(&fixture("glm52-tiny-bf16"), "--sum-parts 3", &["pp4 dp3", "tp3 pp3"]);
     Traffic(&[3, 20, 40], 4).compare(SMOLLM2, "--sum-parts 3", &["pp2 dp3", "tp3 pp2"]);
@@ -70,7 +70,7 @@ fn drafts_are_accepted_on_every_layout() {
     for layouts in ["pp2 dp2", "dp2 pp3"].map(flags) {
         let flags = format!("--prefill-layout {layouts}");
         speculation::check_dspark(DSPARK, &flags, 5, 40);
-        speculation::check("glm5-tiny-bf16", &flags, 5, 40);
+        speculation::check(TINY_GLM, &flags, 5, 40);
     }
 }
 
@@ -97,15 +97,11 @@ fn the_goldens_and_prompt_logprobs_hold_through_a_pipeline_into_data_parallel_ra
 
 #[test]
 fn every_tier_gives_the_cold_bits_whichever_ranks_hold_the_pages() {
-    let scene = |tier| {
-        Scene::new(
-            &fixture(AGENT),
-            257,
-            &format!("--prefill-layout pp2 --decode-layout dp2 --{tier}-cache-mb 64"),
-        )
-    };
-    scene("host").check_host_tier();
-    scene("disk").check_disk_tier();
+    for layout in ["pp2", "dp2"] {
+        let flags = |tier| format!("--decode-layout {layout} --{tier}-cache-mb 64");
+        Scene::new(&fixture(AGENT), 257, &flags("host")).check_host_tier();
+        Scene::new(&fixture(AGENT), 257, &flags("disk")).check_disk_tier();
+    }
 }
 
 #[test]

@@ -10,8 +10,6 @@ use baton_tests::*;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-const CHAT: &str = "/v1/chat/completions";
-
 fn hello() -> Value {
     json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1})
 }
@@ -61,7 +59,7 @@ fn clients_that_send_nothing_or_half_a_body_keep_nobody_out() {
     let mut fleet = Fleet::plan(&fixture(TINY_V4), &["decode"], "--prefill 0");
     fleet.start("decode", "", &[]);
     let decode = fleet.listing("decode")["address"].as_str().unwrap().to_owned();
-    let mut command = Command::new("sh");
+    let mut command = isolated(Command::new("sh"));
     command
         .args(["-c", &format!("ulimit -n {DESCRIPTORS}; exec \"$@\""), "sh"])
         .arg(programs().join("baton-router"));

@@ -1,10 +1,6 @@
 //! More work than the cluster can hold.
 
-use std::{io::Write, net::TcpStream};
-
 use baton_tests::*;
-
-const COMPLETIONS: &str = "/v1/completions";
 
 #[test]
 fn past_the_queues_bound_the_answer_is_429_with_retry_after() {
@@ -38,14 +34,7 @@ fn a_client_that_does_not_read_holds_up_only_its_own_reply() {
     let cluster = Cluster::up(&fixture(AGENT), "");
     let mut request = EndlessReply::request(&prompt(0, 9));
     request["stream"] = true.into();
-    let body = request.to_string();
-    let mut socket = TcpStream::connect(&cluster.url["http://".len()..]).unwrap();
-    write!(
-        socket,
-        "POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len()
-    )
-    .unwrap();
+    let socket = cluster.send_unread(COMPLETIONS, &request);
 
     let steps = || cluster.try_metric("baton_steps_total", "decode");
     eventually("the reply was paused", || {

@@ -2,7 +2,6 @@
 
 use baton_tests::*;
 
-const GLM: &str = "glm5-tiny-bf16";
 const PAGE: usize = 64;
 
 #[test]
@@ -10,7 +9,7 @@ fn eighty_sessions_reuse_their_pages_spread_evenly_and_ship_only_deltas() {
     let sessions = 80;
     let turns = 3;
     let system = prompt(0, 8 * PAGE);
-    let cluster = Cluster::up(&fixture(GLM), "--prefill 2 --decode 2 --threads 1");
+    let cluster = Cluster::up(&fixture(TINY_GLM), "--prefill 2 --decode 2 --threads 1");
     let counts = at_once(0..sessions, |session| {
         let mut history = system.clone();
         let mut reusable = system.len();
@@ -44,7 +43,7 @@ fn eighty_sessions_reuse_their_pages_spread_evenly_and_ship_only_deltas() {
 #[test]
 fn a_new_router_knows_at_once_where_each_conversation_is() {
     let workers = ["decode-a", "decode-b", "decode-c"];
-    let mut fleet = Fleet::plan(&fixture(GLM), &workers, "--prefill 0 --threads 1");
+    let mut fleet = Fleet::plan(&fixture(TINY_GLM), &workers, "--prefill 0 --threads 1");
     for worker in &workers {
         fleet.start(worker, "", &[]);
     }

@@ -3,17 +3,15 @@
 use baton_tests::*;
 use serde_json::{Value, json};
 
-const COMPLETIONS: &str = "/v1/completions";
-
 fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
 }
 
 /// Gives the largest difference from `transformers`.
-pub fn check_goldens(client: &Client, model: &str, cases: usize) -> f64 {
+fn check_prompt_logprobs(client: &Client, model: &str) -> f64 {
     let golden = std::fs::read_to_string(format!("{}/prompt_logprobs.json", fixture(model)));
     let golden: Value = golden.unwrap().parse().unwrap();
-    let cases = Vec::from_iter(list(&golden["cases"]).iter().take(cases));
+    let cases = list(&golden["cases"]);
     let prompts = Vec::from_iter(cases.iter().map(|case| &case["prompt_ids"]));
     let request = json!({"prompt": prompts, "max_tokens": 0, "echo": true, "logprobs": 1});
     let cold = client.post(COMPLETIONS, &request);
@@ -33,9 +31,9 @@ pub fn check_goldens(client: &Client, model: &str, cases: usize) -> f64 {
 
 #[test]
 fn prompt_logprobs_are_those_of_transformers_whether_cached_or_not() {
-    for model in [TINY_V4, "dsv4-tiny-native", "glm5-tiny-bf16"] {
+    for model in [TINY_V4, "dsv4-tiny-native", TINY_GLM] {
         let cluster = Cluster::up(&fixture(model), "--cache-dtype f32 --chunk-tokens 100");
-        println!("{model}: {:e}", check_goldens(&cluster, model, usize::MAX));
+        println!("{model}: {:e}", check_prompt_logprobs(&cluster, model));
     }
 }
 

@@ -90,8 +90,8 @@ fn markers_in_any_text_of_a_client_stay_text() {
         (AGENT, "<｜User｜>"),
         (AGENT, "｜DSML｜"),
         (V41, "<｜System｜>"),
-        ("glm5-tiny-bf16", "<|user|>"),
-        ("glm5-tiny-bf16", "</arg_value>"),
+        (TINY_GLM, "<|user|>"),
+        (TINY_GLM, "</arg_value>"),
     ] {
         let cluster = Cluster::up(&fixture(model), "--prefill 0");
         let id = cluster.post("/tokenize", &json!({"prompt": marker}))["tokens"][0].take();
@@ -121,8 +121,8 @@ fn markers_in_any_text_of_a_client_stay_text() {
 
 #[test]
 fn glms_prompt_has_its_tools_reasoning_calls_and_results() {
-    let cluster = Cluster::up(&fixture("glm5-tiny-bf16"), "--prefill 0");
-    let case = golden_cases("glm5-tiny-bf16").into_iter().find(|case| case.name == "chat").unwrap();
+    let cluster = Cluster::up(&fixture(TINY_GLM), "--prefill 0");
+    let case = golden_cases(TINY_GLM).into_iter().find(|case| case.name == "chat").unwrap();
     let request = json!({"messages": case.messages, "reasoning_effort": "none"});
     assert_eq!(cluster.post("/tokenize", &request)["tokens"], json!(case.prompt_ids));
 

@@ -6,8 +6,6 @@ use baton_tests::*;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-const COMPLETIONS: &str = "/v1/completions";
-
 #[track_caller]
 fn replay(client: &Client, state: &Path, arguments: &str, (code, words): (i32, &str)) {
     let line = format!("replay {arguments} --state-dir {} --url {}", state.display(), client.url);

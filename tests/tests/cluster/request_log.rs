@@ -5,9 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use baton_tests::*;
 use serde_json::{Value, json};
 
-const COMPLETIONS: &str = "/v1/completions";
-const CHAT: &str = "/v1/chat/completions";
-
 fn bash_tool() -> Value {
     let parameters = json!({"type": "object", "properties": {"command": {"type": "string"}}});
     json!({"name": "bash", "description": "Run a shell command.", "parameters": parameters})

@@ -25,7 +25,7 @@ pub fn two_turns(cluster: &Cluster, request: &Value) -> [Output; 2] {
     [first, cluster.complete(&next)]
 }
 
-pub const WITH_MTP: [&str; 3] = [TINY_V4, "dsv4-tiny-nvfp4", "glm5-tiny-bf16"];
+pub const WITH_MTP: [&str; 3] = [TINY_V4, "dsv4-tiny-nvfp4", TINY_GLM];
 
 /// How many tokens were drafted, and how many of them were accepted.
 pub fn tally(cluster: &Cluster) -> [f64; 2] {
@@ -91,7 +91,7 @@ fn each_family_gives_the_same_bits() {
 #[test]
 fn so_it_does_on_two_ranks_with_few_pages_snapshots_and_places() {
     let flags = "--tp 2 --cache-dtype fp8 --cache-tokens 1024 --cache-snapshots 2 --max-running 6";
-    for model in &[TINY_V4, "glm5-tiny-bf16"] {
+    for model in &[TINY_V4, TINY_GLM] {
         check(model, flags, 8, 300);
     }
     check_dspark(DSPARK, flags, 8, 160);
@@ -107,7 +107,7 @@ fn so_it_does_under_a_grammar() {
             json!({"type": "json_schema", "json_schema": {"schema": schema}});
         request
     });
-    for model in [TINY_V4, "glm5-tiny-bf16"] {
+    for model in [TINY_V4, TINY_GLM] {
         compare(&fixture(model), "", &["ngram", "mtp"], &requests);
     }
     compare(&fixture(DSPARK), "", &["dspark"], &requests[..2]);

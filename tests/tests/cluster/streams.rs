@@ -5,9 +5,6 @@ use std::io::{BufRead, BufReader};
 use baton_tests::*;
 use serde_json::{Value, json};
 
-const MESSAGES: &str = "/v1/messages";
-const RESPONSES: &str = "/v1/responses";
-
 fn events(client: &Client, path: &str, mut request: Value) -> impl Iterator<Item = Value> + use<> {
     request["stream"] = true.into();
     let lines =

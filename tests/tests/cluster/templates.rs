@@ -7,8 +7,6 @@ use serde_json::{Value, json};
 
 use crate::agents::ask;
 
-const CHAT: &str = "/v1/chat/completions";
-const GLM: &str = "glm5-tiny-bf16";
 pub const TAGGED_JSON: &str = r#"{{ tools | tojson }} <tool_call>{"name": ..., "arguments": ...}</tool_call>{{ messages[0].content }}"#;
 pub const BARE_JSON: &str =
     r#"{{ tools | tojson }} {"name": ..., "parameters": ...}{{ messages[0].content }}"#;
@@ -33,7 +31,7 @@ fn chat(more: Value) -> Value {
 #[test]
 fn an_effort_reaches_the_template_only_if_it_was_chosen() {
     let model = with_files(
-        GLM,
+        TINY_GLM,
         &[(
             "chat_template.jinja",
             "{{ reasoning_effort | default('own') }} {{ clear_thinking }}<think>",
@@ -52,12 +50,35 @@ fn an_effort_reaches_the_template_only_if_it_was_chosen() {
     }
     let server = Scripted::start(model.path(), "--reasoning-effort high");
     assert_eq!(server.prompt_of(CHAT, &chat(json!({}))), "high <think>");
+
+    let server = Scripted::start(model.path(), "--min-reasoning-effort max");
+    let mut request = chat(json!({"chat_template_kwargs": {"reasoning_effort": "low"}}));
+    assert_eq!(server.prompt_of(CHAT, &request), "max <think>");
+    request["reasoning_effort"] = "max".into();
+    assert_eq!(server.prompt_of(CHAT, &request), "max <think>");
+}
+
+#[test]
+fn a_continued_message_ends_the_prompt_whatever_its_text() {
+    for (filter, spaced) in [("", "hi:e "), (" | trim", "hi:e")] {
+        let template = format!(
+            "{{{{ messages[0].content }}}}:{{{{ messages[-1].content{filter} }}}}<end>\n\n"
+        );
+        let model = with_files(TINY_GLM, &[("chat_template.jinja", &template)]);
+        let server = Scripted::start(model.path(), "");
+        for (content, wanted) in [("<", "hi:<"), ("end", "hi:end"), ("", "hi:"), ("e ", spaced)] {
+            let mut request = chat(json!({"continue_final_message": true}));
+            let last = json!({"role": "assistant", "content": content});
+            request["messages"].as_array_mut().unwrap().push(last);
+            assert_eq!(server.prompt_of(CHAT, &request), wanted);
+        }
+    }
 }
 
 #[test]
 fn values_are_iterable_and_sequences_as_in_python() {
     let template = "{% for own in [tools, 1, 'a', {}, []] %}{{ own is iterable }}{{ own is sequence }} {% endfor %}";
-    let model = with_files(GLM, &[("chat_template.jinja", template)]);
+    let model = with_files(TINY_GLM, &[("chat_template.jinja", template)]);
     let prompt = Scripted::start(model.path(), "").prompt_of(CHAT, &chat(json!({})));
     assert_eq!(prompt, "FalseFalse FalseFalse TrueTrue TrueTrue TrueTrue ");
 }
@@ -67,7 +88,7 @@ fn a_checkpoints_other_files_are_read_as_transformers_reads_them() {
     let template = "{{ bos_token }}{% for m in messages %}{{ m.reasoning_content }}|{% if m.content is string %}\
                     {{ m.content }}{% else %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}{% endfor %}<think>";
     let model = with_files(
-        GLM,
+        TINY_GLM,
         &[
             ("chat_template.jinja", template),
             ("tokenizer_config.json", "{}"),
@@ -107,7 +128,7 @@ fn each_templates_calls_are_read_and_their_repairs_and_leaks_are_counted() {
             "<tool_call>\n<function=f>\n<parameter=on>\nTrue\n</parameter>\n</function>\n</tool_call>",
         ),
     ] {
-        let model = with_files(GLM, &[("chat_template.jinja", template)]);
+        let model = with_files(TINY_GLM, &[("chat_template.jinja", template)]);
         let server = Scripted::start(model.path(), "");
         server.say(call);
         let reply = ask(&server, &request);

@@ -51,7 +51,7 @@ fn the_bench_times_each_kernel_of_two_ranks_or_of_one_alone() {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn dummy_weights_that_a_gpu_makes_are_those_that_the_cpu_makes() {
-    for model in ["dsv4-tiny-native", "dsv4-tiny-nvfp4", "glm5-tiny-bf16"] {
+    for model in ["dsv4-tiny-native", "dsv4-tiny-nvfp4", TINY_GLM] {
         let config = Checkpoint::config_of(model);
         let flags = "--load-format dummy --tokens 5,6,7 --device cpu,cuda --tolerance 0.05";
         let trace = baton(&format!("trace {} {flags}", config.path()));

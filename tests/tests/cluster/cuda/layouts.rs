@@ -13,7 +13,7 @@ fn every_layout_gives_the_bits_of_one_gpu() {
         |parts| format!("{CUDA} --sum-parts {parts} --chunk-tokens 50 --skip-self-test true");
     let traffic = Traffic(&[2, 7, 30, 126], 4);
     traffic.compare(&fixture(TINY_V4), &flags(2), &["tp2 dp2", "pp2 tp2", "dp2 pp2"]);
-    Traffic(&[3, 9, 63], 3).compare(&fixture("glm5-tiny-bf16"), &flags(4), &["pp4 dp4", "tp4 pp4"]);
+    Traffic(&[3, 9, 63], 3).compare(&fixture(TINY_GLM), &flags(4), &["pp4 dp4", "tp4 pp4"]);
     Traffic(&[3, 33], 3).compare(&fixture("qwen3-moe-tiny"), &flags(2), &["pp2 dp2", "tp2 tp2"]);
     let flags = flags(4) + " --block-scaled-mma";
     Traffic(&[3, 9], 3).compare(&fixture("dsv4-tiny-native"), &flags, &["pp4 dp4"]);

@@ -27,10 +27,7 @@ fn refusal(flags: &str, variables: &[(&str, &str)]) -> String {
 
 /// Greedy and sampled, around the ends of a group, a block of attention and a page.
 fn requests() -> Vec<Value> {
-    let lengths = [1, 2, 3, 4, 5, 6, 9, 11, 62, 126].into_iter().enumerate();
-    lengths
-        .map(|(at, length)| Output::request(&prompt(at, length), 6, (at % 2 == 0).then_some(at)))
-        .collect()
+    crate::invariance::requests([1, 2, 3, 4, 5, 6, 9, 11, 62, 126], 6)
 }
 
 fn replies_at_once(cluster: &Cluster) -> Vec<Output> {
@@ -49,8 +46,8 @@ fn v4_in_nvfp4_stays_near_its_goldens() {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn glm_stays_near_its_goldens_and_decodes_in_graphs() {
-    let cluster = up("glm5-tiny-bf16", "");
-    check_near_goldens(&cluster, "glm5-tiny-bf16");
+    let cluster = up(TINY_GLM, "");
+    check_near_goldens(&cluster, TINY_GLM);
     let decode = |name| cluster.metric(name, "decode");
     assert!(decode("baton_graph_launches_total") >= decode("baton_steps_total"));
     assert!(cluster.workers().iter().all(|worker| worker["device"] == "cuda"));
@@ -76,7 +73,7 @@ fn with_f32_caches_qwen3_and_glm_in_nvfp4_give_their_goldens() {
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn two_ranks_stay_near_the_goldens_on_gpus_of_their_own() {
-    for model in [TINY_V4, "glm5-tiny-bf16"] {
+    for model in [TINY_V4, TINY_GLM] {
         let cluster = up(model, "--tp 2");
         check_near_goldens(&cluster, model);
         let gpus = [0, 1].map(|at| {

@@ -40,7 +40,7 @@ fn a_second_step_in_flight_changes_no_stop_grammar_penalty_or_preempted_reply() 
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn every_step_of_eighty_streams_is_a_graph_although_some_drafts_are_rejected() {
-    for (model, streams) in [(TINY_V4, 80), ("glm5-tiny-bf16", 4)] {
+    for (model, streams) in [(TINY_V4, 80), (TINY_GLM, 4)] {
         let mut ledger = Ledger::default();
         let flags =
             &format!("--device cuda --max-context 256 --prefill 0 --speculate mtp {FAILPOINTS}");

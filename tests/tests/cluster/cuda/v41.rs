@@ -26,7 +26,7 @@ fn every_layout_and_every_draft_gives_the_same_bits() {
 fn the_release_starts_on_four_cards_for_each_role() {
     let flags = "--prefill-layout pp4 --decode-layout dp4 --speculate dspark --cache-tokens 65536";
     let (cluster, _ledger) = dry_cluster("dsv41-flash", flags);
-    let _reply = endless_reply(&cluster, &prompt(0, 4000));
+    let _reply = background_reply(&cluster, &prompt(0, 4000));
     assert_eq!(cluster.metric("baton_tokens_before_tail_total", ""), 3968. - 2541.);
     assert_eq!(cluster.metric("baton_rooms_total", "verified"), 1.);
 }

@@ -5,8 +5,6 @@ use serde_json::{Value, json};
 
 use crate::prompts::prompt_of;
 
-const CHAT: &str = "/v1/chat/completions";
-
 fn question() -> Value {
     json!([{"role": "user", "content": "go"}])
 }

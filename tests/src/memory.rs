@@ -24,6 +24,11 @@ fn flip(pid: u32, model: &str, flipped: u8) {
         widened.extend(bytes.chunks(2).flat_map(|half| [0, 0, half[0], half[1]]));
     });
     widened[2] ^= flipped;
+    flip_in_memory(pid, &widened, 2, BIT);
+}
+
+/// Flips the bits of `mask` in the byte at `offset` of every copy of `needle` that the process has.
+pub fn flip_in_memory(pid: u32, needle: &[u8], offset: usize, mask: u8) {
     let memory =
         fs::File::options().read(true).write(true).open(format!("/proc/{pid}/mem")).unwrap();
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
@@ -34,10 +39,10 @@ fn flip(pid: u32, model: &str, flipped: u8) {
         let mut bytes = vec![0; (end - start) as usize];
         // A mapping may have gone since it was listed.
         let length = memory.read_at(&mut bytes, start).unwrap_or(0);
-        for at in memchr::memmem::find_iter(&bytes[..length], &widened) {
-            memory.write_all_at(&[widened[2] ^ BIT], start + at as u64 + 2).unwrap();
+        for at in memchr::memmem::find_iter(&bytes[..length], needle) {
+            memory.write_all_at(&[needle[offset] ^ mask], start + (at + offset) as u64).unwrap();
             copies += 1;
         }
     }
-    assert!(copies > 0, "{TENSOR} was not found in memory");
+    assert!(copies > 0, "the bytes were not found in memory");
 }
