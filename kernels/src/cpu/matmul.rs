@@ -13,9 +13,10 @@ use super::{
     simd::{Isa, Simd, prefetch, tiles, vectorize, with_tile_rows},
     threads::{DisjointSlice, Threads},
 };
+use crate::Encoding;
 
 /// How far ahead a single pass over a panel prefetches its weights.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 1024;
 
 /// One matrix, the interleaved rows to multiply by it, and where the result goes.
 pub struct Product<'a> {
@@ -114,25 +115,74 @@ pub fn interleave<'a>(
     });
 }
 
-/// Runs all of `products` in one parallel region, with a task for each panel.
+/// Runs all of `products` in one parallel region, with a task for each panel or pair of them.
 pub fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
     if products.iter().all(|product| product.input.is_empty()) {
         return;
     }
-    let panels = products.iter().map(|product| product.matrix.panels()).sum();
-    threads.run(panels, |mut panel, _| {
+    let count = threads.count();
+    let tasks_of = |product: &Product<'_>| product.matrix.panels() - product.pairs(count);
+    threads.run(products.iter().map(tasks_of).sum(), |mut task, _| {
         for product in products {
-            if panel < product.matrix.panels() {
-                return with_format!(product.matrix.encoding, |F| {
-                    vectorize!(isa, |simd| product.panel::<_, F>(simd, panel))
+            if task < tasks_of(product) {
+                let pairs = product.pairs(count);
+                return with_format!(product.matrix.encoding, |F| match task < pairs {
+                    true =>
+                        vectorize!(isa, |simd| product.pair::<_, F>(simd, [task, task + pairs])),
+                    false => vectorize!(isa, |simd| product.panel::<_, F>(simd, task + pairs)),
                 });
             }
-            panel -= product.matrix.panels();
+            task -= tasks_of(product);
         }
     });
 }
 
 impl Product<'_> {
+    /// How many pairs of panels are multiplied together, which is as many for each thread. One row
+    /// waits for memory, and a core reads two distant places faster than one. FP4 waits for its
+    /// widening instead, which needs the registers.
+    fn pairs(&self, threads: usize) -> usize {
+        let is_one_row = self.input.len() == self.matrix.inputs;
+        let is_fp4 = matches!(self.matrix.encoding, Encoding::MxFp4 | Encoding::NvFp4);
+        if is_one_row && !is_fp4 { self.matrix.panels() / (2 * threads) * threads } else { 0 }
+    }
+
+    /// As [`panel`](Self::panel), for one row and two panels.
+    #[inline(always)]
+    fn pair<S: Simd, F: Format>(&self, simd: S, panels: [usize; 2]) {
+        let passes = HALF_PANEL / S::LANES;
+        let mut out = [[0.0; PANEL]; 2];
+        let mut input = self.input;
+        let [first, second] = panels.map(|panel| self.matrix.runs::<F>(self.matrix.panel(panel)));
+        for ((scales, weights), (other_scales, others)) in first.zip(second) {
+            // For each panel and each of at most two passes.
+            let mut sums = [[[simd.splat(0.0); 2]; 2]; 2];
+            let own = input.split_off(..weights.len() / F::BYTES).unwrap_or_default();
+            let packed = weights.chunks_exact(F::BYTES).zip(others.chunks_exact(F::BYTES));
+            for (&input, packed) in own.iter().zip(packed) {
+                let x = simd.splat(input);
+                for (sums, packed) in sums.iter_mut().zip(<[_; 2]>::from(packed)) {
+                    prefetch::<true>(packed.as_ptr().wrapping_add(PREFETCH_BYTES));
+                    for pass in 0..passes {
+                        let [low, high] = F::unpack(simd, packed, pass * S::LANES);
+                        let [a, b] = sums[pass];
+                        sums[pass] = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
+                    }
+                }
+            }
+            for (at, scales) in [scales, other_scales].into_iter().enumerate() {
+                for pass in 0..passes {
+                    let lane = pass * S::LANES;
+                    let scales = F::scales(simd, scales, lane, self.matrix.overall_scale);
+                    add_scaled(simd, sums[at][pass], scales, &mut out[at][lane..]);
+                }
+            }
+        }
+        for (panel, out) in panels.into_iter().zip(out) {
+            self.write(0..1, panel, &[out]);
+        }
+    }
+
     #[inline(always)]
     fn panel<S: Simd, F: Format>(&self, simd: S, panel: usize) {
         let weights = self.matrix.panel(panel);
@@ -257,12 +307,17 @@ fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
         for at in 0..WIDE {
             let scales = F::scales(simd, scales, lanes[at], matrix.overall_scale);
             for row in 0..ROWS {
-                for half in 0..2 {
-                    let to = &mut out[row][half * HALF_PANEL + lanes[at]..];
-                    let sum = simd.mul_add(sums[at][row][half], scales[half], simd.load(to));
-                    simd.store(sum, to);
-                }
+                add_scaled(simd, sums[at][row], scales, &mut out[row][lanes[at]..]);
             }
         }
+    }
+}
+
+/// Adds a run's sums to a vector of outputs in each half of a panel.
+#[inline(always)]
+fn add_scaled<S: Simd>(simd: S, sums: [S::F32s; 2], scales: [S::F32s; 2], out: &mut [f32]) {
+    for half in 0..2 {
+        let to = &mut out[half * HALF_PANEL..];
+        simd.store(simd.mul_add(sums[half], scales[half], simd.load(to)), to);
     }
 }
