@@ -136,7 +136,11 @@ def random_prompt(tokens: int) -> list[int]:
 
 def run_load(url: str, load: str) -> Any:
     command = [sys.executable, str(HERE / "loadgen.py"), *load.split(), "--base-url", f"{url}/v1"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    ran = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
+    if ran.returncode:
+        models = fetch(f"{url}/v1/models").decode()
+        sys.exit(f"`{load}` failed on the server of {models}:\n{ran.stdout}")
+    return json.loads(ran.stdout)
 
 
 def cpu_seconds(pid: int) -> float:
