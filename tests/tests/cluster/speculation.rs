@@ -75,7 +75,10 @@ pub fn check(model: &str, flags: &str, count: usize, tokens: usize) {
 }
 
 pub fn check_dspark(model: &str, flags: &str, count: usize, tokens: usize) {
-    compare(constant_drafter(model).path(), flags, &["dspark"], &requests(count, tokens));
+    let mut requests = requests(count, tokens);
+    // With even odds, even two short replies have drafts that are wrong.
+    requests[1]["logit_bias"]["30"] = 90.into();
+    compare(constant_drafter(model).path(), flags, &["dspark"], &requests);
 }
 
 #[test]
