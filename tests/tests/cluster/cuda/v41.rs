@@ -8,7 +8,9 @@ use crate::layouts::Traffic;
 #[test]
 #[ignore = "needs the emulator: run it with `make test-cuda`"]
 fn with_f32_caches_it_gives_its_goldens() {
-    check_goldens(&up(V41, "--cache-dtype f32 --skip-self-test true"), V41);
+    // All 14 rooms must fit in one peer's budget, or a slow run computes some prompts locally.
+    let flags = "--max-running 32 --cache-tokens 16384 --cache-snapshots 64";
+    check_goldens(&up(V41, &format!("{flags} --cache-dtype f32 --skip-self-test true")), V41);
 }
 
 /// A narrow window makes the tail 36 tokens long. Each step then mixes tails with other rows.
