@@ -163,18 +163,18 @@ impl Product<'_> {
                 let x = simd.splat(input);
                 for (sums, packed) in sums.iter_mut().zip(<[_; 2]>::from(packed)) {
                     prefetch::<true>(packed.as_ptr().wrapping_add(PREFETCH_BYTES));
-                    for pass in 0..passes {
+                    for (pass, sums) in sums[..passes].iter_mut().enumerate() {
                         let [low, high] = F::unpack(simd, packed, pass * S::LANES);
-                        let [a, b] = sums[pass];
-                        sums[pass] = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
+                        let [a, b] = *sums;
+                        *sums = [simd.mul_add(x, low, a), simd.mul_add(x, high, b)];
                     }
                 }
             }
             for (at, scales) in [scales, other_scales].into_iter().enumerate() {
-                for pass in 0..passes {
+                for (pass, &sums) in sums[at][..passes].iter().enumerate() {
                     let lane = pass * S::LANES;
                     let scales = F::scales(simd, scales, lane, self.matrix.overall_scale);
-                    add_scaled(simd, sums[at][pass], scales, &mut out[at][lane..]);
+                    add_scaled(simd, sums, scales, &mut out[at][lane..]);
                 }
             }
         }
