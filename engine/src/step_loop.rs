@@ -68,7 +68,7 @@ pub struct StepLoop {
 }
 
 /// The work that a step loop leaves to others. Each load and each transfer holds a state slot,
-/// which bounds their number.
+/// which bounds their number. A withdrawn load holds none, but once one is late no more are begun.
 pub struct BackgroundWork {
     pub delivery: Delivery,
     /// Prefixes that are all on the device, apart from the others so that a slow disk spares them.
