@@ -32,6 +32,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_MEMTYPE_CACHE", "n"),
     // A blocking connect to a lost host would hold up every other room.
     ("UCX_TCP_CONN_NB", "y"),
+    // UCX would leave unused transports out of a worker's wait, and then sleep through a frame.
+    ("UCX_ADAPTIVE_PROGRESS", "n"),
     // Nothing is sent by rendezvous, and while that is on, newer UCXs copy each put over TCP twice.
     ("UCX_RNDV_THRESH", "inf"),
     // The default of 8 KiB costs TCP two thirds of its speed.
