@@ -74,7 +74,7 @@ impl Scheduler {
             .map(|(&id, request)| (id, request))
     }
 
-    fn pages_of(&self, request: &Request) -> usize {
+    pub(super) fn pages_of(&self, request: &Request) -> usize {
         self.cache.layout().pages_for(request.tokens.len())
     }
 

@@ -47,6 +47,7 @@ impl Scheduler {
             return None;
         }
         self.enforce_deadlines(now);
+        self.break_deadlock(now);
         self.promote(now);
         self.preempting = None;
         match self.grow_replies(now) {

@@ -3,8 +3,8 @@
 
 use std::{cmp::Ordering, time::Instant};
 
-use super::{Deadline, Phase, Request, RequestId, Scheduler, fairness::holdings};
-use crate::Claim;
+use super::{Deadline, Phase, Request, RequestId, Scheduler, Update, fairness::holdings};
+use crate::{Claim, RequestError};
 
 impl Claim {
     /// Priorities count within a key, and classes between keys.
@@ -41,6 +41,22 @@ impl Scheduler {
             (claim.class, held(claim, 0), claim.priority, phase.table().is_some(), id)
         });
         worst.map(|(&id, _)| id)
+    }
+
+    /// A preempted prompt's room holds the pages that it was sent, and waits for the rest. If such
+    /// pages leave too few for an overdue request, which may be that prompt, the youngest room ends.
+    pub(super) fn break_deadlock(&mut self, now: Instant) {
+        let pins = self.requests.iter().map(|(&id, own)| (id, own.pages_pinned_while_queued()));
+        let pins = pins.filter(|&(_, pages)| pages > 0);
+        let Some((youngest, _)) = pins.clone().next_back() else { return };
+        let pinned: usize = pins.map(|(_, pages)| pages).sum();
+        let is_shut_out = |own: &Request| {
+            self.policy.deadlines.has_passed(Deadline::Overtaking, own.queued_since, now)
+                && self.pages_of(own) + pinned > self.policy.capacity.pages
+        };
+        if self.queued().any(|(_, own)| is_shut_out(own)) {
+            self.send(youngest, [Update::Failed(RequestError::Displaced)], now);
+        }
     }
 
     /// Now and then the oldest outranked request that has no token yet goes before all others.

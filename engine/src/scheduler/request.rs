@@ -176,6 +176,16 @@ impl Request {
         !matches!(self.phase, Phase::Queued(_))
     }
 
+    /// The pages that it sent to its room before it was preempted.
+    pub(super) fn pages_pinned_while_queued(&self) -> usize {
+        match &self.goal {
+            Goal::Pages { sent, peer_checksums } if self.has_run && !self.holds_blocks() => {
+                sent.saturating_sub(peer_checksums.len())
+            }
+            _ => 0,
+        }
+    }
+
     pub(super) fn is_ready_for_blocks(&self) -> bool {
         !self.holds_blocks() && self.credit() > 0
     }

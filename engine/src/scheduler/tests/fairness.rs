@@ -130,3 +130,34 @@ fn the_worst_priority_does_not_starve() {
         assert!(rig.now - began > Duration::from_secs(10));
     }
 }
+
+#[test]
+fn a_preempted_prompt_loses_its_room_only_if_the_pages_in_it_shut_a_request_out() {
+    for (pages, failure) in [(8, Some(RequestError::Displaced)), (12, None)] {
+        let mut rig = Rig::with_slots(pages, 1, 16);
+        let prefill = |rig: &mut Rig, tokens: Vec<u32>, priority| {
+            let need = need(&tokens, Purpose::Compute);
+            let goal = Goal::Pages { sent: 0, peer_checksums: Vec::new() };
+            let request = Request::new("", tokens, need, goal, None, READER_SPACE, rig.now);
+            rig.arrive(request.claimed(with_priority(priority)))
+        };
+        let preempted = prefill(&mut rig, vec![2; 23], 1);
+        assert_eq!(rig.step(), 16);
+        let urgent = prefill(&mut rig, vec![3; 19], 0);
+        let has_all = |rig: &Rig, id| {
+            let last = rig.results.get(&id).and_then(|updates| updates.last());
+            matches!(last, Some(Update::Chunk(chunk)) if chunk.is_last)
+        };
+        rig.settle();
+        rig.outwait(Deadline::Overtaking);
+        rig.settle();
+        assert_eq!(rig.failure(preempted), failure);
+        let [over, waiting] =
+            if failure.is_some() { [preempted, urgent] } else { [urgent, preempted] };
+        assert!(!has_all(&rig, waiting));
+        // Its room ends, and lets go of its pages.
+        rig.results.remove(&over);
+        rig.settle();
+        assert!(has_all(&rig, waiting));
+    }
+}
