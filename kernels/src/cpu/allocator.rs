@@ -13,7 +13,7 @@ impl Allocator for Cpu {
     type HostRows = Vec<u8>;
 
     fn matrix(&mut self, weights: &Weights<'_>) -> Result<Matrix, BackendError> {
-        Matrix::pack(weights, &mut self.weights, &mut self.threads)
+        Matrix::pack(self.isa, weights, &mut self.weights, &mut self.threads)
     }
 
     fn stack(&mut self, matrices: Vec<Matrix>) -> Result<Vec<Matrix>, BackendError> {

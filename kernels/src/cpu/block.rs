@@ -97,7 +97,7 @@ impl<'a> Attention<'a> {
         ahead: *const u8,
     ) -> usize {
         let prefetch_bytes = |bytes: Range<usize>| {
-            bytes.step_by(64).for_each(|at| prefetch::<true>(ahead.wrapping_add(at)))
+            bytes.step_by(64).for_each(|at| prefetch::<false>(ahead.wrapping_add(at)))
         };
         // The commonest rows are so short that finding their format would take as long as decoding
         // them.
@@ -244,10 +244,23 @@ fn tile<S: Simd, const ROWS: usize, const WIDE: usize>(
         }
     }
     for (k, b) in b.iter().enumerate() {
-        for vector in 0..WIDE {
-            let values = simd.load(&b[at + vector * S::LANES..]);
+        let b = &b[at..];
+        // The inner loop's operands stay in registers beside the sums, so it is the shorter one.
+        if ROWS < WIDE {
+            for vector in 0..WIDE {
+                let values = simd.load(&b[vector * S::LANES..]);
+                for row in 0..ROWS {
+                    sums[row][vector] =
+                        simd.mul_add(simd.splat(a[row][k]), values, sums[row][vector]);
+                }
+            }
+        } else {
             for row in 0..ROWS {
-                sums[row][vector] = simd.mul_add(simd.splat(a[row][k]), values, sums[row][vector]);
+                let x = simd.splat(a[row][k]);
+                for vector in 0..WIDE {
+                    sums[row][vector] =
+                        simd.mul_add(x, simd.load(&b[vector * S::LANES..]), sums[row][vector]);
+                }
             }
         }
     }

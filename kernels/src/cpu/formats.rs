@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::simd::{Simd, first, nibble_of};
+use super::simd::{Simd, first};
 use crate::{Weights, weights::is_e4m3_nan};
 
 pub const PANEL: usize = 32;
@@ -16,7 +16,8 @@ pub trait Format {
     /// The bytes of 32 scales, which go before each run of inputs that share them.
     const SCALE_BYTES: usize = 0;
 
-    fn pack(bits: [u32; PANEL], to: &mut [u8]);
+    /// Four-bit codes go to their `nibbles`, which depend on the instruction set.
+    fn pack(bits: [u32; PANEL], nibbles: &[usize; PANEL], to: &mut [u8]);
 
     /// The weights of outputs `lane..` and of outputs `16 + lane..`.
     fn unpack<S: Simd>(simd: S, packed: &[u8], lane: usize) -> [S::F32s; 2];
@@ -36,7 +37,7 @@ pub struct F32;
 impl Format for F32 {
     const BYTES: usize = 4 * PANEL;
 
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+    fn pack(bits: [u32; PANEL], _: &[usize; PANEL], to: &mut [u8]) {
         to.copy_from_slice(bytemuck::bytes_of(&bits));
     }
 
@@ -51,7 +52,7 @@ pub struct F16;
 impl Format for F16 {
     const BYTES: usize = 2 * PANEL;
 
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+    fn pack(bits: [u32; PANEL], _: &[usize; PANEL], to: &mut [u8]) {
         to.copy_from_slice(bytemuck::bytes_of(&bits.map(|bits| bits as u16)));
     }
 
@@ -67,7 +68,7 @@ pub struct Bf16;
 impl Format for Bf16 {
     const BYTES: usize = 2 * PANEL;
 
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+    fn pack(bits: [u32; PANEL], _: &[usize; PANEL], to: &mut [u8]) {
         let words: [u32; HALF_PANEL] =
             std::array::from_fn(|j| bits[j] | bits[HALF_PANEL + j] << 16);
         to.copy_from_slice(bytemuck::bytes_of(&words));
@@ -91,7 +92,7 @@ impl Format for Fp8 {
     const BYTES: usize = PANEL;
     const SCALE_BYTES: usize = 4 * PANEL;
 
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
+    fn pack(bits: [u32; PANEL], _: &[usize; PANEL], to: &mut [u8]) {
         (0..PANEL).for_each(|j| to[paired(j)] = bits[j] as u8);
     }
 
@@ -122,12 +123,10 @@ impl<const E4M3_SCALES: bool> Format for Fp4<E4M3_SCALES> {
     const BYTES: usize = HALF_PANEL;
     const SCALE_BYTES: usize = PANEL;
 
-    fn pack(bits: [u32; PANEL], to: &mut [u8]) {
-        let mut nibbles = [0; PANEL];
-        (0..PANEL).for_each(|j| nibbles[nibble_of(j)] = bits[j] as u8);
-        to.iter_mut()
-            .zip(nibbles.as_chunks().0)
-            .for_each(|(to, [low, high])| *to = low | high << 4);
+    fn pack(bits: [u32; PANEL], nibbles: &[usize; PANEL], to: &mut [u8]) {
+        let mut codes = [0; PANEL];
+        (0..PANEL).for_each(|j| codes[nibbles[j]] = bits[j] as u8);
+        to.iter_mut().zip(codes.as_chunks().0).for_each(|(to, [low, high])| *to = low | high << 4);
     }
 
     #[inline(always)]

@@ -15,8 +15,11 @@ use super::{
 };
 use crate::Encoding;
 
-/// How far ahead a single pass over a panel prefetches its weights.
+/// How far ahead a single pass over a panel prefetches its weights, into L1 and into L2.
 const PREFETCH_BYTES: usize = 1024;
+const L2_PREFETCH_BYTES: usize = 8192;
+/// A single pass of so few rows waits for memory, and prefetches into L1.
+const STREAMING_ROWS: usize = 2;
 
 /// One matrix, the interleaved rows to multiply by it, and where the result goes.
 pub struct Product<'a> {
@@ -80,6 +83,7 @@ pub fn matmul_groups(
     multiply(isa, threads, &products);
 }
 
+#[inline(always)]
 fn tile_rows<S: Simd>(_: S) -> usize {
     S::TILE_ROWS
 }
@@ -106,13 +110,37 @@ pub fn interleave<'a>(
         let rows = tiles[tile].clone();
         // SAFETY: tiles do not overlap, and each is one task's.
         let to = unsafe { staged.claim(rows.start * width..rows.end * width) };
-        with_tile_rows!(rows.len(), max_rows, |ROWS| {
-            let rows: [_; ROWS] = std::array::from_fn(|at| &row(rows.start + at)[..width]);
-            for (column, to) in (0..width).zip(to.as_chunks_mut::<ROWS>().0) {
-                *to = std::array::from_fn(|row| rows[row][column]);
-            }
-        });
+        transpose(isa, &SmallVec::<[_; 12]>::from_iter(rows.map(|at| &row(at)[..width])), to);
     });
+}
+
+fn transpose(isa: Isa, rows: &[&[f32]], to: &mut [f32]) {
+    match rows {
+        [only] => to.copy_from_slice(only),
+        _ => vectorize!(isa, |simd| with_tile_rows!(rows.len(), tile_rows(simd), |ROWS| {
+            transpose_tile::<_, ROWS>(simd, rows, to.as_chunks_mut().0)
+        })),
+    }
+}
+
+#[inline(always)]
+fn transpose_tile<S: Simd, const ROWS: usize>(simd: S, rows: &[&[f32]], to: &mut [[f32; ROWS]]) {
+    let (squares, rest) = to.as_chunks_mut::<8>();
+    for (across, to) in squares.iter_mut().enumerate() {
+        for down in 0..ROWS.div_ceil(8) {
+            let height = (ROWS - 8 * down).min(8);
+            let mut square = [[0.0; 8]; 8];
+            for row in 0..height {
+                square[row] = rows[8 * down + row].as_chunks().0[across];
+            }
+            for (to, column) in to.iter_mut().zip(simd.transpose(square)) {
+                to[8 * down..][..height].copy_from_slice(&column[..height]);
+            }
+        }
+    }
+    for (column, to) in (8 * squares.len()..).zip(rest) {
+        *to = std::array::from_fn(|row| rows[row][column]);
+    }
 }
 
 /// Runs all of `products` in one parallel region, with a task for each panel or pair of them.
@@ -121,11 +149,11 @@ pub fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
         return;
     }
     let count = threads.count();
-    let tasks_of = |product: &Product<'_>| product.matrix.panels() - product.pairs(count);
+    let tasks_of = |product: &Product<'_>| product.matrix.panels() - product.pairs(isa, count);
     threads.run(products.iter().map(tasks_of).sum(), |mut task, _| {
         for product in products {
             if task < tasks_of(product) {
-                let pairs = product.pairs(count);
+                let pairs = product.pairs(isa, count);
                 return with_format!(product.matrix.encoding, |F| match task < pairs {
                     true =>
                         vectorize!(isa, |simd| product.pair::<_, F>(simd, [task, task + pairs])),
@@ -140,11 +168,16 @@ pub fn multiply(isa: Isa, threads: &mut Threads, products: &[Product<'_>]) {
 impl Product<'_> {
     /// How many pairs of panels are multiplied together, which is as many for each thread. One row
     /// waits for memory, and a core reads two distant places faster than one. FP4 waits for its
-    /// widening instead, which needs the registers.
-    fn pairs(&self, threads: usize) -> usize {
+    /// widening instead, which needs the registers unless a panel takes a single pass.
+    fn pairs(&self, isa: Isa, threads: usize) -> usize {
         let is_one_row = self.input.len() == self.matrix.inputs;
         let is_fp4 = matches!(self.matrix.encoding, Encoding::MxFp4 | Encoding::NvFp4);
-        if is_one_row && !is_fp4 { self.matrix.panels() / (2 * threads) * threads } else { 0 }
+        let lacks_registers = is_fp4 && isa.lanes() < HALF_PANEL;
+        if is_one_row && !lacks_registers {
+            self.matrix.panels() / (2 * threads) * threads
+        } else {
+            0
+        }
     }
 
     /// As [`panel`](Self::panel), for one row and two panels.
@@ -193,7 +226,7 @@ impl Product<'_> {
         if passes == 2 && (1..=S::TILE_ROWS / 3).contains(&count) {
             return with_tile_rows!(count, S::TILE_ROWS / 3, |ROWS| {
                 let mut sums = [[0.0; PANEL]; ROWS];
-                let prefetcher = &mut Prefetcher::new::<F>(weights, 1);
+                let prefetcher = &mut Prefetcher::new::<F>(weights, ROWS, 1);
                 let input = self.input.as_chunks().0;
                 let lanes = [0, S::LANES];
                 tile::<S, F, ROWS, 2>(
@@ -208,7 +241,7 @@ impl Product<'_> {
             });
         }
         let tiles = tiles(count, S::TILE_ROWS);
-        let prefetcher = &mut Prefetcher::new::<F>(weights, tiles.len() * passes);
+        let prefetcher = &mut Prefetcher::new::<F>(weights, count, tiles.len() * passes);
         for rows in tiles {
             let input = &self.input[rows.start * width..rows.end * width];
             with_tile_rows!(rows.len(), S::TILE_ROWS, |ROWS| {
@@ -255,8 +288,12 @@ struct Prefetcher {
 
 impl Prefetcher {
     #[inline(always)]
-    fn new<F: Format>(panel: &[u8], passes: usize) -> Self {
-        let distance = if passes == 1 { PREFETCH_BYTES } else { panel.len() };
+    fn new<F: Format>(panel: &[u8], rows: usize, passes: usize) -> Self {
+        let distance = match (passes, rows) {
+            (1, ..=STREAMING_ROWS) => PREFETCH_BYTES,
+            (1, _) => L2_PREFETCH_BYTES,
+            _ => panel.len(),
+        };
         Self {
             address: panel.as_ptr().wrapping_add(distance),
             step: F::BYTES.div_ceil(passes.max(1)),
@@ -294,7 +331,7 @@ fn tile<S: Simd, F: Format, const ROWS: usize, const WIDE: usize>(
         prefetcher.address =
             prefetcher.address.wrapping_add(prefetcher.step * F::SCALE_BYTES / F::BYTES);
         for (input, packed) in own.iter().zip(weights.chunks_exact(F::BYTES)) {
-            prefetcher.fetch(WIDE * S::LANES == HALF_PANEL && ROWS <= 2);
+            prefetcher.fetch(WIDE * S::LANES == HALF_PANEL && ROWS <= STREAMING_ROWS);
             for at in 0..WIDE {
                 let [low, high] = F::unpack(simd, packed, lanes[at]);
                 for row in 0..ROWS {

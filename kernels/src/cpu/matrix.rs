@@ -6,7 +6,7 @@
 use super::{
     arena::{Allocation, Arena},
     formats::{Format, HALF_PANEL, PANEL, with_format},
-    simd::Simd,
+    simd::{Isa, Simd},
     threads::Threads,
 };
 use crate::{BackendError, Encoding, Weights, profile::MatrixSize};
@@ -27,6 +27,7 @@ pub struct Matrix {
 
 impl Matrix {
     pub(super) fn pack(
+        isa: Isa,
         weights: &Weights<'_>,
         arena: &mut Arena,
         threads: &mut Threads,
@@ -39,7 +40,7 @@ impl Matrix {
             with_format!(encoding, |F| inputs * F::BYTES + inputs.div_ceil(run) * F::SCALE_BYTES);
         let panels = arena.add(outputs.div_ceil(PANEL) * panel_bytes, |panels| {
             threads.for_chunks(panels, panel_bytes, 1, |panel, to, _| {
-                with_format!(encoding, |F| pack_panel::<F>(weights, panel * PANEL, run, to));
+                with_format!(encoding, |F| pack_panel::<F>(isa, weights, panel * PANEL, run, to));
             })
         })?;
         let overall_scale = weights.overall_scale();
@@ -91,7 +92,14 @@ impl Matrix {
     }
 }
 
-fn pack_panel<F: Format>(weights: &Weights<'_>, first_output: usize, run: usize, to: &mut [u8]) {
+fn pack_panel<F: Format>(
+    isa: Isa,
+    weights: &Weights<'_>,
+    first_output: usize,
+    run: usize,
+    to: &mut [u8],
+) {
+    let nibbles = isa.nibbles();
     let outputs = first_output..weights.outputs().min(first_output + PANEL);
     for (start, to) in (0..).step_by(run).zip(to.chunks_mut(F::SCALE_BYTES + run * F::BYTES)) {
         let (scales, to) = to.split_at_mut(F::SCALE_BYTES);
@@ -109,7 +117,7 @@ fn pack_panel<F: Format>(weights: &Weights<'_>, first_output: usize, run: usize,
             }
             bits.iter()
                 .zip(to.chunks_exact_mut(F::BYTES))
-                .for_each(|(bits, to)| F::pack(*bits, to));
+                .for_each(|(bits, to)| F::pack(*bits, &nibbles, to));
         }
     }
 }

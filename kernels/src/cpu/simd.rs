@@ -10,11 +10,6 @@ use crate::weights::E2M1;
 /// The bits of an f16 that a sign-extended E4M3 code fills once it is shifted by 7.
 pub const E4M3_IN_F16: i16 = !0x407F;
 
-/// Where the `code`th of 32 E2M1 codes lies. It is the order in which byte shuffles widen them.
-pub const fn nibble_of(code: usize) -> usize {
-    2 * ((code & 8) + code % 4 * 2 + code / 16) + code / 4 % 2
-}
-
 pub trait Simd: Copy {
     const LANES: usize;
     /// Rows of a two-vector-wide tile whose sums all fit in registers.
@@ -32,8 +27,9 @@ pub trait Simd: Copy {
     fn e4m3_pairs(self, bytes: &[u8]) -> [Self::F32s; 2];
     /// Widens `LANES` E8M0 codes. The code for NaN gives infinity.
     fn e8m0s(self, bytes: &[u8]) -> Self::F32s;
-    /// Widens those from `lane` on and from `16 + lane` on, of 32 E2M1 codes in [`nibble_of`]'s
-    /// order.
+    /// Where the `code`th of 32 E2M1 codes must lie, to be widened in the fewest instructions.
+    fn nibble_of(self, code: usize) -> usize;
+    /// Widens those from `lane` on and from `16 + lane` on, of 32 E2M1 codes.
     fn e2m1_pairs(self, bytes: &[u8], lane: usize) -> [Self::F32s; 2];
     fn transpose(self, square: [[f32; 8]; 8]) -> [[f32; 8]; 8];
 
@@ -76,6 +72,18 @@ impl Isa {
         ]
         .into_iter()
         .flatten()
+    }
+
+    pub fn lanes(self) -> usize {
+        fn of<S: Simd>(_: S) -> usize {
+            S::LANES
+        }
+        vectorize!(self, |simd| of(simd))
+    }
+
+    /// [`Simd::nibble_of`] for each code.
+    pub fn nibbles(self) -> [usize; 32] {
+        vectorize!(self, |simd| std::array::from_fn(|code| simd.nibble_of(code)))
     }
 
     pub fn name(self) -> &'static str {
@@ -209,9 +217,14 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn nibble_of(self, code: usize) -> usize {
+        code
+    }
+
+    #[inline(always)]
     fn e2m1_pairs(self, bytes: &[u8], lane: usize) -> [[f32; 8]; 2] {
         let value = |nibble: usize| E2M1[usize::from(bytes[nibble / 2] >> (nibble % 2 * 4) & 15)];
-        [lane, 16 + lane].map(|start| std::array::from_fn(|at| value(nibble_of(start + at))))
+        [lane, 16 + lane].map(|start| std::array::from_fn(|at| value(start + at)))
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::arch::x86_64::{__m256, __m512, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, 
 
 use bytemuck::{bytes_of, cast};
 
-use super::simd::{E4M3_IN_F16, Simd, first, nibble_of};
+use super::simd::{E4M3_IN_F16, Simd, first};
 use crate::weights::E2M1;
 
 pulp::simd_type!({
@@ -42,16 +42,15 @@ const fn e2m1_bytes(byte: usize) -> [u8; 16] {
     bytes
 }
 
-/// The word that holds each of a panel's first 16 codes, and the bit of it.
-const fn e2m1_places() -> [[u32; 16]; 2] {
-    let mut places = [[0; 16]; 2];
+/// Each E2M1 code's bf16, twice over, since a lookup of words reads five bits.
+const fn e2m1_words() -> [u16; 32] {
+    let mut words = [0; 32];
     let mut code = 0;
-    while code < 16 {
-        (places[0][code], places[1][code]) =
-            (nibble_of(code) as u32 / 8, nibble_of(code) as u32 % 8 * 4);
+    while code < 32 {
+        words[code] = (E2M1[code % 16].to_bits() >> 16) as u16;
         code += 1;
     }
-    places
+    words
 }
 
 impl Simd for Avx2 {
@@ -103,6 +102,11 @@ impl Simd for Avx2 {
         let mask = sse._mm_set1_epi16(E4M3_IN_F16);
         let [low, high] = [sse._mm_and_si128(low, mask), sse._mm_and_si128(high, mask)];
         [self.f16s(bytes_of(&low)), self.f16s(bytes_of(&high))]
+    }
+
+    #[inline(always)]
+    fn nibble_of(self, code: usize) -> usize {
+        2 * ((code & 8) + code % 4 * 2 + code / 16) + code / 4 % 2
     }
 
     #[inline(always)]
@@ -178,16 +182,17 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn nibble_of(self, code: usize) -> usize {
+        code % 4 * 8 + code / 4
+    }
+
+    #[inline(always)]
     fn e2m1_pairs(self, bytes: &[u8], _: usize) -> [__m512; 2] {
-        let avx = self.avx512f;
-        let values = cast(E2M1);
-        let [places, shifts] = const { e2m1_places() };
-        let words = cast([first::<u128>(bytes); 4]);
-        let words = avx._mm512_permutexvar_epi32(cast(places), words);
-        let low = avx._mm512_srlv_epi32(words, cast(shifts));
-        // Code 16 + n is in the byte after code n's.
-        let high = avx._mm512_srli_epi32::<8>(low);
-        [avx._mm512_permutexvar_ps(low, values), avx._mm512_permutexvar_ps(high, values)]
+        let four_times = cast([first::<u128>(bytes); 4]);
+        let shifts = cast([[0; 4], [4; 4], [8; 4], [12; 4]]);
+        let codes = self.avx512f._mm512_srlv_epi32(four_times, shifts);
+        let values = self.avx512bw._mm512_permutexvar_epi16(codes, cast(const { e2m1_words() }));
+        self.bf16_pairs(bytes_of(&values))
     }
 
     #[inline(always)]
