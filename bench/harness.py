@@ -134,13 +134,16 @@ def random_prompt(tokens: int) -> list[int]:
     return random.choices(range(20, 380), k=tokens)
 
 
-def run_load(url: str, load: str) -> Any:
+def run_load(url: str, load: str, tries: int = 1) -> Any:
+    """Each try has prompts of its own."""
     command = [sys.executable, str(HERE / "loadgen.py"), *load.split(), "--base-url", f"{url}/v1"]
-    ran = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
-    if ran.returncode:
+    for _ in range(tries):
+        ran = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
+        if not ran.returncode:
+            return json.loads(ran.stdout)
         models = fetch(f"{url}/v1/models").decode()
-        sys.exit(f"`{load}` failed on the server of {models}:\n{ran.stdout}")
-    return json.loads(ran.stdout)
+        print(f"`{load}` failed on the server of {models}:\n{ran.stdout}", file=sys.stderr)
+    sys.exit(1)
 
 
 def cpu_seconds(pid: int) -> float:
