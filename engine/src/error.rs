@@ -52,8 +52,6 @@ pub enum RequestError {
     Overloaded,
     #[error("no cache pages came free within {0:?}")]
     QueueTimeout(Duration),
-    #[error("the prompt was preempted, and the pages that its room holds kept others out")]
-    Displaced,
     #[error("the model's tables could not be read from the disk within {0:?}")]
     SlowTables(Duration),
     #[error("the reply went unread for {0:?}")]

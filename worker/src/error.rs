@@ -46,7 +46,7 @@ pub fn status_of(error: RequestError) -> Status {
     match error {
         RequestError::Invalid(_) => Status::invalid_argument(message),
         RequestError::TooLong { .. } => Status::out_of_range(message),
-        RequestError::Overloaded | RequestError::QueueTimeout(_) | RequestError::Displaced => {
+        RequestError::Overloaded | RequestError::QueueTimeout(_) => {
             Status::resource_exhausted(message)
         }
         RequestError::NotFinite(_) => Status::data_loss(message),

@@ -93,10 +93,10 @@ impl Scheduler {
     }
 
     /// The pages that would be left beside the request `id`, if all others had ended. `None` if a
-    /// peer pins so much that it cannot fit.
+    /// peer or a preempted prompt's room pins so much that it cannot fit.
     fn pages_left_beside(&self, id: RequestId, now: Instant) -> Option<usize> {
         let usable = self.policy.capacity.pages - self.budget.stuck(&self.policy, now).pages;
-        usable.checked_sub(self.pages_of(&self.requests[&id]))
+        usable.checked_sub(self.pinned_pages() + self.pages_of(&self.requests[&id]))
     }
 
     /// The pages that requests younger than the blocked `id` may take, if they are now limited.
@@ -125,7 +125,9 @@ impl Scheduler {
             if !lacks_blocks || id.is_background() || self.pages_left_beside(id, now).is_none() {
                 return if lacks_blocks { outcome } else { refusal };
             }
-            if let Some(stalled) = self.yielding.pop() {
+            let can_yield =
+                |id: &&RequestId| self.requests.get(id).is_none_or(|own| self.could_resume(own));
+            if let Some(&stalled) = self.yielding.iter().rfind(can_yield) {
                 self.preempt(stalled, now);
                 continue;
             }

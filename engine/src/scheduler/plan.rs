@@ -47,7 +47,6 @@ impl Scheduler {
             return None;
         }
         self.enforce_deadlines(now);
-        self.break_deadlock(now);
         self.promote(now);
         self.preempting = None;
         match self.grow_replies(now) {

@@ -3,8 +3,8 @@
 
 use std::{cmp::Ordering, time::Instant};
 
-use super::{Deadline, Phase, Request, RequestId, Scheduler, Update, fairness::holdings};
-use crate::{Claim, RequestError};
+use super::{Deadline, Phase, Request, RequestId, Scheduler, fairness::holdings};
+use crate::Claim;
 
 impl Claim {
     /// Priorities count within a key, and classes between keys.
@@ -33,9 +33,10 @@ impl Scheduler {
                     request.phase,
                     Phase::Queued(_) | Phase::LoadingPrefix(_) | Phase::Ending(_)
                 )
+                && self.could_resume(request)
         };
         let others =
-            self.requests.iter().filter(|(_, other)| can_preempt(other) && yields(&other.claim));
+            self.requests.iter().filter(|(_, other)| yields(&other.claim) && can_preempt(other));
         // One that awaits a room would keep its blocks until the peer had let go of them.
         let worst = others.max_by_key(|&(id, Request { claim, phase, .. })| {
             (claim.class, held(claim, 0), claim.priority, phase.table().is_some(), id)
@@ -43,20 +44,24 @@ impl Scheduler {
         worst.map(|(&id, _)| id)
     }
 
-    /// A preempted prompt's room holds the pages that it was sent, and waits for the rest. If such
-    /// pages leave too few for an overdue request, which may be that prompt, the youngest room ends.
-    pub(super) fn break_deadlock(&mut self, now: Instant) {
-        let pins = self.requests.iter().map(|(&id, own)| (id, own.pages_pinned_while_queued()));
-        let pins = pins.filter(|&(_, pages)| pages > 0);
-        let Some((youngest, _)) = pins.clone().next_back() else { return };
-        let pinned: usize = pins.map(|(_, pages)| pages).sum();
-        let is_shut_out = |own: &Request| {
-            self.policy.deadlines.has_passed(Deadline::Overtaking, own.queued_since, now)
-                && self.pages_of(own) + pinned > self.policy.capacity.pages
-        };
-        if self.queued().any(|(_, own)| is_shut_out(own)) {
-            self.send(youngest, [Update::Failed(RequestError::Displaced)], now);
+    /// The pages that the rooms of preempted prompts hold, until those prompts are finished.
+    pub(super) fn pinned_pages(&self) -> usize {
+        self.preempted_prompts().map(Request::pages_in_room).sum()
+    }
+
+    /// Whether every preempted prompt would still fit beside the pinned pages, if `running` joined
+    /// them. Otherwise they could wait for ever for pages that only their own end frees.
+    pub(super) fn could_resume(&self, running: &Request) -> bool {
+        if running.pages_in_room() == 0 {
+            return true;
         }
+        let pinned = self.pinned_pages() + running.pages_in_room();
+        let fits = |own| self.pages_of(own) + pinned <= self.policy.capacity.pages;
+        self.preempted_prompts().chain([running]).all(fits)
+    }
+
+    fn preempted_prompts(&self) -> impl Iterator<Item = &Request> {
+        self.requests.values().filter(|own| own.phase.table().is_none() && own.pages_in_room() > 0)
     }
 
     /// Now and then the oldest outranked request that has no token yet goes before all others.

@@ -176,10 +176,10 @@ impl Request {
         !matches!(self.phase, Phase::Queued(_))
     }
 
-    /// The pages that it sent to its room before it was preempted.
-    pub(super) fn pages_pinned_while_queued(&self) -> usize {
+    /// The pages that it has given to a room, which holds them until it has had the rest.
+    pub(super) fn pages_in_room(&self) -> usize {
         match &self.goal {
-            Goal::Pages { sent, peer_checksums } if self.has_run && !self.holds_blocks() => {
+            Goal::Pages { sent, peer_checksums } if self.has_run => {
                 sent.saturating_sub(peer_checksums.len())
             }
             _ => 0,

@@ -132,8 +132,9 @@ fn the_worst_priority_does_not_starve() {
 }
 
 #[test]
-fn a_preempted_prompt_loses_its_room_only_if_the_pages_in_it_shut_a_request_out() {
-    for (pages, failure) in [(8, Some(RequestError::Displaced)), (12, None)] {
+fn a_preempted_prompt_is_never_shut_out_by_the_pages_that_its_room_holds() {
+    // The earlier prompt is not preempted; it is; it is, and then passes one that cannot fit.
+    for (pages, urgent_tokens, next_step) in [(8, 3, 4), (12, 3, 3), (12, 39, 0)] {
         let mut rig = Rig::with_slots(pages, 1, 16);
         let prefill = |rig: &mut Rig, tokens: Vec<u32>, priority| {
             let need = need(&tokens, Purpose::Compute);
@@ -141,23 +142,15 @@ fn a_preempted_prompt_loses_its_room_only_if_the_pages_in_it_shut_a_request_out(
             let request = Request::new("", tokens, need, goal, None, READER_SPACE, rig.now);
             rig.arrive(request.claimed(with_priority(priority)))
         };
-        let preempted = prefill(&mut rig, vec![2; 23], 1);
+        let earlier = prefill(&mut rig, vec![2; 20], 1);
         assert_eq!(rig.step(), 16);
-        let urgent = prefill(&mut rig, vec![3; 19], 0);
-        let has_all = |rig: &Rig, id| {
-            let last = rig.results.get(&id).and_then(|updates| updates.last());
-            matches!(last, Some(Update::Chunk(chunk)) if chunk.is_last)
-        };
-        rig.settle();
-        rig.outwait(Deadline::Overtaking);
-        rig.settle();
-        assert_eq!(rig.failure(preempted), failure);
-        let [over, waiting] =
-            if failure.is_some() { [preempted, urgent] } else { [urgent, preempted] };
-        assert!(!has_all(&rig, waiting));
-        // Its room ends, and lets go of its pages.
-        rig.results.remove(&over);
-        rig.settle();
-        assert!(has_all(&rig, waiting));
+        let urgent = prefill(&mut rig, vec![3; urgent_tokens], 0);
+        assert_eq!(rig.step(), next_step);
+        for id in [earlier, urgent] {
+            rig.settle();
+            // The room ends, and lets go of its pages.
+            let last = rig.results.remove(&id).and_then(|mut updates| updates.pop());
+            assert!(matches!(last, Some(Update::Chunk(chunk)) if chunk.is_last), "{pages} pages");
+        }
     }
 }
