@@ -125,8 +125,9 @@ impl Scheduler {
             if !lacks_blocks || id.is_background() || self.pages_left_beside(id, now).is_none() {
                 return if lacks_blocks { outcome } else { refusal };
             }
-            let can_yield =
-                |id: &&RequestId| self.requests.get(id).is_none_or(|own| self.could_resume(own));
+            let can_yield = |other: &&RequestId| {
+                self.requests.get(other).is_none_or(|other| self.can_make_way(other, id))
+            };
             if let Some(&stalled) = self.yielding.iter().rfind(can_yield) {
                 self.preempt(stalled, now);
                 continue;

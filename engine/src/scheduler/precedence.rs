@@ -33,7 +33,7 @@ impl Scheduler {
                     request.phase,
                     Phase::Queued(_) | Phase::LoadingPrefix(_) | Phase::Ending(_)
                 )
-                && self.could_resume(request)
+                && self.can_make_way(request, id)
         };
         let others =
             self.requests.iter().filter(|(_, other)| yields(&other.claim) && can_preempt(other));
@@ -49,15 +49,16 @@ impl Scheduler {
         self.preempted_prompts().map(Request::pages_in_room).sum()
     }
 
-    /// Whether every preempted prompt would still fit beside the pinned pages, if `running` joined
-    /// them. Otherwise they could wait for ever for pages that only their own end frees.
-    pub(super) fn could_resume(&self, running: &Request) -> bool {
+    /// Whether the queued `id` and every preempted prompt would fit beside the pinned pages, if
+    /// `running` joined those. Otherwise they could wait for ever for pages that only their own end
+    /// frees.
+    pub(super) fn can_make_way(&self, running: &Request, id: RequestId) -> bool {
         if running.pages_in_room() == 0 {
             return true;
         }
         let pinned = self.pinned_pages() + running.pages_in_room();
         let fits = |own| self.pages_of(own) + pinned <= self.policy.capacity.pages;
-        self.preempted_prompts().chain([running]).all(fits)
+        self.preempted_prompts().chain([running, &self.requests[&id]]).all(fits)
     }
 
     fn preempted_prompts(&self) -> impl Iterator<Item = &Request> {

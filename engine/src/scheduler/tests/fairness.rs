@@ -133,9 +133,9 @@ fn the_worst_priority_does_not_starve() {
 
 #[test]
 fn a_preempted_prompt_is_never_shut_out_by_the_pages_that_its_room_holds() {
-    // The earlier prompt is not preempted; it is; it is, and then passes one that cannot fit.
-    for (pages, urgent_tokens, next_step) in [(8, 3, 4), (12, 3, 3), (12, 39, 0)] {
-        let mut rig = Rig::with_slots(pages, 1, 16);
+    // The earlier prompt could not resume; both fit; the urgent one would gain nothing.
+    for (pages, urgent_tokens, next_step) in [(8, 15, 4), (12, 31, 16), (12, 39, 4)] {
+        let mut rig = Rig::new(pages, 16);
         let prefill = |rig: &mut Rig, tokens: Vec<u32>, priority| {
             let need = need(&tokens, Purpose::Compute);
             let goal = Goal::Pages { sent: 0, peer_checksums: Vec::new() };
@@ -146,11 +146,14 @@ fn a_preempted_prompt_is_never_shut_out_by_the_pages_that_its_room_holds() {
         assert_eq!(rig.step(), 16);
         let urgent = prefill(&mut rig, vec![3; urgent_tokens], 0);
         assert_eq!(rig.step(), next_step);
-        for id in [earlier, urgent] {
+        let has_all =
+            |updates: &[Update]| matches!(updates, [.., Update::Chunk(last)] if last.is_last);
+        let mut finished = BTreeSet::new();
+        for _ in 0..2 {
             rig.settle();
-            // The room ends, and lets go of its pages.
-            let last = rig.results.remove(&id).and_then(|mut updates| updates.pop());
-            assert!(matches!(last, Some(Update::Chunk(chunk)) if chunk.is_last), "{pages} pages");
+            // A room that has all its pages ends, and lets go of them.
+            finished.extend(rig.results.extract_if(.., |_, own| has_all(own)).map(|(id, _)| id));
         }
+        assert_eq!(finished, [earlier, urgent].into(), "{pages} pages, {urgent_tokens} tokens");
     }
 }
