@@ -101,7 +101,9 @@ def main() -> None:
     faults += len(audit["mismatched_checks"])
     for kind in ("pages", "spot_check"):
         own = (line for line in metrics if f'kind="{kind}",outcome="match"' in line)
-        faults += sum(float(line.split()[-1]) for line in own) < LEAST_MATCHES
+        if sum(float(line.split()[-1]) for line in own) < LEAST_MATCHES:
+            print(f"Fewer than {LEAST_MATCHES} checks of kind {kind} ran. Was the machine busy?")
+            faults += 1
     hits = [line.split() for line in metrics if line.startswith("baton_cache_hit")]
     faults += sum(
         not any(f'tier="{tier}"' in name and float(count) > 0 for name, count in hits)
