@@ -81,9 +81,17 @@ pub fn check_dspark(model: &str, flags: &str, count: usize, tokens: usize) {
     compare(constant_drafter(model).path(), flags, &["dspark"], &requests);
 }
 
+/// Its reply is a run of one token, which n-grams expect to end as the prompt's longer run did.
+fn misleading_request() -> Value {
+    let mut request = Output::request(&[&[30; 20][..], &[40, 41], &[30; 10]].concat(), 40, None);
+    request["logit_bias"] = json!({"30": 100});
+    request
+}
+
 #[test]
 fn each_family_gives_the_same_bits() {
-    compare(SMOLLM2, "", &["ngram"], &requests(3, 40));
+    // A real model may prefer one token so much that only the last request has wrong drafts.
+    compare(SMOLLM2, "", &["ngram"], &[requests(3, 40), vec![misleading_request()]].concat());
     compare(&fixture("glm52-tiny-bf16"), "", &["ngram"], &requests(8, 300));
     for model in &WITH_MTP {
         check(model, "", 8, 300);
