@@ -36,7 +36,7 @@ pub struct Dependencies<'a> {
 }
 
 /// The rooms that an engine wants opened.
-pub type Transfers = mpsc::UnboundedReceiver<Transfer>;
+pub type Transfers = mpsc::Receiver<Transfer>;
 
 /// What an engine leaves to the runtime on which its results are read.
 pub struct Tasks {

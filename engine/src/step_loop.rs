@@ -21,7 +21,8 @@ use crate::{
     scheduler::{Action, Event, Load, Policy, Request, RequestId, SchedulerGroup, Ticket, Update},
 };
 
-/// It needs no bound of its own: the intake bounds the requests, and each has few messages.
+/// A `drop` sends on it, and can neither wait nor lose its message. So the bound is the intake's,
+/// on requests, and each of those has few messages.
 pub type Inbox = mpsc::UnboundedSender<Message>;
 
 pub enum Message {
@@ -60,24 +61,23 @@ pub struct StepLoop {
     /// Dropping one withdraws its room.
     rooms: BTreeMap<Ticket, oneshot::Sender<()>>,
     loads: BTreeMap<Ticket, SharedPrefix>,
-    verifications: mpsc::UnboundedSender<PrefixLoad>,
-    tier_loads: mpsc::UnboundedSender<PrefixLoad>,
+    verifications: mpsc::Sender<PrefixLoad>,
+    tier_loads: mpsc::Sender<PrefixLoad>,
     prefetches: mpsc::Sender<AllocationRequest>,
     row_fetches: mpsc::Sender<RowFetch>,
-    transfers: mpsc::UnboundedSender<Transfer>,
+    transfers: mpsc::Sender<Transfer>,
 }
 
-/// The work that a step loop leaves to others. Each load and each transfer holds a state slot,
-/// which bounds their number. A withdrawn load holds none, but once one is late no more are begun.
+/// The work that a step loop leaves to others.
 pub struct BackgroundWork {
     pub delivery: Delivery,
     /// Prefixes that are all on the device, apart from the others so that a slow disk spares them.
-    pub verifications: mpsc::UnboundedReceiver<PrefixLoad>,
-    pub tier_loads: mpsc::UnboundedReceiver<PrefixLoad>,
+    pub verifications: mpsc::Receiver<PrefixLoad>,
+    pub tier_loads: mpsc::Receiver<PrefixLoad>,
     /// Requests that have just arrived, whose pages the disk may start to read.
     pub prefetches: mpsc::Receiver<AllocationRequest>,
     pub row_fetches: mpsc::Receiver<RowFetch>,
-    pub transfers: mpsc::UnboundedReceiver<Transfer>,
+    pub transfers: mpsc::Receiver<Transfer>,
 }
 
 pub struct PrefixLoad {
@@ -129,11 +129,13 @@ impl StepLoop {
     ) -> (Self, Intake, BackgroundWork) {
         let (inbox, messages) = mpsc::unbounded_channel();
         let delivery = mpsc::unbounded_channel();
-        let verifications = mpsc::unbounded_channel();
-        let tier_loads = mpsc::unbounded_channel();
+        // These three never fill: a verification or a transfer holds a state slot, and the
+        // scheduler counts its tier loads.
+        let verifications = mpsc::channel(caches.len() * policy.capacity.slots);
+        let transfers = mpsc::channel(caches.len() * policy.capacity.slots);
+        let tier_loads = mpsc::channel(caches.len() * policy.most_tier_loads());
         let prefetches = mpsc::channel(policy.capacity.slots);
         let row_fetches = mpsc::channel(bounds.places);
-        let transfers = mpsc::unbounded_channel();
         let step_loop = Self {
             executor,
             scheduler: SchedulerGroup::new(caches, &policy),
@@ -257,7 +259,7 @@ impl StepLoop {
                         if prefix.reads_tiers() { &self.tier_loads } else { &self.verifications };
                     let prefix = Arc::new(Mutex::new(Some(prefix)));
                     self.loads.insert(ticket, prefix.clone());
-                    let _ = to.send(PrefixLoad { ticket, prefix, inbox: self.inbox.clone() });
+                    let _ = to.try_send(PrefixLoad { ticket, prefix, inbox: self.inbox.clone() });
                 }
                 Action::WithdrawLoad(ticket) => {
                     drop(self.loads.remove(&ticket).and_then(|prefix| prefix.lock().take()));
@@ -271,7 +273,7 @@ impl StepLoop {
                     let (withdraw, withdrawal) = oneshot::channel();
                     self.rooms.insert(ticket, withdraw);
                     let report = RoomReport { ticket, inbox: self.inbox.clone(), withdrawal };
-                    let _ = self.transfers.send(Transfer { order: *order, report });
+                    let _ = self.transfers.try_send(Transfer { order: *order, report });
                 }
                 Action::WithdrawRoom(ticket) => drop(self.rooms.remove(&ticket)),
             }

@@ -125,10 +125,7 @@ impl Scheduler {
             if !lacks_blocks || id.is_background() || self.pages_left_beside(id, now).is_none() {
                 return if lacks_blocks { outcome } else { refusal };
             }
-            let can_yield = |other: &&RequestId| {
-                self.requests.get(other).is_none_or(|other| self.can_make_way(other, id))
-            };
-            if let Some(&stalled) = self.yielding.iter().rfind(can_yield) {
+            if let Some(stalled) = self.yielding_to(id) {
                 self.preempt(stalled, now);
                 continue;
             }
@@ -219,7 +216,9 @@ impl Scheduler {
             && self.budget.stuck(&self.policy, now).snapshots > 0;
         if request.failed_loads >= MOST_FAILED_LOADS || lacks_snapshots {
             Lookup::Nothing
-        } else if self.tier_loads.values().any(is_late) {
+        } else if self.tier_loads.len() >= self.policy.most_tier_loads()
+            || self.tier_loads.values().any(is_late)
+        {
             Lookup::Device
         } else {
             Lookup::AllTiers

@@ -91,6 +91,11 @@ impl Policy {
         if room.pages > share { Blocks { pages: share - share / 4, ..room } } else { room }
     }
 
+    /// Each slot can have a load, and as many withdrawn ones may wait behind a slow disk.
+    pub fn most_tier_loads(&self) -> usize {
+        2 * self.capacity.slots
+    }
+
     /// The last slots are not for the further choices of a request that has one running.
     pub(super) fn slots_kept_for_others(&self) -> usize {
         self.capacity.slots.div_ceil(4)

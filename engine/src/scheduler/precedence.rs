@@ -27,13 +27,14 @@ impl Scheduler {
             }
             _ => own.outranks(other),
         };
+        let can_make_way = self.can_make_way_for(id);
         let can_preempt = |request: &Request| {
             !request.was_preempted
                 && !matches!(
                     request.phase,
                     Phase::Queued(_) | Phase::LoadingPrefix(_) | Phase::Ending(_)
                 )
-                && self.can_make_way(request, id)
+                && can_make_way(request)
         };
         let others =
             self.requests.iter().filter(|(_, other)| yields(&other.claim) && can_preempt(other));
@@ -49,16 +50,23 @@ impl Scheduler {
         self.preempted_prompts().map(Request::pages_in_room).sum()
     }
 
-    /// Whether the queued `id` and every preempted prompt would fit beside the pinned pages, if
-    /// `running` joined those. Otherwise they could wait for ever for pages that only their own end
-    /// frees.
-    pub(super) fn can_make_way(&self, running: &Request, id: RequestId) -> bool {
-        if running.pages_in_room() == 0 {
-            return true;
+    /// Tells whether the queued `id` and every preempted prompt would fit beside the pinned pages,
+    /// if a running request joined those. Otherwise they could wait for ever for pages that only
+    /// their own end frees.
+    fn can_make_way_for(&self, id: RequestId) -> impl Fn(&Request) -> bool {
+        let pinned = self.pinned_pages();
+        let preempted = self.preempted_prompts().map(|own| self.pages_of(own));
+        let largest = preempted.fold(self.pages_of(&self.requests[&id]), usize::max);
+        move |running| {
+            let needed = largest.max(self.pages_of(running)) + pinned + running.pages_in_room();
+            running.pages_in_room() == 0 || needed <= self.policy.capacity.pages
         }
-        let pinned = self.pinned_pages() + running.pages_in_room();
-        let fits = |own| self.pages_of(own) + pinned <= self.policy.capacity.pages;
-        self.preempted_prompts().chain([running, &self.requests[&id]]).all(fits)
+    }
+
+    /// The youngest of those that are to give their blocks to any queued request.
+    pub(super) fn yielding_to(&self, id: RequestId) -> Option<RequestId> {
+        let can_make_way = self.can_make_way_for(id);
+        self.yielding.iter().copied().rfind(|own| self.requests.get(own).is_none_or(&can_make_way))
     }
 
     fn preempted_prompts(&self) -> impl Iterator<Item = &Request> {

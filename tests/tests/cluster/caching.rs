@@ -6,6 +6,8 @@ use baton_tests::*;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+const SLOTS: usize = 2;
+
 /// One worker, whose KV cache holds little more than one prompt.
 pub struct Scene {
     pub cluster: Cluster,
@@ -19,7 +21,7 @@ impl Scene {
     pub fn new(model: &str, tokens: usize, flags: &str) -> Self {
         let cluster = Cluster::up(
             model,
-            &format!("--prefill 0 --max-running 2 --cache-tokens {} {flags}", tokens + 4),
+            &format!("--prefill 0 --max-running {SLOTS} --cache-tokens {} {flags}", tokens + 4),
         );
         let request = Output::request(&prompt(0, tokens), 4, Some(1));
         let (cold, cached) = cluster.complete_counted(&request);
@@ -169,9 +171,9 @@ fn a_request_waits_for_late_index_keys_and_others_do_not() {
     }
 }
 
-/// The first request's read never ends, and the second's waits behind it.
+/// The first request's read never ends, and the others' wait behind it.
 #[test]
-fn a_request_that_gives_up_behind_a_hung_disk_frees_its_pages() {
+fn requests_that_give_up_behind_a_hung_disk_free_their_pages_and_do_not_pile_up() {
     let scene = Scene::of(TINY_V4, "--disk-cache-mb 64 --cache-tokens 1024");
     scene.restart();
     let path = scene.files().remove(0);
@@ -182,10 +184,15 @@ fn a_request_that_gives_up_behind_a_hung_disk_frees_its_pages() {
     let _pipe = fs::File::options().write(true).open(&path).unwrap();
     eventually("the first had its pages", || in_use() > 0);
     let of_first = in_use();
-    let second = scene.cluster.send_unread(COMPLETIONS, &scene.request);
-    eventually("the second had its pages", || in_use() > of_first);
-    drop(second);
-    eventually("they were free again", || in_use() == of_first);
+    for _ in 1..2 * SLOTS {
+        let next = scene.cluster.send_unread(COMPLETIONS, &scene.request);
+        eventually("the next had its pages", || in_use() > of_first);
+        drop(next);
+        eventually("they were free again", || in_use() == of_first);
+    }
+    // Had it queued too, the first would have reached its deadline sooner, and been computed.
+    assert_eq!(scene.cluster.complete_counted(&scene.request), (scene.cold.clone(), 0));
+    assert_eq!(scene.cluster.metric("baton_jobs", "state=\"waiting\""), 1.);
 }
 
 #[test]

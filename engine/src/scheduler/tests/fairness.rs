@@ -136,15 +136,9 @@ fn a_preempted_prompt_is_never_shut_out_by_the_pages_that_its_room_holds() {
     // The earlier prompt could not resume; both fit; the urgent one would gain nothing.
     for (pages, urgent_tokens, next_step) in [(8, 15, 4), (12, 31, 16), (12, 39, 4)] {
         let mut rig = Rig::new(pages, 16);
-        let prefill = |rig: &mut Rig, tokens: Vec<u32>, priority| {
-            let need = need(&tokens, Purpose::Compute);
-            let goal = Goal::Pages { sent: 0, peer_checksums: Vec::new() };
-            let request = Request::new("", tokens, need, goal, None, READER_SPACE, rig.now);
-            rig.arrive(request.claimed(with_priority(priority)))
-        };
-        let earlier = prefill(&mut rig, vec![2; 20], 1);
+        let earlier = rig.prefill(vec![2; 20], with_priority(1));
         assert_eq!(rig.step(), 16);
-        let urgent = prefill(&mut rig, vec![3; urgent_tokens], 0);
+        let urgent = rig.prefill(vec![3; urgent_tokens], with_priority(0));
         assert_eq!(rig.step(), next_step);
         let has_all =
             |updates: &[Update]| matches!(updates, [.., Update::Chunk(last)] if last.is_last);

@@ -102,6 +102,14 @@ impl Rig {
         self.arrive(request.claimed(generation.claim))
     }
 
+    /// A prompt that a peer has asked for.
+    fn prefill(&mut self, tokens: Vec<u32>, claim: Claim) -> RequestId {
+        let need = need(&tokens, Purpose::Compute);
+        let goal = Goal::Pages { sent: 0, peer_checksums: Vec::new() };
+        let request = Request::new("", tokens, need, goal, None, READER_SPACE, self.now);
+        self.arrive(request.claimed(claim))
+    }
+
     fn arrive(&mut self, request: Request) -> RequestId {
         let id = RequestId::new(self.arrivals, request.need().is_background);
         self.arrivals += 1;

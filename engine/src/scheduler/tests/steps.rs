@@ -54,10 +54,7 @@ fn a_prefill_gives_exactly_the_parts_that_a_room_expects_cached_or_not() {
         let wanted = receiver.allocate(&need(&tokens, Purpose::Receive), 0, Lookup::Device);
         let wanted = wanted.ok().and_then(PrefixMatch::load).unwrap().extents();
         for reused in [0, tokens.len() / PAGE_TOKENS * PAGE_TOKENS] {
-            let need = need(&tokens, Purpose::Compute);
-            let goal = Goal::Pages { sent: 0, peer_checksums: Vec::new() };
-            let request = Request::new("", tokens.clone(), need, goal, None, READER_SPACE, rig.now);
-            let id = rig.arrive(request);
+            let id = rig.prefill(tokens.clone(), Claim::default());
             assert_eq!(rig.settle().iter().sum::<usize>(), tokens.len() - reused);
             let chunks = rig.results.remove(&id).unwrap().into_iter().map(Update::into_chunk);
             let sealed = Vec::from_iter(chunks.flat_map(|chunk| chunk.unwrap().sealed));
