@@ -83,11 +83,6 @@ pub fn matmul_groups(
     multiply(isa, threads, &products);
 }
 
-#[inline(always)]
-fn tile_rows<S: Simd>(_: S) -> usize {
-    S::TILE_ROWS
-}
-
 /// Transposes each tile of rows into `staged`, since a product reads a tile input by input.
 ///
 /// Each of `runs`, which must ascend, is the rows of one product. No tile crosses two runs.
@@ -99,7 +94,7 @@ pub fn interleave<'a>(
     row: impl Fn(usize) -> &'a [f32] + Sync,
     staged: &mut [f32],
 ) {
-    let max_rows = vectorize!(isa, |simd| tile_rows(simd));
+    let max_rows = isa.tile_rows();
     let staged = DisjointSlice::new(staged);
     let of_run = |run: Range<usize>| {
         tiles(run.len(), max_rows).map(move |tile| run.start + tile.start..run.start + tile.end)
@@ -110,36 +105,16 @@ pub fn interleave<'a>(
         let rows = tiles[tile].clone();
         // SAFETY: tiles do not overlap, and each is one task's.
         let to = unsafe { staged.claim(rows.start * width..rows.end * width) };
-        transpose(isa, &SmallVec::<[_; 12]>::from_iter(rows.map(|at| &row(at)[..width])), to);
+        with_tile_rows!(rows.len(), max_rows, |ROWS| {
+            transpose::<ROWS>(std::array::from_fn(|at| row(rows.start + at)), to.as_chunks_mut().0)
+        });
     });
 }
 
-fn transpose(isa: Isa, rows: &[&[f32]], to: &mut [f32]) {
-    match rows {
-        [only] => to.copy_from_slice(only),
-        _ => vectorize!(isa, |simd| with_tile_rows!(rows.len(), tile_rows(simd), |ROWS| {
-            transpose_tile::<_, ROWS>(simd, rows, to.as_chunks_mut().0)
-        })),
-    }
-}
-
-#[inline(always)]
-fn transpose_tile<S: Simd, const ROWS: usize>(simd: S, rows: &[&[f32]], to: &mut [[f32; ROWS]]) {
-    let (squares, rest) = to.as_chunks_mut::<8>();
-    for (across, to) in squares.iter_mut().enumerate() {
-        for down in 0..ROWS.div_ceil(8) {
-            let height = (ROWS - 8 * down).min(8);
-            let mut square = [[0.0; 8]; 8];
-            for row in 0..height {
-                square[row] = rows[8 * down + row].as_chunks().0[across];
-            }
-            for (to, column) in to.iter_mut().zip(simd.transpose(square)) {
-                to[8 * down..][..height].copy_from_slice(&column[..height]);
-            }
-        }
-    }
-    for (column, to) in (8 * squares.len()..).zip(rest) {
-        *to = std::array::from_fn(|row| rows[row][column]);
+fn transpose<const ROWS: usize>(rows: [&[f32]; ROWS], to: &mut [[f32; ROWS]]) {
+    let rows = rows.map(|row| &row[..to.len()]);
+    for (column, to) in to.iter_mut().enumerate() {
+        *to = rows.map(|row| row[column]);
     }
 }
 

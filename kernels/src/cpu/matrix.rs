@@ -38,9 +38,16 @@ impl Matrix {
         let run = weights.inputs_per_scale();
         let panel_bytes =
             with_format!(encoding, |F| inputs * F::BYTES + inputs.div_ceil(run) * F::SCALE_BYTES);
+        let nibbles = isa.nibbles();
         let panels = arena.add(outputs.div_ceil(PANEL) * panel_bytes, |panels| {
             threads.for_chunks(panels, panel_bytes, 1, |panel, to, _| {
-                with_format!(encoding, |F| pack_panel::<F>(isa, weights, panel * PANEL, run, to));
+                with_format!(encoding, |F| pack_panel::<F>(
+                    weights,
+                    panel * PANEL,
+                    run,
+                    &nibbles,
+                    to
+                ));
             })
         })?;
         let overall_scale = weights.overall_scale();
@@ -93,13 +100,12 @@ impl Matrix {
 }
 
 fn pack_panel<F: Format>(
-    isa: Isa,
     weights: &Weights<'_>,
     first_output: usize,
     run: usize,
+    nibbles: &[usize; PANEL],
     to: &mut [u8],
 ) {
-    let nibbles = isa.nibbles();
     let outputs = first_output..weights.outputs().min(first_output + PANEL);
     for (start, to) in (0..).step_by(run).zip(to.chunks_mut(F::SCALE_BYTES + run * F::BYTES)) {
         let (scales, to) = to.split_at_mut(F::SCALE_BYTES);
@@ -117,7 +123,7 @@ fn pack_panel<F: Format>(
             }
             bits.iter()
                 .zip(to.chunks_exact_mut(F::BYTES))
-                .for_each(|(bits, to)| F::pack(*bits, &nibbles, to));
+                .for_each(|(bits, to)| F::pack(*bits, nibbles, to));
         }
     }
 }

@@ -75,10 +75,11 @@ impl Isa {
     }
 
     pub fn lanes(self) -> usize {
-        fn of<S: Simd>(_: S) -> usize {
-            S::LANES
-        }
-        vectorize!(self, |simd| of(simd))
+        vectorize!(self, |simd| sizes(simd)).0
+    }
+
+    pub fn tile_rows(self) -> usize {
+        vectorize!(self, |simd| sizes(simd)).1
     }
 
     /// [`Simd::nibble_of`] for each code.
@@ -95,6 +96,10 @@ impl Isa {
             Self::Portable => "portable",
         }
     }
+}
+
+fn sizes<S: Simd>(_: S) -> (usize, usize) {
+    (S::LANES, S::TILE_ROWS)
 }
 
 /// Compiles `$body` once for each instruction set and runs the one for `$isa`.
