@@ -40,10 +40,17 @@ impl Admission {
 
 impl Router {
     /// How many replies may run or wait.
-    pub fn places(&self) -> usize {
+    fn places(&self) -> usize {
         let each = usize::from(self.settings.scheduler.max_running)
             + usize::from(self.settings.scheduler.max_queued);
         each * self.cluster.decode_workers().max(1)
+    }
+
+    /// How many replies one key can have, if the others have none.
+    pub fn places_for_one_key(&self) -> usize {
+        let kept_free =
+            if self.keys.has_several() { self.places() / (HELD_PER_FREE + 1) } else { 0 };
+        self.places() - kept_free
     }
 
     pub fn admit(&self, key: &Key, request: RequestPermit) -> Result<AdmissionPermit, ApiError> {

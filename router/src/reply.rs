@@ -156,8 +156,8 @@ impl ValidRequest {
         Affinity { cache_salt, session, priority }: Affinity,
         permit: AdmissionPermit,
     ) -> Result<Reply, ApiError> {
-        if self.choices() > router.places() {
-            let (most, choices) = (router.places(), self.choices());
+        let (most, choices) = (router.places_for_one_key(), self.choices());
+        if choices > most {
             let rule =
                 format!("may give at most {most} choices on this cluster, and gives {choices}");
             return Err(ApiError::field("n", rule));

@@ -88,6 +88,21 @@ fn a_key_is_held_to_its_limits_and_that_degrades_nothing() {
 }
 
 #[test]
+fn more_choices_than_a_key_can_ever_have_are_a_mistake_and_no_reason_to_retry() {
+    let keys = [("ana", ""), ("ben", "")];
+    for (count, most) in [(1, 5), (2, 4)] {
+        let (cluster, _file) = start(&keys[..count], "--prefill 0 --max-running 2 --max-queued 3");
+        let ask = |n: usize| {
+            let request = json!({"prompt": prompt(0, 9), "max_tokens": 1, "n": n});
+            user(&cluster, "ana").try_post(COMPLETIONS, &request)
+        };
+        let (status, reply) = ask(most + 1);
+        assert_eq!((status, &reply["error"]["param"]), (400, &json!("n")), "{reply}");
+        assert_eq!(ask(most).0, 200);
+    }
+}
+
+#[test]
 fn a_flood_leaves_another_key_its_place_and_its_bits_and_only_an_administrator_ends_it() {
     let flags = "--max-running 2 --max-queued 2 --admin-key admin-secret";
     let (cluster, _file) = start(&[("flood", ""), ("light", "")], flags);

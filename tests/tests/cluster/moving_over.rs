@@ -5,6 +5,15 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 #[test]
+fn health_generate_computes_one_token_a_second_however_often_it_is_asked() {
+    let cluster = Cluster::up(&fixture(AGENT), "--prefill 0");
+    let began = std::time::Instant::now();
+    at_once(0..64, |_| assert_eq!(cluster.send("/health_generate", None).status(), 200));
+    let tokens = cluster.metric("baton_computed_tokens_total", "");
+    assert!((1.0..=1.0 + began.elapsed().as_secs_f64()).contains(&tokens), "{tokens} tokens");
+}
+
+#[test]
 fn sglangs_routes_answer_and_generate_gives_what_completions_does() {
     let cluster = Cluster::up(&fixture(AGENT), "--max-context 4096");
     for path in

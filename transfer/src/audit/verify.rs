@@ -222,6 +222,18 @@ mod tests {
         assert_eq!(named, ["0000000000000001-4", "0000000000000001-5"]);
     }
 
+    /// A broken link, too, is listed and cannot be opened.
+    #[test]
+    fn a_log_that_is_rotated_away_meanwhile_costs_only_itself() {
+        let folder = tempfile::tempdir().unwrap();
+        let gone = folder.path().join("oldest.jsonl");
+        std::os::unix::fs::symlink("nothing", &gone).unwrap();
+        let kept = line(&record(1, Sender, Aborted, 7));
+        std::fs::write(folder.path().join("newest.jsonl"), kept).unwrap();
+        assert_eq!(Rooms::read(&[folder.path().into()]).unwrap().summary().aborted, 1);
+        assert!(Rooms::read(&[gone]).is_err());
+    }
+
     #[test]
     fn a_log_of_a_later_version_is_refused() {
         assert!(matches!(read(b"{\"version\":2}\n"), Err(AuditError::Newer { version: 2, .. })));
