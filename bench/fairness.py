@@ -69,13 +69,13 @@ def rows() -> Iterator[Row]:
             beside = seconds(url, 32, 16)
         limit = f"{beside / alone:.1f} × alone ({alone:.2f}); a chunk takes {chunk:.2f}"
         yield Row(f"A short request beside 48 long {name}", f"{beside:.2f} s", limit)
-    with flooded({"heavy": 16, "light": 48}, (16, 64)) as (_, counts):
-        before = counts.copy()
-        time.sleep(20)
-        got = counts - before
-    ratio = f"{got['heavy'] / got['light']:.2f} to 1"
-    yield Row(
-        "Tokens for weights 3 and 1, with 16 and 48 requests",
-        ratio,
-        f"{got.total() / 20:.0f}/s in all",
-    )
+    for heavy in (48, 16):
+        with flooded({"heavy": heavy, "light": 48}, (16, 64)) as (_, counts):
+            before = counts.copy()
+            time.sleep(20)
+            got = counts - before
+        yield Row(
+            f"Tokens for weights 3 and 1, with {heavy} and 48 requests",
+            f"{got['heavy'] / got['light']:.2f} to 1",
+            f"{got.total() / 20:.0f}/s in all",
+        )
