@@ -41,13 +41,8 @@ impl Matrix {
         let nibbles = isa.nibbles();
         let panels = arena.add(outputs.div_ceil(PANEL) * panel_bytes, |panels| {
             threads.for_chunks(panels, panel_bytes, 1, |panel, to, _| {
-                with_format!(encoding, |F| pack_panel::<F>(
-                    weights,
-                    panel * PANEL,
-                    run,
-                    &nibbles,
-                    to
-                ));
+                let first = panel * PANEL;
+                with_format!(encoding, |F| pack_panel::<F>(weights, first, run, &nibbles, to));
             })
         })?;
         let overall_scale = weights.overall_scale();
