@@ -186,7 +186,9 @@ fn across_a_partition_no_reply_differs_and_no_page_leaks() {
         eventually(state, || ["prefill-far", "decode-far"].into_iter().all(fits));
     };
     let replies = sessions.replay(&client, || {
-        for round in 0..3 {
+        // The first cut must last until a fence. Later ones may meet no room that crosses the link,
+        // since a worker that has come back gets the new requests.
+        for (round, seconds) in [8, 5, 2].into_iter().enumerate() {
             far_are("ready", true);
             // Packets for a hardware address that nobody has vanish, and no sender is told.
             let neighbours = |verb, rest| {
@@ -195,7 +197,7 @@ fn across_a_partition_no_reply_differs_and_no_page_leaks() {
             };
             neighbours("replace", "lladdr 02:00:00:00:00:99 nud permanent");
             far_are("down", false);
-            thread::sleep(Duration::from_secs(2 + 3 * round));
+            thread::sleep(Duration::from_secs(seconds));
             if round == 1 {
                 far_workers[0].stop(Signal::KILL);
                 far_workers[0] = start("prefill", 1, 30002, "");
